@@ -20,8 +20,8 @@ from spanloom_schemas.gang import AttemptId
 from spanloom_schemas.values import Count, Document
 
 LOOPBACK = "127.0.0.1"
-_MOST_WAIT_S = 3600
-_MOST_BODY_BYTES = 64 * 1024
+_MAX_WAIT_S = 3600
+_MAX_BODY_BYTES = 64 * 1024
 
 
 class Saved(Document, frozen=True):
@@ -78,7 +78,7 @@ class CheckpointServer:
         self._core, self._emit, self._advertise = core, emit, advertise
         # Until the edge has adopted its runs, an unknown URL may be a good one.
         self.knows_every_run = advertise is None
-        app = web.Application(client_max_size=_MOST_BODY_BYTES)
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_route("*", "/checkpoint/{secret}", self._answer)
         # An access log would hold the secrets. A poller that hangs up must not count as told.
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
@@ -123,7 +123,7 @@ class CheckpointServer:
             except InputError as error:
                 return _problem(400, str(error))
             except web.HTTPRequestEntityTooLarge:
-                return _problem(413, f"the body is over {_MOST_BODY_BYTES} bytes")
+                return _problem(413, f"the body is over {_MAX_BODY_BYTES} bytes")
             if secret in self._channels:
                 return web.json_response(channel.tell())
         if not self.knows_every_run:
@@ -134,7 +134,7 @@ class CheckpointServer:
 def _wait_s(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < math.inf:
-            return min(float(text), _MOST_WAIT_S)
+            return min(float(text), _MAX_WAIT_S)
     raise InputError(f"expected a number of seconds, zero or more, but got {text!r}", place="wait_s")
 
 

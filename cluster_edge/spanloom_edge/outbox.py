@@ -12,12 +12,12 @@ import nats.errors
 from nats.aio.client import Client
 
 from spanloom_schemas.observations import CheckpointSaved, Observation, ObservationBatch, ReadinessChanged
-from spanloom_schemas.subjects import FORMAT_VERSION, MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import FORMAT_VERSION, MAX_MESSAGE_BYTES
 
 _log = logging.getLogger(__name__)
 
-_MOST_BATCH_BYTES = MOST_MESSAGE_BYTES // 2
-_MOST_BATCH_EVENTS = 256  # the gateway applies a batch without giving way
+_MAX_BATCH_BYTES = MAX_MESSAGE_BYTES // 2
+_MAX_BATCH_EVENTS = 256  # the gateway applies a batch without giving way
 _ACK_TIMEOUT_S = 3
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 0.5
 _WARN_AFTER_S = 10  # at start-up the stream often appears a moment after the edge
@@ -61,8 +61,8 @@ class Outbox:
             self._on_stored(batch, sequence)
 
     def _next_batch(self) -> ObservationBatch:
-        events = list(itertools.islice(self._waiting.values(), _MOST_BATCH_EVENTS))
-        while len(events) > 1 and len(msgspec.json.encode(events)) > _MOST_BATCH_BYTES:
+        events = list(itertools.islice(self._waiting.values(), _MAX_BATCH_EVENTS))
+        while len(events) > 1 and len(msgspec.json.encode(events)) > _MAX_BATCH_BYTES:
             del events[len(events) // 2 :]
         for _ in events:
             self._waiting.popitem(last=False)

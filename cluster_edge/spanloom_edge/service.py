@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 _TICK_S = 1  # leases run for a minute or more
 _LAST_WORDS_S = 1
-_MOST_LOG_READS = 16  # at once, so that one slow node does not hold up every reader
+_MAX_LOG_READS = 16  # at once, so that one slow node does not hold up every reader
 _MALFORMED = (ValueError, RecursionError, zlib.error)
 
 
@@ -142,7 +142,7 @@ class Edge:
 
     async def _serve_logs(self, client: Client) -> None:
         subscription = await client.subscribe(self._subjects.worker_logs(self._cluster))
-        turns = asyncio.Semaphore(_MOST_LOG_READS)
+        turns = asyncio.Semaphore(_MAX_LOG_READS)
         async with asyncio.TaskGroup() as reads:
             async for message in subscription.messages:
                 await turns.acquire()

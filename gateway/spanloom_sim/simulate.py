@@ -21,7 +21,7 @@ from spanloom_sim.measures import TimedSearch, summarise
 from spanloom_sim.world import ACTOR, World
 
 _NOT_SUBMITTED = Reason("not_submitted", "the scenario ends before the job arrives")
-_MOST_YOUNG_OBJECTS = 20_000
+_MAX_YOUNG_OBJECTS = 20_000
 
 
 def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> Outcome:
@@ -39,7 +39,7 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
 def _collecting_as_a_gateway_does() -> Iterator[None]:
     """At Python's own threshold, the searches timed here would meet 30 times as many collections."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(_MOST_YOUNG_OBJECTS)
+    gc.set_threshold(_MAX_YOUNG_OBJECTS)
     try:
         yield
     finally:

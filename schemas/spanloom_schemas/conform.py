@@ -9,7 +9,7 @@ from msgspec import inspect
 
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.scalars import is_null, mismatch, read_free_scalar, read_scalar
-from spanloom_schemas.trees import MOST_DEPTH, TOO_DEEP, Repeated
+from spanloom_schemas.trees import MAX_DEPTH, TOO_DEEP, Repeated
 from spanloom_schemas.wording import place_of, quote, unknown
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def conform(tree: object, type_: type[T]) -> T:
 
 
 def _value(value: object, wanted: inspect.Type, place: str, depth: int) -> object:
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise InputError(TOO_DEEP, place=place)
     if isinstance(value, Repeated):
         raise InputError("the key is repeated", place=place_of(place, value.key))

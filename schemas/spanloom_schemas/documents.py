@@ -12,13 +12,13 @@ import msgspec
 from spanloom_schemas.conform import conform
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.scalars import INTEGERS
-from spanloom_schemas.trees import MOST_DEPTH, Repeated, read_json
+from spanloom_schemas.trees import MAX_DEPTH, Repeated, read_json
 from spanloom_schemas.yaml_trees import read_yaml, read_yaml_documents
 
 T = TypeVar("T")
 Resolved = TypeVar("Resolved")
 
-_MOST_FILE_MIB = 256
+_MAX_FILE_MIB = 256
 _LAST_STEP = re.compile(r"[.\[]?[^.\[]*\Z")
 
 
@@ -44,9 +44,9 @@ class Written(NamedTuple):
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_FILE_MIB * 2**20 + 1)
-        if len(data) > _MOST_FILE_MIB * 2**20:
-            raise InputError(f"is larger than {_MOST_FILE_MIB} MiB")
+            data = file.read(_MAX_FILE_MIB * 2**20 + 1)
+        if len(data) > _MAX_FILE_MIB * 2**20:
+            raise InputError(f"is larger than {_MAX_FILE_MIB} MiB")
         return _decode(data)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=str(path)) from None
@@ -118,7 +118,7 @@ def _from_json(text: str, type_: type[T]) -> T:
 def _is_ordinary(tree: object) -> bool:
     """Whether it is free of what msgspec lets through: repeated keys, deep nesting and huge integers."""
     level: list[Any] = [tree]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for value in level:
             kind = type(value)

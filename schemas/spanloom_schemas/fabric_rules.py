@@ -10,7 +10,7 @@ from spanloom_schemas.region import RegionConfig
 from spanloom_schemas.wording import check_distinct, check_known, inside, place_of, quote, unknown
 
 # Over all switches, so that any change of circuits fits in one record of the log.
-_MOST_PORTS = 8192
+_MAX_PORTS = 8192
 
 
 def check_fabric(config: RegionConfig) -> None:
@@ -18,8 +18,8 @@ def check_fabric(config: RegionConfig) -> None:
     if (keys := config.partition_keys) and keys.last < keys.first:
         raise InputError(f"is below `first`, which is {keys.first:#06x}", place="partition_keys.last")
     check_distinct("switch", (switch.name for switch in config.switches), "switches[{}].name")
-    if sum(count for switch in config.switches for count in switch.ports.values()) > _MOST_PORTS:
-        raise InputError(f"a region's switches have at most {_MOST_PORTS:,} ports", place="switches")
+    if sum(count for switch in config.switches for count in switch.ports.values()) > _MAX_PORTS:
+        raise InputError(f"a region's switches have at most {_MAX_PORTS:,} ports", place="switches")
     for index, switch in enumerate(config.switches):
         with inside(f"switches[{index}]"):
             _check_clusters(switch, config)

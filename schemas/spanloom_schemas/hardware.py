@@ -17,13 +17,13 @@ from spanloom_schemas.values import (
     Token,
 )
 
-MOST_GPUS_PER_NODE = 64
+MAX_GPUS_PER_NODE = 64
 IMPLIED_LEVELS = ("island", "node", "cluster", "region")
 
 Vendor = Literal["nvidia", "amd"]
 Machine = Literal["bare_metal", "virtual"]
 Health = Literal["healthy", "throttled", "faulty", "down"]
-GpuCount = Annotated[int, Meta(ge=0, le=MOST_GPUS_PER_NODE)]
+GpuCount = Annotated[int, Meta(ge=0, le=MAX_GPUS_PER_NODE)]
 
 
 class Distance(IntEnum):

@@ -9,7 +9,7 @@ import re
 
 from spanloom_schemas.errors import InputError
 
-MOST_NAMES = 1_000_000
+MAX_NAMES = 1_000_000
 _LONGEST_NAME = 253
 
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^\s,])+")
@@ -26,8 +26,8 @@ def expand(text: str) -> list[str]:
     if not items:
         raise InputError("the host list is empty; write names such as a[00-15],b1")
     count = sum(math.prod(_count(ranges) for ranges in brackets) for _, brackets in items)
-    if count > MOST_NAMES:
-        raise InputError(f"host list {text[:80]!r} has more than {MOST_NAMES:,} names")
+    if count > MAX_NAMES:
+        raise InputError(f"host list {text[:80]!r} has more than {MAX_NAMES:,} names")
     return [name for literals, brackets in items for name in _names(literals, brackets)]
 
 

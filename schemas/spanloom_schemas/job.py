@@ -11,8 +11,8 @@ from spanloom_schemas.serving import Ports, Readiness, ReplicaCount, Rollout, Sc
 from spanloom_schemas.values import Amount, Count, Document, Name, PositiveAmount, PositiveCount, Priority
 
 # The largest gang whose placement is sure to fit in one log record.
-MOST_WORKERS = 32768
-MOST_ARRAY_JOBS = 1024  # one event makes them all, and the gateway does nothing else meanwhile
+MAX_WORKERS = 32768
+MAX_ARRAY_JOBS = 1024  # one event makes them all, and the gateway does nothing else meanwhile
 
 Dimension = Literal["tensor", "context", "expert", "data", "pipeline"]  # in the default order of ranks
 # A process's arguments and environment cannot hold a NUL.
@@ -99,7 +99,7 @@ class JobSpec(Document, frozen=True):
     retries: Count = 0
     start_timeout_s: PositiveAmount = 900
     lost_after_s: PositiveAmount | None = None
-    array: Annotated[int, Meta(ge=1, le=MOST_ARRAY_JOBS)] | None = None  # this many copies, for a sweep
+    array: Annotated[int, Meta(ge=1, le=MAX_ARRAY_JOBS)] | None = None  # this many copies, for a sweep
     slice: Name | None = None  # to run in
     lifetime_s: PositiveAmount | None = None  # of a slice, from its first start
     idle_timeout_s: PositiveAmount | None = None  # that a slice lasts with no job in it

@@ -6,9 +6,9 @@ from msgspec import Meta
 
 from spanloom_schemas.values import Amount, Count, Document, Message, Name, PositiveAmount, PositiveCount
 
-MOST_REPLICAS = 10_000
+MAX_REPLICAS = 10_000
 
-ReplicaCount = Annotated[int, Meta(ge=0, le=MOST_REPLICAS)]
+ReplicaCount = Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
 # Kubernetes' rule for a container's port: a letter somewhere, and no hyphen at an end or beside another.
 PortName = Annotated[str, Meta(pattern=r"^(?=.*[a-z])[a-z0-9]+(-[a-z0-9]+)*\Z", max_length=15)]
 Ports = Annotated[dict[PortName, Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=32)]

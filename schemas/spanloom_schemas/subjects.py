@@ -4,7 +4,7 @@ from spanloom_schemas.values import Message
 
 FORMAT_VERSION = 1
 # NATS closes the connection of a client that sends over 1 MiB, headers included.
-MOST_MESSAGE_BYTES = 1_000_000
+MAX_MESSAGE_BYTES = 1_000_000
 
 
 class Subjects(Message, frozen=True):

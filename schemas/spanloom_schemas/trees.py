@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from spanloom_schemas.errors import InputError
 
-MOST_DEPTH = 64
-TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep"
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 class Bare(NamedTuple):

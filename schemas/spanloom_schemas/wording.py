@@ -7,8 +7,8 @@ from difflib import get_close_matches
 
 from spanloom_schemas.errors import InputError
 
-_MOST_QUOTED = 80
-_MOST_COMPARED = 1000
+_MAX_QUOTED = 80
+_MAX_COMPARED = 1000
 
 
 def quote(text: str) -> str:
@@ -37,8 +37,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Says that there is no such thing, and which name was probably meant."""
     name, names = _shorten(name), sorted(known)
     # Comparing is slow, and a region can have 100,000 nodes.
-    first = max(0, min(bisect(names, name) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED))
-    by_folded = {each.casefold(): each for each in names[first : first + _MOST_COMPARED]}
+    first = max(0, min(bisect(names, name) - _MAX_COMPARED // 2, len(names) - _MAX_COMPARED))
+    by_folded = {each.casefold(): each for each in names[first : first + _MAX_COMPARED]}
     nearest = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
     hint = f"the nearest is {quote(by_folded[nearest[0]])}" if nearest else "there are none"
     return f"unknown {kind} {name!r}; {hint}"
@@ -68,4 +68,4 @@ def inside(place: str) -> Iterator[None]:
 
 
 def _shorten(text: str) -> str:
-    return text if len(text) <= _MOST_QUOTED else f"{text[: _MOST_QUOTED - 3]}..."
+    return text if len(text) <= _MAX_QUOTED else f"{text[: _MAX_QUOTED - 3]}..."

@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.trees import MOST_DEPTH, TOO_DEEP, Bare
+from spanloom_schemas.trees import MAX_DEPTH, TOO_DEEP, Bare
 from spanloom_schemas.wording import place_of, quote, unknown
 
 # What aliases may add to a document, in characters. Each value counts for a few more than its text.
-_MOST_ALIASED = 16_000_000
+_MAX_ALIASED = 16_000_000
 _VALUE_SIZE = 16
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -93,7 +93,7 @@ class _Composer:
     def _value(self, event: Any, place: str, depth: int) -> object:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event)
-        if depth > MOST_DEPTH:
+        if depth > MAX_DEPTH:
             raise _error_at(event, f"the document {TOO_DEEP}")
         if event.tag not in _TAGS:
             tag = quote(event.tag.replace(_STANDARD, "!!"))
@@ -119,8 +119,8 @@ class _Composer:
         value, size = self._anchors[event.anchor]
         self._size += size
         self._aliased += size
-        if self._aliased > _MOST_ALIASED:
-            raise _error_at(event, f"aliases expand the document by more than {_MOST_ALIASED // 10**6} MB")
+        if self._aliased > _MAX_ALIASED:
+            raise _error_at(event, f"aliases expand the document by more than {_MAX_ALIASED // 10**6} MB")
         return value
 
     def _sequence(self, place: str, depth: int) -> list[object]:

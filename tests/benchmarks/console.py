@@ -134,7 +134,7 @@ def time_gateway(region):
     gc.freeze()  # as a gateway does
     print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {views.count_jobs(state)}")
     answered_here = (
-        job for job in state.jobs.values() if job.spec.gpus <= explaining._MOST_GPUS_EXPLAINED_HERE
+        job for job in state.jobs.values() if job.spec.gpus <= explaining._MAX_GPUS_EXPLAINED_HERE
     )
     largest = max(answered_here, key=lambda job: job.spec.gpus)
     answers = {

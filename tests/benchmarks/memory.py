@@ -12,13 +12,13 @@ from tests.benchmarks.figures import Figure
 from tests.benchmarks.halls import TENANTS, jobs_filling, shape_of, shared_ring, sizes_up_to
 from tests.benchmarks.live import live_region
 
-_MOST_MB = {102_400: 200, 1_048_576: 1000}
+_MAX_MB = {102_400: 200, 1_048_576: 1000}
 _JOBS_AT_ONCE = 250
 
 
 def measure():
     rng, sizes = random.Random(1), sizes_up_to(1024)
-    for gpus, most_mb in _MOST_MB.items():
+    for gpus, most_mb in _MAX_MB.items():
         with live_region(shared_ring(gpus)) as live:
             yield Figure(f"Gateway at {gpus:,} GPUs, idle", _peak_mb(live.gateway), "MB")
             live.submit_all(jobs_filling(gpus, 0.7))

@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from spanloom_gateway.runtime.snapshot_store import load_snapshot
-from spanloom_schemas.job import MOST_ARRAY_JOBS
+from spanloom_schemas.job import MAX_ARRAY_JOBS
 from spanloom_schemas.subjects import Subjects
 from tests.benchmarks import watched
 from tests.benchmarks.figures import Figure
@@ -59,7 +59,7 @@ def _during(live, what, action):
 
 def _start_array(live):
     """One event stands for all its jobs, and applying an event cannot give way."""
-    ids = live.submit_all([{"name": "sweep", "gpus": 1, "tenant": TENANTS[0], "array": MOST_ARRAY_JOBS}])
+    ids = live.submit_all([{"name": "sweep", "gpus": 1, "tenant": TENANTS[0], "array": MAX_ARRAY_JOBS}])
     live.settle()
     return ids
 

@@ -48,10 +48,10 @@ def step_s(world, spec):
 
 
 def least_steps_s(network):
-    world, most_work = part_used(network), 20 * cost.MOST_WORK
+    world, most_work = part_used(network), 20 * cost.MAX_WORK
     with contextlib.ExitStack() as patches:
         for module in (cost, layouts, variants, weighing):
-            patches.enter_context(mock.patch.object(module, "MOST_WORK", most_work))
+            patches.enter_context(mock.patch.object(module, "MAX_WORK", most_work))
         return {name: step_s(world, spec) for name, spec in _JOBS.items()}
 
 

@@ -106,7 +106,7 @@ async def test_a_member_learns_no_name_of_another_tenants_now_or_then(gateway):
 async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatch):
     jobs = [await placed(gateway, "first", tenant="zebra"), await gateway.submit(tenant="zebra", gpus=16)]
     here = [(await gateway.get(f"/v1/jobs/{job}/detail"))["why"]["job"] for job in jobs]
-    monkeypatch.setattr(explaining, "_MOST_GPUS_EXPLAINED_HERE", 0)
+    monkeypatch.setattr(explaining, "_MAX_GPUS_EXPLAINED_HERE", 0)
     details = await asyncio.gather(*(gateway.get(f"/v1/jobs/{job}/detail") for job in jobs))
     assert [detail["why"]["job"] for detail in details] == here
     assert not replay_processes()
@@ -115,7 +115,7 @@ async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatc
 async def test_a_plan_and_its_refusal_are_the_same_when_a_fork_works_them_out(gateway, monkeypatch):
     bodies = [{"name": "j", "gpus": 8, "tenant": tenant} for tenant in ("zebra", "nobody")]
     here = [await gateway.call("POST", "/v1/plans", body) for body in bodies]
-    monkeypatch.setattr(explaining, "_MOST_GPUS_EXPLAINED_HERE", 0)
+    monkeypatch.setattr(explaining, "_MAX_GPUS_EXPLAINED_HERE", 0)
     assert [await gateway.call("POST", "/v1/plans", body) for body in bodies] == here
     assert [status for status, _ in here] == [200, 422]
 
@@ -130,7 +130,7 @@ async def test_a_position_waits_for_the_log_to_move(gateway):
 
 async def test_replay_takes_turns_outlives_its_process_and_ends_with_the_gateway(nats_server, monkeypatch):
     monkeypatch.setattr(replayer, "_TURN_S", 0)
-    monkeypatch.setattr(reader, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(reader, "_MAX_ENTRIES", 2)
     monkeypatch.setattr(reader, "_PULL", reader._PULL.replace(b'"batch":512', b'"batch":2'))
     async with RunningGateway(nats_server.url) as gateway:
         for number in range(8):

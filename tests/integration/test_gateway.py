@@ -16,7 +16,7 @@ from spanloom_gateway.runtime.errors import GatewayError
 from spanloom_schemas.assignments import Step
 from spanloom_schemas.decisions import GangPlaced
 from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement
-from spanloom_schemas.job import MOST_WORKERS
+from spanloom_schemas.job import MAX_WORKERS
 from spanloom_schemas.observations import PartEnded, PartHeld, PartStarted
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 
@@ -165,9 +165,9 @@ async def test_a_fault_in_one_command_or_round_spares_the_rest(nats_server, monk
 
 async def test_the_largest_gang_is_recorded_and_reaches_its_edge(nats_server):
     async with RunningGateway(nats_server.url) as gateway, ScriptedEdge(nats_server.url) as edge:
-        await gateway.reach(await edge.report(nodes=MOST_WORKERS // 8))
-        await gateway.submit(gpus=MOST_WORKERS, gpus_per_worker=1)
-        assert len((await edge.assigned()).parts[0].gang.placed.workers) == MOST_WORKERS
+        await gateway.reach(await edge.report(nodes=MAX_WORKERS // 8))
+        await gateway.submit(gpus=MAX_WORKERS, gpus_per_worker=1)
+        assert len((await edge.assigned()).parts[0].gang.placed.workers) == MAX_WORKERS
 
 
 async def test_a_gang_that_no_record_could_hold_fails_its_job(nats_server, monkeypatch):

@@ -14,7 +14,7 @@ from spanloom_schemas.region import CLASSES, Policy, Tenant
 from tests.support.regions import ACTOR, entry, rack, region
 
 LAST_INPUT_S = 2000
-MOST_GRACE_S = 40
+MAX_GRACE_S = 40
 
 
 def random_shape(rng, depth=3):
@@ -50,7 +50,7 @@ def random_tenants(rng, shape, pool):
 def random_policy(rng):
     return Policy(
         min_run_s=rng.choice([0, 100, 600]),
-        most_grace_s=MOST_GRACE_S,
+        most_grace_s=MAX_GRACE_S,
         half_life_s=rng.choice([None, None, 500]),
         grow_after_s=rng.choice([0, 200]),
         defrag_gpus_per_hour=rng.choice([0, 8, 64]),

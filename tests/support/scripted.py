@@ -12,7 +12,7 @@ from spanloom_schemas.observations import PartEnded, PartHeld, PartStarted
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, job
 
-_MOST_ROUNDS = 20
+_MAX_ROUNDS = 20
 
 
 class ScriptedCore:
@@ -39,7 +39,7 @@ class ScriptedCore:
         return events
 
     def settle(self):
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             if not self.ask(Schedule()):
                 assert not self.state.agenda.due(self.now_s), "a job is due, yet the round did nothing"
                 return

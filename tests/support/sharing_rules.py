@@ -15,8 +15,8 @@ from spanloom_schemas.observations import PartRefused
 from tests.support.invariants import check
 from tests.support.regions import RecordedWorld
 
-_MOST_EVENTS = 3000
-_MOST_GANGS_IN_EVERY_SUBSET = 6
+_MAX_EVENTS = 3000
+_MAX_GANGS_IN_EVERY_SUBSET = 6
 
 
 class WatchedWorld(RecordedWorld):
@@ -28,7 +28,7 @@ class WatchedWorld(RecordedWorld):
         super().__init__(where)
 
     def record(self, event):
-        assert len(self.events) < _MOST_EVENTS, "the region never comes to rest"
+        assert len(self.events) < _MAX_EVENTS, "the region never comes to rest"
         assert not isinstance(event, PartRefused), "an edge was asked for GPUs that were not free"
         super().record(event)
         if isinstance(event, ClaimCleared | GangPlaced) and event.hold_by_s is not None:
@@ -114,7 +114,7 @@ def _some_victims_would_do(state, job, claim):
             else not _is_protected(state, gang)
         )
     ]
-    counts = range(len(lawful) + 1) if len(lawful) <= _MOST_GANGS_IN_EVERY_SUBSET else [len(lawful)]
+    counts = range(len(lawful) + 1) if len(lawful) <= _MAX_GANGS_IN_EVERY_SUBSET else [len(lawful)]
     for victims in (each for count in counts for each in combinations(lawful, count)):
         with Trial() as trial:
             for gang in (*state.leaving, *victims):

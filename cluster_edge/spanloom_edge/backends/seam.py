@@ -8,13 +8,13 @@ from msgspec import Struct
 from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_schemas.assignments import LogReply, LogRequest
 from spanloom_schemas.observations import Outcome
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 
 # A backend calls one of the reconciler's report methods and passes on what it returns. It may do so from
 # inside `carry_out`: what follows from the report waits its turn.
 Emit = Callable[[Effects], None]
 
-MOST_LOG_REPLY_BYTES = MOST_MESSAGE_BYTES // 2  # base64 adds a third
+MAX_LOG_REPLY_BYTES = MAX_MESSAGE_BYTES // 2  # base64 adds a third
 
 
 class Ending(Struct, frozen=True):

@@ -9,7 +9,7 @@ from spanloom_schemas.assignments import Assignments
 from spanloom_schemas.gang import AttemptId
 
 # A deposed leader can deliver only what it had ready. One that keeps answering leads a rewound log.
-_MOST_LAST_WORDS = 5
+_MAX_LAST_WORDS = 5
 
 
 class Position(Struct, frozen=True):
@@ -96,7 +96,7 @@ class Feed:
             return whole.version >= self.version  # or else it was overtaken, as across a reconnection
         if whole.log_id == self.log[0] and (whole.incarnation, whole.epoch) < (self.log[1], self._epoch):
             self._last_words += 1
-            if self._last_words <= _MOST_LAST_WORDS:
+            if self._last_words <= _MAX_LAST_WORDS:
                 return False
         return self._follows_stranger(whole, live, self.version)
 

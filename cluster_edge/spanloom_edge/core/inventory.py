@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup, Profile
 from spanloom_schemas.observations import InventoryReported, Observation, SpineReported
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 
 # A chunk is closed only once it is over this, so it may hold twice as much, and a profile.
-_CHUNK_BYTES = MOST_MESSAGE_BYTES // 4
+_CHUNK_BYTES = MAX_MESSAGE_BYTES // 4
 
 
 def report_hardware(cluster: str, hardware: ClusterHardware) -> list[Observation]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from spanloom_schemas.assignments import Gang
 from spanloom_schemas.gang import Reason
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Inventory
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Inventory
 
 
 class Nesting(Struct, frozen=True, gc=False):
@@ -83,4 +83,4 @@ class Ledger:
 @lru_cache(maxsize=1024)
 def _mask(gpus: tuple[int, ...]) -> int:
     """An index that no node could have becomes the one bit that no node has."""
-    return sum({1 << (gpu if 0 <= gpu < MOST_GPUS_PER_NODE else MOST_GPUS_PER_NODE) for gpu in gpus})
+    return sum({1 << (gpu if 0 <= gpu < MAX_GPUS_PER_NODE else MAX_GPUS_PER_NODE) for gpu in gpus})

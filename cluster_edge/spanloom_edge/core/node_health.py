@@ -17,7 +17,7 @@ _INJECTED = "injected"
 _HELD_BACK = "drain_limit: it would be drained, but too many nodes are already"
 _REASON = re.compile(r"(?:NIC (?P<nic>.+?) )?(?P<own>(?P<signal>\w+): .*)")
 _SIGNALS = {signal.value: signal for signal in Signal}
-_MOST_DOUBLINGS = 32
+_MAX_DOUBLINGS = 32
 
 
 class NodeHealth:
@@ -114,7 +114,7 @@ class NodeHealth:
         count = self._failures.get(health, (1, 0))[0]
         if health == "down" and count == 1:
             return 0  # every node is down once, when it joins or reboots
-        doubled_s = self._rules.recover_s * 2.0 ** min(count - 1, _MOST_DOUBLINGS)
+        doubled_s = self._rules.recover_s * 2.0 ** min(count - 1, _MAX_DOUBLINGS)
         return min(doubled_s, max(self._rules.most_out_s, self._rules.recover_s))
 
 

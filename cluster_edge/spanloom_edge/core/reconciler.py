@@ -31,7 +31,7 @@ from spanloom_schemas.observations import (
 )
 
 # So many of the longest names still fit in one message.
-_MOST_NODES_NAMED = 512
+_MAX_NODES_NAMED = 512
 _STOPPING_STRAYS = Reason("stopping_strays", "the edge is still stopping stale attempts")
 
 
@@ -220,7 +220,7 @@ class Reconciler:
         if any(self._live[stray].has_started for stray in self._strays) or self._survivors.any_stray_runs():
             return self.refused(attempt, _STOPPING_STRAYS)
         if booking.faults:
-            nodes = tuple(islice(booking.faults, _MOST_NODES_NAMED))
+            nodes = tuple(islice(booking.faults, _MAX_NODES_NAMED))
             return self.refused(attempt, booking.faults[nodes[0]], nodes)
         self._leases.grant(part, now_s)
         return [Hold(part)]

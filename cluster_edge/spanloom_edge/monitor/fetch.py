@@ -16,7 +16,7 @@ from spanloom_schemas.health_views import Failure
 from spanloom_schemas.telemetry import Prometheus, Telemetry
 
 _CHUNK_BYTES = 256 * 1024
-_MOST_COMPLAINT_BYTES = 300
+_MAX_COMPLAINT_BYTES = 300
 _DYING_S = 1
 
 
@@ -73,7 +73,7 @@ class Fetcher:
                 self._http.get(url, params=query, headers=headers, allow_redirects=False) as response,
             ):
                 if response.status != 200:
-                    complaint = (await response.content.read(_MOST_COMPLAINT_BYTES)).decode(errors="replace")
+                    complaint = (await response.content.read(_MAX_COMPLAINT_BYTES)).decode(errors="replace")
                     raise ReadError("unreachable", f"HTTP {response.status} {complaint}".strip())
                 return await self._read(response.content)
 

@@ -27,14 +27,14 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.hardware import ClusterHardware, Inventory, SpineLink
 from spanloom_schemas.health_views import Fault, MonitorReply, MonitorRequest, Target, monitor_subject
 from spanloom_schemas.observations import Observation
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES, Subjects
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES, Subjects
 from spanloom_schemas.telemetry import Source, Telemetry
 
 _log = logging.getLogger(__name__)
 
 _READS_AT_ONCE = 32  # of each source
 _SETTLED_AFTER_S = 5  # by when a report is in the gateway's state, unless it was lost
-_MOST_DEVICES_BYTES = MOST_MESSAGE_BYTES // 2
+_MAX_DEVICES_BYTES = MAX_MESSAGE_BYTES // 2
 _EPOCH_S = time.time() - time.monotonic()
 
 
@@ -178,7 +178,7 @@ class Monitor:
     def _status(self) -> MonitorReply:
         devices = [*self._judge.nics(), *self._judge.unheard(self._watched(), _now_s())]
         sizes = itertools.accumulate(len(msgspec.json.encode(device)) + 1 for device in devices)
-        fit = sum(size <= _MOST_DEVICES_BYTES for size in sizes)
+        fit = sum(size <= _MAX_DEVICES_BYTES for size in sizes)
         tallies = [tally for _, tally in self._sources] + list(self._spine.tallies.values())
         if self._telemetry.probe_listen:
             tallies.append(self._listener)

@@ -15,7 +15,7 @@ from spanloom_edge.probes.detect import parse_wiring
 from spanloom_edge.probes.node import all_known, find_islands, matrix, place_nics
 from spanloom_schemas.discovery import NodeReport
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Nic, Wiring
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Nic, Wiring
 
 _TOOL_TIMEOUT_S = 60  # the tools hang on a GPU that has failed
 _NVIDIA_FIELDS = ("pci.bus_id", "uuid", "name", "memory.total", "mig.mode.current")
@@ -28,8 +28,8 @@ class ProbeError(Exception):
 
 def survey(sysfs: Path) -> NodeReport:
     vendor, gpus = find_gpus(sysfs)
-    if len(gpus) > MOST_GPUS_PER_NODE:
-        raise ProbeError(f"{sysfs} shows {len(gpus)} GPUs, but a node has at most {MOST_GPUS_PER_NODE}")
+    if len(gpus) > MAX_GPUS_PER_NODE:
+        raise ProbeError(f"{sysfs} shows {len(gpus)} GPUs, but a node has at most {MAX_GPUS_PER_NODE}")
     if vendor == "amd":
         report = _amd(gpus)
     elif shutil.which("nvidia-smi"):

@@ -11,7 +11,7 @@ from spanloom_schemas.wording import some
 Link = tuple[str, str]  # a switch, and a switch below it
 _Leaves = frozenset[str]
 
-_MOST_LEVELS = 16
+_MAX_LEVELS = 16
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ def _heights(leaves: _Leaves, links: Iterable[Link]) -> dict[str, int]:
     above = _switches_above(links)
     heights: dict[str, int] = {}
     switches = set(leaves)
-    for height in range(_MOST_LEVELS):
+    for height in range(_MAX_LEVELS):
         heights.update(dict.fromkeys(switches, height))
         switches = {upper for switch in switches for upper in above[switch]}
     if switches:
         raise InputError(
-            f"there are more than {_MOST_LEVELS} levels of switches", place=f"switch {min(switches)}"
+            f"there are more than {_MAX_LEVELS} levels of switches", place=f"switch {min(switches)}"
         )
     return heights
 

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 from spanloom_edge.probes.groups import connected
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Distance, Nic
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Distance, Nic
 
 _T = TypeVar("_T")
 
 
 def check_gpu_count(gpus: int, place: str) -> None:
-    if not 0 < gpus <= MOST_GPUS_PER_NODE:
-        raise InputError(f"the dump has {gpus} GPUs, but a node has 1 to {MOST_GPUS_PER_NODE}", place=place)
+    if not 0 < gpus <= MAX_GPUS_PER_NODE:
+        raise InputError(f"the dump has {gpus} GPUs, but a node has 1 to {MAX_GPUS_PER_NODE}", place=place)
 
 
 def matrix(gpus: int, cell: Callable[[int, int], _T]) -> tuple[tuple[_T, ...], ...]:

@@ -78,8 +78,8 @@ def _read_entries(text: str) -> dict[str, _Entry]:
         # `scontrol`, which alone writes a Level, repeats every host at each switch above it.
         hosts = [] if switches and "level" in settings else _names(line, settings.get("nodes", ""))
         names_listed += len(hosts) + len(switches)
-        if names_listed > hostlist.MOST_NAMES:
-            raise line.error(f"the file lists more than {hostlist.MOST_NAMES:,} names")
+        if names_listed > hostlist.MAX_NAMES:
+            raise line.error(f"the file lists more than {hostlist.MAX_NAMES:,} names")
         entries[name] = _Entry(line, kind, hosts, switches)
     return entries
 

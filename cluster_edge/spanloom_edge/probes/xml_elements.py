@@ -10,7 +10,7 @@ import defusedxml.sax
 from spanloom_edge.probes.text import line_at
 from spanloom_schemas.errors import InputError
 
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +65,8 @@ class _Collector(ContentHandler):
         element = Element(
             name, dict(attrs.items()), f"line {self._position.getLineNumber()}", tuple(self._open)
         )
-        if len(self._open) > _MOST_DEPTH:
-            raise element.error(f"elements are nested more than {_MOST_DEPTH} deep")
+        if len(self._open) > _MAX_DEPTH:
+            raise element.error(f"elements are nested more than {_MAX_DEPTH} deep")
         self.elements.append(element)
         self._open.append(element)
 

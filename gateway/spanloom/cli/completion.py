@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # A shell hangs while it waits for an answer.
 _TIMEOUT_S = 2
-_MOST_JOBS = 500
+_MAX_JOBS = 500
 
 
 @click.command()
@@ -49,7 +49,7 @@ class _Job(click.types.StringParamType):
         offers: dict[str, str] = {}
         with contextlib.suppress(CommandError, InputError):
             client = CommandClient(timeout_s=_TIMEOUT_S, retries=0)
-            for job in islice(newest_jobs(client, text=incomplete, limit=_MOST_JOBS), _MOST_JOBS):
+            for job in islice(newest_jobs(client, text=incomplete, limit=_MAX_JOBS), _MAX_JOBS):
                 # Bash would put a name on the line unquoted, and others choose the names.
                 is_plain = job.name.isascii() and job.name.translate(dict.fromkeys(b"-_.")).isalnum()
                 if is_plain and job.name.startswith(incomplete):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from spanloom_edge.core.readings import Reading
     from spanloom_edge.probes.fabric import Fabric
 
-_MOST_DOMAIN_ROWS = 40
+_MAX_DOMAIN_ROWS = 40
 
 
 @click.command()
@@ -130,8 +130,8 @@ def _show_fabric(fabric: "Fabric") -> None:
     say(f"A fabric. Hosts: {len(fabric.paths):,}. Leaves: {fabric.leaves:,}.", "")
     domains = sorted(Counter(fabric.paths.values()).items())
     headings = (*(level.upper() for level in fabric.levels), "HOSTS")
-    print_table(headings, ((*path, hosts) for path, hosts in domains[:_MOST_DOMAIN_ROWS]))
-    if len(domains) > _MOST_DOMAIN_ROWS:
-        say(f"... and {len(domains) - _MOST_DOMAIN_ROWS:,} more, which --json lists.")
+    print_table(headings, ((*path, hosts) for path, hosts in domains[:_MAX_DOMAIN_ROWS]))
+    if len(domains) > _MAX_DOMAIN_ROWS:
+        say(f"... and {len(domains) - _MAX_DOMAIN_ROWS:,} more, which --json lists.")
     if fabric.notes:
         say("", *fabric.notes)

@@ -19,7 +19,7 @@ from spanloom_schemas.health_views import (
 )
 from spanloom_schemas.wording import some
 
-_MOST_ROWS = 100
+_MAX_ROWS = 100
 _DEVICE_HEADINGS = ("CLUSTER", "NODE", "DEVICE", "HEALTH", "FOR", "JOBS", "MOVED OFF", "WHY")
 _LINK_HEADINGS = ("SPINE LINK", "GBPS", "USABLE", "RESERVED", "LATENCY US", "FOR", "JOBS", "WHY")
 _SOURCE_HEADINGS = ("CLUSTER", "SOURCE", "READS", "FAILED", "FAILING NOW", "LAST ERROR")
@@ -34,11 +34,11 @@ def health(as_json: bool) -> None:
         print_json(view)
         return
     if view.devices:
-        print_table(_DEVICE_HEADINGS, map(_device_row, view.devices[:_MOST_ROWS]))
+        print_table(_DEVICE_HEADINGS, map(_device_row, view.devices[:_MAX_ROWS]))
     else:
         say("No node, GPU or NIC is known to be unwell.")
-    if len(view.devices) > _MOST_ROWS:
-        say(f"... and {len(view.devices) + view.omitted - _MOST_ROWS:,} more; see --json.")
+    if len(view.devices) > _MAX_ROWS:
+        say(f"... and {len(view.devices) + view.omitted - _MAX_ROWS:,} more; see --json.")
     if view.links:
         say("")
         print_table(_LINK_HEADINGS, map(_link_row, view.links))

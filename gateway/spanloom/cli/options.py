@@ -15,12 +15,12 @@ T = TypeVar("T")
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 COMMAND_LINE = "the command line"
-_MOST_REPLICAS = 5  # JetStream's limit
+_MAX_REPLICAS = 5  # JetStream's limit
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 json_logs_option = click.option("--json", "as_json", is_flag=True, help="Log one JSON object a line.")
 replicas_option = click.option(
-    "--replicas", type=click.IntRange(1, _MOST_REPLICAS), default=1, help="Copies of the log."
+    "--replicas", type=click.IntRange(1, _MAX_REPLICAS), default=1, help="Copies of the log."
 )
 most_processes_option = click.option(
     "--most-processes",

@@ -10,7 +10,7 @@ from spanloom_schemas.gang import SpineHold
 from spanloom_schemas.views import JobRecord, Plan, Why, Worker
 from spanloom_schemas.wording import some
 
-_MOST_WORKER_ROWS = 8
+_MAX_WORKER_ROWS = 8
 _LAST_DATE_S = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a time limit may be longer than a date can be
 
 
@@ -67,7 +67,7 @@ def clusters_of(job: JobRecord) -> str:
 def _show_gang(workers: Sequence[Worker], spine: Sequence[SpineHold]) -> None:
     if workers:
         say("")
-        (_show_workers if len(workers) <= _MOST_WORKER_ROWS else _show_clusters)(workers)
+        (_show_workers if len(workers) <= _MAX_WORKER_ROWS else _show_clusters)(workers)
     if spine:
         say("")
         print_table(("SPINE LINK", "RESERVED GBPS"), ((" - ".join(h.between), h.gbps) for h in spine))

@@ -16,7 +16,7 @@ from spanloom.client.routes import job_path
 from spanloom.errors import CommandError
 from spanloom_schemas.job import JobChange
 from spanloom_schemas.service_views import Endpoints
-from spanloom_schemas.serving import MOST_REPLICAS
+from spanloom_schemas.serving import MAX_REPLICAS
 from spanloom_schemas.views import JobRecord
 
 _POLL_S = 0.25
@@ -27,7 +27,7 @@ _wait_option = click.option("--wait", is_flag=True, help="Until every replica is
 
 @click.command()
 @click.argument("service")
-@click.argument("replicas", metavar="N", type=click.IntRange(0, MOST_REPLICAS))
+@click.argument("replicas", metavar="N", type=click.IntRange(0, MAX_REPLICAS))
 @_wait_option
 @json_option
 def scale(service: str, replicas: int, wait: bool, as_json: bool) -> None:

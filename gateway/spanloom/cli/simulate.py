@@ -14,7 +14,7 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.scenario import Outcome, Scenario
 from spanloom_schemas.views import JobRecord
 
-_MOST_JOB_ROWS = 40
+_MAX_JOB_ROWS = 40
 _TRACE_SUFFIXES = (".csv", ".tsv")
 _UNITS_S = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
 _COLUMNS = {
@@ -108,9 +108,9 @@ def _load_trace(
 
 def _show_outcome(outcome: Outcome) -> None:
     headings = ("JOB", "TENANT", "GPUS", "STATE", "RUNS", "START S", "END S", "CLUSTERS", "REASON")
-    print_table(headings, map(_job_row, outcome.jobs[:_MOST_JOB_ROWS]))
-    if len(outcome.jobs) > _MOST_JOB_ROWS:
-        say(f"... and {len(outcome.jobs) - _MOST_JOB_ROWS:,} more, which --json lists.")
+    print_table(headings, map(_job_row, outcome.jobs[:_MAX_JOB_ROWS]))
+    if len(outcome.jobs) > _MAX_JOB_ROWS:
+        say(f"... and {len(outcome.jobs) - _MAX_JOB_ROWS:,} more, which --json lists.")
     summary = outcome.summary
     say("", f"Jobs: {tally(summary.jobs)}. GPU use: {summary.gpu_use:.1%}.", "")
     timings = {

@@ -21,7 +21,7 @@ RETRIES = 5  # their pauses together outlast a gateway's restart, or the electio
 CHUNK_BYTES = 64 * 1024
 
 _FIRST_PAUSE_S = 0.25
-_MOST_DOUBLINGS = 4
+_MAX_DOUBLINGS = 4
 _PASSING_STATUSES = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 _NEVER_TAKEN = ("rate_limited", "unreachable")  # so any request may be sent again
 
@@ -82,7 +82,7 @@ class Retries:
             raise self._doubt or error  # "too fast" would hide that an earlier try may have been recorded
         self._failures += 1
         # Uneven, so that the clients which one outage hit do not all come back at once.
-        return _FIRST_PAUSE_S * 2.0 ** min(self._failures - 1, _MOST_DOUBLINGS) * random.uniform(1, 1.25)
+        return _FIRST_PAUSE_S * 2.0 ** min(self._failures - 1, _MAX_DOUBLINGS) * random.uniform(1, 1.25)
 
     def note_success(self) -> None:
         self._failures, self._doubt = 0, None

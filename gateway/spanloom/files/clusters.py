@@ -16,7 +16,7 @@ from spanloom_schemas.hardware import IMPLIED_LEVELS, Inventory, Machine, NodeGr
 from spanloom_schemas.hostlist import expand
 from spanloom_schemas.wording import check_distinct, inside, listing, place_of, quote, unknown
 
-_MOST_NODES = 2**20
+_MAX_NODES = 2**20
 
 
 def resolve_inventory(cluster: ClusterEntry, profiles: Mapping[str, Profile], folder: Path) -> Inventory:
@@ -94,8 +94,8 @@ def _claim_names(entry: NodesEntry, place: str, listed_at: dict[str, str]) -> tu
                 raise InputError(f"node {quote(name)} is already at {listed_at[name]}")
             listed_at[name] = place
             names.append(name)
-        if len(listed_at) > _MOST_NODES:
-            raise InputError(f"a cluster has at most {_MOST_NODES:,} nodes")
+        if len(listed_at) > _MAX_NODES:
+            raise InputError(f"a cluster has at most {_MAX_NODES:,} nodes")
     if not names:
         raise InputError("names no node")
     return tuple(names)

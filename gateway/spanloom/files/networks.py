@@ -6,8 +6,8 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.hardware import Dragonfly, Inventory, Network, Torus
 from spanloom_schemas.wording import check_distinct, check_known, inside, place_of, quote, unknown
 
-_MOST_TORUS_AXES = 6
-_MOST_TORUS_NODES = 2**16
+_MAX_TORUS_AXES = 6
+_MAX_TORUS_NODES = 2**16
 
 
 def check_network(inventory: Inventory, *, from_dump: bool) -> None:
@@ -57,10 +57,10 @@ def _check_torus(network: Network, torus: Torus, inventory: Inventory, from_dump
         raise InputError(
             "its nodes take their places in the order of `nodes`, so it cannot go with a `fabric`"
         )
-    if len(torus.shape) > _MOST_TORUS_AXES:
-        raise InputError(f"a torus has at most {_MOST_TORUS_AXES} axes", place="shape")
+    if len(torus.shape) > _MAX_TORUS_AXES:
+        raise InputError(f"a torus has at most {_MAX_TORUS_AXES} axes", place="shape")
     places, nodes = prod(torus.shape), sum(len(group.names) for group in inventory.groups)
     if places != nodes:
         raise InputError(f"has {places:,} places, but the cluster lists {nodes:,} nodes", place="shape")
-    if places > _MOST_TORUS_NODES:
-        raise InputError(f"a torus has at most {_MOST_TORUS_NODES:,} nodes", place="shape")
+    if places > _MAX_TORUS_NODES:
+        raise InputError(f"a torus has at most {_MAX_TORUS_NODES:,} nodes", place="shape")

@@ -25,7 +25,7 @@ _EVENT_KEYS = {
     "scale": (("replicas",), ()),
     "resize": (("gpus",), ()),
 }
-_MOST_REPEATS = 100_000
+_MAX_REPEATS = 100_000
 _DAY_S = 86400
 
 
@@ -75,8 +75,8 @@ def _check_job(job: JobSpec, jobs: Mapping[str, JobSpec], until_s: float) -> Non
 
 
 def _check_repeats(times: float, place: str) -> None:
-    if times > _MOST_REPEATS:
-        raise InputError(f"it would repeat more than {_MOST_REPEATS:,} times before `until_s`", place=place)
+    if times > _MAX_REPEATS:
+        raise InputError(f"it would repeat more than {_MAX_REPEATS:,} times before `until_s`", place=place)
 
 
 def _gpus_by_node(region: Region) -> dict[str, dict[str, int]]:

@@ -25,7 +25,7 @@ USUAL_HEADINGS = {
 }
 _TOTALS = ("total", "totals", "grandtotal")
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 50
+_MAX_TITLE_LINES = 50
 
 
 class Table(Struct, frozen=True):
@@ -61,7 +61,7 @@ def _find_header(text: str, named: Mapping[str, str]) -> tuple[str, int, list[st
     rows = []
     for separator in _SEPARATORS:
         with suppress(InputError):  # quotes need not make sense under the wrong separator
-            for line, cells in islice(_rows(text, separator), _MOST_TITLE_LINES):
+            for line, cells in islice(_rows(text, separator), _MAX_TITLE_LINES):
                 rows.append((separator, line, cells))
     if not rows:
         raise InputError("is empty")

@@ -10,7 +10,7 @@ from spanloom.errors import CommandError
 _SUITE = "trixie"
 _SUITES_THAT_RUN_IT = {"bookworm", "trixie", "forky", "oldstable", "stable", "testing", "unstable", "sid"}
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-_MOST_MIRRORS = 3
+_MAX_MIRRORS = 3
 _STEP_TIMEOUT_S = 300
 
 # Read after the machine's own settings, so that its proxies apply but its lists and hooks are left alone.
@@ -39,7 +39,7 @@ def find_mirrors() -> list[str]:
     listed = _run("apt-get", "indextargets", "--no-release-info", "--format", columns, "Target-Of: deb")
     rows = (line.split() for line in listed.splitlines())
     mirrors = [row[2] for row in rows if len(row) == 3 and row[0] in _SUITES_THAT_RUN_IT and row[1] == "main"]
-    return list(dict.fromkeys(mirrors))[:_MOST_MIRRORS]
+    return list(dict.fromkeys(mirrors))[:_MAX_MIRRORS]
 
 
 def fetch(mirrors: list[str], scratch: Path, program: str) -> Path:

@@ -12,7 +12,7 @@ from spanloom.errors import CommandError
 
 _RELEASES = "https://github.com/nats-io/nats-server/releases/download"
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_MOST_BYTES = 100 * 2**20
+_MAX_BYTES = 100 * 2**20
 _TIMEOUT_S = 60
 
 
@@ -34,7 +34,7 @@ def _download(version: str, name: str) -> bytes:
     url = f"{_RELEASES}/v{version}/{name}"
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as reply:
-            return bytes(reply.read(_MOST_BYTES))
+            return bytes(reply.read(_MAX_BYTES))
     except (OSError, http.client.HTTPException) as error:
         raise CommandError(f"{url}: {error}") from error
 

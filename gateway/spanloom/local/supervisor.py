@@ -15,7 +15,7 @@ from typing import Any
 
 from spanloom.errors import CommandError
 
-_MOST_RESTARTS = 5
+_MAX_RESTARTS = 5
 _RESTART_WINDOW_S = 60
 _STOP_TIMEOUT_S = 20
 _POLL_S = 0.1
@@ -35,7 +35,7 @@ class _Child:
         self.name = name
         self._spawn = spawn
         self._log = log
-        self._restarts_s: deque[float] = deque(maxlen=_MOST_RESTARTS)
+        self._restarts_s: deque[float] = deque(maxlen=_MAX_RESTARTS)
         self._start()
 
     def _start(self) -> None:
@@ -46,7 +46,7 @@ class _Child:
 
     def restart(self) -> None:
         now_s = time.monotonic()
-        if len(self._restarts_s) == _MOST_RESTARTS and now_s - self._restarts_s[0] < _RESTART_WINDOW_S:
+        if len(self._restarts_s) == _MAX_RESTARTS and now_s - self._restarts_s[0] < _RESTART_WINDOW_S:
             raise CommandError(f"{self.name} keeps stopping. This time it {self.describe_end()}")
         _log.warning("Restarting %s, which %s", self.name, self.describe_end())
         self._restarts_s.append(now_s)

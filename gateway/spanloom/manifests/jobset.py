@@ -25,7 +25,7 @@ EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 _PREFIX = "jobset.sigs.k8s.io/"
 _JOBS = "spec.replicatedJobs"
 _JOB_INDEX, _GLOBAL_INDEX = "$(SPANLOOM_ROLE_GROUP)", "$(SPANLOOM_GROUP)"
-_MOST_RETRIES = 10**6
+_MAX_RETRIES = 10**6
 
 
 class _JobMetadata(Shape, frozen=True):
@@ -80,7 +80,7 @@ class JobSet(Object, frozen=True):
         # Each restart of the set gives its Jobs their own retries afresh.
         tries = (spec.failure_policy.max_restarts + 1) * (max(each.backoff_limit for each in specs) + 1)
         limits_s = [each.active_deadline_seconds for each in specs if each.active_deadline_seconds]
-        settings = {"retries": min(tries - 1, _MOST_RETRIES), "time_limit_s": min(limits_s, default=None)}
+        settings = {"retries": min(tries - 1, _MAX_RETRIES), "time_limit_s": min(limits_s, default=None)}
         first_host, domain = f"{name}-{pod_sets[0].name}-0-0", self._job_domain(jobs, notes)
         return Workload(pod_sets, first_host, settings, spec.suspend, group_domain=domain)
 

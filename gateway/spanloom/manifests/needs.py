@@ -11,7 +11,7 @@ from spanloom_edge.backends.kubernetes.discovery.models import short_name
 from spanloom_edge.backends.kubernetes.discovery.objects import Quantity, amount
 from spanloom_edge.backends.kubernetes.template import is_gpu_resource
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Vendor
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Vendor
 from spanloom_schemas.values import from_milli
 from spanloom_schemas.wording import listing, place_of, quote
 
@@ -138,8 +138,8 @@ def _fault(name: str, text: str, limit: Quantity) -> str | None:
     value = amount(text)
     if not value and not amount(text.replace("0", "1")):  # which tells a zero from what cannot be read
         return f"{quote(text)} is not a quantity, such as 8, 500m or 64Gi"
-    if name in _VENDORS and not (value == int(value) <= MOST_GPUS_PER_NODE):
-        return f"must be a whole number of GPUs, up to {MOST_GPUS_PER_NODE}, not {quote(text)}"
+    if name in _VENDORS and not (value == int(value) <= MAX_GPUS_PER_NODE):
+        return f"must be a whole number of GPUs, up to {MAX_GPUS_PER_NODE}, not {quote(text)}"
     if name in _VENDORS and amount(limit) not in (0, value):
         return f"must equal the limit, {limit}"
     if value and name not in _VENDORS and is_gpu_resource(name):

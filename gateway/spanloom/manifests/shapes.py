@@ -10,7 +10,7 @@ from msgspec.structs import fields
 from spanloom_edge.backends.kubernetes.template import without_nulls
 from spanloom_schemas.conform import conform
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.trees import MOST_DEPTH, Bare
+from spanloom_schemas.trees import MAX_DEPTH, Bare
 from spanloom_schemas.values import Name
 from spanloom_schemas.wording import place_of
 
@@ -133,8 +133,8 @@ def _as_yaml_1_1(tree: object, depth: int) -> object:
     """Kubernetes reads the older YAML, in which `defaultMode: 0644` is octal and `yes` is true."""
     if isinstance(tree, Bare):
         return Bare(_SWITCHES.get(tree.text.lower()) or re.sub(r"\A0(?=[0-7]+\Z)", "0o", tree.text))
-    if isinstance(tree, dict) and depth < MOST_DEPTH:
+    if isinstance(tree, dict) and depth < MAX_DEPTH:
         return {key: _as_yaml_1_1(value, depth + 1) for key, value in tree.items()}
-    if isinstance(tree, list) and depth < MOST_DEPTH:
+    if isinstance(tree, list) and depth < MAX_DEPTH:
         return [_as_yaml_1_1(item, depth + 1) for item in tree]
     return tree

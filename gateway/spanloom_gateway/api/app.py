@@ -30,7 +30,7 @@ from spanloom_gateway.api.console import as_of
 from spanloom_gateway.api.console import routes as console
 from spanloom_gateway.api.guard import Guard
 from spanloom_gateway.api.openapi import describe
-from spanloom_gateway.api.problems import MOST_BODY_BYTES, problem_for
+from spanloom_gateway.api.problems import MAX_BODY_BYTES, problem_for
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.tracing import NO_TRACER, parent_in
 
@@ -75,7 +75,7 @@ def make_app(gateway: Gateway, access: Access) -> web.Application:
         except Exception as error:
             return problem_for(request, error)
 
-    app = web.Application(middlewares=[admit], client_max_size=MOST_BODY_BYTES)
+    app = web.Application(middlewares=[admit], client_max_size=MAX_BODY_BYTES)
     app[history.OPEN_STREAMS] = set()
     app[explaining.FORKING] = asyncio.Lock()
     app.cleanup_ctx.append(functools.partial(as_of.keep_replayer, gateway.log))

@@ -13,7 +13,7 @@ from spanloom_schemas.tenant_views import ChangeReport
 from spanloom_schemas.values import Document
 from spanloom_schemas.wording import quote
 
-_MOST_REGION_BYTES = 16 * 1024 * 1024  # it names every node
+_MAX_REGION_BYTES = 16 * 1024 * 1024  # it names every node
 
 
 class ApplyQuery(Document, frozen=True):
@@ -33,9 +33,9 @@ async def _apply(call: Call) -> web.Response:
 
 async def _read_change(request: web.Request) -> RegionChange:
     try:
-        return parse_json(await request.clone(client_max_size=_MOST_REGION_BYTES).read(), RegionChange)
+        return parse_json(await request.clone(client_max_size=_MAX_REGION_BYTES).read(), RegionChange)
     except web.HTTPRequestEntityTooLarge:
-        raise RefusedError("too_large", f"a region may take {_MOST_REGION_BYTES} bytes at most") from None
+        raise RefusedError("too_large", f"a region may take {_MAX_REGION_BYTES} bytes at most") from None
 
 
 ROUTES = (

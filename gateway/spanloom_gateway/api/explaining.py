@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 FORKING = web.AppKey("forking", asyncio.Lock)
 
-_MOST_GPUS_EXPLAINED_HERE = 8192  # on the event loop
-_MOST_RACKS_SEARCHED_HERE = 500
+_MAX_GPUS_EXPLAINED_HERE = 8192  # on the event loop
+_MAX_RACKS_SEARCHED_HERE = 500
 
 
 async def explained(call: Call, job_id: str, explain: Callable[[RegionState, str], T]) -> T:
@@ -38,7 +38,7 @@ async def explained(call: Call, job_id: str, explain: Callable[[RegionState, str
 async def planned(call: Call, spec: JobSpec) -> Plan:
     """Likewise for a dry run."""
     state = call.gateway.state
-    if spec.gpus > _MOST_GPUS_EXPLAINED_HERE or (
+    if spec.gpus > _MAX_GPUS_EXPLAINED_HERE or (
         _has_many_racks(state) and not has_room(state.federation, resolve(state, spec).demand)
     ):
         async with call.request.app[FORKING]:
@@ -49,8 +49,8 @@ async def planned(call: Call, spec: JobSpec) -> Plan:
 
 def _is_slow(state: RegionState, job: Job) -> bool:
     """A placed job's groups are measured rank by rank. A waiting one is searched for in many shapes."""
-    return job.spec.gpus > _MOST_GPUS_EXPLAINED_HERE or (job.is_waiting and _has_many_racks(state))
+    return job.spec.gpus > _MAX_GPUS_EXPLAINED_HERE or (job.is_waiting and _has_many_racks(state))
 
 
 def _has_many_racks(state: RegionState) -> bool:
-    return sum(len(cluster.leaves) for cluster in state.clusters.values()) > _MOST_RACKS_SEARCHED_HERE
+    return sum(len(cluster.leaves) for cluster in state.clusters.values()) > _MAX_RACKS_SEARCHED_HERE

@@ -22,7 +22,7 @@ from spanloom_schemas.values import Count, Document
 
 OPEN_STREAMS = web.AppKey("open_streams", set[web.StreamResponse])
 
-_MOST_STREAMS = 128
+_MAX_STREAMS = 128
 _KEPT_FROM_MEMBERS = 32  # so that they cannot shut auditors out
 _EVENT_STREAM = "text/event-stream"
 _JSON_LINES = "application/x-ndjson"
@@ -76,7 +76,7 @@ async def _check_within_reach(log: Log, after: int) -> None:
 
 async def _stream(call: Call, content_type: str, chunks: AsyncGenerator[bytes, None]) -> web.StreamResponse:
     request, streams = call.request, call.request.app[OPEN_STREAMS]
-    if len(streams) >= _MOST_STREAMS - (0 if call.caller.sees_all else _KEPT_FROM_MEMBERS):
+    if len(streams) >= _MAX_STREAMS - (0 if call.caller.sees_all else _KEPT_FROM_MEMBERS):
         raise UnavailableError(f"{len(streams)} clients are reading the log already; try again shortly")
     response = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-store"})
     streams.add(response)

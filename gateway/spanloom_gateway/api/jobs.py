@@ -23,7 +23,7 @@ from spanloom_schemas.values import Count, Document, PositiveCount
 from spanloom_schemas.views import JobPage, JobRecord, JobState, Plan, Why
 
 _ID_BYTES = 6
-_MOST_SCANNED = 128  # jobs, between two chances for others to run
+_MAX_SCANNED = 128  # jobs, between two chances for others to run
 _BYTES = "application/octet-stream"
 _KEY_HEADER = "Idempotency-Key"
 _RequestKey = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=255)]
@@ -116,7 +116,7 @@ def _short_page(call: Call, query: JobsQuery, cursor: str | None, limit: int) ->
             slice=query.slice,
             limit=limit,
             cursor=cursor,
-            most_scanned=_MOST_SCANNED,
+            most_scanned=_MAX_SCANNED,
         )
         for tenant in tenants
     ]

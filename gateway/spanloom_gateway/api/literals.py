@@ -10,7 +10,7 @@ from spanloom_schemas.job import JobChange, JobSpec
 from spanloom_schemas.wording import place_of
 
 _FREE_TEXT = ("env", "command", "template", "per_cluster", "roles")
-_MOST_WARNINGS = 5
+_MAX_WARNINGS = 5
 _LONGEST_PLACE = 200
 _SHORTEST_SECRET = 6
 
@@ -36,7 +36,7 @@ def secret_warnings(spec: JobSpec | JobChange) -> list[str]:
     return [
         f"{place[:_LONGEST_PLACE]!a} looks like a secret, and the log keeps a job for ever."
         " Give it in `env` as {secret: NAME, key: KEY}."
-        for place in islice(_suspects(tree, "", ""), _MOST_WARNINGS)
+        for place in islice(_suspects(tree, "", ""), _MAX_WARNINGS)
     ]
 
 

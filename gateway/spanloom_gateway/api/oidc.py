@@ -22,8 +22,8 @@ _KEYS_FRESH_S = 300
 _KEYS_USABLE_S = 24 * 3600  # while the issuer is down
 _FETCH_EVERY_S = 10  # at most, however many tokens name unknown keys
 _FETCH_TIMEOUT_S = 5
-_MOST_DOCUMENT_BYTES = 1024 * 1024
-_MOST_REMEMBERED = 4096
+_MAX_DOCUMENT_BYTES = 1024 * 1024
+_MAX_REMEMBERED = 4096
 
 _logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Issuer:
         except jwt.PyJWTError as error:
             raise UnauthorizedError(f"the OIDC token is not valid: {error}") from None
         caller = self._caller(claims)
-        if len(self._checked) >= _MOST_REMEMBERED:
+        if len(self._checked) >= _MAX_REMEMBERED:
             self._checked.clear()
         self._checked[token] = (caller, int(claims["exp"]))
         return caller
@@ -137,6 +137,6 @@ async def _read(session: aiohttp.ClientSession, url: str) -> bytes:
             raise ValueError(f"{url} answered with status {response.status}")
         async for chunk in response.content.iter_any():
             body += chunk
-            if len(body) > _MOST_DOCUMENT_BYTES:
-                raise ValueError(f"{url} is larger than {_MOST_DOCUMENT_BYTES} bytes")
+            if len(body) > _MAX_DOCUMENT_BYTES:
+                raise ValueError(f"{url} is larger than {_MAX_DOCUMENT_BYTES} bytes")
     return body

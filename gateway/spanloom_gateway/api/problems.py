@@ -12,7 +12,7 @@ from spanloom_gateway.runtime.errors import UnavailableError
 from spanloom_schemas.errors import InputError
 
 CONTENT_TYPE = "application/problem+json"
-MOST_BODY_BYTES = 256 * 1024
+MAX_BODY_BYTES = 256 * 1024
 
 _STATUS_OF_REFUSAL = {
     "forbidden": HTTPStatus.FORBIDDEN,
@@ -64,7 +64,7 @@ def problem_for(request: web.Request, error: Exception) -> web.Response:
             detail = f"{request.path} takes {allowed}, not {request.method}"
             return problem(HTTPStatus.METHOD_NOT_ALLOWED, "wrong_method", detail, {"Allow": allowed})
         case web.HTTPRequestEntityTooLarge():
-            detail = f"a request's body may hold {MOST_BODY_BYTES} bytes at most"
+            detail = f"a request's body may hold {MAX_BODY_BYTES} bytes at most"
             return problem(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "too_large", detail)
         case web.RequestPayloadError() | ConnectionError():
             return problem(HTTPStatus.BAD_REQUEST, "bad_input", "the request's body is damaged or cut short")

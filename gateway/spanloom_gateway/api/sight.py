@@ -30,7 +30,7 @@ from spanloom_schemas.wording import listing, quote, unknown
 T = TypeVar("T")
 
 _HIDDEN = "hidden"  # stands for the id of another tenant's job
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 # The log holds these sentences whole, and a name in one cannot be traced to its job, so all lose theirs.
 _OUSTED_FOR = re.compile(r"(?<= to make room for ).*", re.DOTALL)
 _DRIVER_FAILED = "the fabric driver failed"  # its own words, which follow, may name any slice
@@ -89,7 +89,7 @@ class Sight:
                 raise RefusedError("unknown_tenant", f"tenant: {hint}")
             return spec
         if len(leaves := self._own_leaves()) != 1:
-            choices = f"such as {', '.join(leaves[:_MOST_LISTED])}" if leaves else "but the region has none"
+            choices = f"such as {', '.join(leaves[:_MAX_LISTED])}" if leaves else "but the region has none"
             raise RefusedError("unknown_tenant", f"tenant: name one of your tenants, {choices}")
         return replace(spec, tenant=leaves[0])
 

@@ -16,10 +16,10 @@ from spanloom_schemas.records import Entry
 
 EntriesAfter = Callable[[int], Iterator[Entry]]
 
-_MOST_BOOKMARKS = 48
+_MAX_BOOKMARKS = 48
 _LEAST_EVENTS_APART = 4000
 _EVENTS_PER_JOB = 4  # a bookmark's cost grows with the jobs, so many jobs make bookmarks rarer
-_MOST_MOMENTS = 500  # of one job: its submission, and the latest
+_MAX_MOMENTS = 500  # of one job: its submission, and the latest
 
 
 class _Bookmark(msgspec.Struct, frozen=True, order=True):
@@ -64,7 +64,7 @@ class Chronicle:
                 for job, moment in teller.moments_of(entry.sequence, event, state.jobs):
                     story = self.stories.setdefault(job, [])
                     story.append(moment)
-                    if len(story) > _MOST_MOMENTS:
+                    if len(story) > _MAX_MOMENTS:
                         del story[1]
             state.changed.clear()  # no edge is to be told, so it would only grow
             if entry.holds_decisions and fold.events >= self._next_bookmark_events:
@@ -87,7 +87,7 @@ class Chronicle:
         insort(
             self._bookmarks, _Bookmark(fold.sequence, fold.state.now_s, encode_snapshot(fold.save()), stories)
         )
-        if len(self._bookmarks) > _MOST_BOOKMARKS:
+        if len(self._bookmarks) > _MAX_BOOKMARKS:
             del self._bookmarks[min(range(1, len(self._bookmarks) - 1), key=self._worth)]
 
     def _plan_bookmark(self) -> None:

@@ -18,8 +18,8 @@ OPERATOR = "operator"  # the actor of what the region file says when a gateway s
 
 Event = Decision | Observation
 
-_MOST_SEQUENCES = 1000
-_MOST_SESSIONS = 64  # of one edge. Only one that is still alive sends a batch again.
+_MAX_SEQUENCES = 1000
+_MAX_SESSIONS = 64  # of one edge. Only one that is still alive sends a batch again.
 
 _logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Sequences:
 
     def __init__(self, count: int = 0, latest: Iterable[int] = ()) -> None:
         self._count = count
-        self.latest = deque(latest, _MOST_SEQUENCES)
+        self.latest = deque(latest, _MAX_SEQUENCES)
 
     def __len__(self) -> int:
         return self._count
@@ -138,6 +138,6 @@ class Fold:
             return []
         counters.pop(batch.session, None)  # so that the first is the one heard longest ago
         counters[batch.session] = batch.counter
-        if len(counters) > _MOST_SESSIONS:
+        if len(counters) > _MAX_SESSIONS:
             del counters[next(iter(counters))]
         return batch.events

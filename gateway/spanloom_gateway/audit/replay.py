@@ -15,7 +15,7 @@ from spanloom_schemas.records import Entry, decode_batch, decode_record, public_
 from spanloom_schemas.tenant_views import TenantView
 from spanloom_schemas.views import JobRecord, RegionView
 
-_MOST_FINISHED_JOBS = 1000  # so that a report on any log fits in memory
+_MAX_FINISHED_JOBS = 1000  # so that a report on any log fits in memory
 
 
 class AuditState(Struct, frozen=True):
@@ -30,9 +30,7 @@ class AuditState(Struct, frozen=True):
 class Replay:
     """Walks a whole log, one event at a time."""
 
-    def __init__(
-        self, entries: Iterator[Entry], most_finished_jobs: int | None = _MOST_FINISHED_JOBS
-    ) -> None:
+    def __init__(self, entries: Iterator[Entry], most_finished_jobs: int | None = _MAX_FINISHED_JOBS) -> None:
         self.fold = Fold(most_finished_jobs)
         self.state = self.fold.state
         self._entries = entries

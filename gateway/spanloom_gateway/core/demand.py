@@ -15,7 +15,7 @@ from spanloom_schemas.values import to_milli
 DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
 Sizes = tuple[tuple[Dimension, int], ...]  # in rank order: the first changes fastest
 
-_MOST_SHARED = 4096
+_MAX_SHARED = 4096
 
 
 class Demand(Struct, frozen=True, cache_hash=True):
@@ -53,7 +53,7 @@ def parallel_sizes(spec: JobSpec, gpus: int) -> Sizes:
     return _in_rank_order(spec.parallelism, (gpus or spec.workers or 1) // replica_gpus(spec))
 
 
-@lru_cache(maxsize=_MOST_SHARED)
+@lru_cache(maxsize=_MAX_SHARED)
 def _in_rank_order(shape: Parallelism, data: int) -> Sizes:
     order = dict.fromkeys((*shape.order, *DIMENSIONS))
     return tuple((name, data if name == "data" else getattr(shape, name)) for name in order)
@@ -71,7 +71,7 @@ def host_resources(spec: JobSpec) -> HostResources:
     return _in_milli(spec.per_worker)
 
 
-@lru_cache(maxsize=_MOST_SHARED)
+@lru_cache(maxsize=_MAX_SHARED)
 def _in_milli(each: PerWorker) -> HostResources:
     host = (to_milli(each.cpus), to_milli(each.memory_gib), to_milli(each.rdma_gbps))
     return host if any(host) else NO_HOST_RESOURCES
@@ -112,7 +112,7 @@ def demand_of(
     return _shared(demand)
 
 
-@lru_cache(maxsize=_MOST_SHARED)
+@lru_cache(maxsize=_MAX_SHARED)
 def _shared(demand: Demand) -> Demand:
     """Equal demands are one object, which a look-up recognises without comparing its fields."""
     return demand

@@ -5,7 +5,7 @@ from math import isqrt
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus
 from spanloom_gateway.core.services.rules import check_service
-from spanloom_schemas.job import MOST_WORKERS, JobSpec
+from spanloom_schemas.job import MAX_WORKERS, JobSpec
 
 _PLAIN = JobSpec("", 0)
 _ONLY_FOR_SLICES = ("lifetime_s", "idle_timeout_s")
@@ -49,8 +49,8 @@ def _check_slice(spec: JobSpec) -> None:
             raise _invalid(key, "it is for the jobs in a slice" if is_slice else "only a slice has this")
     if is_slice and not spec.gpus:
         raise _invalid("gpus", "a slice holds at least one")
-    if is_slice and spec.gpus > MOST_WORKERS and not spec.gpus_per_worker:
-        raise _invalid("gpus_per_worker", f"a slice of more than {MOST_WORKERS} GPUs needs it, such as 8")
+    if is_slice and spec.gpus > MAX_WORKERS and not spec.gpus_per_worker:
+        raise _invalid("gpus_per_worker", f"a slice of more than {MAX_WORKERS} GPUs needs it, such as 8")
     if spec.kind == "service" and (spec.slice or spec.array):
         raise _invalid("slice" if spec.slice else "array", "a service cannot have this")
 
@@ -66,8 +66,8 @@ def _check_workers(spec: JobSpec) -> None:
             )
     if each and workers and each * workers != gpus:
         raise _invalid("workers", f"{workers} workers of {each} GPUs make {each * workers} GPUs, not {gpus}")
-    if (count := workers or (gpus // each if each else 1)) > MOST_WORKERS:
-        raise _invalid("workers", f"{count} workers are more than the limit of {MOST_WORKERS}")
+    if (count := workers or (gpus // each if each else 1)) > MAX_WORKERS:
+        raise _invalid("workers", f"{count} workers are more than the limit of {MAX_WORKERS}")
 
 
 def _check_parallelism(spec: JobSpec) -> None:

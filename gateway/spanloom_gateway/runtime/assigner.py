@@ -14,7 +14,7 @@ from spanloom_gateway.runtime.tasks import wait_for_event
 from spanloom_gateway.runtime.writer import Writer
 from spanloom_schemas.assignments import Assignments, Heartbeat
 from spanloom_schemas.packing import pack
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 
 _logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Assigner:
 
 
 def encode_pages(assignments: Assignments) -> list[bytes]:
-    if len(whole := _encode(assignments)) <= MOST_MESSAGE_BYTES:
+    if len(whole := _encode(assignments)) <= MAX_MESSAGE_BYTES:
         return [whole]
     pages = _split(assignments)
     return [_encode(replace(page, page=index, pages=len(pages))) for index, page in enumerate(pages)]
@@ -99,7 +99,7 @@ def encode_pages(assignments: Assignments) -> list[bytes]:
 def _split(assignments: Assignments) -> list[Assignments]:
     """Halves until each page fits. The limit's own headroom covers the page numbers."""
     parts, gone = assignments.parts, assignments.gone
-    if len(_encode(assignments)) <= MOST_MESSAGE_BYTES:
+    if len(_encode(assignments)) <= MAX_MESSAGE_BYTES:
         return [assignments]
     if len(parts) + len(gone) == 1:
         # Its hold times out. Sent as it is, it would cost the cluster every other assignment too.

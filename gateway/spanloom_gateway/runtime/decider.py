@@ -29,8 +29,8 @@ from spanloom_schemas.tracing import context_of
 ANSWER_WITHIN_S = 10.0
 UNSURE = "the change may still be recorded: send it again, with the same Idempotency-Key if it is a job"
 
-_MOST_WAITING = 10_000
-_MOST_PER_RECORD = 128
+_MAX_WAITING = 10_000
+_MAX_PER_RECORD = 128
 _FRUITLESS_ROUND_PAUSE_S = 1.0
 _OVERSIZED = Reason("too_large", "its placement is too large for one record of the log; use fewer workers")
 
@@ -59,8 +59,8 @@ class Decider:
     async def ask(self, command: Command) -> None:
         """Returns once what the command decided is applied. Raises RefusedError or UnavailableError."""
         self._log.connection.require()
-        if len(self._waiting) >= _MOST_WAITING:
-            raise UnavailableError(f"{_MOST_WAITING} changes are waiting for the log; try again shortly")
+        if len(self._waiting) >= _MAX_WAITING:
+            raise UnavailableError(f"{_MAX_WAITING} changes are waiting for the log; try again shortly")
         request = _Request(command, trace.get_current_span(), asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         self._wake.set()
@@ -130,7 +130,7 @@ class Decider:
     def _add_commands(self, draft: Draft, now_s: float) -> None:
         """Few enough that applying them, and then answering them, each make a short turn."""
         pace = Pace()
-        for _ in range(min(len(self._waiting), _MOST_PER_RECORD)):
+        for _ in range(min(len(self._waiting), _MAX_PER_RECORD)):
             if self._configuration_is_next() or not self._take_next(draft, now_s) or pace.is_due:
                 return
 

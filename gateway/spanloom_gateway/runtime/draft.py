@@ -7,10 +7,10 @@ import msgspec
 from spanloom_schemas.decisions import Decision, GangPlaced, GangStopped
 from spanloom_schemas.gang import AttemptId
 from spanloom_schemas.records import TraceContext
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 
 # Counted before compression. The rest is room for the record's own fields.
-_BUDGET_BYTES = MOST_MESSAGE_BYTES - 4096
+_BUDGET_BYTES = MAX_MESSAGE_BYTES - 4096
 _SEAL_BYTES = 256  # a digest, a salt and their keys
 
 _decoder = msgspec.json.Decoder(list[Decision])

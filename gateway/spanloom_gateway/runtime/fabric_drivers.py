@@ -14,7 +14,7 @@ from spanloom_schemas.fabric import DesiredFabric, DriverAddress, DriverReply
 from spanloom_schemas.wording import quote
 
 _ANSWER_WITHIN_S = 5.0
-_MOST_REPLY_BYTES = 4096
+_MAX_REPLY_BYTES = 4096
 
 # Gives the newest version that is in effect. Raises DriverError.
 Driver = Callable[[DesiredFabric], Awaitable[int]]
@@ -63,7 +63,7 @@ async def _put(address: DriverAddress, desired: DesiredFabric) -> int:
 
 async def _beginning(content: aiohttp.StreamReader) -> bytes:
     body = b""
-    while more := await content.read(_MOST_REPLY_BYTES - len(body)):
+    while more := await content.read(_MAX_REPLY_BYTES - len(body)):
         body += more
     return body
 

@@ -15,9 +15,9 @@ from spanloom_gateway.runtime.errors import GatewayError
 from spanloom_gateway.runtime.forks import in_fork
 from spanloom_gateway.runtime.tasks import run_together
 
-_MOST_YOUNG = 20_000  # objects, which take a few milliseconds to visit
+_MAX_YOUNG = 20_000  # objects, which take a few milliseconds to visit
 _LOOK_EVERY_S = 600
-_MOST_DEAD_SHARE = 0.2
+_MAX_DEAD_SHARE = 0.2
 
 _logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ async def with_short_pauses(service: Coroutine[Any, Any, None]) -> None:
 @contextmanager
 def freezing_survivors() -> Iterator[None]:
     thresholds = gc.get_threshold()
-    gc.set_threshold(_MOST_YOUNG)
+    gc.set_threshold(_MAX_YOUNG)
     gc.callbacks.append(_freeze_survivors)
     gc.freeze()
     try:
@@ -52,7 +52,7 @@ async def _collect_the_frozen() -> None:
     while True:
         await asyncio.sleep(_LOOK_EVERY_S)
         try:
-            is_due = await in_fork(_collect_everything) > _MOST_DEAD_SHARE
+            is_due = await in_fork(_collect_everything) > _MAX_DEAD_SHARE
         except GatewayError as error:
             _logger.warning("collecting all garbage, for it could not be counted: %s", error)
             is_due = True

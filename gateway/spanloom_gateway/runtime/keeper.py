@@ -21,7 +21,7 @@ _EVERY_S = 1.0
 _AFTER_FAILURE_S = 15.0
 _JOBS_PER_EVENT = 8  # the most that snapshots may have to save, for each event between them
 _REST_PER_SNAPSHOT = 9  # times as long as it took, so that snapshots use a tenth of a core at most
-_MOST_APPENDED_BYTES = 4 * 1024 * 1024
+_MAX_APPENDED_BYTES = 4 * 1024 * 1024
 
 _logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Keeper:
             async for entries in batches:
                 waiting += entries
                 size += sum(len(entry.data) for entry in entries)
-                if waiting and (size >= _MOST_APPENDED_BYTES or waiting[-1].sequence >= through):
+                if waiting and (size >= _MAX_APPENDED_BYTES or waiting[-1].sequence >= through):
                     head = await asyncio.to_thread(archive.append, head, waiting)
                     waiting, size = [], 0
                 if head.sequence >= through:

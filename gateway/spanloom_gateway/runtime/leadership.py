@@ -31,7 +31,7 @@ _PROBE_TIMEOUT_S = 1.0
 # Counted, not timed, so that a pause of the follower's own is one miss however long it is.
 _LEASE_MISSES = 2
 _WARY_FOR_S = 300.0
-_MOST_DOUBLINGS = 4
+_MAX_DOUBLINGS = 4
 _CATCH_UP_WITHIN_S = 1.0
 
 _logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Leadership:
         self._tracer = tracer
         self._outages = Outages(log, writer)
         decider.before_deciding.append(self._outages.record)
-        self._deposed_s: deque[float] = deque(maxlen=_MOST_DOUBLINGS + 1)
+        self._deposed_s: deque[float] = deque(maxlen=_MAX_DOUBLINGS + 1)
         self._settled = asyncio.Event()  # it has led, or has heard a leader
 
     async def run(self, first_decisions: Callable[[float], list[Decision]], duties: Sequence[Duty]) -> None:

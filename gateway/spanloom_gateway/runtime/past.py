@@ -11,7 +11,7 @@ from spanloom_gateway.runtime.errors import GatewayError
 from spanloom_gateway.runtime.reader import follow
 from spanloom_schemas.records import Entry
 
-_MOST_ENTRIES = 512  # between two turns of the event loop
+_MAX_ENTRIES = 512  # between two turns of the event loop
 
 
 async def read_whole(
@@ -53,8 +53,8 @@ async def _read_archive(
                 f"record {after + 1} is missing: it is no longer in the stream, and this gateway has no "
                 "archive that holds it. Give every gateway of the region the same --archive"
             )
-        for at in range(0, len(found), _MOST_ENTRIES):
-            yield found[at : at + _MOST_ENTRIES]
+        for at in range(0, len(found), _MAX_ENTRIES):
+            yield found[at : at + _MAX_ENTRIES]
             await asyncio.sleep(0)
         after = found[-1].sequence
 

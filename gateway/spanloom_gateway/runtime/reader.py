@@ -19,16 +19,16 @@ from spanloom_gateway.runtime.errors import GatewayError
 from spanloom_schemas.records import Entry
 
 # One pull is outstanding at a time, so these bound what a reader holds, however slow its caller is.
-_MOST_ENTRIES = 512
-_MOST_BYTES = 4 * 1024 * 1024
+_MAX_ENTRIES = 512
+_MAX_BYTES = 4 * 1024 * 1024
 _PULL_S = 10
 _HEARTBEAT_S = 0.5
 _STALLED_AFTER_S = 3 * _HEARTBEAT_S
 _FORGOTTEN_AFTER_S = 5  # then the server deletes a consumer that nobody pulls from
 _PULL = msgspec.json.encode(
     {
-        "batch": _MOST_ENTRIES,
-        "max_bytes": _MOST_BYTES,
+        "batch": _MAX_ENTRIES,
+        "max_bytes": _MAX_BYTES,
         "expires": int(_PULL_S * 1e9),
         "idle_heartbeat": int(_HEARTBEAT_S * 1e9),
     }
@@ -109,7 +109,7 @@ async def _consume(connection: Connection, stream: str, after: int) -> AsyncGene
     try:
         while True:
             if not cursor.awaited:
-                cursor.awaited = _MOST_ENTRIES
+                cursor.awaited = _MAX_ENTRIES
                 pull = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer.name}"
                 await connection.client.publish(pull, _PULL, reply=inbox.subject)
             async with asyncio.timeout(_STALLED_AFTER_S):

@@ -21,7 +21,7 @@ from spanloom_gateway.runtime.log import Log
 from spanloom_gateway.runtime.tasks import run_together
 from spanloom_schemas.failover import Outcome, Relayed, leader_subject
 from spanloom_schemas.packing import pack, unpack
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 from spanloom_schemas.tracing import context_of, parent_in
 
 _KINDS: dict[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
@@ -42,7 +42,7 @@ async def relay(log: Log, command: Command) -> None:
     body = msgspec.Raw(msgspec.json.encode(command))
     relayed = Relayed(type(command).__name__, body, context_of(trace.get_current_span()))
     data = pack(msgspec.json.encode(relayed))
-    if len(data) > MOST_MESSAGE_BYTES:
+    if len(data) > MAX_MESSAGE_BYTES:
         raise RefusedError("too_large", "it is too large for a record of the log")
     outcome = await run_together(_request(log, data, ANSWER_WITHIN_S), _fail_after(log, log.fold.epoch))
     if outcome.unavailable:

@@ -28,7 +28,7 @@ from spanloom_schemas.records import Entry
 T = TypeVar("T")
 
 _TURN_S = 3.0  # of replay for one question, so that a long one keeps nobody else waiting
-_MOST_WAITING = 64
+_MAX_WAITING = 64
 _PROGRAM = f"from {serve.__module__} import serve; serve({{}})"
 
 
@@ -67,8 +67,8 @@ class Replayer:
         await self._end_process()
 
     async def _wait_for_turn(self) -> None:
-        if self._waiting >= _MOST_WAITING:
-            raise UnavailableError(f"{_MOST_WAITING} questions about the past are waiting; try again shortly")
+        if self._waiting >= _MAX_WAITING:
+            raise UnavailableError(f"{_MAX_WAITING} questions about the past are waiting; try again shortly")
         self._waiting += 1
         try:
             await self._turn.acquire()

@@ -8,7 +8,7 @@ from nats.js.errors import NotFoundError
 
 from spanloom_gateway.runtime.connection import PASSING_ERRORS, Connection
 from spanloom_gateway.runtime.errors import GatewayError
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES, Subjects
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES, Subjects
 
 # Older servers accept some stale writes under a per-subject expected sequence, and that is the fence.
 _TRIES_WHILE_FORMING = 10
@@ -93,7 +93,7 @@ def check_server(connection: Connection) -> None:
             f"nats-server {version.major}.{version.minor}.{version.patch} is too old to fence writers; "
             f"run {'.'.join(map(str, _OLDEST_SERVER))} or newer"
         )
-    if connection.client.max_payload < MOST_MESSAGE_BYTES + _HEADER_BYTES:
+    if connection.client.max_payload < MAX_MESSAGE_BYTES + _HEADER_BYTES:
         raise GatewayError(
             f"the NATS server's max_payload is {connection.client.max_payload} bytes; set it to 1MB or more"
         )

@@ -22,7 +22,7 @@ from spanloom_gateway.runtime.errors import DeposedError, GatewayError
 from spanloom_gateway.runtime.log import Log
 from spanloom_schemas.decisions import Decision, LogOpened, WriterStarted
 from spanloom_schemas.records import Body, Record, TraceContext, encode_record, make_record
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 
 _FIRST_INCARNATION = 1
 _CONFIRMED_FOR_S = 0.5  # well under the time that a follower waits for a leader that hangs
@@ -88,7 +88,7 @@ class Writer:
             raise DeposedError
 
     def fits(self, events: list[Decision]) -> bool:
-        return len(encode_record(self._record(events, {}))) <= MOST_MESSAGE_BYTES
+        return len(encode_record(self._record(events, {}))) <= MAX_MESSAGE_BYTES
 
     async def append(self, events: list[Decision], traces: dict[str, TraceContext]) -> None:
         """Returns once the events are applied. They must have been decided on the state as it is now."""

@@ -12,8 +12,8 @@ from spanloom_sim.measures import preemptions, timing, waits_s
 from spanloom_sim.report.plots import Line, plot, time_unit
 from spanloom_sim.report.series import Series, series_of
 
-_MOST_TENANTS_PLOTTED = 8
-_BLUE, _GREEN, _AMBER, _PINK, _GREY = 0, 1, 2, 3, _MOST_TENANTS_PLOTTED
+_MAX_TENANTS_PLOTTED = 8
+_BLUE, _GREEN, _AMBER, _PINK, _GREY = 0, 1, 2, 3, _MAX_TENANTS_PLOTTED
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -84,9 +84,9 @@ def _shares(series: Series) -> list[Line]:
     by_use = sorted(series.held_by_tenant.items(), key=lambda each: -sum(each[1]))
     lines = [
         Line(tenant, _percent(held, series.gpus), colour)
-        for colour, (tenant, held) in enumerate(by_use[:_MOST_TENANTS_PLOTTED])
+        for colour, (tenant, held) in enumerate(by_use[:_MAX_TENANTS_PLOTTED])
     ]
-    if rest := [held for _, held in by_use[_MOST_TENANTS_PLOTTED:]]:
+    if rest := [held for _, held in by_use[_MAX_TENANTS_PLOTTED:]]:
         together = [sum(column) for column in zip(*rest, strict=True)]
         lines.append(Line(f"{len(rest):,} more", _percent(together, series.gpus), _GREY))
     return lines

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 _WIDTH, _HEIGHT = 960, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 24, 10, 26
-_MOST_TICKS = 5
+_MAX_TICKS = 5
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
@@ -66,8 +66,8 @@ def plot(
 
 
 def _tick_step(highest: float) -> float:
-    power = 10.0 ** floor(log10(highest / _MOST_TICKS))
-    return next(power * each for each in (1, 2, 5, 10) if power * each * _MOST_TICKS >= highest)
+    power = 10.0 ** floor(log10(highest / _MAX_TICKS))
+    return next(power * each for each in (1, 2, 5, 10) if power * each * _MAX_TICKS >= highest)
 
 
 def _axes(frame: _Frame, step: float, end_s: float, unit: str) -> Iterator[str]:

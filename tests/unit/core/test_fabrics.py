@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.admission import resolve
 from spanloom_gateway.core.commands import Schedule, Submit
 from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.placement.cost import MOST_WORK
+from spanloom_gateway.core.placement.cost import MAX_WORK
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_schemas.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
 from tests.support.fabrics import HEAVY_ACTIVATIONS, HEAVY_GRADIENTS, analyse, occupy, search, with_network
@@ -235,7 +235,7 @@ def test_weighing_stops_at_its_allowance_of_work(gpus, gpus_per_worker):
     world = RecordedWorld(region(a=thin_hall(160)))
     shape = {"tensor": 2, "context": 4, "expert": 2, "pipeline": 2}
     spec = job("j", gpus, gpus_per_worker=gpus_per_worker, parallelism=shape, model=HEAVY_GRADIENTS)
-    assert MOST_WORK / 4 < search(world, spec).work < 1.1 * MOST_WORK
+    assert MAX_WORK / 4 < search(world, spec).work < 1.1 * MAX_WORK
 
 
 def test_a_gang_too_large_to_weigh_still_gets_a_layout_that_spares_the_uplinks():

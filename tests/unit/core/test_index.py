@@ -7,7 +7,7 @@ import pytest
 
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.shape import SLOTS, WorkerShape
-from spanloom_schemas.job import MOST_WORKERS
+from spanloom_schemas.job import MAX_WORKERS
 from tests.support.random_regions import random_hall
 from tests.support.regions import hall, without_node
 
@@ -36,7 +36,7 @@ def workers_that_fit(node, shape):
         return 0
     totals = (profile.cpus, profile.memory_gib, profile.nic_gbps * len(wiring.nics))
     host = zip(totals, node.host_used, shape.host, strict=True)
-    most = min([MOST_WORKERS, *((1000 * total - used) // each for total, used, each in host if each)])
+    most = min([MAX_WORKERS, *((1000 * total - used) // each for total, used, each in host if each)])
     step = shape.multiples[-1]
     if shape.gpus:
         group = 1 if node.type.in_nvlink_domain else shape.island_gpus

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.commands import Cancel, Change, Schedule, Submit
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.fairness.protection import Protection
-from spanloom_gateway.core.placement.cost import MOST_WORK
+from spanloom_gateway.core.placement.cost import MAX_WORK
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.scheduling import eviction, waiting
 from spanloom_schemas.decisions import GangPlaced, GangReleased
@@ -62,7 +62,7 @@ def test_a_round_ends_once_it_has_weighed_many_placements():
         queue(world, f"j{at}", 8)
 
     def laborious(federation, demand):
-        return replace(find_placement(federation, demand), work=MOST_WORK // 5)
+        return replace(find_placement(federation, demand), work=MAX_WORK // 5)
 
     assert placements(decide(world.state, Schedule(), 0, laborious)) == 3
 

@@ -4,7 +4,7 @@ import pytest
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup, SpineLink
 from spanloom_schemas.observations import InventoryReported, SpineReported
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 from tests.support.edge_parts import INVENTORY
 
 
@@ -32,6 +32,6 @@ def test_the_largest_cluster_is_cut_into_messages_and_loses_nothing(per_group):
     )
     inventory = Inventory(("rack",), INVENTORY.profiles, groups)
     *chunks, _ = report_hardware("a", ClusterHardware(inventory))
-    assert max(len(msgspec.json.encode(chunk)) for chunk in chunks) < 0.9 * MOST_MESSAGE_BYTES
+    assert max(len(msgspec.json.encode(chunk)) for chunk in chunks) < 0.9 * MAX_MESSAGE_BYTES
     assert [(chunk.chunk, chunk.chunks) for chunk in chunks] == [(i, len(chunks)) for i in range(len(chunks))]
     assert [node for chunk in chunks for node in nodes(chunk.inventory)] == nodes(inventory)

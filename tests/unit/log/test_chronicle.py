@@ -16,7 +16,7 @@ from tests.support.log_builder import LogBuilder, batch, inventory_report, submi
 @pytest.fixture
 def log(monkeypatch):
     """With bookmarks so close and so few that this short log needs them thinned."""
-    for name, value in {"_LEAST_EVENTS_APART": 5, "_EVENTS_PER_JOB": 0, "_MOST_BOOKMARKS": 8}.items():
+    for name, value in {"_LEAST_EVENTS_APART": 5, "_EVENTS_PER_JOB": 0, "_MAX_BOOKMARKS": 8}.items():
         monkeypatch.setattr(module, name, value)
     log = LogBuilder()
     for number in range(40):

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from spanloom_schemas.chain import BrokenLogError, Chain
 from spanloom_schemas.decisions import GangPlaced, JobCancelled
 from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement
-from spanloom_schemas.job import MOST_WORKERS, ClusterOverride, SecretRef
+from spanloom_schemas.job import MAX_WORKERS, ClusterOverride, SecretRef
 from spanloom_schemas.records import Entry, decode_record, public_body, whole_body
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 from tests.support.log_builder import SUBJECTS, LogBuilder, submitted
 
 PRIVATE = {
@@ -108,8 +108,8 @@ def test_a_changed_observation_breaks_the_next_record():
 def test_the_largest_gang_fits_one_record_even_on_nodes_with_cloud_names():
     rng = random.Random(1)
     nodes = [f"gke-train-h100-pool-{rng.getrandbits(32):08x}-{rng.getrandbits(16):04x}" for _ in range(32768)]
-    part = PlacedPart("a", list(range(MOST_WORKERS)), nodes, [0] * MOST_WORKERS)
+    part = PlacedPart("a", list(range(MAX_WORKERS)), nodes, [0] * MAX_WORKERS)
     event = GangPlaced(1.0, AttemptId("j", 1, 1), Placement("H100", [Devices(tuple(range(8)))], [part]))
     entry = LogBuilder().decide(event)
-    assert len(entry.data) <= MOST_MESSAGE_BYTES
+    assert len(entry.data) <= MAX_MESSAGE_BYTES
     assert whole_body(decode_record(entry.data)).events == [event]

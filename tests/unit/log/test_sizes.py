@@ -11,7 +11,7 @@ from spanloom_schemas.assignments import Assignments, Gang, Part, Program, Step
 from spanloom_schemas.decisions import GangPlaced, GangStopped, JobChanged, JobFailed
 from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement, Reason
 from spanloom_schemas.packing import unpack
-from spanloom_schemas.subjects import MOST_MESSAGE_BYTES
+from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
 from tests.support.log_builder import submitted
 
 
@@ -69,7 +69,7 @@ def test_pages_fit_the_limit_and_together_hold_every_part_that_can_be_sent(sizes
     gone = [AttemptId(f"g{index}", 1, 1) for index in range(5)]
     messages = encode_pages(Assignments("log", 1, 7, 3, parts, gone))
     pages = [msgspec.json.decode(unpack(message), type=Assignments) for message in messages]
-    assert max(map(len, messages)) <= MOST_MESSAGE_BYTES
+    assert max(map(len, messages)) <= MAX_MESSAGE_BYTES
     assert [(page.page, page.pages) for page in pages] == [(index, len(pages)) for index in range(len(pages))]
     assert [each for page in pages for each in page.parts] == [parts[index] for index in sent]
     assert [each for page in pages for each in page.gone] == gone

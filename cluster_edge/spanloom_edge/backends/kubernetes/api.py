@@ -16,7 +16,7 @@ from spanloom_schemas.errors import InputError
 
 _TIMEOUT_S = 30
 _BUSY_PAUSES_S = (0.25, 1, 2)
-_MOST_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
+_MAX_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
 
 
 class Cause(msgspec.Struct, frozen=True):
@@ -106,7 +106,7 @@ def _status(code: int, text: str) -> Status:
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
     """With no file it uses the pod's service account, and never `~/.kube/config` or another default."""
     settings = client.Configuration()
-    settings.connection_pool_maxsize = _MOST_CONNECTIONS
+    settings.connection_pool_maxsize = _MAX_CONNECTIONS
     if kubeconfig is None:
         try:
             config.load_incluster_config(settings)

@@ -21,7 +21,7 @@ EDGE = f"{PREFIX}edge"  # on a Service or a NetworkPolicy: the edge that keeps i
 IDENTITY = f"{PREFIX}identity"
 MASTER_ADDR, MASTER_PORT = f"{PREFIX}master-addr", f"{PREFIX}master-port"
 
-_MOST_STEM = 40  # with the rest, a pod's name fits a host name
+_MAX_STEM = 40  # with the rest, a pod's name fits a host name
 
 
 class Hold(Struct, frozen=True, cache_hash=True):
@@ -48,7 +48,7 @@ class Identity(Struct, frozen=True):
 
 
 def stem(job_name: str, nonce: str) -> str:
-    words = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:_MOST_STEM].strip("-")
+    words = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:_MAX_STEM].strip("-")
     return f"{words or 'job'}-{nonce}"
 
 

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 _TRIES_PER_DURATION = 8
 _TRUSTED_SHARE = 2 / 3  # of the duration. The rest is for writes in flight, and for clocks that drift.
-_MOST_STANDBY_PAUSE_S = 2  # a Lease that is given up is free at once, however long its duration
+_MAX_STANDBY_PAUSE_S = 2  # a Lease that is given up is free at once, however long its duration
 _RELEASE_TIMEOUT_S = 5
 _CONFIRMED = f"{PREFIX}confirmed-at"  # the Unix time of the last heartbeat that the gateway answered
 
@@ -55,7 +55,7 @@ class Leadership:
     async def acquire(self) -> None:
         await self._try()
         while not self.is_held:
-            await asyncio.sleep(min(self._lease.duration_s / _TRIES_PER_DURATION, _MOST_STANDBY_PAUSE_S))
+            await asyncio.sleep(min(self._lease.duration_s / _TRIES_PER_DURATION, _MAX_STANDBY_PAUSE_S))
             await self._try()
 
     async def keep(self) -> None:

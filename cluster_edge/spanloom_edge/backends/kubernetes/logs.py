@@ -14,10 +14,10 @@ from spanloom_edge.backends.kubernetes import status
 from spanloom_edge.backends.kubernetes.api import Api, ApiError, as_api_errors
 from spanloom_edge.backends.kubernetes.cluster import Worker
 from spanloom_edge.backends.kubernetes.writer import pod_path
-from spanloom_edge.backends.seam import MOST_LOG_REPLY_BYTES
+from spanloom_edge.backends.seam import MAX_LOG_REPLY_BYTES
 from spanloom_schemas.assignments import LogReply, LogRequest
 
-_MOST_CURSORS = 128
+_MAX_CURSORS = 128
 _IDLE_S = 10
 _TIMEOUT_S = 4  # the gateway waits for five
 _FOLLOW_WAIT_S = 0.1
@@ -66,7 +66,7 @@ class Logs:
         stream = await self._api.stream(path, None, container=identity.container, follow=follows)
         with contextlib.ExitStack() as on_failure, as_api_errors():
             on_failure.callback(stream.close)
-            while offset and (skipped := await stream.content.read(min(offset, MOST_LOG_REPLY_BYTES))):
+            while offset and (skipped := await stream.content.read(min(offset, MAX_LOG_REPLY_BYTES))):
                 offset -= len(skipped)
             on_failure.pop_all()
         return _Cursor(stream, follows)
@@ -76,7 +76,7 @@ class Logs:
             _close(twin)
         cursor.used_s = time.monotonic()
         self._cursors[request] = cursor
-        if len(self._cursors) > _MOST_CURSORS:
+        if len(self._cursors) > _MAX_CURSORS:
             _close(self._cursors.pop(next(iter(self._cursors))))
 
     def _close_older_than(self, moment_s: float) -> None:
@@ -88,7 +88,7 @@ async def _next_piece(cursor: _Cursor) -> bytes:
     assert cursor.stream is not None
     with as_api_errors(), contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_FOLLOW_WAIT_S if cursor.follows else None):
-            if data := await cursor.stream.content.read(MOST_LOG_REPLY_BYTES):
+            if data := await cursor.stream.content.read(MAX_LOG_REPLY_BYTES):
                 return data
             _close(cursor)
     return b""

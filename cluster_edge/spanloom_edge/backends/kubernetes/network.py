@@ -24,7 +24,7 @@ from spanloom_schemas.serving import Readiness, Serving
 SERVICES = "/api/v1/namespaces/{}/services"
 POLICIES = "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies"
 
-_MOST_SLUG = 48  # with a checksum and `-serve`, a DNS label
+_MAX_SLUG = 48  # with a checksum and `-serve`, a DNS label
 
 
 class Place(Struct, frozen=True):
@@ -121,5 +121,5 @@ def _policy(parts: list[Part]) -> Json:
 
 def _slug(name: str) -> str:
     """The name itself where DNS allows it, and otherwise a form that no other name is likely to share."""
-    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:_MOST_SLUG].rstrip("-")
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:_MAX_SLUG].rstrip("-")
     return name if slug == name else f"{slug or 'service'}-{zlib.crc32(name.encode()):08x}"

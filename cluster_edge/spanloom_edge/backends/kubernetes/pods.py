@@ -23,7 +23,7 @@ from spanloom_edge.core.roles import role_variables, template_of
 from spanloom_schemas.assignments import Gang, Part, Program
 from spanloom_schemas.edge_config import EdgeConfig
 from spanloom_schemas.gang import Devices, Rendezvous
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE
 from spanloom_schemas.roles import MASTER_ADDRESS
 from spanloom_schemas.values import to_milli
 
@@ -107,8 +107,8 @@ def rendezvous_port(part: Part, first_port: int) -> int:
     """For the part with worker 0. Gangs on the host's network share a node's ports, but never a GPU."""
     if gpus := devices_of(part.gang, 0).gpus:
         return first_port + gpus[0]
-    spread = zlib.crc32(msgspec.json.encode(part.attempt)) % (_PORTS - MOST_GPUS_PER_NODE)
-    return first_port + MOST_GPUS_PER_NODE + spread
+    spread = zlib.crc32(msgspec.json.encode(part.attempt)) % (_PORTS - MAX_GPUS_PER_NODE)
+    return first_port + MAX_GPUS_PER_NODE + spread
 
 
 def devices_of(gang: Gang, row: int) -> Devices:

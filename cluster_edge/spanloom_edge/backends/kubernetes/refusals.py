@@ -15,8 +15,8 @@ from spanloom_schemas.assignments import Gang, Program
 from spanloom_schemas.edge_config import EdgeConfig
 from spanloom_schemas.gang import Reason
 
-MOST_MESSAGE = 600  # characters of what Kubernetes says
-_MOST_NODES_NAMED = 1536  # so many of the longest names still fit in one batch
+MAX_MESSAGE = 600  # characters of what Kubernetes says
+_MAX_NODES_NAMED = 1536  # so many of the longest names still fit in one batch
 _DENIALS = ("violates PodSecurity", "denied the request", "denied request")
 
 
@@ -54,7 +54,7 @@ def of_nodes(code: str, troubles: dict[str, str]) -> Refusal:
     """`troubles` says of each node, in words that follow its name, what is wrong."""
     node, trouble = next(iter(troubles.items()))
     others = f" (and {len(troubles) - 1} more)" if len(troubles) > 1 else ""
-    return Refusal(Reason(code, f"node {node} {trouble}{others}"), tuple(troubles)[:_MOST_NODES_NAMED])
+    return Refusal(Reason(code, f"node {node} {trouble}{others}"), tuple(troubles)[:_MAX_NODES_NAMED])
 
 
 def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refusal | None:
@@ -69,7 +69,7 @@ def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refu
 
 def of_status(status: Status) -> Refusal:
     """For a pod or a claim that the API server would not create."""
-    said = status.message[:MOST_MESSAGE]
+    said = status.message[:MAX_MESSAGE]
     if any(denial in status.message for denial in _DENIALS):
         return Refusal(Reason("admission_denied", said), lasting=True)
     if status.code == HTTPStatus.FORBIDDEN and "quota" in status.message.partition("forbidden")[2]:
@@ -77,7 +77,7 @@ def of_status(status: Status) -> Refusal:
     if status.code in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
         # Between the field and the rule stands the value, which is private.
         causes = [f"{cause.field}: {cause.message.rpartition(': ')[2]}" for cause in status.details.causes]
-        message = f"the pod is not valid: {'; '.join(causes)[:MOST_MESSAGE] or said}"
+        message = f"the pod is not valid: {'; '.join(causes)[:MAX_MESSAGE] or said}"
         return Refusal(Reason("invalid_pod", message), lasting=True)
     return Refusal(Reason("kubernetes_error", said))
 
@@ -87,11 +87,11 @@ def _template(gang: Gang, written: Json | None, config: EdgeConfig) -> Template 
         template = read_template(written)
     except msgspec.ValidationError as error:
         return Refusal(
-            Reason("invalid_pod", f"the template is not valid: {error}"[:MOST_MESSAGE]), lasting=True
+            Reason("invalid_pod", f"the template is not valid: {error}"[:MAX_MESSAGE]), lasting=True
         )
     if places := ", ".join(breaches(template, config.templates)):
         message = f"the operator's policy does not let a template set {places}"
-        return Refusal(Reason("template_forbidden", message[:MOST_MESSAGE]), lasting=True)
+        return Refusal(Reason("template_forbidden", message[:MAX_MESSAGE]), lasting=True)
     if gang.program and not (gang.program.image or template.shape.containers):
         return Refusal(Reason("no_image", "a pod needs an image: give the job an `image`"), lasting=True)
     return template

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 _GATHER_S = 0.25
 _BLIP_CHECK_S = 1
-_MOST_RESTRICTIONS = 256  # in one observation
+_MAX_RESTRICTIONS = 256  # in one observation
 
 
 class Reporter:
@@ -96,7 +96,5 @@ class Reporter:
         )
         news = [each for each in current if each != self._told.get(each.node)]
         self._told |= {each.node: each for each in news}
-        chunks = (
-            news[start : start + _MOST_RESTRICTIONS] for start in range(0, len(news), _MOST_RESTRICTIONS)
-        )
+        chunks = (news[start : start + _MAX_RESTRICTIONS] for start in range(0, len(news), _MAX_RESTRICTIONS))
         self._edge.emit([NodesRestricted(self._config.cluster, tuple(chunk)) for chunk in chunks])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.identity import is_gated
 from spanloom_edge.backends.kubernetes.objects import ContainerStatus, Pod
-from spanloom_edge.backends.kubernetes.refusals import MOST_MESSAGE
+from spanloom_edge.backends.kubernetes.refusals import MAX_MESSAGE
 
 State = Literal[
     "pending", "starting", "unschedulable", "uncreatable", "unready", "ready", "finished", "failed", "lost"
@@ -104,4 +104,4 @@ def _status_of(pod: Pod, container: str) -> ContainerStatus | None:
 
 
 def _said(what: str, *details: str) -> str:
-    return ": ".join(filter(None, (what, *details)))[:MOST_MESSAGE]
+    return ": ".join(filter(None, (what, *details)))[:MAX_MESSAGE]

@@ -17,7 +17,7 @@ from spanloom_edge.backends.kubernetes.listing import list_all
 from spanloom_edge.backends.kubernetes.network import POLICIES, SERVICES, Place
 from spanloom_edge.backends.kubernetes.objects import Json
 from spanloom_edge.backends.kubernetes.part import Surroundings
-from spanloom_edge.backends.kubernetes.refusals import MOST_MESSAGE, Refusal
+from spanloom_edge.backends.kubernetes.refusals import MAX_MESSAGE, Refusal
 from spanloom_edge.waiting import at_most
 from spanloom_schemas.assignments import Gang, Part
 from spanloom_schemas.gang import AttemptId, Reason
@@ -151,7 +151,7 @@ def _covers(present: object, wanted: object) -> bool:
 def _trouble(place: Place, error: ApiError) -> Reason:
     if error.status.code == HTTPStatus.CONFLICT:
         return _name_taken(place)
-    return Reason("kubernetes_error", f"cannot make {_described(place)}: {error}"[:MOST_MESSAGE])
+    return Reason("kubernetes_error", f"cannot make {_described(place)}: {error}"[:MAX_MESSAGE])
 
 
 def _name_taken(place: Place) -> Reason:

@@ -17,7 +17,7 @@ from spanloom_schemas.gang import Rendezvous
 
 T = TypeVar("T")
 
-_MOST_IN_FLIGHT = 32
+_MAX_IN_FLIGHT = 32
 
 
 class Writer:
@@ -25,7 +25,7 @@ class Writer:
 
     def __init__(self, api: Api, may_write: Callable[[], bool]) -> None:
         self._api, self._may_write = api, may_write
-        self._turns = asyncio.Semaphore(_MOST_IN_FLIGHT)
+        self._turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._in_flight: set[asyncio.Task[bytes]] = set()
 
     async def create(self, hold: Hold, manifests: Manifests) -> None:
@@ -106,7 +106,7 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) ->
             if errors:
                 return
 
-    await asyncio.gather(*(work() for _ in range(_MOST_IN_FLIGHT)))
+    await asyncio.gather(*(work() for _ in range(_MAX_IN_FLIGHT)))
     if errors:
         raise errors[0]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-from spanloom_edge.backends.seam import MOST_LOG_REPLY_BYTES
+from spanloom_edge.backends.seam import MAX_LOG_REPLY_BYTES
 from spanloom_schemas.assignments import LogReply, LogRequest
 from spanloom_schemas.gang import AttemptId
 
 _KEEP_S = 7 * 86400
-_MOST_KEPT_BYTES = 4 * 2**30  # of runs that have ended
+_MAX_KEPT_BYTES = 4 * 2**30  # of runs that have ended
 
 
 def log_path(folder: Path, attempt: AttemptId, worker: int) -> Path:
@@ -23,7 +23,7 @@ def read_log(folder: Path, request: LogRequest) -> LogReply:
     try:
         with log_path(folder, request.attempt, request.worker).open("rb") as log:
             log.seek(request.offset)
-            return LogReply(log.read(MOST_LOG_REPLY_BYTES))
+            return LogReply(log.read(MAX_LOG_REPLY_BYTES))
     except FileNotFoundError:
         causes = "it has not started, runs no command, or ended so long ago that its log was deleted"
         return LogReply(error=f"worker {request.worker} has no log: {causes}")
@@ -47,7 +47,7 @@ def prune(folder: Path, running: Iterable[AttemptId], now_s: float) -> None:
             ended.append((max(each.st_mtime for each in stats), sum(each.st_size for each in stats), run))
     newer_bytes = 0
     for changed_s, size, run in sorted(ended, reverse=True):
-        if now_s > changed_s + _KEEP_S or newer_bytes > _MOST_KEPT_BYTES:
+        if now_s > changed_s + _KEEP_S or newer_bytes > _MAX_KEPT_BYTES:
             shutil.rmtree(run, ignore_errors=True)
         newer_bytes += size
 

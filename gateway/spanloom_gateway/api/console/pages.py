@@ -22,7 +22,7 @@ Row = TypeVar("Row")
 Order = Literal["oldest", "newest"]
 
 _PAGE_S = 0.01
-_MOST_HOLDINGS = 2000
+_MAX_HOLDINGS = 2000
 
 
 class HoldingsQuery(AsOf, frozen=True):
@@ -40,7 +40,7 @@ class RosterQuery(HoldingsQuery, frozen=True):
 
 
 def holdings(query: HoldingsQuery, state: RegionState) -> HoldingPage:
-    return HoldingPage(*_page(state, holding_of, "oldest", _MOST_HOLDINGS, query.cursor))
+    return HoldingPage(*_page(state, holding_of, "oldest", _MAX_HOLDINGS, query.cursor))
 
 
 def roster(query: RosterQuery, subtrees: Sequence[str] | None, state: RegionState) -> Roster:

@@ -22,7 +22,7 @@ from spanloom_schemas.console_views import ClusterMap, HoldingPage, JobDetail, P
 from spanloom_schemas.values import Count
 from spanloom_schemas.wording import unknown
 
-_MOST_WAIT_S = 20  # less than most proxies allow
+_MAX_WAIT_S = 20  # less than most proxies allow
 
 
 class PositionQuery(AsOf, frozen=True):
@@ -33,7 +33,7 @@ async def _position(call: Call) -> web.Response:
     query, log = call.query(PositionQuery), call.gateway.log
     if query.after == log.fold.sequence:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(log.reach(log.fold.sequence + 1), _MOST_WAIT_S)
+            await asyncio.wait_for(log.reach(log.fold.sequence + 1), _MAX_WAIT_S)
     return reply(_position_of(log.fold) if is_now(call, query) else await replay(call, query, _position_then))
 
 

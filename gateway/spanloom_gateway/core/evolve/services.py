@@ -22,7 +22,7 @@ from spanloom_schemas.job import JobChange
 from spanloom_schemas.observations import ReadinessChanged
 from spanloom_schemas.service_state import SETTINGS, Replica, Service, changed_spec, given
 
-_MOST_OF_A_NAME = 232  # leaves room for any replica's number
+_MAX_OF_A_NAME = 232  # leaves room for any replica's number
 
 
 def changed(state: RegionState, event: ServiceChanged) -> None:
@@ -75,7 +75,7 @@ def replicas_added(state: RegionState, event: ReplicasAdded) -> None:
     taken = {each.as_replica.index for each in job.replicas if each.as_replica}
     free_indices = (index for index in count() if index not in taken)
     for number in range(event.first, event.first + event.count):
-        own = replace(spec, name=f"{name[:_MOST_OF_A_NAME]}-{number}", priority=job.priority)
+        own = replace(spec, name=f"{name[:_MAX_OF_A_NAME]}-{number}", priority=job.priority)
         submission = JobSubmitted(
             event.at_s, job.submission.actor, f"{job.id}-{number}", own, job.tenant, job.submission.vendor
         )

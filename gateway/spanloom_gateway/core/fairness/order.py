@@ -10,7 +10,7 @@ from spanloom_gateway.core.fairness.resources import add
 from spanloom_gateway.core.fairness.tenancy import Tenancy
 from spanloom_gateway.core.topology.bits import lowest
 
-_MOST_STANDINGS_KEPT = 8
+_MAX_STANDINGS_KEPT = 8
 # Recent use is read this often in each half-life, so that standings can be kept in between.
 _READINGS_PER_HALF_LIFE = 16
 
@@ -79,7 +79,7 @@ class Turns:
         key = (active, self._left_out, self._reading_s)
         standing = account.standings.get(key)
         if standing is None:
-            if len(account.standings) >= _MOST_STANDINGS_KEPT:
+            if len(account.standings) >= _MAX_STANDINGS_KEPT:
                 account.standings.clear()
             standing = account.standings[key] = self._rescaled(account) if active else self._as_it_is(account)
         return standing

@@ -7,7 +7,7 @@ from math import prod
 from spanloom_gateway.core.topology.bits import lowest
 from spanloom_schemas.hardware import Torus
 
-_MOST_SHAPES_TRIED = 64
+_MAX_SHAPES_TRIED = 64
 
 
 def free_boxes(torus: Torus, free: int, nodes: int) -> Iterator[list[int]]:
@@ -15,7 +15,7 @@ def free_boxes(torus: Torus, free: int, nodes: int) -> Iterator[list[int]]:
     strides = [prod(torus.shape[axis + 1 :]) for axis in range(len(torus.shape))]
     shifts = [_shift(torus, size, stride) for size, stride in zip(torus.shape, strides, strict=True)]
     shapes = sorted(_shapes(torus.shape, nodes), key=lambda sides: (prod(sides), sum(sides), sides))
-    for sides in shapes[:_MOST_SHAPES_TRIED]:
+    for sides in shapes[:_MAX_SHAPES_TRIED]:
         corners = free
         for side, shifted in zip(sides, shifts, strict=True):
             for _ in range(side - 1):

@@ -26,9 +26,9 @@ from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.shape import SLOTS, accepts
 from spanloom_schemas.hardware import Dragonfly, Torus
 
-_MOST_BOXES = 4
-_MOST_RAIL_SETS = 8
-_MOST_GROUP_CHAINS = 8
+_MAX_BOXES = 4
+_MAX_RAIL_SETS = 8
+_MAX_GROUP_CHAINS = 8
 
 Opening = tuple[Variant, Site, Counts, int]  # with the depth of the smallest kind of domain that has room
 
@@ -77,7 +77,7 @@ def _on_rails(opening: Opening) -> Iterator[Candidate]:
         if accepts(counts.shape, kind) and kind.gpus >= gpus
         for first in range(0, kind.gpus, gpus)
     )
-    for rails in islice(rail_sets, _MOST_RAIL_SETS):
+    for rails in islice(rail_sets, _MAX_RAIL_SETS):
         matching = site.cluster.counts(replace(counts.shape, rails=rails))
         if matching.total >= variant.workers:
             depth = lowest_depth_holding(matching, variant.workers)
@@ -102,7 +102,7 @@ def _group_chains(opening: Opening, dragonfly: Dragonfly) -> Iterator[Candidate]
 
     # They rank after the tree's own choice, which is the tightest, but may split groups over global links.
     *spread, spare = rank_of(select(counts, variant.workers, 0, ()), variant.workers)
-    for first in could_join([], roomiest)[:_MOST_GROUP_CHAINS]:
+    for first in could_join([], roomiest)[:_MAX_GROUP_CHAINS]:
         chain, rest = [first], [group for group in roomiest if group != first]
         while len(chain) < fewest:
             here = paths[chain[-1]][0]
@@ -125,7 +125,7 @@ def _boxes(opening: Opening, torus: Torus) -> Iterator[Candidate]:
     by_place = [*map(cluster.nodes.__getitem__, cluster.wires.positions)]
     mask = int("".join(["1" if node in free else "0" for node in reversed(by_place)]), 2)
     for number, box in enumerate(
-        islice(free_boxes(torus, mask, -(-variant.workers // per_node)), _MOST_BOXES)
+        islice(free_boxes(torus, mask, -(-variant.workers // per_node)), _MAX_BOXES)
     ):
         nodes = [by_place[place] for place in box for _ in range(per_node)][: variant.workers]
         seat_in_box = partial(in_rank_order, variant, shape=counts.shape, nodes=nodes)

@@ -21,7 +21,7 @@ _LOCAL_BYTES_PER_GBIT = 0.82 * 1e9 / 8
 _NETWORK_BYTES_PER_GBIT = 0.95 * 1e9 / 8
 _NO_WIRE = Wire("nothing", inf)
 # Work is counted in the time that following one edge takes, and never read from a clock.
-MOST_WORK: Final = 60_000  # in one search, for which every other decision waits
+MAX_WORK: Final = 60_000  # in one search, for which every other decision waits
 _WORK_PER_WORKER = 6
 _WORK_PER_FLOW = 50
 
@@ -54,7 +54,7 @@ class CostModel:
     @property
     def is_spent(self) -> bool:
         """Whether timing another placement like the last would take a search over its allowance."""
-        return self.work + self._last_work > MOST_WORK
+        return self.work + self._last_work > MAX_WORK
 
     def time(self, flows: Sequence[Flow], nodes: Sequence[Node], devices: Sequence[Devices]) -> list[Timing]:
         fabric = self._fabric

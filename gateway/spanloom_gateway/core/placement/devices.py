@@ -12,7 +12,7 @@ from spanloom_gateway.core.topology.node import NodeType
 from spanloom_schemas.gang import Devices
 from spanloom_schemas.hardware import Nic
 
-_MOST_SUBSETS_COMPARED = 128
+_MAX_SUBSETS_COMPARED = 128
 
 
 @lru_cache(maxsize=16384)
@@ -37,7 +37,7 @@ def pin_workers(
 
 def _subsets(kind: NodeType, free: int, count: int, island_gpus: int) -> Iterator[int]:
     ordered = [1 << gpu for gpu in kind.gpu_order if free >> gpu & 1]
-    if comb(len(ordered), count) <= _MOST_SUBSETS_COMPARED:
+    if comb(len(ordered), count) <= _MAX_SUBSETS_COMPARED:
         for gpus in map(sum, combinations(ordered, count)):
             if island_gpus == 1 or all(
                 (gpus & island).bit_count() % island_gpus == 0 for island in kind.islands

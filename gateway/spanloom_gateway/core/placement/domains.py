@@ -17,7 +17,7 @@ from spanloom_gateway.core.topology.bits import lowest
 from spanloom_gateway.core.topology.counts import Counts
 from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT, Fit
 
-_MOST_DOMAINS_COMPARED = 8
+_MAX_DOMAINS_COMPARED = 8
 
 
 class Selection(Struct, frozen=True):
@@ -110,7 +110,7 @@ def _select_node(counts: Counts, workers: int) -> Selection:
 
 def holders_of(domains_by_slots: dict[int, int], workers: int) -> Iterator[int]:
     """The tightest few domains that hold the workers, and the roomiest, which is the least broken up."""
-    left, sizes = _MOST_DOMAINS_COMPARED, sorted(domains_by_slots)
+    left, sizes = _MAX_DOMAINS_COMPARED, sorted(domains_by_slots)
     for slots in sizes[bisect_left(sizes, workers) :]:
         domains = domains_by_slots[slots]
         while domains:

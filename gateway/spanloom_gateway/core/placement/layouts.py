@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cache
 from math import prod
 
-from spanloom_gateway.core.placement.cost import MOST_WORK, least_work
+from spanloom_gateway.core.placement.cost import MAX_WORK, least_work
 from spanloom_gateway.core.placement.grid import Axis, Layout, layout_of, other_orders
 from spanloom_gateway.core.placement.traffic import Flow, Traffic
 from spanloom_gateway.core.topology.cluster import Cluster
@@ -20,7 +20,7 @@ def layouts_to_weigh(
     """Also gives the bytes that cross the spine in a step, if it cuts the axis that carries least."""
     orders, workers = [default.axes, *other_orders(default, bound)], prod(axis.size for axis in default.axes)
     bytes_across = cache(traffic.bytes_across)
-    most = max(1, MOST_WORK // least_work(traffic.flows, workers))
+    most = max(1, MAX_WORK // least_work(traffic.flows, workers))
     if len(orders) > most:
         empty = cluster.counts_if_empty(shape)
         levels = [

@@ -8,7 +8,7 @@ from spanloom_gateway.core.placement.search import Miss, has_room
 from spanloom_gateway.core.placement.variants import Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import MOST_WORKERS
+from spanloom_schemas.job import MAX_WORKERS
 from spanloom_schemas.values import from_milli
 from spanloom_schemas.views import Analysis
 from spanloom_schemas.wording import listing
@@ -97,7 +97,7 @@ def _no_node(federation: Federation, demand: Demand) -> str:
         "within": demand.within,
         "groups_within": demand.groups_within,
     }
-    keys = ", ".join(key for key, value in asked.items() if value) or f"the limit of {MOST_WORKERS} workers"
+    keys = ", ".join(key for key, value in asked.items() if value) or f"the limit of {MAX_WORKERS} workers"
     return f"no node in {', '.join(demand.clusters)} can meet {keys}; the region has {have}"
 
 

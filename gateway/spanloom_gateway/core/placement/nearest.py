@@ -11,8 +11,8 @@ from spanloom_gateway.core.demand import Demand, Sizes
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Machine
-from spanloom_schemas.job import MOST_WORKERS
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Machine
+from spanloom_schemas.job import MAX_WORKERS
 from spanloom_schemas.values import from_milli
 
 HOST_KEYS = ("cpus", "memory_gib", "rdma_gbps")
@@ -89,7 +89,7 @@ def _with_sizes(demand: Demand, **sizes: int) -> Sizes:
 
 def _smaller_tensor_groups(demand: Demand) -> _Changes:
     tensor, data = (dict(demand.sizes)[name] for name in ("tensor", "data"))
-    for size in range(min(tensor // 2, 2 * MOST_GPUS_PER_NODE), 0, -1):
+    for size in range(min(tensor // 2, 2 * MAX_GPUS_PER_NODE), 0, -1):
         if tensor % size == 0:
             sizes = _with_sizes(demand, tensor=size, data=data * tensor // size)
             yield (
@@ -141,7 +141,7 @@ def _fewer_replicas(federation: Federation, demand: Demand, fits: Fits) -> _Chan
             return replace(demand, gpus=size, sizes=sizes)
         return replace(demand, workers=size, sizes=sizes)
 
-    whole = range(step, min(ranks, MOST_WORKERS * worker + 1), step)
+    whole = range(step, min(ranks, MAX_WORKERS * worker + 1), step)
     fitting = bisect_left(whole, True, key=lambda size: not fits(at_size(size)))
     part_node = () if demand.gpus_per_worker else range(replica, min(ranks, worker), replica)
     for size in (*whole[:fitting][-1:], *reversed(part_node)):

@@ -11,9 +11,9 @@ from spanloom_gateway.core.placement.spanning import choose_span
 from spanloom_gateway.core.placement.variants import Site, Variant, variant_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Profile
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Profile
 
-_ANY_NODE = range(MOST_GPUS_PER_NODE + 1)
+_ANY_NODE = range(MAX_GPUS_PER_NODE + 1)
 
 
 class Options(Struct, frozen=True):

@@ -18,11 +18,11 @@ from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT, accepts
 
-_MOST_WORKERS = 12
-_MOST_TRIES = 400
-_MOST_TRIES_WITHOUT_GAIN = 150
-_MOST_OTHER_LEAVES = 4
-_MOST_SPARE_NODES = 64
+_MAX_WORKERS = 12
+_MAX_TRIES = 400
+_MAX_TRIES_WITHOUT_GAIN = 150
+_MAX_OTHER_LEAVES = 4
+_MAX_SPARE_NODES = 64
 
 
 class Weighed(Struct, frozen=True):
@@ -49,7 +49,7 @@ def weigh(model: CostModel, variant: Variant, seating: Seating) -> Weighed:
 
 
 def is_worth_polishing(variant: Variant, sites: list[Site], start: Weighed) -> bool:
-    if variant.workers > _MOST_WORKERS or not all(map(workers_are_independent, sites)):
+    if variant.workers > _MAX_WORKERS or not all(map(workers_are_independent, sites)):
         return False
     cluster = sites[0].cluster
     kinds = [kind for kind in cluster.types if accepts(sites[0].shape, kind)]
@@ -69,13 +69,13 @@ def polish(
     kinds = {node: _kind_of(model.federation, node) for node in spare}
     tried = {_pattern(kinds, start.seating[0])}
     best, unexplored, last_gain = start, [(start.cost, 0, start.seating[0])], 0
-    while unexplored and len(tried) - last_gain < _MOST_TRIES_WITHOUT_GAIN:
+    while unexplored and len(tried) - last_gain < _MAX_TRIES_WITHOUT_GAIN:
         before, origin = best, heappop(unexplored)[2]
         for steps in (_single_steps, _joint_moves):
             for nodes in steps(origin, spare) if best is before else ():
                 if (pattern := _pattern(kinds, nodes)) in tried:
                     continue
-                if len(tried) > _MOST_TRIES or model.is_spent:
+                if len(tried) > _MAX_TRIES or model.is_spent:
                     return best
                 tried.add(pattern)
                 if bounds.kept_by(nodes):
@@ -96,7 +96,7 @@ def _spare(site: Site, counts: Counts, used: Sequence[Node]) -> Iterator[tuple[N
         )
     by_slots = counts.domains_by_slots[-1]
     roomiest = (leaf for slots in sorted(by_slots, reverse=True) for leaf in members(by_slots[slots]))
-    others = islice((leaf for leaf in roomiest if leaf not in own.values()), _MOST_OTHER_LEAVES)
+    others = islice((leaf for leaf in roomiest if leaf not in own.values()), _MAX_OTHER_LEAVES)
     nearby = (
         (site.cluster.leaves[leaf].nodes[at], fit & SLOTS)
         for leaf in dict.fromkeys((*own.values(), *others))
@@ -104,7 +104,7 @@ def _spare(site: Site, counts: Counts, used: Sequence[Node]) -> Iterator[tuple[N
         if fit < THROTTLED_FIT
         for at in members(nodes, 2 * len(used))
     )
-    yield from islice(nearby, _MOST_SPARE_NODES)
+    yield from islice(nearby, _MAX_SPARE_NODES)
 
 
 def _kind_of(federation: Federation, node: Node) -> object:

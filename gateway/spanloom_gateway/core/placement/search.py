@@ -33,7 +33,7 @@ class Choice(Struct, frozen=True):
     spine: dict[Link, int]  # Mb/s to reserve; empty unless it spans clusters or switched groups
     spine_mbps: int = 0  # between neighbouring parts
     sole_tenant: str = ""
-    work: int = 0  # that weighing it took, of `cost.MOST_WORK`
+    work: int = 0  # that weighing it took, of `cost.MAX_WORK`
 
     def as_placement(self) -> Placement:
         nodes, devices = self.nodes, self.devices

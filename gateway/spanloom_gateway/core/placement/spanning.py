@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from spanloom_gateway.core.topology.spine import Link, Spine, have_ports
 
-_MOST_DIRECT_CHAINS = 200
-_MOST_SETS_PER_SIZE = 256
-_MOST_SETS_ROUTED = 24
-_MOST_CLUSTERS_PERMUTED = 4
+_MAX_DIRECT_CHAINS = 200
+_MAX_SETS_PER_SIZE = 256
+_MAX_SETS_ROUTED = 24
+_MAX_CLUSTERS_PERMUTED = 4
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -73,7 +73,7 @@ def _direct_chains(
     links: tuple[Link, ...], clusters: tuple[str, ...], size: int
 ) -> list[tuple[tuple[str, ...], tuple[Link, ...]]]:
     """Each chain of this many clusters with its links, or none if there are too many to compare."""
-    if size < 2 or perm(len(clusters), size) > 2 * _MOST_DIRECT_CHAINS:
+    if size < 2 or perm(len(clusters), size) > 2 * _MAX_DIRECT_CHAINS:
         return []
     by_ends = {ends: link for link in links for ends in (link.between, link.between[::-1])}
     return [
@@ -87,18 +87,18 @@ def _chain(router: "_Router", slots: dict[str, int]) -> Span | None:
     offers = (Offer(cluster, count) for cluster, count in slots.items() if count)
     largest_first = sorted(offers, key=lambda offer: -offer.slots)
     groups, walks = [largest_first], []
-    if len(largest_first) > _MOST_CLUSTERS_PERMUTED:  # too many to try every set, so leave out the hopeless
+    if len(largest_first) > _MAX_CLUSTERS_PERMUTED:  # too many to try every set, so leave out the hopeless
         connected = router.spine.connected_groups(lambda link: router.spare[link] >= router.mbps)
         groups = [[offer for offer in largest_first if offer.cluster in group] for group in connected]
         # The first few sets may all lie far apart, so neighbours get their chance too.
         walks = [walk for first in largest_first if (walk := router.walk(first, largest_first))]
     for size in range(2, len(largest_first) + 1):
         chains = [walk for walk in walks if len(walk) == size]
-        if not chains or size <= _MOST_CLUSTERS_PERMUTED:  # ordering a larger set takes milliseconds
+        if not chains or size <= _MAX_CLUSTERS_PERMUTED:  # ordering a larger set takes milliseconds
             chains += [
                 chain
                 for group in groups
-                for chosen in islice(_sets_that_hold(group, size, router.workers), _MOST_SETS_ROUTED)
+                for chosen in islice(_sets_that_hold(group, size, router.workers), _MAX_SETS_ROUTED)
                 for chain in router.chains(chosen)
             ]
         # Direct links are the fewest there can be, so where they serve, no route need be searched for.
@@ -112,7 +112,7 @@ def _sets_that_hold(largest_first: list[Offer], size: int, workers: int) -> Iter
     """Those that need every member: traffic may pass through a cluster that runs no worker."""
     if sum(offer.slots for offer in largest_first[:size]) < workers:
         return
-    for chosen in islice(combinations(largest_first, size), _MOST_SETS_PER_SIZE):
+    for chosen in islice(combinations(largest_first, size), _MAX_SETS_PER_SIZE):
         total = sum(offer.slots for offer in chosen)
         if total >= workers > total - chosen[-1].slots:
             yield chosen
@@ -126,7 +126,7 @@ class _Router(Struct, frozen=True):
     as_built: bool
 
     def chains(self, chosen: tuple[Offer, ...]) -> Iterator[tuple[Offer, ...]]:
-        if len(chosen) <= _MOST_CLUSTERS_PERMUTED:
+        if len(chosen) <= _MAX_CLUSTERS_PERMUTED:
             # A chain and its reverse cross the same links.
             yield from (chain for chain in permutations(chosen) if chain[0].cluster < chain[-1].cluster)
             return

@@ -26,8 +26,8 @@ _FLOPS_PER_GPU = 400e12
 _SHARE_OF_STEP_ON_SPINE = 0.25
 _SHORTEST_STEP_S = 0.001
 # In an all-to-all, for each worker; and fewer in a gang that would then have more edges than this.
-_MOST_PEERS_SAMPLED, _FEWEST_PEERS_SAMPLED = 16, 3
-_MOST_EDGES_SAMPLED = 8192
+_MAX_PEERS_SAMPLED, _FEWEST_PEERS_SAMPLED = 16, 3
+_MAX_EDGES_SAMPLED = 8192
 
 
 class Flow(Struct, frozen=True):
@@ -124,7 +124,7 @@ def flow_of(
 ) -> Flow:
     ranks = prod(size for name, size in sizes if name in dimensions)
     workers = prod(size for _, size in sizes) // gpus_per_worker
-    peers = min(max(_MOST_EDGES_SAMPLED // workers, _FEWEST_PEERS_SAMPLED), _MOST_PEERS_SAMPLED)
+    peers = min(max(_MAX_EDGES_SAMPLED // workers, _FEWEST_PEERS_SAMPLED), _MAX_PEERS_SAMPLED)
     groups = {
         own: _all_to_all(own, ranks, peers)
         if collective == "all-to-all"

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost import MOST_WORK, least_work
+from spanloom_gateway.core.placement.cost import MAX_WORK, least_work
 from spanloom_gateway.core.placement.domains import lowest_depth_holding
 from spanloom_gateway.core.placement.grid import Layout, axes_of, lay_out
 from spanloom_gateway.core.placement.layouts import layouts_to_weigh
@@ -18,7 +18,7 @@ from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.counts import Counts
 from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_schemas.gang import Devices
-from spanloom_schemas.job import MOST_WORKERS, Dimension
+from spanloom_schemas.job import MAX_WORKERS, Dimension
 
 # With nothing known of the traffic, pipelines stay in racks and data-parallel replicas spread.
 _INNERMOST_FIRST: tuple[Dimension, ...] = ("tensor", "context", "expert", "pipeline", "data")
@@ -76,7 +76,7 @@ def variant_of(
 ) -> Variant | None:
     """The variant with workers of this size, unless it has too many of them or no nodes."""
     workers = demand.workers or demand.gpus // gpus
-    if workers > MOST_WORKERS:
+    if workers > MAX_WORKERS:
         return None
     bounds = _bounds(clusters, demand)
     layout = lay_out(
@@ -115,7 +115,7 @@ def variant_of(
                 bound = [dimension for dimension, _ in bounds]
                 layouts, cut_bytes = layouts_to_weigh(traffic, layout, bound, largest.cluster, largest.shape)
                 spine_mbps = spine_mbps or traffic.mbps_to_reserve(cut_bytes)
-            if 2 * least_work(traffic.flows, workers) > MOST_WORK:  # no time to compare two placements
+            if 2 * least_work(traffic.flows, workers) > MAX_WORK:  # no time to compare two placements
                 traffic = None
         return _Weighing(traffic, layouts, spine_mbps or demand.default_spine_mbps)
 

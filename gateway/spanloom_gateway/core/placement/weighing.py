@@ -6,7 +6,7 @@ from operator import attrgetter
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.bounds import Bounds
 from spanloom_gateway.core.placement.candidates import Candidate, Opening, candidates_in
-from spanloom_gateway.core.placement.cost import MOST_WORK, CostModel
+from spanloom_gateway.core.placement.cost import MAX_WORK, CostModel
 from spanloom_gateway.core.placement.grid import Layout, touched_by
 from spanloom_gateway.core.placement.polish import Weighed, is_worth_polishing, polish, weigh
 from spanloom_gateway.core.placement.seating import Seating
@@ -16,7 +16,7 @@ from spanloom_gateway.core.topology.spine import Link, have_ports
 
 # A smaller gain is not worth breaking up more of the fabric.
 _LEAST_GAIN = 0.005
-_MOST_STARTS_POLISHED = 2
+_MAX_STARTS_POLISHED = 2
 
 
 def cheapest_in_one_cluster(
@@ -25,7 +25,7 @@ def cheapest_in_one_cluster(
     weighed = _weigh_candidates(model, demand, [each for own in openings for each in candidates_in(own)])
     best, chosen = _best_candidate(weighed)
     if demand.model:
-        for start, candidate in sorted(weighed, key=_seconds)[:_MOST_STARTS_POLISHED]:
+        for start, candidate in sorted(weighed, key=_seconds)[:_MAX_STARTS_POLISHED]:
             variant, site, counts, _ = candidate.opening
             if is_worth_polishing(variant, [site], start):
                 polished = polish(model, demand, variant, [(site, counts)], start)
@@ -45,7 +45,7 @@ def cheapest_across(
     starts = [weigh(model, variant, seat(layout)) for layout in variant.layouts if not model.is_spent]
     best = starts[_best_layout(variant, dict(enumerate(starts)))]
     if demand.model and chain and is_worth_polishing(variant, [site for site, _ in chain], best):
-        for start in sorted(starts, key=attrgetter("cost"))[:_MOST_STARTS_POLISHED]:
+        for start in sorted(starts, key=attrgetter("cost"))[:_MAX_STARTS_POLISHED]:
             polished = polish(model, demand, variant, chain, start)
             if polished.seconds * (1 + _LEAST_GAIN) < best.seconds:
                 best = polished
@@ -104,7 +104,7 @@ def _weigh_candidates(
     for candidate in sorted(candidates, key=lambda each: (each.rank[:-2], not each.goes_first, each.rank)):
         variant = candidate.opening[0]
         numbers: Iterable[int] = range(len(variant.layouts))
-        if 2 * model.work > MOST_WORK and variant.workers in best_layouts:
+        if 2 * model.work > MAX_WORK and variant.workers in best_layouts:
             numbers = [best_layouts[variant.workers]]
         seatings = ((at, candidate.seat(variant.layouts[at])) for at in numbers if not model.is_spent)
         if not candidate.keeps_bounds:

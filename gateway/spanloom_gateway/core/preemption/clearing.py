@@ -11,7 +11,7 @@ from spanloom_gateway.core.preemption.fair_share import could_evict_back, leaves
 from spanloom_gateway.core.preemption.orders import Order, Scope, orders_for
 from spanloom_gateway.core.preemption.victims import Fate, Loss, Victim, total_loss
 
-_MOST_CLEARINGS_COMPARED = 3
+_MAX_CLEARINGS_COMPARED = 3
 
 Book = Callable[[], Booking | None]  # places the claimant on whatever is free just now
 
@@ -30,7 +30,7 @@ def find_clearing(
     best, compared = None, 0
     hopeless: list[Scope] = []
     for order in sorted(orders, key=lambda order: order.estimate):
-        if best is not None and (best.loss <= order.estimate or compared == _MOST_CLEARINGS_COMPARED):
+        if best is not None and (best.loss <= order.estimate or compared == _MAX_CLEARINGS_COMPARED):
             break
         if any(scope is order.scope for scope in hopeless):
             continue

@@ -11,7 +11,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.fairness.resources import Amounts
 from spanloom_gateway.core.job import Attempt, Job, Phase
-from spanloom_gateway.core.placement.cost import MOST_WORK
+from spanloom_gateway.core.placement.cost import MAX_WORK
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, find_any_placement
 from spanloom_gateway.core.services.replicas import revision_of
 from spanloom_gateway.core.services.spreading import Crowd
@@ -22,7 +22,7 @@ from spanloom_gateway.core.trial import Trial
 from spanloom_schemas.decisions import Decision, GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.gang import AttemptId, EndedBy, Reason
 
-_MOST_WORKERS_PER_ROUND = 3000
+_MAX_WORKERS_PER_ROUND = 3000
 
 
 class Ousting(Struct, frozen=True):
@@ -70,7 +70,7 @@ class Board:
     @property
     def is_spent(self) -> bool:
         """Whether the round has held the thread so long that the rest must wait for the next."""
-        is_long = self._workers_handled >= _MOST_WORKERS_PER_ROUND or 2 * self._weighing_work > MOST_WORK
+        is_long = self._workers_handled >= _MAX_WORKERS_PER_ROUND or 2 * self._weighing_work > MAX_WORK
         return is_long and bool(self.events)  # or there would be no next
 
     def leaving_gpus(self, cluster: str) -> int:

@@ -8,7 +8,7 @@ from spanloom_gateway.core.job import Attempt, Phase
 from spanloom_gateway.core.scheduling.board import Board
 from spanloom_gateway.core.topology.cluster import Leaf
 
-_MOST_MOVABLE = 128
+_MAX_MOVABLE = 128
 
 
 def movable_among(board: Board, gangs: Iterable[Attempt]) -> list[Attempt]:
@@ -32,7 +32,7 @@ def loneliest(gangs: list[Attempt]) -> list[Attempt]:
         node = next(iter(gang.footprint.nodes.values())).nodes[0]
         return (-node.room[1].bit_count(), -free_in(node.leaf))
 
-    return nsmallest(_MOST_MOVABLE, gangs, key=crowding)
+    return nsmallest(_MAX_MOVABLE, gangs, key=crowding)
 
 
 def _free_gpus(leaf: Leaf | None) -> int:

@@ -24,12 +24,12 @@ from spanloom_schemas.decisions import (
     NewsDated,
 )
 
-_MOST_STEPS = 128  # jobs moved on in one round. The rest stay due, so the next round follows at once.
+_MAX_STEPS = 128  # jobs moved on in one round. The rest stay due, so the next round follows at once.
 
 
 def run_round(state: RegionState, now_s: float, search: Search) -> list[Decision]:
     due = state.agenda.due(now_s)
-    steps = [event for job in due[:_MOST_STEPS] for event in progress(state, job, now_s)]
+    steps = [event for job in due[:_MAX_STEPS] for event in progress(state, job, now_s)]
     moved_on = move_claims_on(state, now_s, search)
     busy = {*due, *(state.jobs[event.attempt.job] for event in moved_on)}
     steps += [*moved_on, NewsDated(now_s)] if state.undated else moved_on
@@ -47,7 +47,7 @@ def run_round(state: RegionState, now_s: float, search: Search) -> list[Decision
         # A job that rejoins the queue does so before anything is placed, or others would take its place.
         # And commits alone free nothing: the queue can wait for the round that follows them.
         only_commits = bool(steps) and all(isinstance(event, GangCommitted) for event in steps)
-        may_requeue = len(due) > _MOST_STEPS or any(_requeues_a_job(state, event) for event in steps)
+        may_requeue = len(due) > _MAX_STEPS or any(_requeues_a_job(state, event) for event in steps)
         is_early = only_commits or bool(tended) or may_requeue
         if state.queue.takes_turn(now_s, is_early=is_early):
             repairs.shed_links(board)

@@ -15,8 +15,8 @@ from spanloom_gateway.core.scheduling.eviction import Eviction
 from spanloom_gateway.core.services.spreading import Crowd
 from spanloom_gateway.core.trial import Trial
 
-_MOST_FOLLOWERS = 1024  # whose placements fit in a record
-_MOST_FOLLOWERS_AMONG_RIVALS = 15  # after which it may be another tenant's turn
+_MAX_FOLLOWERS = 1024  # whose placements fit in a record
+_MAX_FOLLOWERS_AMONG_RIVALS = 15  # after which it may be another tenant's turn
 
 
 def make_room_for_surge(
@@ -49,7 +49,7 @@ class _Surge(Eviction):
         """The surge takes all that it needs of an elastic gang's spare GPUs before the gang is sized anew."""
         pieces, followers = self._vacate(clearing), []
         first = self._occupy(self._find() or clearing.booking)
-        for count, job in enumerate(self._siblings[:_MOST_FOLLOWERS], 2):
+        for count, job in enumerate(self._siblings[:_MAX_FOLLOWERS], 2):
             if not self._all_yield(clearing, first, count) or (booking := self._find()) is None:
                 break
             followers.append((job, Start(self._occupy(booking), is_claim=True)))
@@ -61,7 +61,7 @@ class _Surge(Eviction):
         peers, followers = Peers(cheapest, self._victims, self._crowd, self._pricing), []
         last = peers.take(self._clear_among) or cheapest
         first = self._replace(last)
-        most = _MOST_FOLLOWERS_AMONG_RIVALS if self._has_rivals() else _MOST_FOLLOWERS
+        most = _MAX_FOLLOWERS_AMONG_RIVALS if self._has_rivals() else _MAX_FOLLOWERS
         for count, job in enumerate(self._siblings[:most], 2):
             left_over = self._board.book_roughly(self._account, self._demand)  # by a large victim
             found = last if left_over else peers.take(self._clear_among)

@@ -23,9 +23,9 @@ from spanloom_gateway.core.scheduling.tier import Tier
 from spanloom_gateway.core.state import RegionState
 
 # These keep a round short. The next one follows as soon as this one is in the log.
-_MOST_JOBS_PER_ROUND = 64
+_MAX_JOBS_PER_ROUND = 64
 _FOLLOWERS_PER_JOB = 4  # that cost as much, having no search for victims of their own
-_MOST_FRUITLESS_SEARCHES = 128  # floors and reservations are tried regardless
+_MAX_FRUITLESS_SEARCHES = 128  # floors and reservations are tried regardless
 _NO_ROOM = Miss("no_room")
 
 
@@ -58,7 +58,7 @@ class _Walk:
             *board.state.recovering,
         ):
             self._holding |= board.state.accounts[job.tenant].leaves
-        self._jobs_left = _MOST_JOBS_PER_ROUND
+        self._jobs_left = _MAX_JOBS_PER_ROUND
         self._only_replicas = False
 
     def try_all(self) -> bool:
@@ -129,7 +129,7 @@ class _Walk:
         start = self._by_evicting(line, job, claim) if is_next or tier.insists(line.account) else None
         if start is None and claim is None:
             self._fruitless += 1
-            if self._fruitless >= _MOST_FRUITLESS_SEARCHES:
+            if self._fruitless >= _MAX_FRUITLESS_SEARCHES:
                 tier.insist_only(self._holding)
             if is_next and is_only_fragmented(board, job):
                 return self._by_defragmenting(job)

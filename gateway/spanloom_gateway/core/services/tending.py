@@ -24,13 +24,13 @@ from spanloom_schemas.gang import Reason
 from spanloom_schemas.service_state import Halt, Service
 from spanloom_schemas.serving import Rollout
 
-_MOST_RUNS = 256  # in one replica's record, which a crash loop would otherwise fill without end
-_MOST_ADDED = 2048  # in one record, whose applying would otherwise hold the gateway
-_MOST_REFUSALS = 5  # by edges, before one is no longer taken for bad luck
+_MAX_RUNS = 256  # in one replica's record, which a crash loop would otherwise fill without end
+_MAX_ADDED = 2048  # in one record, whose applying would otherwise hold the gateway
+_MAX_REFUSALS = 5  # by edges, before one is no longer taken for bad luck
 _SCALED_DOWN = Reason("scaled_down", "its service needs fewer replicas")
 _REPLACED = Reason("replaced", "a replica of another revision takes its place")
 _NEVER_READY = Reason("rollout_halted", "its revision did not become ready")
-_WORN_OUT = Reason("replaced", f"it has run {_MOST_RUNS} times, and a fresh replica takes its place")
+_WORN_OUT = Reason("replaced", f"it has run {_MAX_RUNS} times, and a fresh replica takes its place")
 
 
 def tend_services(state: RegionState, now_s: float) -> list[Decision]:
@@ -61,7 +61,7 @@ def _trying_since_s(replica: Job) -> float | None:
         return None
     if tries := recent_failures(replica) or ([run] if run else []):
         return tries[-1].start_s
-    return replica.submission.at_s if replica.setbacks >= _MOST_REFUSALS else None
+    return replica.submission.at_s if replica.setbacks >= _MAX_REFUSALS else None
 
 
 def _may_return(replica: Job) -> bool:
@@ -85,7 +85,7 @@ class _Tending:
             return [ServiceScheduled(self._now_s, job.id, scheduled)]
         self._has_come(changes_s)
         replicas = sorted(job.replicas, key=lambda each: each.number)
-        if worn := [each for each in replicas if len(each.runs) >= _MOST_RUNS and each.attempt is None]:
+        if worn := [each for each in replicas if len(each.runs) >= _MAX_RUNS and each.attempt is None]:
             return self._retire(worn, _WORN_OUT)
         old = [each for each in replicas if revision_of(each) != service.revision]
         if old and service.halt is None:
@@ -96,7 +96,7 @@ class _Tending:
 
     def _resize(self, replicas: list[Job], count: int, revision: int) -> list[Decision]:
         if len(replicas) < count:
-            added = min(count - len(replicas), _MOST_ADDED)
+            added = min(count - len(replicas), _MAX_ADDED)
             return [ReplicasAdded(self._now_s, self._job.id, self._service.made, added, revision)]
         return self._retire(first_to_drop(self._state, replicas, len(replicas) - count), _SCALED_DOWN)
 

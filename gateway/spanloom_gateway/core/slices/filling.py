@@ -14,7 +14,7 @@ from spanloom_gateway.core.trial import Trial
 from spanloom_schemas.decisions import Decision, GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.gang import AttemptId, Reason
 
-_MOST_JOBS_PER_ROUND = 64
+_MAX_JOBS_PER_ROUND = 64
 
 
 def turn_of(job: Job) -> tuple[int, int, int]:
@@ -34,7 +34,7 @@ def fill_slices(state: RegionState, now_s: float, search: Search, busy: set[Job]
         if not steps:  # otherwise it is visited again, since the record may have no room for them
             del slices.stirred[own]
         events += steps
-        if len(events) >= _MOST_JOBS_PER_ROUND:
+        if len(events) >= _MAX_JOBS_PER_ROUND:
             break
     return events
 
@@ -91,7 +91,7 @@ class _Filling:
         ]
         heapify(turns)
         is_blocked = False
-        while turns and len(self._events) < _MOST_JOBS_PER_ROUND:
+        while turns and len(self._events) < _MAX_JOBS_PER_ROUND:
             _, at, line = heappop(turns)
             job = line.jobs[at]
             if is_blocked and not line.preemptible:

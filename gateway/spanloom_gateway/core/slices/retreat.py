@@ -21,7 +21,7 @@ from spanloom_schemas.decisions import (
 from spanloom_schemas.gang import AttemptId
 from spanloom_schemas.observations import PartRefused
 
-_MOST_TRIES = 4  # since its last run: an edge that refuses all of them will not have the slice
+_MAX_TRIES = 4  # since its last run: an edge that refuses all of them will not have the slice
 
 
 def retreats(state: RegionState, steps: list[Decision], now_s: float) -> Iterator[Decision]:
@@ -47,7 +47,7 @@ def _has(steps: list[Decision], job: Job, *kinds: type[JobBackedOff | JobFailed 
 def _may_retreat(own: Slice, steps: list[Decision]) -> bool:
     job = own.job
     ends = _has(steps, job, JobFailed, JobSucceeded)
-    return not (ends or job.suspended) and job.attempts - job.runs[-1].attempt.number < _MOST_TRIES
+    return not (ends or job.suspended) and job.attempts - job.runs[-1].attempt.number < _MAX_TRIES
 
 
 def _what_it_had(state: RegionState, own: Slice, attempt: Attempt) -> Booking | None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_MOST_PICKED_OFF = 64  # one at a time, which copies the whole mask for each
+_MAX_PICKED_OFF = 64  # one at a time, which copies the whole mask for each
 _DIGITS_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
@@ -24,7 +24,7 @@ def lowest(mask: int) -> int:
 def members(mask: int, most: int | None = None) -> list[int]:
     """The lowest `most` members, or all of them, in ascending order."""
     wanted = mask.bit_count() if most is None else min(most, mask.bit_count())
-    if wanted > _MOST_PICKED_OFF:
+    if wanted > _MAX_PICKED_OFF:
         return [*islice(pick(count(), mask), wanted)]
     found = []
     for _ in range(wanted):

@@ -15,8 +15,8 @@ from spanloom_gateway.core.topology.wires import Wires
 from spanloom_schemas.hardware import Health, Inventory, NodeGroup
 
 # An index that is dropped is built again from the leaves when it is next wanted.
-_MOST_INDEXES = 64
-_MOST_INDEXES_KEPT_FRESH = 8
+_MAX_INDEXES = 64
+_MAX_INDEXES_KEPT_FRESH = 8
 
 
 class Leaf:
@@ -124,7 +124,7 @@ class Cluster:
         """Count now what the next search would otherwise have to. For when there is nothing else to do."""
         if self._touched:
             self._mark_stale()
-        for counts in islice(reversed(self._indexes.values()), _MOST_INDEXES_KEPT_FRESH):
+        for counts in islice(reversed(self._indexes.values()), _MAX_INDEXES_KEPT_FRESH):
             if counts.stale:
                 counts.refresh()
 
@@ -142,7 +142,7 @@ class Cluster:
     def _new_index(
         self, kept: dict[WorkerShape, Counts], rooms: list[dict[Room, int]], shape: WorkerShape
     ) -> Counts:
-        if len(kept) >= _MOST_INDEXES:
+        if len(kept) >= _MAX_INDEXES:
             del kept[next(iter(kept))]
         counts = kept[shape] = Counts(self.rack_tree if shape.whole_racks else self.tree, rooms, shape)
         counts.refresh()

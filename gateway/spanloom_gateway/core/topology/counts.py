@@ -7,7 +7,7 @@ from spanloom_gateway.core.topology.node import Room
 from spanloom_gateway.core.topology.shape import SLOTS, Fit, WorkerShape, fit_of
 from spanloom_gateway.core.topology.tree import DomainTree
 
-_MOST_REMEMBERED_ROOMS = 4096
+_MAX_REMEMBERED_ROOMS = 4096
 
 
 class Counts:
@@ -61,7 +61,7 @@ class Counts:
         self._pass_up(changed)
 
     def _learn(self, room: Room) -> Fit:
-        if len(self._fits) >= _MOST_REMEMBERED_ROOMS:
+        if len(self._fits) >= _MAX_REMEMBERED_ROOMS:
             self._fits.clear()
         fit = self._fits[room] = fit_of(self.shape, room)
         return fit

@@ -14,7 +14,7 @@ from spanloom_schemas.hardware import Inventory, SpineLink
 from spanloom_schemas.observations import InventoryReported
 from spanloom_schemas.region import AppliedLink
 
-_MOST_DERIVED = 4096
+_MAX_DERIVED = 4096
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 
@@ -90,7 +90,7 @@ class Federation:
         """Remember a result that depends only on the hardware as built, until that changes."""
         value: _Value | None = self._derived.get((work_out, key))
         if value is None:
-            if len(self._derived) >= _MOST_DERIVED:
+            if len(self._derived) >= _MAX_DERIVED:
                 self._derived.clear()
             value = self._derived[work_out, key] = work_out(self, key)
         return value

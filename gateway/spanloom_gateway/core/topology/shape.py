@@ -7,7 +7,7 @@ from msgspec import Struct
 from spanloom_gateway.core.topology.nics import gpus_with_local_nics
 from spanloom_gateway.core.topology.node import CLOSED, IDLE, SHARED, THROTTLED, HostResources, NodeType, Room
 from spanloom_schemas.hardware import Machine
-from spanloom_schemas.job import MOST_WORKERS
+from spanloom_schemas.job import MAX_WORKERS
 
 
 class WorkerShape(Struct, frozen=True, cache_hash=True):
@@ -70,7 +70,7 @@ def fit_of(shape: WorkerShape, room: Room) -> Fit:
     ):
         return 0
     by_host = [left // each for left, each in zip(host_free, shape.host, strict=True) if each]
-    slots = min([MOST_WORKERS, *by_host])
+    slots = min([MAX_WORKERS, *by_host])
     multiple = shape.multiples[-1]
     allowed = free & usable_gpus(shape, kind)
     if shape.gpus:

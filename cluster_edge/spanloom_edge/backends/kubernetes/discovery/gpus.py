@@ -12,7 +12,7 @@ from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
 from spanloom_edge.backends.kubernetes.discovery.slices import GPU_DRIVERS, NodeDevices, gpu_claims
 from spanloom_schemas.discovery import NodeReport
-from spanloom_schemas.hardware import MOST_GPUS_PER_NODE, Vendor
+from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Vendor
 
 GPU_RESOURCES: dict[Vendor, str] = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 
@@ -49,8 +49,8 @@ def find_gpus(node: Node, devices: NodeDevices, report: NodeReport | None, noteb
         return _split(name, split_by, notebook)
     else:
         gpus = _not_offered(name, known, notebook)
-    if gpus.count > MOST_GPUS_PER_NODE:
-        gpus = Gpus(closed=f"more than {MOST_GPUS_PER_NODE} GPUs")
+    if gpus.count > MAX_GPUS_PER_NODE:
+        gpus = Gpus(closed=f"more than {MAX_GPUS_PER_NODE} GPUs")
     if gpus.closed:
         notebook.add("unsupported_gpus", name, detail=gpus.closed)
         return Gpus(closed=f"it has {gpus.closed}")

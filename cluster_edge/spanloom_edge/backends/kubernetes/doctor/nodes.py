@@ -15,7 +15,7 @@ from spanloom_edge.backends.kubernetes.listing import list_all
 from spanloom_schemas.edge_config import EdgeConfig
 from spanloom_schemas.wording import some
 
-_MOST_KUBELETS = 16  # like nodes come from one image, so one of each kind is asked
+_MAX_KUBELETS = 16  # like nodes come from one image, so one of each kind is asked
 
 
 class _KubeletConfig(Struct, frozen=True, rename="camel"):
@@ -82,7 +82,7 @@ async def _kubelets(api: Api, found: Discovered) -> list[Finding]:
         if found.inventory.profiles[group.profile].wiring.gpus:
             for name in (name for name in group.names if name not in found.closed):
                 samples.setdefault(group.profile, name)
-    asked = (_kubelet(api, found, profile, node) for profile, node in list(samples.items())[:_MOST_KUBELETS])
+    asked = (_kubelet(api, found, profile, node) for profile, node in list(samples.items())[:_MAX_KUBELETS])
     return list(dict.fromkeys(await asyncio.gather(*asked)))
 
 
