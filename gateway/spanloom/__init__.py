@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from spanloom.client.blocking import Client
     from spanloom.client.following import LogEntry
     from spanloom.errors import ClientError, RefusalError, UnavailableError
+    from spanloom_schemas.api.jobs import JobRecord
     from spanloom_schemas.errors import InputError
-    from spanloom_schemas.job import Accelerator, JobSpec, Parallelism, PerWorker
-    from spanloom_schemas.views import JobRecord
+    from spanloom_schemas.spec.job import Accelerator, JobSpec, Parallelism, PerWorker
 else:
     # Every command runs this file, so a name's module is loaded only when the name is used.
     _HOMES = {
@@ -34,8 +34,8 @@ else:
         "spanloom.client.following": ("LogEntry",),
         "spanloom.errors": ("ClientError", "RefusalError", "UnavailableError"),
         "spanloom_schemas.errors": ("InputError",),
-        "spanloom_schemas.job": ("Accelerator", "JobSpec", "Parallelism", "PerWorker"),
-        "spanloom_schemas.views": ("JobRecord",),
+        "spanloom_schemas.spec.job": ("Accelerator", "JobSpec", "Parallelism", "PerWorker"),
+        "spanloom_schemas.api.jobs": ("JobRecord",),
     }
 
     def __getattr__(name: str) -> object:

@@ -7,8 +7,7 @@ an edge could have an acknowledgement stored among the gateway's decisions.
 import json
 from collections.abc import Mapping
 
-from spanloom_schemas.health_views import monitor_subject
-from spanloom_schemas.subjects import Subjects
+from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 GATEWAY = "gateway"
 

@@ -7,13 +7,13 @@ from spanloom.cli.log_files import log_lines
 from spanloom.errors import CommandError
 from spanloom.local.data_folder import DataFolder
 from spanloom.local.region import nats_alone
-from spanloom_gateway.audit.archive import Archive
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.replay import Replay, whole_log
-from spanloom_gateway.runtime.connection import Connection
-from spanloom_gateway.runtime.errors import GatewayError
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_gateway.runtime.restore import Restored, restore
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.replay import Replay, read_whole_log
+from spanloom_gateway.runtime.history.restore import Restored, restore
+from spanloom_gateway.runtime.log.connection import Connection
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_schemas.errors import InputError
 
 
@@ -32,7 +32,7 @@ def _replayed(folder: Path) -> Fold:
     if not folder.is_dir():  # an export may be redacted, and gateways could not append to it
         raise InputError("is not an archive folder", source=str(folder))
     with log_lines(folder) as lines:
-        replay = Replay(whole_log(lines), Keeping().most_finished_jobs)
+        replay = Replay(read_whole_log(lines), Retention().max_finished_jobs)
         replay.finish()
         if not replay.state.config.name:
             raise InputError("it ends before the region is configured")

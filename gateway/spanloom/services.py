@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING
 
 from spanloom.client import is_header_safe
 from spanloom.errors import CommandError
-from spanloom_schemas.documents import read_text
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.region import Region
+from spanloom_schemas.parsing.documents import read_text
+from spanloom_schemas.spec.region import Region
 
 if TYPE_CHECKING:
-    from spanloom_gateway.api.settings import GatewaySettings
+    from spanloom_gateway.api.server import GatewaySettings
 
 
 def serve_gateway(settings: "GatewaySettings", source: str) -> None:
     """`source` names the file that the region came from."""
     from spanloom_gateway.api.server import run_gateway
-    from spanloom_gateway.runtime.errors import ConfigRefusedError, GatewayError
-    from spanloom_gateway.runtime.garbage import with_short_pauses
+    from spanloom_gateway.runtime.process.errors import ConfigRefusedError, GatewayError
+    from spanloom_gateway.runtime.process.garbage import with_short_gc_pauses
 
     try:
-        asyncio.run(until_signalled(with_short_pauses(run_gateway(settings))))
+        asyncio.run(until_signalled(with_short_gc_pauses(run_gateway(settings))))
     except ConfigRefusedError as error:
         raise CommandError(f"{source}: {error}") from error
     except GatewayError as error:
@@ -32,15 +32,15 @@ def serve_gateway(settings: "GatewaySettings", source: str) -> None:
 
 
 def serve_edge(region: Region, cluster: str, *, nats_url: str, data: Path, most_processes: int) -> None:
-    from spanloom_edge.service import run_edge
+    from spanloom_edge.backends.local.service import run_local_edge
 
-    service = run_edge(
+    service = run_local_edge(
         nats_url=nats_url,
         region=region.config.name,
         cluster=cluster,
         hardware=region.hardware[cluster],
         data=data,
-        most_processes=most_processes,
+        max_processes=most_processes,
     )
     asyncio.run(until_signalled(service))
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom.files.region import gpus_in, load_region
+from spanloom.files.region import count_gpus, load_region
 from spanloom_gateway.audit.workload import Workload
-from spanloom_schemas.documents import resolve_document
-from spanloom_schemas.region import Policy, Region, Tenant
-from spanloom_schemas.region_rules import check_config
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.parsing.documents import resolve_document
+from spanloom_schemas.spec.region import Policy, Region, Tenant
+from spanloom_schemas.spec.region_checks import check_config
 from spanloom_schemas.values import Document
-from spanloom_schemas.views import JobRecord
 from spanloom_sim.measures import gpu_seconds, preemptions, timing, waits_s
 from spanloom_sim.simulate import simulate
 
@@ -73,7 +73,7 @@ def _case(records: Sequence[JobRecord], region: Region, end_s: float, span_s: fl
     by_tenant = defaultdict(list)
     for record in records:
         by_tenant[record.tenant].append(record)
-    gpus = gpus_in(region)
+    gpus = count_gpus(region)
     return Case(
         gpu_use=round(gpu_seconds(records, end_s) / (gpus * span_s), 4) if gpus and span_s else 0,
         total=_figures(records, end_s),

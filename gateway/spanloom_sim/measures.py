@@ -8,8 +8,8 @@ from time import perf_counter_ns
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.scenario import Summary, Timing
-from spanloom_schemas.views import JobRecord, RunRecord
+from spanloom_schemas.api.jobs import JobRecord, RunRecord
+from spanloom_schemas.api.simulation import Summary, Timing
 
 
 class TimedSearch:

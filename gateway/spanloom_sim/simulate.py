@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.explain import plan
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import JobChange, JobSpec
-from spanloom_schemas.observations import HealthChanged, SpineReported
-from spanloom_schemas.region import DEFAULT_TENANT, Region
-from spanloom_schemas.scenario import Outcome, Scenario, ScenarioEvent, ScenarioJob
-from spanloom_schemas.views import JobRecord, Plan
+from spanloom_schemas.api.jobs import JobRecord, Plan
+from spanloom_schemas.api.simulation import SimulationResult
+from spanloom_schemas.log.observations import HealthChanged, SpineReported
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobChange, JobSpec
+from spanloom_schemas.spec.region import DEFAULT_TENANT, Region
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 from spanloom_sim.measures import TimedSearch, summarise
 from spanloom_sim.world import ACTOR, World
 
@@ -24,7 +25,7 @@ _NOT_SUBMITTED = Reason("not_submitted", "the scenario ends before the job arriv
 _MAX_YOUNG_OBJECTS = 20_000
 
 
-def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> Outcome:
+def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> SimulationResult:
     search = TimedSearch()
     world = World(scenario.region, search)
     script = Script(world, scenario)
@@ -32,7 +33,7 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
         world.run_until(scenario.until_s, on_time)
     records = script.records()
     gpus = world.state.federation.gpus_by_model().total()
-    return Outcome(records, summarise(records, search, gpus, scenario.until_s))
+    return SimulationResult(records, summarise(records, search, gpus, scenario.until_s))
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.core.instructions import Effects, Hold, Instruction, RequestCheckpoint, Start, Stop
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_schemas.assignments import Part
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import Endpoint
-from spanloom_schemas.scenario import ScenarioJob
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import Endpoint
+from spanloom_schemas.spec.scenario import ScenarioJob
+from spanloom_schemas.wire.assignments import Part
 from spanloom_sim.clock import Clock
 
 

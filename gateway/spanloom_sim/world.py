@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_edge.core.inventory import report_hardware
-from spanloom_edge.core.reconciler import Reconciler
+from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_gateway.core.commands import Command, Configure, Schedule
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.evolve import evolve
@@ -13,9 +13,9 @@ from spanloom_gateway.core.placement.search import Search, find_placement
 from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.decisions import Decision, LogOpened
-from spanloom_schemas.observations import Observation
-from spanloom_schemas.region import Region
+from spanloom_schemas.log.decisions import Decision, LogOpened
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.spec.region import Region
 from spanloom_sim.clock import Clock
 from spanloom_sim.switches import Switches
 from spanloom_sim.workload import Workload
@@ -66,7 +66,7 @@ class World:
             ]
             if not times_s or min(times_s) > until_s:
                 return
-            self.state.federation.catch_up()
+            self.state.federation.refresh_indexes()
             self.clock.advance_to(min(times_s))
             on_time(self.clock.now_s)
 

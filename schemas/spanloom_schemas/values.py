@@ -39,3 +39,10 @@ def to_milli(amount: float) -> int:
 def from_milli(thousandths: int) -> int | float:
     whole, rest = divmod(thousandths, 1000)
     return thousandths / 1000 if rest else whole
+
+
+# A process's arguments and environment cannot hold a NUL.
+Argument = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]
+
+
+VariableName = Annotated[str, Meta(pattern=r"^[^\x00=]+\Z")]

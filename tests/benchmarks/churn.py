@@ -3,7 +3,7 @@
 import random
 import time
 
-from spanloom_schemas.scenario import Scenario
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.halls import ring, shape_of, sizes_up_to

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import msgspec
 
-from spanloom_gateway.api import explaining
 from spanloom_gateway.api.console import pages, routes
-from spanloom_gateway.audit.replay import Replay, whole_log
+from spanloom_gateway.api.routes import offload
 from spanloom_gateway.core import views
 from spanloom_gateway.core.views.maps import cluster_map
+from spanloom_gateway.fold.replay import Replay, read_whole_log
 from tests.support.browser import chromium
 from tests.support.live_region import live_region
 from tests.support.up import eventually
@@ -127,22 +127,22 @@ def time_browser(region, picture):
 
 
 def time_gateway(region):
-    replay = Replay(whole_log(region.user.run("audit", "export").stdout.encode().splitlines()), None)
+    replay = Replay(read_whole_log(region.user.run("audit", "export").stdout.encode().splitlines()), None)
     for _ in replay.applied():
         pass
     state = replay.state
     gc.freeze()  # as a gateway does
     print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {views.count_jobs(state)}")
-    answered_here = (
-        job for job in state.jobs.values() if job.spec.gpus <= explaining._MAX_GPUS_EXPLAINED_HERE
-    )
+    answered_here = (job for job in state.jobs.values() if job.spec.gpus <= offload.MAX_INLINE_GPUS)
     largest = max(answered_here, key=lambda job: job.spec.gpus)
     answers = {
         "region": views.region_view,
         "one cluster's map": partial(cluster_map, name="hall-0"),
-        "a page of holdings": partial(pages.holdings, pages.HoldingsQuery()),
-        "a page of the roster": partial(pages.roster, pages.RosterQuery(limit=1000, order="newest"), None),
-        f"detail of {largest.spec.gpus:,} GPUs": partial(routes._detail_of, job_id=largest.id),
+        "a page of holdings": partial(pages.holdings_page, pages.HoldingsQuery()),
+        "a page of the roster": partial(
+            pages.summary_page, pages.SummaryQuery(limit=1000, order="newest"), None
+        ),
+        f"detail of {largest.spec.gpus:,} GPUs": partial(routes.job_detail, job_id=largest.id),
     }
     for name, view in answers.items():
         samples_ms = []

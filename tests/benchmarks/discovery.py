@@ -6,9 +6,9 @@ import time
 import msgspec
 
 from spanloom_edge.backends.kubernetes.discovery import discover
-from spanloom_edge.probes.node import matrix, place_nics
-from spanloom_schemas.discovery import PROBE_ANNOTATION, Discovery, NodeReport
-from spanloom_schemas.hardware import Wiring
+from spanloom_edge.probes.wiring.common import matrix, place_nics
+from spanloom_schemas.spec.edge import PROBE_ANNOTATION, Discovery, NodeReport
+from spanloom_schemas.spec.hardware import Wiring
 from tests.support.node_objects import H100, node, nvidia_gpu, rdma_nic, resource_slice
 
 NAMES = [f"n{index}" for index in range(1250)]

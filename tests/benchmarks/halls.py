@@ -2,7 +2,7 @@
 
 import random
 
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.region import Tenant
 from tests.support.regions import PROFILES, rack, region
 
 HALLS = "abcd"

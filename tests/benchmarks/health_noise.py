@@ -7,10 +7,10 @@ import argparse
 import random
 import time
 
-from spanloom_edge.core.judge import Judge
-from spanloom_edge.core.readings import Reading, Signal
-from spanloom_edge.probes import exporters
-from spanloom_schemas.telemetry import Telemetry
+from spanloom_edge.core.health.cluster import ClusterHealth
+from spanloom_edge.core.health.readings import Reading, Signal
+from spanloom_edge.probes.health import exporters
+from spanloom_schemas.spec.telemetry import Telemetry
 from tests.support.health import NICS, dcgm, inventory
 
 _GPUS = 8
@@ -49,8 +49,8 @@ class NoisyGpu:
 def noisy_hour(nodes, seed):
     """The events, and the CPU seconds that judging one round takes."""
     rng, telemetry = random.Random(seed), Telemetry()
-    judge = Judge("a", telemetry)
-    judge.take_inventory(inventory(nodes, _GPUS), 0)
+    judge = ClusterHealth("a", telemetry)
+    judge.set_inventory(inventory(nodes, _GPUS), 0)
     fleet = {node: [NoisyGpu(rng) for _ in range(_GPUS)] for node in judge.nodes}
     events, judging_s, rounds = [], 0, int(3600 / telemetry.every_s)
     for turn in range(rounds):

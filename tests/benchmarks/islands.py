@@ -58,7 +58,7 @@ def first_fit(world, gpus):
 def best_fit(world, gpus):
     """The nodes with the fewest GPUs free that still hold a worker."""
     return _on_first(
-        sorted(world.state.clusters["a"].nodes.values(), key=lambda node: node.room[1].bit_count()), gpus
+        sorted(world.state.clusters["a"].nodes.values(), key=lambda node: node.free_gpus.bit_count()), gpus
     )
 
 
@@ -66,7 +66,7 @@ def _on_first(nodes, gpus):
     """The first nodes of one type that hold the job, in the fewest equal workers."""
     taken = defaultdict(list)
     for node in nodes:
-        kind, free = node.room[:2]
+        kind, free = node.availability[:2]
         each = min(gpus, kind.gpus)
         if free.bit_count() >= each and (gpus < 8 or kind.has_islands):
             taken[kind].append((node, mask_of(members(free, each))))
@@ -93,7 +93,7 @@ def play(where, jobs, policy):
         totals.update({used: nodes * (now_s - before_s) for used, nodes in islands.items()})
         totals["waiting"] += len(waiting) * (now_s - before_s)
         if ends:
-            change(heappop(running)[2], "give_back")
+            change(heappop(running)[2], "release")
         else:
             waiting.append(arrivals.popleft())
         while waiting and (holds := policy(world, waiting[0][2])):

@@ -66,7 +66,7 @@ def _choose(hall, closed):
     occupy(world, *closed)
     times_s = []
     for each in list(world.state.clusters["a"].nodes.values())[:_REPEATS]:
-        each.set_shunned(False)
+        each.set_excluded(False)
         times_s.append(cpu_s(search, world, spec))
     return median(times_s), [each.name for each in search(world, spec).nodes]
 

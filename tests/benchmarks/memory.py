@@ -7,7 +7,7 @@ import random
 import re
 from pathlib import Path
 
-from spanloom_gateway.runtime.keeping import Keeping
+from spanloom_gateway.runtime.log.live import Retention
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.halls import TENANTS, jobs_filling, shape_of, shared_ring, sizes_up_to
 from tests.benchmarks.live import live_region
@@ -22,7 +22,7 @@ def measure():
         with live_region(shared_ring(gpus)) as live:
             yield Figure(f"Gateway at {gpus:,} GPUs, idle", _peak_mb(live.gateway), "MB")
             live.submit_all(jobs_filling(gpus, 0.7))
-            for _ in range(Keeping().most_finished_jobs // _JOBS_AT_ONCE):
+            for _ in range(Retention().max_finished_jobs // _JOBS_AT_ONCE):
                 ids = live.submit_all(
                     {"name": "passing", "gpus": size, "tenant": rng.choice(TENANTS), **shape_of(size)}
                     for size in rng.choices(sizes, k=_JOBS_AT_ONCE)

@@ -4,8 +4,8 @@ import time
 
 from prometheus_client import generate_latest
 
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.runtime.metrics import Metrics
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.telemetry.metrics import Metrics
 from tests.support.regions import RecordedWorld, region
 
 JOBS = 10_000

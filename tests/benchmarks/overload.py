@@ -8,7 +8,7 @@ import csv
 import random
 from collections import Counter
 
-from spanloom_schemas.scenario import Scenario
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.halls import TENANTS, shared_ring, sizes_up_to

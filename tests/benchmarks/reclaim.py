@@ -16,7 +16,7 @@ from pathlib import Path
 import yaml
 
 from spanloom.client import CommandClient
-from spanloom.files.example import EXAMPLE_REGION
+from spanloom.files.region import EXAMPLE_REGION
 from tests.support.up import User, eventually
 
 # It notes when it heard the request and when its save was done, which is the time that is not Spanloom's.

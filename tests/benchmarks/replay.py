@@ -13,14 +13,14 @@ from pathlib import Path
 import nats
 import psutil
 
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.snapshots import encode_snapshot
-from spanloom_gateway.runtime.garbage import freezing_survivors
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_gateway.runtime.snapshot_store import load_snapshot
-from spanloom_gateway.runtime.stream import stream_config
-from spanloom_schemas.chain import Chain
-from spanloom_schemas.decisions import (
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
+from spanloom_gateway.runtime.log.stream import stream_config
+from spanloom_gateway.runtime.process.garbage import short_gc_pauses
+from spanloom_schemas.log.chain import Chain
+from spanloom_schemas.log.decisions import (
     GangCommitted,
     GangPlaced,
     GangReleased,
@@ -30,11 +30,11 @@ from spanloom_schemas.decisions import (
     LogOpened,
     RegionConfigured,
 )
-from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.observations import PartEnded, PartHeld, PartStarted
-from spanloom_schemas.records import Body, Entry, encode_record, make_record
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
+from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import RegionConfig
 from tests.benchmarks.figures import Figure, cpu_s
 from tests.support.connected import connected
 from tests.support.log_builder import SUBJECTS, batch, inventory_report
@@ -43,7 +43,7 @@ from tests.support.running_gateway import eventually
 
 NODES = 1024
 EVENTS_PER_JOB = 8
-KEEPING = Keeping()
+RETENTION = Retention()
 
 _REPLAYED_EVENTS = 100_000
 _LEVEL = 1.1
@@ -108,9 +108,9 @@ def _on_node(index):
 def measure_speed():
     """Hashing, decoding and applying, in CPU time, with the garbage collector set as a gateway sets it."""
     for together, case in ((1, "one job"), (20, "twenty jobs")):
-        traffic, fold = Traffic(), Fold(KEEPING.most_finished_jobs)
+        traffic, fold = Traffic(), Fold(RETENTION.max_finished_jobs)
         entries = [*traffic.opening(), *traffic.events(_REPLAYED_EVENTS, together)]
-        with freezing_survivors():
+        with short_gc_pauses():
             began_s = time.process_time()
             for entry in entries:
                 fold.apply(entry)
@@ -122,7 +122,7 @@ def measure_speed():
 
 def measure_memory():
     """Resident memory of a fold. One job in ten runs, and the others are cancelled."""
-    traffic, fold, sizes_mb = Traffic(), Fold(KEEPING.most_finished_jobs), []
+    traffic, fold, sizes_mb = Traffic(), Fold(RETENTION.max_finished_jobs), []
     for entry in traffic.opening():
         fold.apply(entry)
     for _ in range(10):
@@ -147,7 +147,7 @@ def measure_start():
             # The gateway has written since, so only an edge's entries can follow without its hashes.
             ghost = PartEnded("a", AttemptId("gone", 1, 1), "stopped")
             tail = [
-                batch(*[ghost] * 10, session="tail", counter=n) for n in range(KEEPING.snapshot_every // 10)
+                batch(*[ghost] * 10, session="tail", counter=n) for n in range(RETENTION.snapshot_every // 10)
             ]
             asyncio.run(_publish(server.url, [Entry(0, SUBJECTS.observations("a"), data) for data in tail]))
             yield Figure("  from a snapshot and a tail", _start_s(server.url, folder), "s", ("under", 5))

@@ -7,11 +7,11 @@ import gc
 import tracemalloc
 from functools import partial
 
-from spanloom_gateway.audit.fold import Fold
 from spanloom_gateway.core.commands import Cancel, Submit
 from spanloom_gateway.core.views import job_page, region_view, tenant_tree
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_schemas.region import Tenant
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_schemas.spec.region import Tenant
 from spanloom_sim.world import World
 from tests.benchmarks.figures import Figure, cpu_s
 from tests.benchmarks.halls import ring
@@ -75,6 +75,6 @@ def _log(events):
 
 
 def _replay(entries):
-    fold = Fold(Keeping().most_finished_jobs)
+    fold = Fold(Retention().max_finished_jobs)
     for each in entries:
         fold.apply(each)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom.files.scenario import load_scenario
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.region import Tenant
 from spanloom_sim.simulate import simulate
 
 WEEK = Path(__file__).parents[2] / "deploy/examples/serving/week.yaml"

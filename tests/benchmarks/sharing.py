@@ -13,9 +13,9 @@ from statistics import median
 from spanloom_gateway.core.commands import Cancel, Schedule, Submit
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.decisions import GangPlaced, GangStopped
-from spanloom_schemas.observations import PartEnded
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.decisions import GangPlaced, GangStopped
+from spanloom_schemas.log.observations import PartEnded
+from spanloom_schemas.spec.region import Tenant
 from spanloom_sim.world import World
 from tests.support.regions import ACTOR, entry, job, rack, region
 

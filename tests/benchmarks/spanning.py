@@ -6,9 +6,9 @@ import json
 import time
 from statistics import median
 
-from spanloom_gateway.runtime.reader import follow
-from spanloom_schemas.records import decode_record, public_body
-from spanloom_schemas.subjects import Subjects
+from spanloom_gateway.runtime.log.reader import follow_stream
+from spanloom_schemas.log.records import decode_public_body, decode_record
+from spanloom_schemas.wire.subjects import Subjects
 from tests.benchmarks.figures import Figure, cpu_s
 from tests.benchmarks.halls import TENANTS, jobs_filling, shared_ring
 from tests.benchmarks.live import live_region, request, submission
@@ -66,12 +66,12 @@ async def _times_ms(live, region):
 
 async def _read_placement(connection, stream, since):
     """Gives its sequence, and the time at which it came."""
-    async with contextlib.aclosing(follow(connection, stream, since)) as batches:
+    async with contextlib.aclosing(follow_stream(connection, stream, since)) as batches:
         async for entries in batches:
             came_s = time.monotonic()
             for entry in entries:
                 if b'"gang.placed.v1"' in entry.data:
-                    (placed,) = public_body(decode_record(entry.data)).events
+                    (placed,) = decode_public_body(decode_record(entry.data)).events
                     _check_span(placed.placement.parts)
                     return entry.sequence, came_s
     raise RuntimeError("the stream ended")

@@ -7,9 +7,9 @@ import asyncio
 import time
 from functools import partial
 
-from spanloom_gateway.runtime.snapshot_store import load_snapshot
-from spanloom_schemas.job import MAX_ARRAY_JOBS
-from spanloom_schemas.subjects import Subjects
+from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
+from spanloom_schemas.spec.job import MAX_ARRAY_JOBS
+from spanloom_schemas.wire.subjects import Subjects
 from tests.benchmarks import watched
 from tests.benchmarks.figures import Figure
 from tests.benchmarks.halls import HALLS, TENANTS, shared_ring

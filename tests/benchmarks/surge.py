@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from spanloom.client import CommandClient
-from spanloom.files.example import EXAMPLE_REGION
+from spanloom.files.region import EXAMPLE_REGION
 from tests.support.up import User, eventually
 
 # It notes the time just before it acknowledges, so the acknowledgement's own journey is counted.

@@ -6,7 +6,7 @@ import time
 
 from spanloom.cli import main
 from spanloom_gateway.api import server
-from spanloom_gateway.runtime.tasks import run_together
+from spanloom_gateway.runtime.process.tasks import run_until_first_done
 
 MARK = "stall"
 _TICK_S = 0.002
@@ -23,5 +23,5 @@ async def _watch():
 
 if __name__ == "__main__":
     run_gateway = server.run_gateway
-    server.run_gateway = lambda settings: run_together(run_gateway(settings), _watch())
+    server.run_gateway = lambda settings: run_until_first_done(run_gateway(settings), _watch())
     main()

@@ -9,7 +9,10 @@ import gc
 import random
 from unittest import mock
 
-from spanloom_gateway.core.placement import cost, layouts, variants, weighing
+from spanloom_gateway.core.placement import variants
+from spanloom_gateway.core.placement.cost import layouts
+from spanloom_gateway.core.placement.cost import model as cost
+from spanloom_gateway.core.placement.optimizer import compare as weighing
 from tests.benchmarks.figures import cpu_s
 from tests.support.fabrics import analyse, occupy, search, with_network
 from tests.support.regions import RecordedWorld, hall, job, rack, region

@@ -11,7 +11,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from spanloom_schemas.scenario import Scenario
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
 from tests.support.regions import entry, region
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import msgspec
 
 from spanloom_edge.core.inventory import report_hardware
-from spanloom_gateway.audit.replay import state_at
-from spanloom_gateway.audit.snapshots import encode_snapshot
+from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.core.commands import (
     Configure,
     DeclareLost,
@@ -21,11 +20,10 @@ from spanloom_gateway.core.commands import (
     RevokeToken,
     SetSilent,
 )
-from spanloom_schemas.access import Grant
-from spanloom_schemas.decisions import FormatFinalised, LogRestored, WriterResumed, WriterStarted
-from spanloom_schemas.fabric import KeyRange
-from spanloom_schemas.gang import AttemptId, Reason, Rendezvous
-from spanloom_schemas.observations import (
+from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_schemas.log.decisions import FormatFinalised, LogRestored, WriterResumed, WriterStarted
+from spanloom_schemas.log.gang import AttemptId, Rendezvous
+from spanloom_schemas.log.observations import (
     AddressesFound,
     CheckpointPolled,
     CheckpointSaved,
@@ -39,8 +37,10 @@ from spanloom_schemas.observations import (
     UnknownPart,
     UnknownPartsReported,
 )
-from spanloom_schemas.region import Policy, Tenant
-from spanloom_schemas.subjects import FORMAT_VERSION
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.support.played_log import PlayedLog
 from tests.support.regions import ACTOR, region
 from tests.support.scripted import ScriptedCore

@@ -8,15 +8,16 @@ from typing import get_args
 import msgspec
 import pytest
 
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.replay import state_at, whole_log
-from spanloom_gateway.audit.snapshots import decode_snapshot
+from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.chain import Head
-from spanloom_schemas.decisions import Decision
-from spanloom_schemas.observations import Observation
-from spanloom_schemas.subjects import FORMAT_VERSION
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.replay import read_whole_log
+from spanloom_gateway.fold.snapshots import decode_snapshot
+from spanloom_schemas.log.chain import Head
+from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from tests.support.invariants import check, fingerprint
 
 HERE = Path(__file__).parent
@@ -57,7 +58,7 @@ def test_a_snapshot_and_the_tail_give_the_same_records(folder):
     resumed, replayed = Fold(), Fold()
     resumed.resume(decode_snapshot((folder / "snapshot").read_bytes()))
     check(resumed.state)
-    for entry in whole_log(lines_of(folder)):
+    for entry in read_whole_log(lines_of(folder)):
         replayed.apply(entry)
         if entry.sequence > resumed.sequence:
             resumed.apply(entry)

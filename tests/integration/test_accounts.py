@@ -10,10 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from spanloom.cli import main
-from spanloom_edge.connection import stay_connected
-from spanloom_schemas.failover import beacons_subject, leader_subject
-from spanloom_schemas.health_views import monitor_subject
-from spanloom_schemas.subjects import Subjects
+from spanloom_edge.runtime.connection import stay_connected
+from spanloom_schemas.wire.subjects import Subjects, beacons_subject, leader_subject, monitor_subject
 from tests.support.certificates import certificate
 from tests.support.charts import DEPLOY, render, secret_text
 from tests.support.nats import free_port, nats_binary

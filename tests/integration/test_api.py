@@ -8,10 +8,10 @@ import aiohttp
 import msgspec
 import pytest
 
-from spanloom_gateway.audit.replay import state_at
+from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.audit.verify import verify
-from spanloom_schemas.assignments import LogReply, LogRequest
-from spanloom_schemas.observations import PartHeld
+from spanloom_schemas.log.observations import PartHeld
+from spanloom_schemas.wire.assignments import LogReply, LogRequest
 from tests.support.log_builder import SUBJECTS
 from tests.support.running_gateway import RunningGateway, ScriptedEdge
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from spanloom_schemas.region import Policy
+from spanloom_schemas.spec.region import Policy
 from tests.support import up
 from tests.support.nats import free_port
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually

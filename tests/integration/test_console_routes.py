@@ -7,11 +7,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from spanloom_gateway.api import explaining
 from spanloom_gateway.api.console import pages
-from spanloom_gateway.runtime import keeper, reader, replayer
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_schemas.observations import HealthChanged
+from spanloom_gateway.api.routes import offload
+from spanloom_gateway.runtime.history import compaction as keeper
+from spanloom_gateway.runtime.history import replayer
+from spanloom_gateway.runtime.log import reader
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_schemas.log.observations import HealthChanged
 from tests.support.callers import issue, shared_gateway
 from tests.support.connected import connected
 from tests.support.log_builder import SUBJECTS
@@ -106,7 +108,7 @@ async def test_a_member_learns_no_name_of_another_tenants_now_or_then(gateway):
 async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatch):
     jobs = [await placed(gateway, "first", tenant="zebra"), await gateway.submit(tenant="zebra", gpus=16)]
     here = [(await gateway.get(f"/v1/jobs/{job}/detail"))["why"]["job"] for job in jobs]
-    monkeypatch.setattr(explaining, "_MAX_GPUS_EXPLAINED_HERE", 0)
+    monkeypatch.setattr(offload, "MAX_INLINE_GPUS", 0)
     details = await asyncio.gather(*(gateway.get(f"/v1/jobs/{job}/detail") for job in jobs))
     assert [detail["why"]["job"] for detail in details] == here
     assert not replay_processes()
@@ -115,7 +117,7 @@ async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatc
 async def test_a_plan_and_its_refusal_are_the_same_when_a_fork_works_them_out(gateway, monkeypatch):
     bodies = [{"name": "j", "gpus": 8, "tenant": tenant} for tenant in ("zebra", "nobody")]
     here = [await gateway.call("POST", "/v1/plans", body) for body in bodies]
-    monkeypatch.setattr(explaining, "_MAX_GPUS_EXPLAINED_HERE", 0)
+    monkeypatch.setattr(offload, "MAX_INLINE_GPUS", 0)
     assert [await gateway.call("POST", "/v1/plans", body) for body in bodies] == here
     assert [status for status, _ in here] == [200, 422]
 
@@ -154,7 +156,7 @@ async def test_replay_takes_turns_outlives_its_process_and_ends_with_the_gateway
 async def test_the_past_reaches_into_the_archive(nats_server, tmp_path, monkeypatch):
     monkeypatch.setattr(keeper, "_EVERY_S", 0.05)
     gateway = RunningGateway(nats_server.url)
-    gateway.settings["keeping"] = Keeping(tmp_path / "archive", snapshot_every=5)
+    gateway.settings["retention"] = Retention(tmp_path / "archive", snapshot_every=5)
     async with gateway, connected(nats_server.url) as connection:
         await gateway.submit("first")
         then = (await gateway.get("/v1/position"))["sequence"]

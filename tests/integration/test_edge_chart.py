@@ -8,12 +8,11 @@ import msgspec
 import pytest
 import yaml
 
-from spanloom_edge.backends.kubernetes.identity import GATE, IDENTITY, Hold, Identity
-from spanloom_edge.core.feed import Position
-from spanloom_schemas.discovery import PROBE_ANNOTATION
-from spanloom_schemas.documents import parse_document
-from spanloom_schemas.edge_config import EdgeConfig, Link
-from spanloom_schemas.gang import AttemptId
+from spanloom_edge.backends.kubernetes.pods.identity import GATE, IDENTITY, Identity, PodSet
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.parsing.documents import parse_document
+from spanloom_schemas.spec.edge import PROBE_ANNOTATION, EdgeConfig, Link
 from tests.support.charts import DEPLOY, HelmError, arguments_of, helm_command, install, render, secret_text
 from tests.support.fake_machine import FakeMachine
 from tests.support.kube import Api, ApiError, control_planes
@@ -170,7 +169,7 @@ def test_the_probe_publishes_on_its_own_node_and_can_change_nothing_else(plane, 
 def test_uninstalling_leaves_running_pods_and_no_gated_ones(plane, user):
     install_edge(plane, user)
     for stem, cluster, gates in (("running", "a", []), ("held", "a", [GATE]), ("foreign", "b", [GATE])):
-        hold = Hold("small", cluster, AttemptId(stem, 0, 1), Position("log", 0, 1), "jobs", stem, "secret")
+        hold = PodSet("small", cluster, AttemptId(stem, 0, 1), Position("log", 0, 1), "jobs", stem, "secret")
         annotations = {IDENTITY: msgspec.json.encode(Identity(hold, 0, "main", ())).decode()}
         spec = {"containers": CONTAINERS, "schedulingGates": [{"name": gate} for gate in gates]}
         metadata = {"name": hold.pod_name(0), "annotations": annotations}

@@ -12,13 +12,11 @@ import nats
 import pytest
 
 from spanloom_edge.backends.local.backend import LocalBackend
-from spanloom_edge.connection import stay_connected
-from spanloom_edge.outbox import Outbox
-from spanloom_edge.service import run_edge
-from spanloom_schemas.assignments import Heartbeat, LogReply, LogRequest, Step
+from spanloom_edge.backends.local.service import run_local_edge
+from spanloom_edge.runtime.connection import stay_connected
+from spanloom_edge.runtime.outbox import Outbox
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup
-from spanloom_schemas.observations import (
+from spanloom_schemas.log.observations import (
     CheckpointSaved,
     InventoryReported,
     ObservationBatch,
@@ -27,8 +25,10 @@ from spanloom_schemas.observations import (
     PartStarted,
     SpineReported,
 )
-from spanloom_schemas.packing import pack
-from spanloom_schemas.subjects import Subjects
+from spanloom_schemas.log.packing import pack
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, NodeGroup
+from spanloom_schemas.wire.assignments import Heartbeat, LogReply, LogRequest, Step
+from spanloom_schemas.wire.subjects import Subjects
 from tests.support.edge_parts import INVENTORY, attempt, delta, gang, part, whole
 from tests.support.edge_processes import FAMILY, alive, eventually, python, said
 
@@ -102,7 +102,9 @@ def edge(nats_server, tmp_path):
 
 def serve(url, data, inventory=INVENTORY):
     hardware = ClusterHardware(inventory)
-    return run_edge(nats_url=url, region="west", cluster="a", hardware=hardware, data=data, most_processes=4)
+    return run_local_edge(
+        nats_url=url, region="west", cluster="a", hardware=hardware, data=data, max_processes=4
+    )
 
 
 async def test_heartbeats_begin_once_a_late_stream_has_all_the_hardware(gateway, edge):
@@ -145,7 +147,7 @@ async def test_malformed_assignments_are_skipped_and_compressed_ones_are_read(ga
 
 
 async def test_a_gap_asks_for_the_whole_state_without_waiting_for_the_next_beat(gateway, edge, monkeypatch):
-    monkeypatch.setattr("spanloom_edge.heartbeats.HEARTBEAT_EVERY_S", 3600)
+    monkeypatch.setattr("spanloom_edge.runtime.heartbeats.HEARTBEAT_EVERY_S", 3600)
     async with edge():
         await eventually(lambda: gateway.heartbeats)
         await gateway.send(whole(1))

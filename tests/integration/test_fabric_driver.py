@@ -5,8 +5,10 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.runtime import fabric, fabric_drivers
-from spanloom_schemas.fabric import DesiredFabric, DriverAddress, KeyRange
+from spanloom_gateway.runtime import circuits as fabric
+from spanloom_gateway.runtime import circuits as fabric_drivers
+from spanloom_schemas.spec.region import KeyRange
+from spanloom_schemas.wire.fabric_driver import DesiredFabric, DriverAddress
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 from tests.support.switches import Controller
 from tests.support.up import TWO_HALLS

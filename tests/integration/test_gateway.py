@@ -7,17 +7,16 @@ import time
 
 import pytest
 
-from spanloom_gateway.api.auth import Access
-from spanloom_gateway.api.server import run_gateway
-from spanloom_gateway.api.settings import GatewaySettings
+from spanloom_gateway.api.auth.authentication import AccessConfig
+from spanloom_gateway.api.server import GatewaySettings, run_gateway
 from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.runtime import decider
-from spanloom_gateway.runtime.errors import GatewayError
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.decisions import GangPlaced
-from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement
-from spanloom_schemas.job import MAX_WORKERS
-from spanloom_schemas.observations import PartEnded, PartHeld, PartStarted
+from spanloom_gateway.runtime.leader import decider
+from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_schemas.log.decisions import GangPlaced
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
+from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.spec.job import MAX_WORKERS
+from spanloom_schemas.wire.assignments import Step
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
@@ -199,7 +198,7 @@ async def test_a_gateway_whose_port_is_taken_deposes_nobody(nats_server):
 async def test_an_empty_token_is_refused(nats_server):
     with pytest.raises(GatewayError, match="token"):
         await run_gateway(
-            GatewaySettings(**RunningGateway(nats_server.url).settings | {"access": Access("")})
+            GatewaySettings(**RunningGateway(nats_server.url).settings | {"access": AccessConfig("")})
         )
 
 

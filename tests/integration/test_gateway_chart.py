@@ -10,10 +10,10 @@ import subprocess
 import nats
 import pytest
 
-from spanloom_edge.backends.kubernetes.doctor.link import check_link
-from spanloom_schemas.documents import load_document
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.subjects import Subjects
+from spanloom_edge.backends.kubernetes.doctor.connection import check_nats
+from spanloom_schemas.parsing.documents import load_document
+from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.wire.subjects import Subjects
 from tests.support.certificates import certificate
 from tests.support.charts import DEPLOY, HelmError, arguments_of, render, secret_text
 from tests.support.nats import free_port, nats_binary
@@ -192,7 +192,7 @@ def test_an_edges_credential_reaches_only_its_own_subjects(user, tmp_path):
             (f"nats://edge-a:mistyped@{address}", "failed", "Authorization"),
             ("edge-a:mistyped", "failed", "cannot be read"),
         ):
-            (finding,) = asyncio.run(check_link(url, config))
+            (finding,) = asyncio.run(check_nats(url, config))
             assert (finding.verdict, words in finding.message, "mistyped" in str(finding)) == (
                 verdict,
                 True,

@@ -6,14 +6,13 @@ import shutil
 
 import pytest
 
-from spanloom_gateway.audit.archive import Archive
 from spanloom_gateway.audit.verify import verify
-from spanloom_gateway.runtime import keeper
-from spanloom_gateway.runtime.errors import GatewayError
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_gateway.runtime.log import Log
-from spanloom_gateway.runtime.snapshot_store import bucket_of, load_snapshot, store_snapshot
-from spanloom_schemas import chain
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.runtime.history import compaction as keeper
+from spanloom_gateway.runtime.log.live import Log, Retention
+from spanloom_gateway.runtime.log.snapshot_store import bucket_of, load_snapshot, store_snapshot
+from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_schemas.log import chain
 from tests.support.connected import connected
 from tests.support.log_builder import SUBJECTS, LogBuilder, batch
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
@@ -37,9 +36,9 @@ async def connection(nats_server):
         yield connection
 
 
-def keeping(nats_server, folder):
+def retention(nats_server, folder):
     gateway = RunningGateway(nats_server.url)
-    gateway.settings["keeping"] = Keeping(folder, snapshot_every=5)
+    gateway.settings["retention"] = Retention(folder, snapshot_every=5)
     return gateway
 
 
@@ -68,7 +67,7 @@ async def fill(gateway, count=30):
 
 
 async def purged_region(nats_server, connection, folder):
-    async with keeping(nats_server, folder) as gateway:
+    async with retention(nats_server, folder) as gateway:
         jobs = await fill(gateway)
         await until_purged(connection, 20)
     return jobs
@@ -76,7 +75,7 @@ async def purged_region(nats_server, connection, folder):
 
 async def test_a_gateway_starts_from_the_snapshot_and_needs_no_archive(nats_server, connection, folder):
     jobs = await purged_region(nats_server, connection, folder)
-    async with keeping(nats_server, None) as gateway:
+    async with retention(nats_server, None) as gateway:
         assert await gateway.get("/v1/jobs") == jobs
         for path in ("/v1/audit/export", "/v1/events?since=0"):
             assert (await gateway.call("GET", path))[1]["code"] == "archived"
@@ -84,7 +83,7 @@ async def test_a_gateway_starts_from_the_snapshot_and_needs_no_archive(nats_serv
 
 async def test_export_and_events_reach_back_across_a_purge(nats_server, connection, folder):
     await purged_region(nats_server, connection, folder)
-    async with keeping(nats_server, folder) as gateway:
+    async with retention(nats_server, folder) as gateway:
         head = chain.Head(**await gateway.get("/v1/audit/head"))
         for since in (0, 3, 25, head.sequence - 1):
             lines = await gateway.export(f"?since={since}")
@@ -98,8 +97,8 @@ async def test_export_and_events_reach_back_across_a_purge(nats_server, connecti
 
 
 async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_server, connection, folder):
-    async with keeping(nats_server, folder) as gateway:
-        follower, unaided = (Log(connection, SUBJECTS, Keeping(own)) for own in (folder, None))
+    async with retention(nats_server, folder) as gateway:
+        follower, unaided = (Log(connection, SUBJECTS, Retention(own)) for own in (folder, None))
         await follower.open(1)
         await fill(gateway)
         await until_purged(connection, 20)
@@ -113,7 +112,7 @@ async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_se
 
 
 async def test_the_last_decision_is_never_purged(nats_server, connection, folder):
-    async with keeping(nats_server, folder) as gateway, ScriptedEdge(nats_server.url) as edge:
+    async with retention(nats_server, folder) as gateway, ScriptedEdge(nats_server.url) as edge:
         await fill(gateway, 3)
         for counter in range(40):
             last = await edge.publish(batch(counter=counter))
@@ -132,11 +131,11 @@ async def test_the_last_decision_is_never_purged(nats_server, connection, folder
 async def test_nothing_is_purged_without_a_sound_archive(nats_server, connection, folder, caplog, trouble):
     if trouble == "unwritable":
         folder.write_text("a file")
-    async with keeping(nats_server, None) as gateway:
+    async with retention(nats_server, None) as gateway:
         await fill(gateway)
     if trouble == "foreign":
         Archive(folder).append(chain.ORIGIN, LogBuilder().entries)
-    async with keeping(nats_server, None if trouble == "none" else folder) as gateway:
+    async with retention(nats_server, None if trouble == "none" else folder) as gateway:
         await fill(gateway)
         await eventually(lambda: load_snapshot(connection, SUBJECTS))
         await until_warned(caplog, "" if trouble == "none" else "cannot archive")
@@ -147,9 +146,9 @@ async def test_a_damaged_snapshot_is_ignored_for_the_archive(nats_server, connec
     jobs = await purged_region(nats_server, connection, folder)
     await store_snapshot(connection, SUBJECTS, b"damaged")
     with pytest.raises(GatewayError, match=r"lacks \d+ of its"):
-        await keeping(nats_server, None).__aenter__()
+        await retention(nats_server, None).__aenter__()
     caplog.clear()
-    async with keeping(nats_server, folder) as gateway:
+    async with retention(nats_server, folder) as gateway:
         assert await gateway.get("/v1/jobs") == jobs
     assert "the snapshot is ignored, and the whole log is read: it is damaged" in caplog.text
 
@@ -168,7 +167,7 @@ async def test_chunks_that_a_killed_gateway_left_go_with_the_next_snapshot(nats_
 
 
 async def test_another_logs_snapshot_is_ignored(nats_server, connection, caplog):
-    async with keeping(nats_server, None) as gateway:
+    async with retention(nats_server, None) as gateway:
         await fill(gateway, 10)
         await eventually(lambda: load_snapshot(connection, SUBJECTS))
     await connection.jetstream.delete_stream(SUBJECTS.stream)
@@ -184,7 +183,7 @@ async def test_a_lost_stream_is_not_begun_afresh_over_an_archive(nats_server, co
     await purged_region(nats_server, connection, folder)
     await connection.jetstream.delete_stream(SUBJECTS.stream)
     with pytest.raises(GatewayError, match=r"does not exist. Rebuild it with `spanloom restore`"):
-        await keeping(nats_server, folder).__aenter__()
+        await retention(nats_server, folder).__aenter__()
     shutil.rmtree(folder)
-    async with keeping(nats_server, folder) as gateway:
+    async with retention(nats_server, folder) as gateway:
         assert (await gateway.get("/v1/jobs"))["jobs"] == []

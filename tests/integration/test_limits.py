@@ -9,14 +9,14 @@ import pytest
 from click.testing import CliRunner
 
 from spanloom.cli import main
-from spanloom.client import transport
+from spanloom.client import blocking
 from spanloom_gateway.api import rates
-from spanloom_gateway.api.auth import Access
+from spanloom_gateway.api.auth.authentication import AccessConfig
 from spanloom_gateway.api.callers import Caller
 from spanloom_gateway.api.literals import secret_warnings
-from spanloom_schemas.access import Grant
-from spanloom_schemas.documents import parse_json
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.parsing.documents import parse_json
+from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.job import JobSpec
 from tests.support.callers import issue, shared_gateway
 from tests.support.manifests import pod, pytorch_job
 from tests.support.running_gateway import TOKEN
@@ -37,7 +37,10 @@ async def spanloom(gateway, token, *arguments, status=0):
 
 
 def test_two_thousand_requests_a_second_pass_even_in_bursts(clock):
-    limits, mia = rates.Rates(Access("").most_requests_per_s), Caller("mia", (Grant("member", "zebra"),))
+    limits, mia = (
+        rates.Rates(AccessConfig("").most_requests_per_s),
+        Caller("mia", (Grant("member", "zebra"),)),
+    )
     for clock.now_s in range(5):
         for _ in range(2000):
             limits.charge(mia)
@@ -57,7 +60,7 @@ async def test_a_tenants_members_share_a_rate_that_holds_up_nobody_else(nats_ser
         def sleep(seconds):
             clock.now_s += seconds
 
-        monkeypatch.setattr(transport, "time", types.SimpleNamespace(sleep=sleep))
+        monkeypatch.setattr(blocking, "time", types.SimpleNamespace(sleep=sleep))
         answer = await spanloom(gateway, zoe["Authorization"].split()[1], "whoami")
         assert answer.stdout == "zoe: member of zebra\n"
 

@@ -9,10 +9,8 @@ import sys
 import aiohttp
 import pytest
 
-from spanloom_schemas.assignments import LogRequest, Program, Step
-from spanloom_schemas.gang import Devices
-from spanloom_schemas.job import SecretRef
-from spanloom_schemas.observations import (
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.log.observations import (
     CheckpointPolled,
     CheckpointSaved,
     PartEnded,
@@ -20,6 +18,8 @@ from spanloom_schemas.observations import (
     PartRefused,
     PartStarted,
 )
+from spanloom_schemas.spec.job import SecretRef
+from spanloom_schemas.wire.assignments import LogRequest, Program, Step
 from tests.support.edge_parts import attempt, gang
 from tests.support.edge_processes import FAMILY, alive, eventually, python, said
 from tests.support.local_bench import Bench

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from spanloom_schemas.assignments import Program, Step
-from spanloom_schemas.observations import ReadinessChanged
-from spanloom_schemas.serving import Readiness, Serving
+from spanloom_schemas.log.observations import ReadinessChanged
+from spanloom_schemas.spec.job import Readiness
+from spanloom_schemas.wire.assignments import Program, Serving, Step
 from tests.support.edge_parts import gang
 from tests.support.edge_processes import eventually
 from tests.support.local_bench import Bench

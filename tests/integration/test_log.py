@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from spanloom_gateway.audit.verify import verify
-from spanloom_gateway.runtime.errors import GatewayError
+from spanloom_gateway.runtime.process.errors import GatewayError
 from tests.support.log_builder import SUBJECTS, batch, inventory_report
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from spanloom.files.example import EXAMPLE_REGION
+from spanloom.files.region import EXAMPLE_REGION
 from tests.support.manual import PAGES, commands
 from tests.support.up import PATIENCE_S, REPOSITORY, eventually
 

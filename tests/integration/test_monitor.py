@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 from spanloom_edge.monitor import Monitor
-from spanloom_schemas.documents import parse_document
-from spanloom_schemas.hardware import ClusterHardware, SpineLink
-from spanloom_schemas.health_views import Logged, MonitorReply, MonitorRequest, monitor_subject
-from spanloom_schemas.observations import HealthChanged
-from spanloom_schemas.subjects import Subjects
-from spanloom_schemas.telemetry import Telemetry
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.parsing.documents import parse_document
+from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
+from spanloom_schemas.spec.telemetry import Telemetry
+from spanloom_schemas.wire.monitor import LoggedHealth, MonitorReply, MonitorRequest
+from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 from tests.support.health import DBE, Exporter, answer, dcgm, inventory, xid_line
 from tests.support.nats import NatsServer, free_port
 from tests.support.running_gateway import eventually
@@ -54,7 +54,9 @@ class Watched:
         return [(each.node, each.gpu, each.health) for each in self.events if isinstance(each, HealthChanged)]
 
     async def ask(self, verdicts=(), reserved_gbps=0):
-        request = MonitorRequest(Logged(list(verdicts), list(self.monitor.links()), {"b": reserved_gbps}))
+        request = MonitorRequest(
+            LoggedHealth(list(verdicts), list(self.monitor.links()), {"b": reserved_gbps})
+        )
         reply = await self.client.request(monitor_subject(SUBJECTS, "a"), msgspec.json.encode(request), 30)
         return msgspec.json.decode(reply.data, type=MonitorReply)
 

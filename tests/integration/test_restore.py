@@ -9,10 +9,10 @@ import msgspec
 import psutil
 import pytest
 
-from spanloom_gateway.audit.archive import Archive
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_schemas.assignments import Heartbeat
-from spanloom_schemas.chain import ORIGIN
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_schemas.log.chain import ORIGIN
+from spanloom_schemas.wire.assignments import Heartbeat
 from tests.support.log_builder import SUBJECTS, LogBuilder, submitted
 from tests.support.nats import free_port
 from tests.support.nats_cluster import NatsCluster
@@ -117,7 +117,7 @@ async def test_a_stream_is_restored_on_three_servers_and_outlives_its_leader(use
         await asyncio.to_thread(eventually, lambda: cluster.stream_leader(SUBJECTS.stream) is not leader)
         survivor = await asyncio.to_thread(cluster.stream_leader, SUBJECTS.stream)
         gateway = RunningGateway(survivor.url, replicas=3)
-        gateway.settings["keeping"] = Keeping(tmp_path / "archive")
+        gateway.settings["retention"] = Retention(tmp_path / "archive")
         async with gateway:
             await gateway.submit("next")
             assert [job["name"] for job in (await gateway.get("/v1/jobs"))["jobs"]] == ["kept", "next"]

@@ -8,10 +8,11 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.api import auth
+from spanloom_gateway.api.auth import authentication as auth
 from spanloom_gateway.runtime.gateway import Gateway
-from spanloom_schemas.fabric import DriverAddress, KeyRange
-from spanloom_schemas.observations import HealthChanged, PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.observations import HealthChanged, PartEnded, PartHeld, PartStarted
+from spanloom_schemas.spec.region import KeyRange
+from spanloom_schemas.wire.fabric_driver import DriverAddress
 from tests.support.callers import bearer, issue, shared_gateway
 from tests.support.running_gateway import TOKEN, RunningGateway, ScriptedEdge, eventually
 from tests.support.switches import Controller

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from nats.errors import TimeoutError as NoReplyError
 
 from spanloom.cli import main
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_schemas.assignments import Heartbeat, Step
-from spanloom_schemas.observations import PartHeld, PartStarted
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_schemas.log.observations import PartHeld, PartStarted
+from spanloom_schemas.wire.assignments import Heartbeat, Step
 from tests.support.log_builder import SUBJECTS
 from tests.support.running_gateway import PATIENCE_S, TOKEN, RunningGateway, ScriptedEdge, eventually
 
@@ -153,7 +153,7 @@ async def test_a_deposed_leader_says_nothing_stale_and_follows_and_can_lead_agai
 
 async def test_leader_and_follower_forget_the_same_finished_jobs(nats_server):
     first, second = RunningGateway(nats_server.url), RunningGateway(nats_server.url)
-    first.settings["keeping"] = second.settings["keeping"] = Keeping(most_finished_jobs=10)
+    first.settings["retention"] = second.settings["retention"] = Retention(max_finished_jobs=10)
     async with first, second:
         for index in range(40):
             await second.call("DELETE", f"/v1/jobs/{await second.submit(f'j{index}')}")

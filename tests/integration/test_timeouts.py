@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from spanloom_schemas.observations import PartHeld, PartStarted
+from spanloom_schemas.log.observations import PartHeld, PartStarted
 from tests.support.log_builder import batch
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 

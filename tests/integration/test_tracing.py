@@ -8,8 +8,8 @@ import pytest
 
 from spanloom import Client
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.observations import PartHeld
-from spanloom_schemas.tracing import NO_TRACER, open_tracer
+from spanloom_schemas.log.observations import PartHeld
+from spanloom_schemas.wire.tracing import NO_TRACER, open_tracer
 from tests.support.otlp import receiver
 from tests.support.running_gateway import RunningGateway, ScriptedEdge
 from tests.support.up import PATIENCE_S, TWO_HALLS, eventually

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from spanloom_edge.core.survivors import Survivors
+from spanloom_edge.core.reconcile.orphans import Orphans
 from spanloom_gateway.core.evolve import fabric, gangs, holdings
 from spanloom_sim.faults.checkers import ViolationError
 from spanloom_sim.faults.network import Stream
@@ -62,7 +62,7 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
         (fabric, "circuits_needed", lambda attempts: Counter(), "too few circuits"),
         (fabric, "_partition_lacked", lambda state, attempt: [], "outside its partition"),
         (holdings, "is_needed_in", lambda own, attempt, cluster: False, "outside its slice"),
-        (Survivors, "unknown_parts", lambda survivors: [], "two live attempts"),
+        (Orphans, "unknown_parts", lambda survivors: [], "two live attempts"),
     ],
     ids=[
         "the wait for circuits",

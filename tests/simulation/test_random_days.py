@@ -14,9 +14,9 @@ import pytest
 from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.decisions import GangAborted, GangPlaced
-from spanloom_schemas.observations import HealthChanged, PartRefused
-from spanloom_schemas.scenario import Scenario, ScenarioEvent, ScenarioJob
+from spanloom_schemas.log.decisions import GangAborted, GangPlaced
+from spanloom_schemas.log.observations import HealthChanged, PartRefused
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 from spanloom_sim.simulate import Script
 from tests.support.invariants import check, fingerprint
 from tests.support.placement_rules import check_placement

@@ -9,10 +9,10 @@ import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError, Submit
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import HealthChanged, PartRefused
-from spanloom_schemas.region import Policy, Tenant
-from spanloom_schemas.snapshot import SavedState
+from spanloom_schemas.log.observations import HealthChanged, PartRefused
+from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.invariants import check, fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, entry, region
 

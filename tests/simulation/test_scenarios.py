@@ -1,6 +1,6 @@
 """What a scenario's keys mean, played through the real cores."""
 
-from spanloom_schemas.scenario import Scenario, ScenarioEvent
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent
 from spanloom_sim.simulate import plan_offline, simulate
 from tests.benchmarks.churn import churn
 from tests.support.regions import entry, job, region

@@ -12,10 +12,10 @@ from spanloom_gateway.core.commands import Cancel, RefusedError
 from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.decisions import GangPlaced
-from spanloom_schemas.observations import HealthChanged, PartRefused
-from spanloom_schemas.region import CLASSES, Policy, Tenant
-from spanloom_schemas.snapshot import SavedState
+from spanloom_schemas.log.decisions import GangPlaced
+from spanloom_schemas.log.observations import HealthChanged, PartRefused
+from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.benchmarks.serving_week import WEEK, fixed_split, measure
 from tests.support.invariants import fingerprint
 from tests.support.placement_rules import check_placement

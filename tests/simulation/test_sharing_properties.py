@@ -15,8 +15,8 @@ from spanloom_gateway.core.explain import plan, why
 from spanloom_gateway.core.preview import preview
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.decisions import GangStopped
-from spanloom_schemas.region import Policy, Tenant
+from spanloom_schemas.log.decisions import GangStopped
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.contention import LAST_INPUT_S, Day, random_entry, random_shape
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, entry, region

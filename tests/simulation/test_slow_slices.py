@@ -11,11 +11,10 @@ from spanloom_gateway.core import commands
 from spanloom_gateway.core.explain import why
 from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_schemas.fabric import KeyRange
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.observations import HealthChanged, PartEnded, PartHeld, PartRefused, PartStarted
-from spanloom_schemas.region import Policy, Tenant
-from spanloom_schemas.snapshot import SavedState
+from spanloom_schemas.log.observations import HealthChanged, PartEnded, PartHeld, PartRefused, PartStarted
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, rack, region
 from tests.support.scripted import ScriptedCore

@@ -4,7 +4,7 @@ import contextlib
 
 from msgspec.structs import replace
 
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.region import Tenant
 from tests.support.running_gateway import RunningGateway
 
 TENANTS = (

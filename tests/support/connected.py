@@ -2,7 +2,7 @@
 
 import contextlib
 
-from spanloom_gateway.runtime.connection import Connection
+from spanloom_gateway.runtime.log.connection import Connection
 
 
 @contextlib.asynccontextmanager

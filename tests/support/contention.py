@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from spanloom.files.region import leaf_paths
 from spanloom_gateway.core.commands import Cancel, Change, Configure, Drain, RefusedError, Submit
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import HealthChanged, NodesRestricted, Restriction, SpineReported
-from spanloom_schemas.region import CLASSES, Policy, Tenant
+from spanloom_schemas.log.observations import HealthChanged, NodesRestricted, Restriction, SpineReported
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.support.regions import ACTOR, entry, rack, region
 
 LAST_INPUT_S = 2000

@@ -16,8 +16,8 @@ STREAM = "spanloom-small"
 # Only format 1 exists. A later version is this one, told that it knows a later format and, if it is an
 # edge, saying so in its heartbeats. It tests the rules of an upgrade, and no difference between formats.
 _AS_VERSION = """
-from spanloom_schemas import subjects
-subjects.FORMAT_VERSION = {0}
+from spanloom_schemas.log import packing
+packing.FORMAT_VERSION = {0}
 from spanloom.cli import main
 main()
 """

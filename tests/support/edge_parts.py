@@ -1,8 +1,8 @@
 """Small clusters and assignments for the edge's tests."""
 
-from spanloom_schemas.assignments import Assignments, Gang, Part
-from spanloom_schemas.gang import AttemptId, Devices, PlacedPart
-from spanloom_schemas.hardware import Inventory, NodeGroup, Profile, Wiring
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart
+from spanloom_schemas.spec.hardware import Inventory, NodeGroup, Profile, Wiring
+from spanloom_schemas.wire.assignments import Assignments, Gang, Part
 
 INVENTORY = Inventory(
     levels=(),

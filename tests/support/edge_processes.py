@@ -5,7 +5,7 @@ import sys
 
 import psutil
 
-from spanloom_schemas.assignments import Program
+from spanloom_schemas.wire.assignments import Program
 
 _PRELUDE = """
 import json, os, pathlib, signal, subprocess, sys, time

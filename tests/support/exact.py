@@ -12,10 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.placement.cost import CostModel
+from spanloom_gateway.core.placement.cost.model import CostModel
+from spanloom_gateway.core.placement.cost.traffic import traffic_of
 from spanloom_gateway.core.placement.search import Choice
-from spanloom_gateway.core.placement.traffic import traffic_of
-from spanloom_schemas.gang import Devices
+from spanloom_schemas.log.gang import Devices
 from tests.support.fabrics import occupy, search, with_network
 from tests.support.placement_rules import check_placement, keeps_bounds
 from tests.support.regions import RecordedWorld, hall, job, rack, region

@@ -4,11 +4,11 @@ import msgspec
 from msgspec.structs import replace
 
 from spanloom_gateway.core.admission import resolve
-from spanloom_gateway.core.placement.analysis import analyse_placement
+from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES
-from spanloom_schemas.hardware import Network
+from spanloom_schemas.spec.hardware import Network
 
 HEAVY_GRADIENTS = {"parameters": 70 * 10**9, "layers": 80, "hidden": 8192, "global_batch": 64, "step_s": 20}
 HEAVY_ACTIVATIONS = {"parameters": 10**9, "layers": 16, "hidden": 2048, "global_batch": 8192, "step_s": 20}

@@ -3,7 +3,7 @@
 import http.server
 import threading
 
-from spanloom_schemas.hardware import Inventory, Nic, NodeGroup, Profile, Wiring
+from spanloom_schemas.spec.hardware import Inventory, Nic, NodeGroup, Profile, Wiring
 
 DBE, SBE = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", "DCGM_FI_DEV_ECC_SBE_VOL_TOTAL"
 XID, CLOCKS, TEMP = "DCGM_FI_DEV_XID_ERRORS", "DCGM_FI_DEV_CLOCKS_EVENT_REASONS", "DCGM_FI_DEV_GPU_TEMP"

@@ -7,7 +7,7 @@ import msgspec
 from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
 from spanloom_gateway.core.views.jobs import count_jobs, state_of
-from spanloom_schemas.region import CLASSES
+from spanloom_schemas.spec.region import CLASSES
 from spanloom_schemas.values import to_milli
 
 _HOST = ("cpus", "memory_gib", "rdma_gbps")
@@ -30,8 +30,8 @@ def fingerprint(state):
         "region": (state.log_id, state.incarnation, state.config, sorted(state.silent)),
         "nodes": {
             (node.cluster, node.name): (
-                *(node.type.profile, node.leaf and node.leaf.index, node.room[1:], node.held),
-                *(node.doubly_held, node.host_used, node.health, node.faulty, node.throttled, node.shunned),
+                *(node.type.profile, node.leaf and node.leaf.index, node.availability[1:], node.held),
+                *(node.doubly_held, node.host_used, node.health, node.faulty, node.throttled, node.excluded),
             )
             for node in _nodes(state)
         },
@@ -195,8 +195,8 @@ def _check_nodes(state):
         for leaf in cluster.leaves:
             rooms = Counter()
             for at, node in enumerate(leaf.nodes):
-                rooms[node.room] += 1 << at
-            assert leaf.rooms == dict(rooms)
+                rooms[node.availability] += 1 << at
+            assert leaf.nodes_by_availability == dict(rooms)
 
 
 def _check_room(node):
@@ -205,7 +205,7 @@ def _check_room(node):
     condition = CLOSED if closed else THROTTLED if throttled else OPEN
     free = node.type.all_gpus & ~node.held & ~node.faulty & ~node.foreign & ~node.unknown
     left = (total - used for total, used in zip(node.type.host, node.host_used, strict=True))
-    assert node.room[:6] == (node.type, free, *left, condition)
+    assert node.availability[:6] == (node.type, free, *left, condition)
 
 
 def _check_links(state):

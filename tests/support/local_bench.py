@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from spanloom_edge.backends.local.backend import LocalBackend
 from spanloom_edge.core.instructions import Instruction
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.observations import PartEnded
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.log.observations import PartEnded
+from spanloom_schemas.wire.assignments import Step
 from tests.support.edge_parts import INVENTORY, gang, part, whole
 from tests.support.edge_processes import eventually
 

@@ -2,15 +2,15 @@
 
 import msgspec
 
-from spanloom_gateway.audit.export import Extent, write_line
-from spanloom_schemas.chain import Chain
-from spanloom_schemas.decisions import JobSubmitted, LogOpened, RegionConfigured
-from spanloom_schemas.hardware import Inventory, NodeGroup, Profile, Wiring
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.observations import InventoryReported, ObservationBatch
-from spanloom_schemas.records import Body, Entry, encode_record, make_record
-from spanloom_schemas.region import RegionConfig
-from spanloom_schemas.subjects import Subjects
+from spanloom_gateway.fold.export import Extent, write_line
+from spanloom_schemas.log.chain import Chain
+from spanloom_schemas.log.decisions import JobSubmitted, LogOpened, RegionConfigured
+from spanloom_schemas.log.observations import InventoryReported, ObservationBatch
+from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
+from spanloom_schemas.spec.hardware import Inventory, NodeGroup, Profile, Wiring
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.wire.subjects import Subjects
 
 SUBJECTS = Subjects("west")
 

@@ -2,10 +2,10 @@
 
 from itertools import groupby
 
-from spanloom_gateway.audit.archive import Archive
-from spanloom_gateway.audit.fold import Fold
-from spanloom_schemas.chain import ORIGIN, Chain
-from spanloom_schemas.observations import Observation
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.fold.fold import Fold
+from spanloom_schemas.log.chain import ORIGIN, Chain
+from spanloom_schemas.log.observations import Observation
 from tests.support.log_builder import LogBuilder, batch
 
 
@@ -26,8 +26,8 @@ class PlayedLog(LogBuilder):
                     self.decide(*decisions)
         return self
 
-    def folded(self, most_finished_jobs=None):
-        fold = Fold(most_finished_jobs)
+    def folded(self, max_finished_jobs=None):
+        fold = Fold(max_finished_jobs)
         for entry in self.entries:
             fold.apply(entry)
         return fold

@@ -5,8 +5,8 @@ from itertools import combinations
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import DIMENSIONS
-from spanloom_schemas.job import Model
-from spanloom_schemas.observations import HealthChanged
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.spec.job import Model
 from tests.support.fabrics import with_network
 from tests.support.regions import PROFILES, hall, job, rack, region
 

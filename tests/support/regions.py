@@ -5,10 +5,18 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Submit
 from spanloom_gateway.core.views import job_record
-from spanloom_schemas.hardware import ClusterHardware, Inventory, Nic, NodeGroup, Profile, SpineLink, Wiring
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import Region, RegionConfig
-from spanloom_schemas.scenario import ScenarioJob
+from spanloom_schemas.spec.hardware import (
+    ClusterHardware,
+    Inventory,
+    Nic,
+    NodeGroup,
+    Profile,
+    SpineLink,
+    Wiring,
+)
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import Region, RegionConfig
+from spanloom_schemas.spec.scenario import ScenarioJob
 from spanloom_sim.world import World
 
 ACTOR = "tester"

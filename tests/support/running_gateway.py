@@ -9,13 +9,12 @@ import aiohttp
 import msgspec
 import nats
 
-from spanloom_gateway.api.auth import Access
-from spanloom_gateway.api.server import run_gateway
-from spanloom_gateway.api.settings import GatewaySettings
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_schemas.assignments import Assignments, Heartbeat
-from spanloom_schemas.packing import unpack
-from spanloom_schemas.region import Policy, RegionConfig
+from spanloom_gateway.api.auth.authentication import AccessConfig
+from spanloom_gateway.api.server import GatewaySettings, run_gateway
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_schemas.log.packing import unpack
+from spanloom_schemas.spec.region import Policy, RegionConfig
+from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from tests.support.log_builder import SUBJECTS, batch, inventory_report
 from tests.support.nats import free_port
 
@@ -39,9 +38,9 @@ class RunningGateway:
             "host": "127.0.0.1",
             "port": self.port,
             "config_written_s": 0,
-            "access": Access(TOKEN),
+            "access": AccessConfig(TOKEN),
             "tls": None,
-            "keeping": Keeping(),
+            "retention": Retention(),
             "replicas": replicas,
             "wait_for_edges": wait_for_edges,
         }

@@ -6,9 +6,9 @@ from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_record
-from spanloom_schemas.decisions import LogOpened
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.decisions import LogOpened
+from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.spec.job import JobChange
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, job
 

@@ -4,8 +4,8 @@ import msgspec
 
 from spanloom_gateway.core.commands import Change
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, RecordedWorld
 from tests.support.stories import advance

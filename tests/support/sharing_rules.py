@@ -10,8 +10,8 @@ from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.scheduling.board import Board, Start
 from spanloom_gateway.core.scheduling.starting import by_evicting, floor_claim, in_free_room
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.decisions import ClaimCleared, GangPlaced
-from spanloom_schemas.observations import PartRefused
+from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
+from spanloom_schemas.log.observations import PartRefused
 from tests.support.invariants import check
 from tests.support.regions import RecordedWorld
 
@@ -118,7 +118,7 @@ def _some_victims_would_do(state, job, claim):
     for victims in (each for count in counts for each in combinations(lawful, count)):
         with Trial() as trial:
             for gang in (*state.leaving, *victims):
-                trial.give_back(gang.footprint)
+                trial.release(gang.footprint)
                 trial.charge(state.accounts[gang.job.tenant], gang.charge, -1)
             found = find_booking(state.federation, state.accounts[job.tenant], claim.demand, find_placement)
             if isinstance(found, Booking):

@@ -5,7 +5,7 @@ from collections import Counter
 
 from aiohttp import web
 
-from spanloom_schemas.fabric import Switch
+from spanloom_schemas.spec.region import Switch
 from tests.support.nats import free_port
 
 

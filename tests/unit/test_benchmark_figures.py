@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spanloom.files.region import load_region
-from spanloom_schemas.scenario import Scenario
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
 from tests.benchmarks.catalogue import MEASURES
 from tests.benchmarks.figures import Figure, percentile

@@ -3,12 +3,12 @@
 import logging
 from types import SimpleNamespace
 
-from spanloom_gateway.audit.fold import Fold
 from spanloom_gateway.core.commands import Change
-from spanloom_gateway.runtime.metrics import Metrics
-from spanloom_gateway.runtime.witness import Witness
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.tracing import NO_TRACER
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.telemetry.jobs import JobTelemetry
+from spanloom_gateway.runtime.telemetry.metrics import Metrics
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.wire.tracing import NO_TRACER
 from tests.support.regions import ACTOR, RecordedWorld, region
 
 
@@ -18,7 +18,7 @@ class Watched(RecordedWorld):
     def __init__(self, *, leads=True):
         self._fold = Fold()
         self._metrics = Metrics(self._fold)
-        self._witness = Witness(self._fold, SimpleNamespace(leads=leads), self._metrics, NO_TRACER)
+        self._witness = JobTelemetry(self._fold, SimpleNamespace(leads=leads), self._metrics, NO_TRACER)
         super().__init__(region(a=[2]))
 
     def record(self, event):
@@ -63,7 +63,7 @@ def test_resizing_a_slice_is_no_wait():
 
 
 def test_a_follower_counts_and_logs_nothing_and_the_leader_logs_each_event(caplog):
-    caplog.set_level(logging.DEBUG, "spanloom_gateway.runtime.witness")
+    caplog.set_level(logging.DEBUG, "spanloom_gateway.runtime.telemetry.jobs")
     follower = Watched(leads=False)
     follower.submit("j", 8)
     assert (follower.waits(), caplog.records) == ([0, 0], [])

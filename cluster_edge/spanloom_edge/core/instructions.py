@@ -6,9 +6,9 @@ way, so a backend ignores any but `Hold` and `Adopt` for a part that it no longe
 
 from msgspec import Struct
 
-from spanloom_schemas.assignments import Part
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import Observation
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.wire.assignments import Part
 
 
 class Hold(Struct, frozen=True):

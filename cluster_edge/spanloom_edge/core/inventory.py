@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup, Profile
-from spanloom_schemas.observations import InventoryReported, Observation, SpineReported
-from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.observations import InventoryReported, Observation, SpineReported
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, NodeGroup, Profile
 
 # A chunk is closed only once it is over this, so it may hold twice as much, and a profile.
 _CHUNK_BYTES = MAX_MESSAGE_BYTES // 4

@@ -8,7 +8,7 @@ from typing import Any
 
 from spanloom_edge.monitor.fetch import ReadError
 from spanloom_edge.monitor.tally import Tally
-from spanloom_schemas.telemetry import host_and_port
+from spanloom_schemas.spec.telemetry import host_and_port
 
 # An answer differs from a question, so that two edges cannot be set echoing each other.
 _QUESTION, _ANSWER = b"spanloom?", b"spanloom!"

@@ -12,8 +12,8 @@ from pathlib import Path
 import aiohttp
 
 from spanloom_edge.waiting import at_most
-from spanloom_schemas.health_views import Failure
-from spanloom_schemas.telemetry import Prometheus, Telemetry
+from spanloom_schemas.spec.telemetry import Prometheus, Telemetry
+from spanloom_schemas.wire.monitor import ReadFailure
 
 _CHUNK_BYTES = 256 * 1024
 _MAX_COMPLAINT_BYTES = 300
@@ -21,7 +21,7 @@ _DYING_S = 1
 
 
 class ReadError(Exception):
-    def __init__(self, kind: Failure, cause: str) -> None:
+    def __init__(self, kind: ReadFailure, cause: str) -> None:
         super().__init__(cause)
         self.kind = kind
 

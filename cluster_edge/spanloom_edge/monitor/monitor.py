@@ -14,21 +14,22 @@ import aiohttp
 import msgspec
 from nats.aio.client import Client
 
-from spanloom_edge.core.judge import Judge
-from spanloom_edge.core.readings import Reading
+from spanloom_edge.core.health.cluster import ClusterHealth
+from spanloom_edge.core.health.readings import Reading
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher
 from spanloom_edge.monitor.sources import nodes_of, read_health
 from spanloom_edge.monitor.spine import SpineMonitor
 from spanloom_edge.monitor.tally import Tally
 from spanloom_edge.probes import node_conditions
-from spanloom_schemas import packing
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import ClusterHardware, Inventory, SpineLink
-from spanloom_schemas.health_views import Fault, MonitorReply, MonitorRequest, Target, monitor_subject
-from spanloom_schemas.observations import Observation
-from spanloom_schemas.subjects import MAX_MESSAGE_BYTES, Subjects
-from spanloom_schemas.telemetry import Source, Telemetry
+from spanloom_schemas.log import packing
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, SpineLink
+from spanloom_schemas.spec.telemetry import Source, Telemetry
+from spanloom_schemas.wire.monitor import Fault, MonitorReply, MonitorRequest, Target
+from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Monitor:
     ) -> None:
         self._subjects, self._cluster, self._hardware, self._emit = subjects, cluster, hardware, emit
         self._telemetry = telemetry = hardware().telemetry or Telemetry()
-        self._judge = Judge(cluster, telemetry)
+        self._judge = ClusterHealth(cluster, telemetry)
         self._spine = SpineMonitor(cluster, telemetry, hardware().links, _now_s)
         self._sources = [
             (source, Tally(cluster, f"sources[{index}]")) for index, source in enumerate(telemetry.sources)
@@ -141,7 +142,7 @@ class Monitor:
     def _follow_inventory(self) -> None:
         if (inventory := self._hardware().inventory) is not self._inventory:
             self._inventory, before = inventory, self._judge.nodes
-            self._judge.take_inventory(inventory, _now_s())
+            self._judge.set_inventory(inventory, _now_s())
             for name in before.keys() - self._judge.nodes.keys():
                 self._conditions.pop(name, None)
 

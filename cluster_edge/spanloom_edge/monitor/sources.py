@@ -4,12 +4,13 @@ import asyncio
 import functools
 from collections.abc import Collection, Sequence
 
-from spanloom_edge.core.readings import Reading
+from spanloom_edge.core.health.readings import Reading
 from spanloom_edge.monitor.fetch import Fetcher, ReadError
-from spanloom_edge.probes import exporters, kernel_log, nvidia_smi_query
+from spanloom_edge.probes import kernel_log, nvidia_smi_query
+from spanloom_edge.probes.health import exporters
 from spanloom_edge.probes.metrics import Labels, NodeOf
 from spanloom_schemas import hostlist
-from spanloom_schemas.telemetry import NODE, Source, Telemetry
+from spanloom_schemas.spec.telemetry import NODE_PLACEHOLDER, Source, Telemetry
 
 
 def nodes_of(source: Source, known: Collection[str]) -> list[str]:
@@ -49,12 +50,12 @@ async def read_number(fetcher: Fetcher, telemetry: Telemetry, query: str | float
 
 async def _fetch(fetcher: Fetcher, telemetry: Telemetry, source: Source, node: str) -> bytes:
     if source.url:
-        return await fetcher.url(source.url.replace(NODE, node))
+        return await fetcher.url(source.url.replace(NODE_PLACEHOLDER, node))
     if source.command:
-        return await fetcher.command([word.replace(NODE, node) for word in source.command])
+        return await fetcher.command([word.replace(NODE_PLACEHOLDER, node) for word in source.command])
     if source.file:
         most_age_s = None if source.format == "kernel" else telemetry.stale_after_s
-        return await fetcher.file(source.file.replace(NODE, node), most_age_s)
+        return await fetcher.file(source.file.replace(NODE_PLACEHOLDER, node), most_age_s)
     assert telemetry.prometheus is not None
     assert source.series is not None
     query = exporters.health_query(source.series, telemetry.node_labels)

@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
 
-from spanloom_edge.core.links import LinkWatch
+from spanloom_edge.core.health.links import LinkWatch
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher, ReadError
 from spanloom_edge.monitor.sources import read_number
 from spanloom_edge.monitor.tally import Tally
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.observations import SpineReported
-from spanloom_schemas.telemetry import LinkSources, Telemetry
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.errors import InputError, describe_unknown
+from spanloom_schemas.log.observations import SpineReported
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.telemetry import LinkSources, Telemetry
 
 
 class SpineMonitor:
@@ -64,7 +63,7 @@ class SpineMonitor:
 
     def _require(self, peer: str) -> None:
         if peer not in self._watches:
-            raise ReadError("unreachable", unknown("link to", peer, self._watches))
+            raise ReadError("unreachable", describe_unknown("link to", peer, self._watches))
 
     def _report(self) -> list[SpineReported]:
         before, self.links = self.links, tuple(watch.link for watch in self._watches.values())

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 
 from spanloom_edge.monitor.fetch import ReadError
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.health_views import Failure, SourceView
+from spanloom_schemas.wire.monitor import ReadFailure, SourceView
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Tally:
         self.name = name
         self._cluster = cluster
         self._reads = 0
-        self._failures = Counter[Failure]()
+        self._failures = Counter[ReadFailure]()
         self._failing: set[str | None] = set()
         self._last_error: str | None = None
 
@@ -43,7 +43,7 @@ class Tally:
         failures, failing = dict(self._failures), len(self._failing)
         return SourceView(self._cluster, self.name, self._reads, failures, failing, self._last_error)
 
-    def _fail(self, node: str | None, kind: Failure, cause: str) -> None:
+    def _fail(self, node: str | None, kind: ReadFailure, cause: str) -> None:
         self._last_error = (f"{node}: {cause}" if node else cause)[:_LONGEST_ERROR]
         if not self._failing:
             _log.warning("edge %s cannot read %s: %s", self._cluster, self.name, self._last_error)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.api import ApiError, connect
-from spanloom_edge.node_probe.survey import ProbeError, survey
-from spanloom_schemas.discovery import PROBE_ANNOTATION
+from spanloom_edge.backends.kubernetes.client.api import ApiError, connect
+from spanloom_edge.node_probe.report import ProbeError, collect_report
+from spanloom_schemas.spec.edge import PROBE_ANNOTATION
 
 _log = logging.getLogger(__name__)
 
@@ -16,13 +16,13 @@ _SURVEY_EVERY_S = 300
 _RETRY_S = 15  # the driver often comes up after the probe
 
 
-async def keep_published(node: str, sysfs: Path, kubeconfig: Path | None) -> None:
+async def publish_forever(node: str, sysfs: Path, kubeconfig: Path | None) -> None:
     """Runs until cancelled. It writes every time, since it may not read; an equal write changes nothing."""
     last_news = ""
     async with connect(kubeconfig) as api:
         while True:
             try:
-                report = await asyncio.to_thread(survey, sysfs)
+                report = await asyncio.to_thread(collect_report, sysfs)
                 annotations = {PROBE_ANNOTATION: msgspec.json.encode(report).decode()}
                 await api.call("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": annotations}})
             except (ProbeError, ApiError) as error:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from spanloom_edge.probes.node import numa_node
-from spanloom_schemas.hardware import Distance, Machine, Vendor
+from spanloom_edge.probes.wiring.common import numa_node
+from spanloom_schemas.spec.hardware import Distance, Machine, Vendor
 
 _VENDORS: dict[str, Vendor] = {"0x10de": "nvidia", "0x1002": "amd"}
 _GPU_CLASSES = ("0x03", "0x12")  # display controllers, and processing accelerators

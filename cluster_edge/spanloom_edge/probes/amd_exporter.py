@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from spanloom_edge.core.readings import Reading, Signal
+from spanloom_edge.core.health.readings import Reading, Signal
 from spanloom_edge.probes.metrics import NodeOf, Sample, index_in, values_of
 
 _SIGNALS = {

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from spanloom_edge.probes import embedded_json, xgmi
-from spanloom_edge.probes.node import check_gpu_count
 from spanloom_edge.probes.text import filled_lines
+from spanloom_edge.probes.wiring.common import check_gpu_count
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 
 TEXT_SIGNATURE = re.compile(r"^[ \t]*(?:ACCESS|WEIGHT|HOPS|LINK TYPE|NUMA BW) TABLE:", re.MULTILINE)
 JSON_SIGNATURE = re.compile(r'"links"\s*:\s*\[\s*\{\s*"(?:gpu|bdf)"|"link_type"\s*:')

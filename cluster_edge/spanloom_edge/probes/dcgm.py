@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from spanloom_edge.core.readings import Reading, Signal
+from spanloom_edge.core.health.readings import Reading, Signal
 from spanloom_edge.probes.metrics import NodeOf, Sample, bus_address, index_in, values_of
 
 NAMES = r"DCGM_(?:FI|EXP)_\w+"

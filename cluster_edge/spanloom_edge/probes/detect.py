@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 
 from spanloom_edge.probes import amd_smi, ibnetdiscover, nccl_xml, nvidia_smi, rocm_smi, slurm_topology
-from spanloom_edge.probes.fabric import Fabric
+from spanloom_edge.probes.fabric.tree import Fabric
 from spanloom_edge.probes.text import clean
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 
 _NODE_DUMPS = "`nvidia-smi topo -m`, NCCL or RCCL XML, `rocm-smi --showtopo` or `amd-smi topology`"
 _FABRIC_DUMPS = "Slurm's topology.conf or `ibnetdiscover`"

@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from spanloom_edge.probes.fabric import Fabric, build_fabric, downward_links
+from spanloom_edge.probes.fabric.tree import Fabric, build_fabric, downward_links
 from spanloom_edge.probes.text import Line, filled_lines
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.wording import some
+from spanloom_schemas.errors import InputError, first_few
 
 RECORDS_SIGNATURE = re.compile(r'^[ \t]*(?:Switch|Ca)[ \t]+[0-9]+[ \t]+"[SH]-', re.MULTILINE)
 PORTS_SIGNATURE = re.compile(r"^[ \t]*(?:SW|CA)[ \t]+[0-9]+[ \t]+[0-9]+[ \t]+0x[0-9a-f]", re.MULTILINE)
@@ -106,7 +105,7 @@ def _to_fabric(cables: Sequence[_Cable]) -> Fabric:
     # A cable has no direction, so it starts as a link each way and only the downward one stays.
     links = [(names[a], names[b]) for a, b in pairs if a in names and b in names]
     downward = downward_links(set().union(*hosts.values()), links)
-    notes = [f"Adapters with no host name are left out: {some(sorted(nameless))}."] if nameless else []
+    notes = [f"Adapters with no host name are left out: {first_few(sorted(nameless))}."] if nameless else []
     return build_fabric(dict(sorted(hosts.items())), downward, notes)
 
 

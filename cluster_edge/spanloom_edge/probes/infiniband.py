@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from spanloom_edge.core.readings import Reading, Signal
+from spanloom_edge.core.health.readings import Reading, Signal
 from spanloom_edge.probes.metrics import NodeOf, Sample, values_of
 
 _STATE = "node_infiniband_state_id"

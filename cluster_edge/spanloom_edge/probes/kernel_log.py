@@ -2,7 +2,7 @@
 
 import re
 
-from spanloom_edge.core.readings import Reading
+from spanloom_edge.core.health.readings import Reading
 
 _XID = re.compile(r"NVRM: +Xid +\((?:PCI:)?([0-9a-fA-F:]{10})(?:\.[0-7])?\): +([0-9]{1,4}),(.*)")
 _FALLEN = re.compile(r"NVRM: +GPU (?:at )?([0-9a-fA-F:]{10})\.[0-7]:? (?:GPU )?has fallen off the bus")

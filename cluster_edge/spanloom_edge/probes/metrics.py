@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from spanloom_edge.core.readings import Signal
+from spanloom_edge.core.health.readings import Signal
 from spanloom_edge.probes.text import filled_lines
 
 Labels = Mapping[str, str]

@@ -5,9 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spanloom_edge.probes.node import all_known, check_gpu_count, find_islands, matrix, numa_node, place_nics
+from spanloom_edge.probes.wiring.common import (
+    all_known,
+    check_gpu_count,
+    find_islands,
+    matrix,
+    numa_node,
+    place_nics,
+)
 from spanloom_edge.probes.xml_elements import Element, read_elements
-from spanloom_schemas.hardware import Distance, Wiring
+from spanloom_schemas.spec.hardware import Distance, Wiring
 
 SIGNATURE = re.compile(r"<system[\s>]|<pci\s[^<>]*busid=")
 

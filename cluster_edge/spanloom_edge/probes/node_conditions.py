@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from spanloom_edge.core.readings import Reading
+from spanloom_edge.core.health.readings import Reading
 
 
 def parse(conditions: Iterable[Mapping[str, object]], node: str) -> Reading:

@@ -8,9 +8,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spanloom_edge.probes.node import all_known, check_gpu_count, find_islands, matrix, numa_node, place_nics
 from spanloom_edge.probes.text import Line, filled_lines
-from spanloom_schemas.hardware import Distance, Wiring
+from spanloom_edge.probes.wiring.common import (
+    all_known,
+    check_gpu_count,
+    find_islands,
+    matrix,
+    numa_node,
+    place_nics,
+)
+from spanloom_schemas.spec.hardware import Distance, Wiring
 
 _DISTANCES = {
     "X": Distance.SWITCH,

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from spanloom_edge.core.readings import Reading, Signal
+from spanloom_edge.core.health.readings import Reading, Signal
 from spanloom_edge.probes.metrics import bus_address
 from spanloom_edge.probes.text import line_at
 from spanloom_schemas.errors import InputError

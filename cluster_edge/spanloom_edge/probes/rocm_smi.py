@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from spanloom_edge.probes import embedded_json, xgmi
-from spanloom_edge.probes.node import all_known, check_gpu_count, numa_node
 from spanloom_edge.probes.text import Line, filled_lines
+from spanloom_edge.probes.wiring.common import all_known, check_gpu_count, numa_node
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 
 TEXT_SIGNATURE = re.compile(r"(?:Weight|Hops|Link Type) between two GPUs|: \(Topology\) Numa Node")
 JSON_SIGNATURE = re.compile(r'"\(Topology\) ')

@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from spanloom_edge.probes.fabric import Fabric, Link, build_fabric, downward_links
+from spanloom_edge.probes.fabric.tree import Fabric, Link, build_fabric, downward_links
 from spanloom_edge.probes.text import Line, filled_lines
 from spanloom_schemas import hostlist
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.wording import some
+from spanloom_schemas.errors import InputError, first_few
 
 SIGNATURE = re.compile(r"^[ \t]*(?:SwitchName|BlockName)[ \t]*=", re.IGNORECASE | re.MULTILINE)
 
@@ -52,10 +51,10 @@ def parse(text: str) -> Fabric:
     notes = []
     if dropped := [f"{high} over {low}" for high, low in sorted({*links} - {*downward})]:
         notes.append(
-            f"Switches form a cycle; links that lead no nearer to the hosts are ignored: {some(dropped)}."
+            f"Switches form a cycle; links that lead no nearer to the hosts are ignored: {first_few(dropped)}."
         )
     if empty := [name for name, entry in entries.items() if not entry.hosts and not entry.switches]:
-        notes.append(f"Entries that hold nothing are left out: {some(empty)}.")
+        notes.append(f"Entries that hold nothing are left out: {first_few(empty)}.")
     blocks = any(entry.kind == "blockname" for entry in entries.values())
     return build_fabric(hosts, downward, notes, lowest="block" if blocks else "rack")
 

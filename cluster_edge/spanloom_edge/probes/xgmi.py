@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from spanloom_edge.probes.node import check_gpu_count, find_islands, matrix
 from spanloom_edge.probes.text import Line
+from spanloom_edge.probes.wiring.common import check_gpu_count, find_islands, matrix
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 
 Measure = Literal["type", "weight", "hops", "bandwidth"]
 Readings = dict[tuple[Measure, int, int], str]  # by measure and pair of GPUs, the lower index first

@@ -9,14 +9,8 @@ from spanloom.cli.options import checked, json_option
 from spanloom.cli.output import print_json, print_table, say, warn
 from spanloom.client import connect
 from spanloom.client.routes import segment
-from spanloom_schemas.access import (
-    Grant,
-    Identity,
-    NewToken,
-    TokenList,
-    TokenRequest,
-    TokenView,
-)
+from spanloom_schemas.api.access import Identity, NewToken, TokenList, TokenRequest, TokenView
+from spanloom_schemas.spec.access import Grant
 
 _DAY_S = 86400
 

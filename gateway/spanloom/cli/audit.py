@@ -17,11 +17,11 @@ from spanloom.cli.reports import REPORTS
 from spanloom.client import connect
 
 if TYPE_CHECKING:
-    from spanloom_schemas.chain import Head
+    from spanloom_schemas.log.chain import Head
 
 
 def _noted_head(text: str) -> "Head":
-    from spanloom_schemas.chain import Head
+    from spanloom_schemas.log.chain import Head
 
     if not (match := re.fullmatch(r"([0-9]+):([0-9a-f]{64})", text.strip())):
         raise ValueError("expected SEQUENCE:HASH, as `spanloom audit head` prints it")
@@ -49,7 +49,7 @@ def export(since: int | None, redact: bool) -> None:
 @json_option
 def head(as_json: bool) -> None:
     """Print the newest sequence and hash, for `verify --head`."""
-    from spanloom_schemas.chain import Head
+    from spanloom_schemas.log.chain import Head
 
     newest = connect().get("/v1/audit/head", Head)
     if as_json:
@@ -82,7 +82,7 @@ def verify(log: Path, noted: "Head | None", as_json: bool) -> None:
 @json_option
 def state(log: Path, at: Point | None, as_json: bool) -> None:
     """Show the jobs as of any point in a log."""
-    from spanloom_gateway.audit.replay import state_at
+    from spanloom_gateway.audit.reports import state_at
 
     sequence, time_s = at or (None, None)
     with log_lines(log) as lines:

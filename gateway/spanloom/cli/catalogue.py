@@ -40,9 +40,9 @@ class Catalogue(PlainFailures):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in self._modules and not args[0].startswith("-") and not ctx.resilient_parsing:
-            from spanloom_schemas.wording import unknown
+            from spanloom_schemas.errors import describe_unknown
 
-            ctx.fail(unknown("command", args[0], self._modules))
+            ctx.fail(describe_unknown("command", args[0], self._modules))
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -11,10 +11,9 @@ from msgspec.structs import asdict
 from spanloom.cli.options import json_option, kubeconfig_option, object_name
 from spanloom.cli.output import count, print_json, print_table, say
 from spanloom.errors import CommandError
-from spanloom_schemas.discovery import Discovery
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.hardware import Inventory, Wiring
-from spanloom_schemas.wording import some
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.spec.edge import Discovery, EdgeConfig
+from spanloom_schemas.spec.hardware import Inventory, Wiring
 
 
 @click.command()
@@ -28,11 +27,11 @@ def discover(files: Sequence[Path], edge_file: Path | None, as_json: bool) -> No
     nodes`, or one node's labels.
     """
     from spanloom_edge.backends.kubernetes import discovery
-    from spanloom_edge.backends.kubernetes.discovery.saved import read_saved
-    from spanloom_schemas.documents import load_document
+    from spanloom_edge.backends.kubernetes.discovery.dumps import read_dumps
+    from spanloom_schemas.parsing.documents import load_document
 
     config = load_document(edge_file, EdgeConfig).discovery if edge_file else Discovery()
-    saved = read_saved(files)
+    saved = read_dumps(files)
     found = discovery.discover(list(saved.nodes.values()), saved.slices, config)
     completed = sorted(saved.completed & found.access.keys())
     if as_json:
@@ -50,15 +49,15 @@ def discover(files: Sequence[Path], edge_file: Path | None, as_json: bool) -> No
     for why in sorted(set(found.closed.values())):
         say(
             "",
-            f"{some([node for node, its in found.closed.items() if its == why])}: Takes no new work: {why}.",
+            f"{first_few([node for node, its in found.closed.items() if its == why])}: Takes no new work: {why}.",
         )
     for note in found.notes:
-        about = f"{some(note.nodes)}: " if note.nodes else ""
+        about = f"{first_few(note.nodes)}: " if note.nodes else ""
         say("", f"{about}{note.message}", f"  To mend it, {note.remedy}.")
     if completed:
         say(
             "",
-            f"{some(completed)}: No status is saved. It is taken as ready, with one GPU if none are counted.",
+            f"{first_few(completed)}: No status is saved. It is taken as ready, with one GPU if none are counted.",
         )
 
 
@@ -66,7 +65,7 @@ def _rows(inventory: Inventory, ways: Mapping[str, str | None]) -> Iterator[tupl
     for group in inventory.groups:
         profile = inventory.profiles[group.profile]
         wiring, through = profile.wiring, ", ".join(sorted(set(filter(None, map(ways.get, group.names)))))
-        place = some(group.names, 2), "/".join(group.path), group.nvlink_domain
+        place = first_few(group.names, 2), "/".join(group.path), group.nvlink_domain
         yield *place, profile.model, wiring.gpus, profile.hbm_gib, _islands(wiring), len(wiring.nics), through
 
 
@@ -86,22 +85,22 @@ def probe(sysfs: Path, node: str | None, kubeconfig: Path | None, as_json: bool)
 
     With --publish it runs until it is stopped, as the edge's DaemonSet does.
     """
-    from spanloom_edge.node_probe.survey import ProbeError, survey
+    from spanloom_edge.node_probe.report import ProbeError, collect_report
 
     if node is not None:
         import asyncio
 
         from spanloom.logs import log_to_stderr
-        from spanloom_edge.node_probe.publish import keep_published
+        from spanloom_edge.node_probe.publish import publish_forever
 
         log_to_stderr(as_json=as_json)
         # As a container's first process it would otherwise ignore SIGTERM.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
-            asyncio.run(keep_published(node, sysfs, kubeconfig))
+            asyncio.run(publish_forever(node, sysfs, kubeconfig))
         return
     try:
-        report = survey(sysfs)
+        report = collect_report(sysfs)
     except ProbeError as error:
         raise CommandError(str(error)) from None
     if as_json:

@@ -10,9 +10,9 @@ from spanloom.cli.output import count, print_json, print_table, say
 from spanloom.client import connect
 from spanloom.client.routes import segment
 from spanloom.errors import CommandError
-from spanloom_schemas.drains import DrainChange, DrainView
+from spanloom_schemas.api.region import DrainChange, DrainView
+from spanloom_schemas.errors import first_few
 from spanloom_schemas.hostlist import expand
-from spanloom_schemas.wording import some
 
 _POLL_S = 0.5
 
@@ -79,7 +79,7 @@ def _show(view: DrainView, as_json: bool) -> None:
     elif not view.nodes:
         say(f"No node of {view.cluster} is drained.")
     else:
-        say(f"{view.cluster} has {count(len(view.nodes), 'drained node')}: {some(view.nodes)}.")
+        say(f"{view.cluster} has {count(len(view.nodes), 'drained node')}: {first_few(view.nodes)}.")
         if view.jobs:
             fates = {True: "is leaving", False: "stays until it ends or is cancelled"}
             print_table(

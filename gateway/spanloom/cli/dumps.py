@@ -11,11 +11,11 @@ from spanloom.cli.options import json_option
 from spanloom.cli.output import count, print_json, print_table, say
 from spanloom.cli.workloads import show_jobs
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 
 if TYPE_CHECKING:
-    from spanloom_edge.core.readings import Reading
-    from spanloom_edge.probes.fabric import Fabric
+    from spanloom_edge.core.health.readings import Reading
+    from spanloom_edge.probes.fabric.tree import Fabric
 
 _MAX_DOMAIN_ROWS = 40
 
@@ -27,8 +27,8 @@ def inspect(file: Path, as_json: bool) -> None:
     """Read a dump, a job file or a workload's manifest, and detect which it is."""
     from spanloom.manifests import holds_jobs, read_jobs
     from spanloom_edge.probes.detect import parse_dump
-    from spanloom_edge.probes.health_dump import parse_health
-    from spanloom_schemas.documents import read_text
+    from spanloom_edge.probes.health.detect import parse_health
+    from spanloom_schemas.parsing.documents import read_text
 
     try:
         text = read_text(file)
@@ -71,12 +71,12 @@ def _fabric_facts(fabric: "Fabric") -> dict[str, object]:
 
 def _health_facts(readings: "list[Reading]") -> dict[str, Any]:
     """By the default rules. One dump shows neither a rate nor how long anything has lasted."""
-    from spanloom_edge.core.findings import findings, worst
-    from spanloom_schemas.telemetry import Rules
+    from spanloom_edge.core.health.rules import evaluate, worst
+    from spanloom_schemas.spec.telemetry import Rules
 
     facts: dict[str, Any] = {"kind": "health", "gpus": [], "nics": []}
     for reading in readings:
-        verdict = worst(findings(reading, Rules()).values())
+        verdict = worst(evaluate(reading, Rules()).values())
         kind = "nic" if isinstance(reading.device, str) else "gpu"
         facts[f"{kind}s"].append(
             {

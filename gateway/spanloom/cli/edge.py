@@ -56,12 +56,12 @@ def _serve_kubernetes(file: Path, kubeconfig: Path | None, nats_url: str) -> Non
 
     from spanloom.services import until_signalled
     from spanloom_edge.backends.kubernetes.service import run_kubernetes_edge
-    from spanloom_schemas.documents import load_document
-    from spanloom_schemas.edge_config import EdgeConfig
-    from spanloom_schemas.telemetry import anchor_paths
+    from spanloom_schemas.parsing.documents import load_document
+    from spanloom_schemas.spec.edge import EdgeConfig
+    from spanloom_schemas.spec.telemetry import resolve_paths
 
     config = load_document(file, EdgeConfig)
-    config = replace(config, telemetry=anchor_paths(config.telemetry, file.parent))
+    config = replace(config, telemetry=resolve_paths(config.telemetry, file.parent))
     asyncio.run(until_signalled(run_kubernetes_edge(config, nats_url=nats_url, kubeconfig=kubeconfig)))
 
 

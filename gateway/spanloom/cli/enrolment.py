@@ -11,11 +11,10 @@ from spanloom.cli.options import json_option
 from spanloom.cli.output import print_json, print_table, say
 from spanloom.local.private_files import write_private
 from spanloom.nats_accounts import GATEWAY, accounts_block, edge_account
-from spanloom_schemas.access import is_loopback
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.region import RegionConfig
-from spanloom_schemas.subjects import Subjects
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.errors import InputError, describe_unknown
+from spanloom_schemas.spec.access import is_loopback
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.wire.subjects import Subjects
 
 _PASSWORD_BYTES = 32
 
@@ -54,7 +53,7 @@ def enrol(
 
     config = load_region(region_file).config
     if cluster not in config.clusters:
-        cause = f"{unknown('cluster', cluster, config.clusters)}. Add it to `clusters` first"
+        cause = f"{describe_unknown('cluster', cluster, config.clusters)}. Add it to `clusters` first"
         raise InputError(cause, source=str(region_file))
     if not (server.startswith("tls:") or is_loopback(server) or allow_plaintext):
         raise click.UsageError("the password would cross the network in the clear: use tls://")
@@ -100,7 +99,7 @@ def _issue(config: RegionConfig, cluster: str, server: str, out: Path, *, rotate
 
 
 def _password_in(path: Path) -> str | None:
-    from spanloom_schemas.documents import read_text
+    from spanloom_schemas.parsing.documents import read_text
 
     if not path.exists():
         return None

@@ -6,8 +6,8 @@ from spanloom.cli.options import json_option
 from spanloom.cli.output import count, print_json, print_table, say, warn
 from spanloom.client import connect
 from spanloom.client.routes import segment
-from spanloom_schemas.failover import Finalised, Loss, Processes
-from spanloom_schemas.wording import some
+from spanloom_schemas.api.failover import Finalised, Loss, Processes
+from spanloom_schemas.errors import first_few
 
 _RISK = (
     "Its jobs are placed again. If any still runs there, it then runs twice, and both runs may write the "
@@ -70,4 +70,4 @@ def _confirm(loss: Loss) -> None:
 
 def _jobs(loss: Loss) -> str:
     names = [job.name for job in loss.jobs]
-    return f"{count(len(names), 'job')}: {some(names)}" if names else "no job"
+    return f"{count(len(names), 'job')}: {first_few(names)}" if names else "no job"

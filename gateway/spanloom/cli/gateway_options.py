@@ -9,9 +9,10 @@ from typing import Any
 
 import click
 
-from spanloom_schemas.access import DEFAULT_MOST_REQUESTS_PER_S, OidcConfig
+from spanloom_schemas.api.access import DEFAULT_MAX_REQUESTS_PER_S
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.fabric import DriverAddress
+from spanloom_schemas.spec.access import OidcConfig
+from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 
 def access_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -23,7 +24,7 @@ def access_options(command: Callable[..., None]) -> Callable[..., None]:
         "--most-requests-per-s",
         type=click.IntRange(min=1),
         metavar="N",
-        default=DEFAULT_MOST_REQUESTS_PER_S,
+        default=DEFAULT_MAX_REQUESTS_PER_S,
         help="For each tenant.",
     )
     @click.option("--tls-cert", type=Path, metavar="FILE", help="Serve HTTPS with this PEM certificate.")
@@ -39,14 +40,14 @@ def access_options(command: Callable[..., None]) -> Callable[..., None]:
         **rest: Any,
     ) -> None:
         from spanloom.services import read_token
-        from spanloom_gateway.api.auth import Access
-        from spanloom_schemas.documents import load_document
+        from spanloom_gateway.api.auth.authentication import AccessConfig
+        from spanloom_schemas.parsing.documents import load_document
 
         if tls_key and not tls_cert:
             raise click.UsageError("--tls-key needs --tls-cert")
         tls = _server_context(tls_cert, tls_key) if tls_cert else None
         issuer = load_document(oidc, OidcConfig) if oidc else None
-        command(access=Access(read_token(token_file), issuer, most_requests_per_s), tls=tls, **rest)
+        command(access=AccessConfig(read_token(token_file), issuer, most_requests_per_s), tls=tls, **rest)
 
     return gathered
 
@@ -61,8 +62,8 @@ def _server_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
     return context
 
 
-def keeping_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one argument, `keeping`."""
+def retention_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command one argument, `retention`."""
 
     @click.option(
         "--archive",
@@ -78,16 +79,17 @@ def keeping_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option(
         "--most-finished-jobs",
+        "max_finished_jobs",
         type=click.IntRange(min=100),
         metavar="N",
         help="Older ones leave memory, and stay open to audit.",
     )
     @functools.wraps(command)
     def gathered(**options: Any) -> None:
-        from spanloom_gateway.runtime.keeping import Keeping
+        from spanloom_gateway.runtime.log.live import Retention
 
-        given = {name: options.pop(name) for name in Keeping.__struct_fields__}
-        command(keeping=Keeping(**{name: value for name, value in given.items() if value}), **options)
+        given = {name: options.pop(name) for name in Retention.__struct_fields__}
+        command(retention=Retention(**{name: value for name, value in given.items() if value}), **options)
 
     return gathered
 

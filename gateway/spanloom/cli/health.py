@@ -8,16 +8,9 @@ import click
 from spanloom.cli.options import checked, json_option, together
 from spanloom.cli.output import duration, print_json, print_table, say, tally
 from spanloom.client import connect
-from spanloom_schemas.health_views import (
-    Accepted,
-    DeviceView,
-    Fault,
-    HealthView,
-    LinkView,
-    SourceView,
-    Target,
-)
-from spanloom_schemas.wording import some
+from spanloom_schemas.api.health import Accepted, HealthView, LinkView
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.wire.monitor import DeviceView, Fault, SourceView, Target
 
 _MAX_ROWS = 100
 _DEVICE_HEADINGS = ("CLUSTER", "NODE", "DEVICE", "HEALTH", "FOR", "JOBS", "MOVED OFF", "WHY")
@@ -48,7 +41,7 @@ def health(as_json: bool) -> None:
     elif not view.unanswered:
         say("", "No edge has a source of readings. A cluster's `telemetry` section gives them.")
     if view.unanswered:
-        say("", f"No answer from the edge of {some(view.unanswered)}: its readings are unknown.")
+        say("", f"No answer from the edge of {first_few(view.unanswered)}: its readings are unknown.")
 
 
 _target_options = together(
@@ -93,13 +86,19 @@ def _send(path: str, target: Target, as_json: bool) -> None:
 
 def _device_row(view: DeviceView) -> tuple[object, ...]:
     device = view.nic or ("node" if view.gpu is None else f"GPU {view.gpu}")
-    jobs = some(view.jobs), some(view.moved)
+    jobs = first_few(view.jobs), first_few(view.moved)
     return view.cluster, view.node, device, view.health, _age(view.since_s), *jobs, "; ".join(view.reasons)
 
 
 def _link_row(view: LinkView) -> tuple[object, ...]:
     figures = view.gbps, view.usable_gbps, view.reserved_gbps, view.latency_us
-    return " - ".join(view.between), *figures, _age(view.since_s), some(view.jobs), "; ".join(view.reasons)
+    return (
+        " - ".join(view.between),
+        *figures,
+        _age(view.since_s),
+        first_few(view.jobs),
+        "; ".join(view.reasons),
+    )
 
 
 def _source_row(view: SourceView) -> tuple[object, ...]:

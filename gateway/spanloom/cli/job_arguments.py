@@ -13,11 +13,11 @@ from msgspec import Struct
 from spanloom.cli.options import COMMAND_LINE, checked
 from spanloom.cli.output import count, warn
 from spanloom.errors import CommandError
+from spanloom_schemas.api.region import TenantView
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Vendor
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import JobClass
-from spanloom_schemas.tenant_views import TenantView
+from spanloom_schemas.spec.hardware import Vendor
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import JobClass
 
 _Tree = dict[str, Any]
 
@@ -85,7 +85,7 @@ class Wanted(Struct, frozen=True):
         if self.file is None:
             return [_changed({"name": _name_for(self.changes.get("command", ()))}, self.changes)]
         from spanloom.manifests import read_jobs
-        from spanloom_schemas.documents import read_text
+        from spanloom_schemas.parsing.documents import read_text
 
         found = read_jobs(read_text(Path("/dev/stdin") if self.source == "-" else self.file), self.source)
         notes, specs = list(found.notes), []
@@ -104,7 +104,7 @@ class Wanted(Struct, frozen=True):
         return specs
 
     def _tenant_for(self, queue: str, leaves: list[str], notes: list[str]) -> str:
-        from spanloom_schemas.wording import listing
+        from spanloom_schemas.errors import join_words
 
         named = [leaf for leaf in leaves if queue == leaf.rpartition("/")[2]]
         if len(named) == 1:
@@ -114,7 +114,7 @@ class Wanted(Struct, frozen=True):
             notes.append(f"{self.source}: not honoured: {instead}")
             return leaves[0]
         cause = f"{len(named) or 'no'} tenants are named as the queue {queue} is"
-        choices = listing((named or leaves)[:10] or ["a leaf of the tree"])
+        choices = join_words((named or leaves)[:10] or ["a leaf of the tree"])
         raise InputError(f"{cause}; add --tenant with {choices}", source=self.source)
 
 

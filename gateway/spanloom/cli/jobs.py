@@ -17,9 +17,9 @@ from spanloom.client import RefusalError, connect
 from spanloom.client.following import has_ended
 from spanloom.client.routes import job_path
 from spanloom.errors import CommandError
-from spanloom_schemas.console_views import JobSummary
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.views import JobPage, JobRecord, JobState
+from spanloom_schemas.api.console import JobSummary
+from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState
+from spanloom_schemas.spec.job import JobChange
 
 _TABLE_JOBS = 50
 _PAGE_JOBS = 1000

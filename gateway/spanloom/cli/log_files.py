@@ -44,7 +44,7 @@ def written_time(time_s: float | None) -> str | None:
 @contextlib.contextmanager
 def log_lines(path: Path) -> Iterator[Iterator[bytes]]:
     """Streamed, since a log can outgrow memory, and in UTF-8 even if PowerShell saved it as UTF-16."""
-    from spanloom_schemas.chain import BrokenLogError
+    from spanloom_schemas.log.chain import BrokenLogError
 
     try:
         if path.is_dir():
@@ -71,7 +71,7 @@ def _counted(lines: Iterator[bytes], reach: Callable[[float], None]) -> Iterator
 
 
 def _archived_lines(folder: Path) -> Iterator[bytes]:
-    from spanloom_gateway.audit.archive import Archive
+    from spanloom_gateway.fold.archive import Archive
 
     archive = Archive(folder)
     if not archive.starts():

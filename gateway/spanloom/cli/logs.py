@@ -13,7 +13,7 @@ from spanloom.client import Client, connect
 from spanloom.client.following import has_ended
 from spanloom.client.routes import job_path
 from spanloom.errors import CommandError
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.api.jobs import JobRecord
 
 _FOLLOW_POLL_S = 0.3
 

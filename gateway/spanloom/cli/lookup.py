@@ -7,10 +7,10 @@ from spanloom.cli.output import warn
 from spanloom.client import CommandClient, RefusalError
 from spanloom.client.following import has_ended
 from spanloom.errors import CommandError
-from spanloom_schemas.access import Identity
-from spanloom_schemas.console_views import JobSummary, Roster
-from spanloom_schemas.views import JobRecord
-from spanloom_schemas.wording import some
+from spanloom_schemas.api.access import Identity
+from spanloom_schemas.api.console import JobSummary, Roster
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.errors import first_few
 
 # Any shorter, and a mistyped name could cancel a job that it happens to begin.
 _SHORTEST_PREFIX = 4
@@ -38,7 +38,7 @@ def find_job(client: CommandClient, wanted: str, *, to_change: bool = False) -> 
     if not ids:
         raise CommandError(f"no job has the name or id {wanted!r}. `spanloom jobs` lists them.")
     if len(ids) > 1:
-        raise CommandError(f"{wanted!r} begins more than one id: {some(ids)}")
+        raise CommandError(f"{wanted!r} begins more than one id: {first_few(ids)}")
     return client.job(ids[0])
 
 
@@ -68,6 +68,6 @@ def _choose(named: list[JobRecord], to_change: bool) -> JobRecord:
     if others:
         choice = f"{len(others) + 1:,} {'live jobs' if live else 'jobs'} are named {job.name}"
         if live and to_change:
-            raise CommandError(f"{choice}. Give an id: {some([each.id for each in reversed(live)])}")
+            raise CommandError(f"{choice}. Give an id: {first_few([each.id for each in reversed(live)])}")
         warn(f"{choice}. Using the newest, {job.id}.")
     return job

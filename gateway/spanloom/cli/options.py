@@ -56,10 +56,10 @@ def together(*options: Decorator) -> Decorator:
 
 def checked(keys: object, type_: type[T]) -> T:
     """By the rules of a file. Sent unchecked, a `nan` would become JSON's null, which means no limit."""
-    from spanloom_schemas.conform import conform
+    from spanloom_schemas.parsing.convert import convert_tree
 
     try:
-        return conform(_as_lists(keys), type_)
+        return convert_tree(_as_lists(keys), type_)
     except InputError as error:
         raise error.within(COMMAND_LINE) from None
 

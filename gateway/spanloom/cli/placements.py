@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 
 from spanloom.cli.output import count, print_table, say
 from spanloom.client.following import has_ended
-from spanloom_schemas.gang import SpineHold
-from spanloom_schemas.views import JobRecord, Plan, Why, Worker
-from spanloom_schemas.wording import some
+from spanloom_schemas.api.jobs import JobRecord, Plan, Why, Worker
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.log.gang import SpineHold
 
 _MAX_WORKER_ROWS = 8
 _LAST_DATE_S = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a time limit may be longer than a date can be
@@ -20,7 +20,7 @@ def show_plan(name: str, plan: Plan) -> None:
         say(plan.reason.message)
     _show_gang(plan.workers, plan.spine)
     if plan.victims:
-        say("", f"It would preempt {some(plan.victims, most=10)}.")
+        say("", f"It would preempt {first_few(plan.victims, most=10)}.")
     _show_explanation(plan.explanation, already_said=plan.reason.message if plan.reason else "")
 
 
@@ -75,7 +75,7 @@ def _show_gang(workers: Sequence[Worker], spine: Sequence[SpineHold]) -> None:
 
 def _show_workers(workers: Sequence[Worker]) -> None:
     rows = (
-        (index, w.cluster, w.node, ",".join(map(str, w.gpus)), some(w.nics, most=2), w.exit_code)
+        (index, w.cluster, w.node, ",".join(map(str, w.gpus)), first_few(w.nics, most=2), w.exit_code)
         for index, w in enumerate(workers)
     )
     print_table(("WORKER", "CLUSTER", "NODE", "GPUS", "NICS", "EXIT"), rows)
@@ -88,7 +88,7 @@ def _show_clusters(workers: Sequence[Worker]) -> None:
     rows = []
     for cluster, part in by_cluster.items():
         nodes = list(dict.fromkeys(worker.node for worker in part))
-        rows.append((cluster, len(part), sum(len(worker.gpus) for worker in part), some(nodes)))
+        rows.append((cluster, len(part), sum(len(worker.gpus) for worker in part), first_few(nodes)))
     print_table(("CLUSTER", "WORKERS", "GPUS", "NODES"), rows)
 
 

@@ -10,8 +10,8 @@ from spanloom.cli.options import json_option
 from spanloom.cli.output import print_json, say
 from spanloom.cli.placements import show_plan
 from spanloom.client import RefusalError, connect
+from spanloom_schemas.api.jobs import Plan
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.views import Plan
 
 
 @click.command(cls=TakesCommand)

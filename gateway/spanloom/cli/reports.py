@@ -24,10 +24,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 @json_option
 def gpu(log: Path, node: str, index: int, cluster: str | None, at: Point | None, as_json: bool) -> None:
     """Show who held a GPU, and when."""
-    from spanloom_gateway.audit.holders import holders
+    from spanloom_gateway.audit.reports import gpu_allocations
 
     with log_lines(log) as lines:
-        found = [each for each in holders(lines, node, index, cluster) if at is None or each.covers(*at)]
+        found = [
+            each for each in gpu_allocations(lines, node, index, cluster) if at is None or each.covers(*at)
+        ]
     if as_json:
         print_json({"holdings": found})
     elif not found:
@@ -72,8 +74,8 @@ def job(log: Path, name: str, as_json: bool) -> None:
 @json_option
 def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) -> None:
     """Write GPU-hours by tenant and model, as CSV."""
-    from spanloom_gateway.audit.usage import Usage
-    from spanloom_gateway.audit.usage import usage as count_up
+    from spanloom_gateway.audit.reports import Usage
+    from spanloom_gateway.audit.reports import usage as count_up
 
     from_s, to_s = from_s or 0, math.inf if to_s is None else to_s
     if to_s < from_s:

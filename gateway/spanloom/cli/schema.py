@@ -7,10 +7,10 @@ import click
 import msgspec
 
 _TYPES = {
-    "job": ("spanloom_schemas.job", "JobSpec"),
-    "region": ("spanloom.files.layout", "RegionFile"),
+    "job": ("spanloom_schemas.spec.job", "JobSpec"),
+    "region": ("spanloom.files.region_file", "RegionFile"),
     "scenario": ("spanloom.files.scenario", "ScenarioFile"),
-    "edge": ("spanloom_schemas.edge_config", "EdgeConfig"),
+    "edge": ("spanloom_schemas.spec.edge", "EdgeConfig"),
 }
 
 
@@ -26,7 +26,7 @@ def schema(kind: str) -> None:
 
 
 def _for_editors(tree: Any) -> Any:
-    from spanloom_schemas.job import Argument
+    from spanloom_schemas.values import Argument
 
     if isinstance(tree, list):
         return list(map(_for_editors, tree))

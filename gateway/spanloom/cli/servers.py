@@ -10,7 +10,7 @@ from typing import Any
 import click
 import platformdirs
 
-from spanloom.cli.gateway_options import access_options, fabric_options, keeping_options
+from spanloom.cli.gateway_options import access_options, fabric_options, retention_options
 from spanloom.cli.options import (
     json_logs_option,
     json_option,
@@ -20,8 +20,8 @@ from spanloom.cli.options import (
 )
 from spanloom.cli.output import count, print_json, say
 from spanloom.settings import DEFAULT_PORT, LOOPBACK
-from spanloom_schemas.fabric import DriverAddress
-from spanloom_schemas.region import Region
+from spanloom_schemas.spec.region import Region
+from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 
 @click.command()
@@ -45,8 +45,7 @@ def up(
 
     With no REGION, it is the one that DIR last ran, or else the example.
     """
-    from spanloom.files.example import EXAMPLE_REGION
-    from spanloom.files.region import load_live_region
+    from spanloom.files.region import EXAMPLE_REGION, load_live_region
     from spanloom.local.data_folder import DataFolder
     from spanloom.local.region import run_region
 
@@ -82,7 +81,7 @@ def up(
 @click.option("--port", type=click.IntRange(1, 65535), default=DEFAULT_PORT, help="The API's.")
 @replicas_option
 @access_options
-@keeping_options
+@retention_options
 @fabric_options
 @json_logs_option
 def gateway(region_file: Path, as_json: bool, **options: Any) -> None:
@@ -90,7 +89,7 @@ def gateway(region_file: Path, as_json: bool, **options: Any) -> None:
     from spanloom.files.region import load_live_region
     from spanloom.logs import log_to_stderr
     from spanloom.services import serve_gateway
-    from spanloom_gateway.api.settings import GatewaySettings
+    from spanloom_gateway.api.server import GatewaySettings
 
     config = load_live_region(region_file).config
     log_to_stderr(as_json=as_json)
@@ -103,15 +102,15 @@ def state_folder(*names: str) -> Path:
 
 
 def process_limit(given: int | None) -> int:
-    from spanloom_edge.backends.local import DEFAULT_MOST_PROCESSES
+    from spanloom_edge.backends.local import DEFAULT_MAX_PROCESSES
 
-    return given or DEFAULT_MOST_PROCESSES
+    return given or DEFAULT_MAX_PROCESSES
 
 
 def _show_welcome(region: Region, url: str, token_file: Path, *, is_example: bool) -> None:
-    from spanloom.files.region import gpus_in
+    from spanloom.files.region import count_gpus
 
-    gpus = gpus_in(region)
+    gpus = count_gpus(region)
     command = "spanloom" if shutil.which("spanloom") else shlex.join([sys.executable, "-m", "spanloom"])
     # Larger than any hall of the example, so that the first thing a user sees is a job that spans.
     make_job = ["  echo '{name: big, gpus: 6144}' > job.yaml"] if is_example else []

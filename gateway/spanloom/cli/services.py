@@ -14,10 +14,8 @@ from spanloom.client import Client, connect
 from spanloom.client.following import has_ended
 from spanloom.client.routes import job_path
 from spanloom.errors import CommandError
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.service_views import Endpoints
-from spanloom_schemas.serving import MAX_REPLICAS
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.api.jobs import Endpoints, JobRecord
+from spanloom_schemas.spec.job import MAX_REPLICAS, JobChange
 
 _POLL_S = 0.25
 _DECISION_POLLS = 12
@@ -55,7 +53,7 @@ def update(
     as_json: bool,
 ) -> None:
     """Change what a service runs, a few replicas at a time."""
-    from spanloom_schemas.documents import load_document
+    from spanloom_schemas.parsing.documents import load_document
 
     if any("=" not in setting for setting in settings):
         raise click.BadParameter("expected NAME=VALUE", param_hint="--env")

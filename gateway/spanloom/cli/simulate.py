@@ -10,9 +10,10 @@ from spanloom.cli.options import json_option, together
 from spanloom.cli.output import print_json, print_table, say, tally, warn
 from spanloom.cli.placements import clusters_of
 from spanloom.cli.progress import progress
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.api.simulation import SimulationResult
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.scenario import Outcome, Scenario
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.spec.scenario import Scenario
 
 _MAX_JOB_ROWS = 40
 _TRACE_SUFFIXES = (".csv", ".tsv")
@@ -91,14 +92,13 @@ def _load_trace(
     skip_bad_rows: bool,
     **columns: str | None,
 ) -> Scenario:
-    from spanloom.files.example import EXAMPLE_REGION
-    from spanloom.files.region import load_region
+    from spanloom.files.region import EXAMPLE_REGION, load_region
     from spanloom.files.trace import TraceOptions, load_trace
-    from spanloom.files.trace_cells import Notation
+    from spanloom.files.trace_csv import CellFormat
 
     named = {role: heading for role, heading in columns.items() if heading}
     options = TraceOptions(
-        named, Notation(_UNITS_S[time_unit], decimal, date_format), checkpoint_s, skip_bad_rows
+        named, CellFormat(_UNITS_S[time_unit], decimal, date_format), checkpoint_s, skip_bad_rows
     )
     trace = load_trace(path, load_region(region or EXAMPLE_REGION), options)
     for warning in trace.warnings:
@@ -106,7 +106,7 @@ def _load_trace(
     return trace.scenario
 
 
-def _show_outcome(outcome: Outcome) -> None:
+def _show_outcome(outcome: SimulationResult) -> None:
     headings = ("JOB", "TENANT", "GPUS", "STATE", "RUNS", "START S", "END S", "CLUSTERS", "REASON")
     print_table(headings, map(_job_row, outcome.jobs[:_MAX_JOB_ROWS]))
     if len(outcome.jobs) > _MAX_JOB_ROWS:

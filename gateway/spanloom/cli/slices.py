@@ -10,10 +10,10 @@ from spanloom.cli.output import count, duration, print_json, print_table, say
 from spanloom.client import CommandClient, connect
 from spanloom.client.routes import new_key
 from spanloom.errors import CommandError
-from spanloom_schemas.hardware import Machine
-from spanloom_schemas.job import JobSpec, SliceChange
-from spanloom_schemas.views import SliceList, SliceView
-from spanloom_schemas.wording import some
+from spanloom_schemas.api.jobs import SliceList, SliceView
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.spec.hardware import Machine
+from spanloom_schemas.spec.job import JobSpec, SliceChange
 
 _PATH = "/v1/slices"
 _SETTLE_WAIT_S = 3
@@ -95,7 +95,7 @@ def _find(client: CommandClient, name: str, tenant: str | None) -> SliceView:
     if not found:
         raise CommandError(f"no slice has the name or id {name!r}. `spanloom slice list` lists them.")
     if len(found) > 1:
-        tenants = some([each.tenant for each in found])
+        tenants = first_few([each.tenant for each in found])
         raise CommandError(f"{tenants} each have a slice called {name}. Add --tenant.")
     return found[0]
 

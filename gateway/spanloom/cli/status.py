@@ -9,9 +9,7 @@ from msgspec.structs import asdict
 from spanloom.cli.options import json_option
 from spanloom.cli.output import amounts, count, print_json, print_table, say, tally
 from spanloom.client import connect
-from spanloom_schemas.fabric import FabricView, SwitchView
-from spanloom_schemas.tenant_views import TenantView
-from spanloom_schemas.views import ClusterView
+from spanloom_schemas.api.region import ClusterView, FabricView, SwitchView, TenantView
 
 
 @click.command()

@@ -13,9 +13,9 @@ from spanloom.cli.waiting import is_settled, see_out, watch_briefly
 from spanloom.client import Client, RefusalError, UnavailableError, connect, is_header_safe
 from spanloom.client.routes import new_key
 from spanloom.errors import CommandError
+from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.spec.job import JobSpec
 
 
 @click.command(cls=TakesCommand)

@@ -9,9 +9,9 @@ from spanloom.cli.options import json_option
 from spanloom.cli.output import amounts, count, print_json, print_table, say
 from spanloom.client import RefusalError, connect
 from spanloom.errors import CommandError
+from spanloom_schemas.api.region import ChangeReport, TenantView
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.region_change import change_to
-from spanloom_schemas.tenant_views import ChangeReport, TenantView
+from spanloom_schemas.spec.region import as_region_change
 
 _HEADINGS = ("TENANT", "WEIGHT", "FLOOR", "CEILING", "USED", "BORROWED", "DOMINANT", "SHARE", "WAITING")
 
@@ -36,7 +36,7 @@ def apply(region_file: Path, dry_run: bool, as_json: bool) -> None:
     """Change the running region to match a file."""
     from spanloom.files.region import load_live_region
 
-    change = change_to(load_live_region(region_file))
+    change = as_region_change(load_live_region(region_file))
     try:
         report = connect().call("PUT", "/v1/region", ChangeReport, change, dry_run=str(dry_run).lower())
     except RefusalError as error:

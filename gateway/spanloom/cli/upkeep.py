@@ -9,7 +9,7 @@ from spanloom.cli.options import json_option, kubeconfig_option, object_name
 from spanloom.cli.output import count, print_json, say
 from spanloom.errors import CommandError
 from spanloom.settings import NATS_URL_VARIABLE
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_schemas.spec.edge import EdgeConfig
 
 
 @click.command()
@@ -29,11 +29,11 @@ def doctor(
     """Check an edge's permissions, nodes, kubelets and link to NATS, and say what to mend."""
     import asyncio
 
-    from spanloom_edge.backends.kubernetes.doctor import examine
-    from spanloom_schemas.documents import load_document
+    from spanloom_edge.backends.kubernetes.doctor import run_checks
+    from spanloom_schemas.parsing.documents import load_document
 
     findings = asyncio.run(
-        examine(load_document(edge_file, EdgeConfig), kubeconfig, service_account, nats_url)
+        run_checks(load_document(edge_file, EdgeConfig), kubeconfig, service_account, nats_url)
     )
     if as_json:
         print_json({"findings": findings})
@@ -58,8 +58,8 @@ def withdraw(edge_file: Path, kubeconfig: Path | None, deployment: str | None, a
     import asyncio
 
     from spanloom_edge.backends.kubernetes import withdrawal
-    from spanloom_edge.backends.kubernetes.api import ApiError
-    from spanloom_schemas.documents import load_document
+    from spanloom_edge.backends.kubernetes.client.api import ApiError
+    from spanloom_schemas.parsing.documents import load_document
 
     config = load_document(edge_file, EdgeConfig)
     logging.basicConfig(level=logging.INFO, format="%(message)s")

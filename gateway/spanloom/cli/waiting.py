@@ -16,7 +16,7 @@ from spanloom.cli.placements import headline
 from spanloom.client import Client, UnavailableError, connect
 from spanloom.client.following import Watch, has_ended
 from spanloom.errors import ClientError, CommandError
-from spanloom_schemas.views import JobRecord, Why
+from spanloom_schemas.api.jobs import JobRecord, Why
 
 _DECISION_WAIT_S = 3
 _DECISION_POLL_S = 0.05

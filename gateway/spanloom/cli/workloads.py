@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from spanloom.cli.output import count, print_json, print_table, say
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.spec.job import JobSpec
 
 if TYPE_CHECKING:
     from spanloom.manifests.entries import JobFile

@@ -25,10 +25,10 @@ from spanloom.client.exchange import (
 from spanloom.client.following import EntryReader, LogEntry, Watch, check_states, has_ended
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.errors import ClientError
-from spanloom_schemas.access import WARNING_HEADER, is_loopback
-from spanloom_schemas.service_views import ReadyEndpoint
-from spanloom_schemas.tenant_views import TenantTree
-from spanloom_schemas.views import JobRecord, JobState, Plan, RegionView, SliceView, Why
+from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
+from spanloom_schemas.api.region import RegionView, TenantTree
+from spanloom_schemas.spec.access import is_loopback
 
 
 class AsyncClient:

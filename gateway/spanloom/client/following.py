@@ -6,9 +6,8 @@ from typing import Any, get_args
 import msgspec
 
 from spanloom.errors import ClientError
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.views import JobRecord, JobState
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.api.jobs import JobRecord, JobState
+from spanloom_schemas.errors import InputError, describe_unknown
 
 _ENDED_STATES = ("succeeded", "failed", "cancelled")
 _FIRST_POLL_S = 0.05
@@ -71,7 +70,7 @@ def check_states(states: tuple[JobState, ...]) -> None:
     """A misspelt one would be waited for until the job ended."""
     for state in states:
         if state not in get_args(JobState):
-            raise InputError(unknown("state", str(state), get_args(JobState)), source="states")
+            raise InputError(describe_unknown("state", str(state), get_args(JobState)), source="states")
 
 
 def has_ended(job: JobRecord) -> bool:

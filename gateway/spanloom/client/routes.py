@@ -7,12 +7,11 @@ from typing import TypedDict
 
 from spanloom.client.address import is_header_safe
 from spanloom.client.exchange import Request, T
-from spanloom_schemas.console_views import Position
+from spanloom_schemas.api.console import Position
+from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
+from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.service_views import Endpoints
-from spanloom_schemas.tenant_views import TenantTree
-from spanloom_schemas.views import JobPage, JobRecord, JobState, Plan, RegionView, SliceList, Why
+from spanloom_schemas.spec.job import JobSpec
 
 Spec = JobSpec | Mapping[str, object]  # a mapping has the keys of a job file
 JobOrId = JobRecord | str

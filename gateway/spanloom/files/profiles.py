@@ -6,13 +6,11 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from spanloom.files.layout import ProfileEntry
-from spanloom.files.references import read_dump
+from spanloom.files.region_file import ProfileEntry
 from spanloom_edge.probes.detect import parse_wiring
-from spanloom_schemas.documents import load_document
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Nic, Profile, Wiring
-from spanloom_schemas.wording import inside, place_of, quote
+from spanloom_schemas.errors import InputError, errors_under, key_path, quote
+from spanloom_schemas.parsing.documents import load_document, read_dump
+from spanloom_schemas.spec.hardware import Nic, Profile, Wiring
 
 _BUILT_IN = Path(__file__).with_name("profiles.yaml")
 
@@ -24,7 +22,7 @@ def resolve_profiles(own: Mapping[str, ProfileEntry], folder: Path) -> dict[str,
     profiles: dict[str, Profile] = {}
     first_of_model: dict[str, str] = {}
     for name, entry in entries.items():
-        with inside(place_of("profiles", name)):
+        with errors_under(key_path("profiles", name)):
             profile = profiles[name] = _profile(entry, folder)
             first = first_of_model.setdefault(profile.model, name)
             if profiles[first].vendor != profile.vendor:

@@ -5,17 +5,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spanloom.files.clusters import resolve_inventory
-from spanloom.files.layout import LinkEntry, RegionFile
+from spanloom.files.inventory import resolve_inventory
 from spanloom.files.profiles import resolve_profiles
-from spanloom_schemas.documents import resolve_document
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.fabric_rules import check_switched_hardware
-from spanloom_schemas.hardware import ClusterHardware, SpineLink
-from spanloom_schemas.region import DEFAULT_TENANT, AppliedLink, Region, RegionConfig, Tenant
-from spanloom_schemas.region_rules import check_config
-from spanloom_schemas.telemetry import anchor_paths
-from spanloom_schemas.wording import check_distinct, check_known, inside, place_of, quote, unknown
+from spanloom.files.region_file import LinkEntry, RegionFile
+from spanloom_schemas.errors import (
+    InputError,
+    check_distinct,
+    check_known,
+    describe_unknown,
+    errors_under,
+    key_path,
+    quote,
+)
+from spanloom_schemas.parsing.documents import resolve_document
+from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
+from spanloom_schemas.spec.region import DEFAULT_TENANT, AppliedLink, Region, RegionConfig, Tenant
+from spanloom_schemas.spec.region_checks import check_config, check_switched_hardware
+from spanloom_schemas.spec.telemetry import resolve_paths
 
 
 def load_region(path: Path) -> Region:
@@ -54,9 +60,9 @@ def resolve_region(file: RegionFile, folder: Path) -> Region:
     links = _links_by_cluster(file.spine, clusters)
     hardware = {}
     for index, cluster in enumerate(file.clusters):
-        with inside(f"clusters[{index}]"):
+        with errors_under(f"clusters[{index}]"):
             inventory = resolve_inventory(cluster, profiles, folder)
-        telemetry = anchor_paths(cluster.telemetry, folder)
+        telemetry = resolve_paths(cluster.telemetry, folder)
         hardware[cluster.name] = ClusterHardware(inventory, tuple(links[cluster.name]), telemetry)
     check_switched_hardware(config, (link.between for link in file.spine), hardware)
     if all(each.inventory.groups for each in hardware.values()):  # or else an edge may discover any model
@@ -71,7 +77,7 @@ def leaf_paths(tenants: Iterable[Tenant], above: str = "") -> Iterator[str]:
         yield from leaf_paths(tenant.children, f"{path}/") if tenant.children else [path]
 
 
-def gpus_in(region: Region) -> int:
+def count_gpus(region: Region) -> int:
     inventories = [hardware.inventory for hardware in region.hardware.values()]
     return sum(len(g.names) * i.profiles[g.profile].wiring.gpus for i in inventories for g in i.groups)
 
@@ -94,10 +100,15 @@ def _links_by_cluster(spine: Sequence[LinkEntry], clusters: Sequence[str]) -> di
 def _check_models(tenants: Sequence[Tenant], key: str, models: Collection[str]) -> None:
     """A ceiling on a misspelt model would limit nothing."""
     for index, tenant in enumerate(tenants):
-        with inside(f"{key}[{index}]"):
+        with errors_under(f"{key}[{index}]"):
             for bound, amounts in (("floor", tenant.floor), ("ceiling", tenant.ceiling)):
                 for resource in amounts:
                     model = resource.partition("/")[2]
                     if model and model not in models:
-                        raise InputError(unknown("GPU model", model, models), place=place_of(bound, resource))
+                        raise InputError(
+                            describe_unknown("GPU model", model, models), place=key_path(bound, resource)
+                        )
             _check_models(tenant.children, "children", models)
+
+
+EXAMPLE_REGION = Path(__file__).with_name("example-region.yaml")

@@ -6,16 +6,22 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from spanloom.files.layout import Line, RegionFile
-from spanloom.files.references import following
 from spanloom.files.region import load_region, resolve_region
-from spanloom_schemas.documents import resolve_document
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import Region
-from spanloom_schemas.scenario import Scenario, ScenarioEvent, ScenarioJob
+from spanloom.files.region_file import Line, RegionFile
+from spanloom_schemas.errors import (
+    InputError,
+    check_distinct,
+    check_known,
+    describe_unknown,
+    errors_under,
+    join_words,
+    quote,
+)
+from spanloom_schemas.parsing.documents import following, resolve_document
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 from spanloom_schemas.values import Amount, Document
-from spanloom_schemas.wording import check_distinct, check_known, inside, listing, quote, unknown
 
 # For the key that gives an event its kind: the keys that it needs, and those that it may have.
 _EVENT_KEYS = {
@@ -45,17 +51,17 @@ def _resolve(file: ScenarioFile, folder: Path) -> Scenario:
         with following("region", folder / file.region):
             region = load_region(folder / file.region)
     else:
-        with inside("region"):
+        with errors_under("region"):
             region = resolve_region(file.region, folder)
     check_distinct("job", (entry.job.name for entry in file.jobs), "jobs[{}].job.name")
     jobs = {entry.job.name: entry.job for entry in file.jobs}
     for index, entry in enumerate(file.jobs):
-        with inside(f"jobs[{index}].job"):
+        with errors_under(f"jobs[{index}].job"):
             _check_job(entry.job, jobs, file.until_s)
     nodes = _gpus_by_node(region) if any(event.node for event in file.events) else {}
     events = []
     for index, event in enumerate(file.events):
-        with inside(f"events[{index}]"):
+        with errors_under(f"events[{index}]"):
             if event.every_s is not None:
                 _check_repeats(file.until_s / event.every_s, "every_s")
             events.append(_resolve_event(event, region, nodes, jobs))
@@ -100,11 +106,11 @@ def _resolve_event(
     if event.spine is not None:
         _check_link(*event.spine, region)
     if event.cancel is not None and event.cancel not in jobs:
-        raise InputError(unknown("job", event.cancel, jobs), place="cancel")
+        raise InputError(describe_unknown("job", event.cancel, jobs), place="cancel")
     for key, name, kind in (("scale", event.scale, "service"), ("resize", event.resize, "slice")):
         if name is not None and (name not in jobs or jobs[name].kind != kind):
             known = (own for own, job in jobs.items() if job.kind == kind)
-            raise InputError(unknown(kind, name, known), place=key)
+            raise InputError(describe_unknown(kind, name, known), place=key)
     return event
 
 
@@ -112,8 +118,8 @@ def _check_keys(event: ScenarioEvent) -> None:
     given = [key for key, value in asdict(event).items() if value is not None]
     kinds = [key for key in _EVENT_KEYS if key in given]
     if len(kinds) != 1:
-        found = f", but has {listing(map(quote, kinds), 'and')}" if kinds else ""
-        raise InputError(f"an event needs exactly one of {listing(map(quote, _EVENT_KEYS))}{found}")
+        found = f", but has {join_words(map(quote, kinds), 'and')}" if kinds else ""
+        raise InputError(f"an event needs exactly one of {join_words(map(quote, _EVENT_KEYS))}{found}")
     kind = kinds[0]
     needed, optional = _EVENT_KEYS[kind]
     for key in given:
@@ -125,7 +131,7 @@ def _check_keys(event: ScenarioEvent) -> None:
 
 
 def _cluster_of(event: ScenarioEvent, gpus_by_cluster: Mapping[str, int]) -> str:
-    homes = listing(map(quote, gpus_by_cluster), "and")
+    homes = join_words(map(quote, gpus_by_cluster), "and")
     if event.cluster is None and len(gpus_by_cluster) > 1:
         raise InputError(f"{homes} each have a node of this name; add `cluster`", place="node")
     cluster = event.cluster or next(iter(gpus_by_cluster))

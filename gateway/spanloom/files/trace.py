@@ -11,16 +11,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom.files.region import leaf_paths
-from spanloom.files.trace_cells import SPREADSHEET_DAYS, Notation
-from spanloom.files.trace_table import Table, read_table
-from spanloom_schemas.conform import conform
-from spanloom_schemas.documents import read_text
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import DEFAULT_TENANT, Region, Tenant
-from spanloom_schemas.scenario import Scenario, ScenarioJob
+from spanloom.files.trace_csv import SPREADSHEET_DAYS, CellFormat, Table, read_table
+from spanloom_schemas.errors import InputError, describe_unknown, quote
+from spanloom_schemas.parsing.convert import convert_tree
+from spanloom_schemas.parsing.documents import read_text
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import DEFAULT_TENANT, Region, Tenant
+from spanloom_schemas.spec.scenario import Scenario, ScenarioJob
 from spanloom_schemas.values import Amount, Count, Name, Priority
-from spanloom_schemas.wording import quote, unknown
 
 T = TypeVar("T")
 
@@ -30,7 +28,7 @@ _SLURM_STEP = re.compile(r"[0-9_+]+\.(batch|extern|interactive|[0-9]+)")
 
 class TraceOptions(Struct, frozen=True):
     columns: dict[str, str]  # headings, by what the column holds
-    notation: Notation
+    notation: CellFormat
     checkpoint_s: float
     skip_bad_rows: bool
 
@@ -78,7 +76,7 @@ def load_trace(path: Path, region: Region, options: TraceOptions) -> Trace:
     return Trace(Scenario(region, until_s, jobs), list(_warnings(rows, skipped, options.notation)))
 
 
-def _warnings(rows: Sequence[_Row], skipped: Sequence[InputError], notation: Notation) -> Iterator[str]:
+def _warnings(rows: Sequence[_Row], skipped: Sequence[InputError], notation: CellFormat) -> Iterator[str]:
     if skipped:
         yield f"left out {len(skipped):,} of {len(skipped) + len(rows):,} rows, the first at {skipped[0]}"
     if notation.date_format is None and all(
@@ -122,7 +120,7 @@ class _Cells(Struct, frozen=True):
 
     cells: Mapping[str, str]
     table: Table
-    notation: Notation
+    notation: CellFormat
     leaves: set[str] | None  # None: any tenant will do
 
     def row(self) -> _Row:
@@ -161,7 +159,7 @@ class _Cells(Struct, frozen=True):
         if self.leaves is None:
             return _name(text).replace("/", "-")
         if text not in self.leaves:
-            raise InputError(unknown("tenant", text, self.leaves))
+            raise InputError(describe_unknown("tenant", text, self.leaves))
         return text
 
 
@@ -170,7 +168,7 @@ def _name(text: str) -> str:
 
 
 def _checked(value: T, type_: object) -> T:
-    conform(value, type_)  # type: ignore[arg-type]
+    convert_tree(value, type_)  # type: ignore[arg-type]
     return value
 
 

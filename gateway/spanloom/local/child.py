@@ -12,7 +12,7 @@ from spanloom.local.data_folder import DataFolder
 from spanloom.local.region import DRIVER_VARIABLE
 from spanloom.logs import log_to_stderr
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
-from spanloom_schemas.fabric import DriverAddress
+from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 
 @click.group(cls=PlainFailures)
@@ -25,9 +25,9 @@ def main() -> None:
 @click.argument("port", type=int)
 @click.argument("source")
 def gateway(data: Path, port: int, source: str) -> None:
-    from spanloom_gateway.api.auth import Access
-    from spanloom_gateway.api.settings import GatewaySettings
-    from spanloom_gateway.runtime.keeping import Keeping
+    from spanloom_gateway.api.auth.authentication import AccessConfig
+    from spanloom_gateway.api.server import GatewaySettings
+    from spanloom_gateway.runtime.log.live import Retention
 
     folder = DataFolder(data)
     settings = GatewaySettings(
@@ -35,8 +35,8 @@ def gateway(data: Path, port: int, source: str) -> None:
         config=folder.offered_region().config,
         host=LOOPBACK,
         port=port,
-        access=Access(services.read_token(folder.token_file)),
-        keeping=Keeping(folder.archive),
+        access=AccessConfig(services.read_token(folder.token_file)),
+        retention=Retention(folder.archive),
         wait_for_edges=True,
         local_edges=folder,
         fabric_driver=msgspec.json.decode(os.environ[DRIVER_VARIABLE], type=DriverAddress | None),

@@ -13,9 +13,8 @@ from spanloom.errors import CommandError
 from spanloom.local.private_files import write_private
 from spanloom.services import read_token
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import ClusterHardware, Inventory
-from spanloom_schemas.region import Region
-from spanloom_schemas.region_change import RegionChange
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory
+from spanloom_schemas.spec.region import Region, RegionChange
 
 # After a SIGKILL, the last run's processes take a moment to go.
 _LOCK_WAIT_S = 3
@@ -112,7 +111,7 @@ class DataFolder(msgspec.Struct, frozen=True):
         before = self.offered_region().hardware
         return [name for name, new in change.hardware.items() if needs_restart(before.get(name, new), new)]
 
-    def keep(self, change: RegionChange) -> None:
+    def save_change(self, change: RegionChange) -> None:
         known = self.offered_region().hardware | change.hardware
         self.offer(Region(change.config, {name: known.get(name, _NO_HARDWARE) for name in change.clusters}))
         self.remember(None)

@@ -20,9 +20,9 @@ from spanloom.local.pointers import Pointer, advertised
 from spanloom.local.private_files import write_private
 from spanloom.local.supervisor import StopRequestedError, Supervisor
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
-from spanloom_schemas.fabric import DriverAddress
-from spanloom_schemas.hardware import ClusterHardware
-from spanloom_schemas.region import Region
+from spanloom_schemas.spec.hardware import ClusterHardware
+from spanloom_schemas.spec.region import Region
+from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 DRIVER_VARIABLE = "_SPANLOOM_FABRIC_DRIVER"  # how the gateway is told of it
 

@@ -3,9 +3,9 @@
 import re
 
 from spanloom.manifests.entries import Entry, JobFile
-from spanloom_schemas.conform import conform
-from spanloom_schemas.documents import Written, parse_documents
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.parsing.convert import convert_tree
+from spanloom_schemas.parsing.documents import RawDocument, parse_documents
+from spanloom_schemas.spec.job import JobSpec
 
 
 def holds_jobs(text: str) -> bool:
@@ -24,10 +24,10 @@ def read_jobs(text: str, source: str) -> JobFile:
     return read_manifests(documents)
 
 
-def _is_manifest(document: Written) -> bool:
+def _is_manifest(document: RawDocument) -> bool:
     return isinstance(document.tree, dict) and not document.tree.keys().isdisjoint(("apiVersion", "metadata"))
 
 
-def _read_job(document: Written) -> Entry:
+def _read_job(document: RawDocument) -> Entry:
     with document.at_fault():
-        return Entry.of(conform(document.tree, JobSpec))
+        return Entry.of(convert_tree(document.tree, JobSpec))

@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.spec.job import JobSpec
 
 
 class Entry(Struct, frozen=True):

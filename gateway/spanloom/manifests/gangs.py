@@ -10,10 +10,9 @@ from spanloom.manifests.entries import Entry
 from spanloom.manifests.peers import names_peers, with_first_worker_addressed
 from spanloom.manifests.pod_sets import PodSet, Workload
 from spanloom.manifests.shapes import Json, Note, Object
-from spanloom_schemas.conform import conform
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.roles import Role
+from spanloom_schemas.parsing.convert import convert_tree
+from spanloom_schemas.spec.job import JobSpec, Role
 
 
 def entry_of(manifest: Object, name: str, workload: Workload, notes: list[Note]) -> Entry:
@@ -40,7 +39,7 @@ def entry_of(manifest: Object, name: str, workload: Workload, notes: list[Note])
 
 def _checked(job: Json) -> JobSpec:
     try:
-        return conform(msgspec.json.decode(msgspec.json.encode(job)), JobSpec)
+        return convert_tree(msgspec.json.decode(msgspec.json.encode(job)), JobSpec)
     except InputError as error:
         raise InputError(f"the job that it makes is not valid: {error}") from None
 

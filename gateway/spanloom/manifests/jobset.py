@@ -16,9 +16,8 @@ from spanloom.manifests.pod_sets import (
     with_identity,
 )
 from spanloom.manifests.shapes import Json, Note, Object, Shape, Size
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, check_distinct, key_path
 from spanloom_schemas.values import Token
-from spanloom_schemas.wording import check_distinct, place_of
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 
@@ -93,7 +92,7 @@ class JobSet(Object, frozen=True):
                     instead = "each Job lies in one domain, but other work may share it"
                 else:
                     instead = "no Job object is made"
-                notes.append(Note(place_of(f"{place}.metadata.annotations", key), instead))
+                notes.append(Note(key_path(f"{place}.metadata.annotations", key), instead))
         return domains.pop() if len(domains) == 1 else None
 
 

@@ -13,9 +13,8 @@ from spanloom.manifests.leader_worker import LeaderWorkerSet
 from spanloom.manifests.pod_sets import JOB_ID
 from spanloom.manifests.pytorch import PyTorchJob
 from spanloom.manifests.shapes import PLACEHOLDER, Json, Note, Object, Shape, plain, shaped, unfilled, unread
-from spanloom_schemas.documents import Written
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.wording import inside, listing
+from spanloom_schemas.errors import InputError, errors_under, join_words
+from spanloom_schemas.parsing.documents import RawDocument
 
 _Workload = PyTorchJob | JobSet | Job | LeaderWorkerSet
 
@@ -33,21 +32,21 @@ class _List(Shape, frozen=True):
 
 
 class _Found(NamedTuple):
-    document: Written
+    document: RawDocument
     place: str  # in the document, if that is a list
     tree: Json
     head: Object
 
     @contextmanager
     def at_fault(self) -> Iterator[None]:
-        with self.document.at_fault(), inside(self.place) if self.place else nullcontext():
+        with self.document.at_fault(), errors_under(self.place) if self.place else nullcontext():
             yield
 
     def note(self, place: str, text: str) -> str:
         return str(self.document.error(text, f"{self.place}.{place}".strip(".")))
 
 
-def read_manifests(documents: list[Written]) -> JobFile:
+def read_manifests(documents: list[RawDocument]) -> JobFile:
     entries, notes, others = [], list[str](), []
     for found in (found for document in documents for found in _objects(document)):
         if shape := _WORKLOADS.get((found.head.api_version.partition("/")[0], found.head.kind)):
@@ -59,8 +58,8 @@ def read_manifests(documents: list[Written]) -> JobFile:
             others.append(found)
     if not entries:
         kinds = dict.fromkeys(f"{found.head.kind} of {found.head.api_version}" for found in others)
-        held = listing(list(kinds)[:5] or ["nothing"], "and")
-        cause = f"it holds {held}, and Spanloom runs a {listing(kind for _, kind in _WORKLOADS)}"
+        held = join_words(list(kinds)[:5] or ["nothing"], "and")
+        cause = f"it holds {held}, and Spanloom runs a {join_words(kind for _, kind in _WORKLOADS)}"
         raise InputError(cause, source=documents[0].source)
     subdomains = {role.template["spec"].get("subdomain") for entry in entries for role in entry.spec.roles}
     for found in others:
@@ -72,14 +71,14 @@ def read_manifests(documents: list[Written]) -> JobFile:
     return JobFile(entries, notes)
 
 
-def _objects(document: Written) -> Iterator[_Found]:
+def _objects(document: RawDocument) -> Iterator[_Found]:
     with document.at_fault():
         tree = plain(document.tree)
         trees = {"": tree}
         if isinstance(tree, dict) and str(tree.get("kind")).endswith("List"):  # as `kubectl get` gives
             trees = {f"items[{index}]": item for index, item in enumerate(shaped(tree, _List).items)}
         for place, each in trees.items():
-            with inside(place) if place else nullcontext():
+            with errors_under(place) if place else nullcontext():
                 head = shaped(each, Object)
             yield _Found(document, place, each, head)
 

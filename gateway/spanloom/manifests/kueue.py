@@ -8,9 +8,8 @@ from spanloom.manifests import jobset, leader_worker
 from spanloom.manifests.pod_sets import PodSet, Workload
 from spanloom.manifests.shapes import Json, Metadata, Note
 from spanloom_edge.backends.kubernetes.discovery.topology import level_of
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.region import JobClass
-from spanloom_schemas.wording import listing, place_of, quote
+from spanloom_schemas.errors import InputError, join_words, key_path, quote
+from spanloom_schemas.spec.region import JobClass
 
 PREFIX = "kueue.x-k8s.io/"
 
@@ -45,7 +44,7 @@ def settings_of(metadata: Metadata, workload: Workload, notes: list[Note]) -> Js
     if (name := metadata.labels.get(_CLASS)) in get_args(JobClass):
         settings["class"] = name
     elif name:
-        instead = f"the classes are {listing(get_args(JobClass), 'and')}; give a --class or a --priority"
+        instead = f"the classes are {join_words(get_args(JobClass), 'and')}; give a --class or a --priority"
         notes.append(Note(f"metadata.labels.{_CLASS}", instead))
     if text := metadata.labels.get(_TIME_LIMIT):
         limit_s = _number(text, f"metadata.labels.{_TIME_LIMIT}")
@@ -63,7 +62,7 @@ def level_for(label: str) -> str:
 def _unread(metadata: Metadata, workload: Workload) -> Iterator[Note]:
     for kind, texts in (("labels", metadata.labels), ("annotations", metadata.annotations)):
         for key in texts:
-            place = place_of(f"metadata.{kind}", key)
+            place = key_path(f"metadata.{kind}", key)
             if key in (jobset.EXCLUSIVE, leader_worker.EXCLUSIVE) and workload.group_domain:
                 yield Note(place, "other work may share a group's domain")
             elif key not in _READ[kind] and not _BOOKKEEPING.fullmatch(key):
@@ -73,7 +72,7 @@ def _unread(metadata: Metadata, workload: Workload) -> Iterator[Note]:
         for kind, texts in (("labels", written.labels), ("annotations", written.annotations)):
             for key in texts:
                 if key.startswith(PREFIX) and key not in _READ_ON_PODS[kind]:
-                    yield Note(place_of(f"{pods.place}.metadata.{kind}", key), "it is not read here")
+                    yield Note(key_path(f"{pods.place}.metadata.{kind}", key), "it is not read here")
 
 
 def _bounds(workload: Workload, notes: list[Note]) -> Json:

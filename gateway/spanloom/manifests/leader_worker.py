@@ -16,9 +16,8 @@ from spanloom.manifests.pod_sets import (
     with_variables,
 )
 from spanloom.manifests.shapes import Json, Note, Object, PositiveSize, Shape, Size, shaped, unread
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.serving import PortName, Readiness, ReplicaCount, Rollout
-from spanloom_schemas.wording import inside, quote
+from spanloom_schemas.errors import InputError, errors_under, quote
+from spanloom_schemas.spec.job import PortName, Readiness, ReplicaCount, Rollout
 
 EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
 
@@ -116,7 +115,7 @@ def _named(pods: PodSet, name: str, spec: _Spec) -> PodSet:
 
 def _serving(leader: PodSet, notes: list[Note]) -> Json:
     container = leader.template["spec"]["containers"][0]
-    with inside(leader.worker_place):
+    with errors_under(leader.worker_place):
         server = shaped(container, _Server)
     listening = (port for port in server.ports if port.protocol == "TCP")
     ports = {port.name or f"port-{port.container_port}": port.container_port for port in listening}

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from spanloom.manifests.shapes import PLACEHOLDER, Metadata, Shape, Size, unfilled
-from spanloom_edge.backends.kubernetes import objects, usage
+from spanloom_edge.backends.kubernetes.client import objects
+from spanloom_edge.backends.kubernetes.client.quantity import Quantity, parse_quantity
 from spanloom_edge.backends.kubernetes.discovery.models import short_name
-from spanloom_edge.backends.kubernetes.discovery.objects import Quantity, amount
-from spanloom_edge.backends.kubernetes.template import is_gpu_resource
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Vendor
+from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.pods.template import is_gpu_resource
+from spanloom_schemas.errors import InputError, join_words, key_path, quote
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
 from spanloom_schemas.values import from_milli
-from spanloom_schemas.wording import listing, place_of, quote
 
 _VENDORS: dict[str, Vendor] = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
 _MODEL_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "amd.com/gpu.product-name")
@@ -49,7 +49,7 @@ class Container(Shape, frozen=True):
 
     @property
     def has_gpus(self) -> bool:
-        return any(amount(_asked(self.resources).get(name, 0)) for name in _VENDORS)
+        return any(parse_quantity(_asked(self.resources).get(name, 0)) for name in _VENDORS)
 
 
 class PodSpec(Shape, frozen=True):
@@ -84,7 +84,7 @@ class Needs(Struct, frozen=True):
 
 def needs_of(spec: PodSpec) -> Needs:
     if spec.resource_claims:
-        cause = f"the edge makes a pod's claims itself; ask for {listing(_VENDORS)} under `limits` instead"
+        cause = f"the edge makes a pod's claims itself; ask for {join_words(_VENDORS)} under `limits` instead"
         raise InputError(cause, place="spec.resourceClaims")
     _check(spec.resources, "spec")
     for place, container in spec.every_container():
@@ -127,21 +127,23 @@ def _check(resources: Resources, place: str) -> None:
     for key, quantities in (("requests", resources.requests), ("limits", resources.limits)):
         for name, quantity in quantities.items():
             if cause := _fault(name, str(quantity), resources.limits.get(name, quantity)):
-                raise InputError(cause, place=place_of(f"{place}.resources.{key}", name))
-    if all(amount(_asked(resources).get(name, 0)) for name in _VENDORS):
+                raise InputError(cause, place=key_path(f"{place}.resources.{key}", name))
+    if all(parse_quantity(_asked(resources).get(name, 0)) for name in _VENDORS):
         raise InputError("a job's GPUs must all be of one vendor", place=f"{place}.resources")
 
 
 def _fault(name: str, text: str, limit: Quantity) -> str | None:
     if found := PLACEHOLDER.search(text):
         return unfilled(found[0])
-    value = amount(text)
-    if not value and not amount(text.replace("0", "1")):  # which tells a zero from what cannot be read
+    value = parse_quantity(text)
+    if not value and not parse_quantity(
+        text.replace("0", "1")
+    ):  # which tells a zero from what cannot be read
         return f"{quote(text)} is not a quantity, such as 8, 500m or 64Gi"
     if name in _VENDORS and not (value == int(value) <= MAX_GPUS_PER_NODE):
         return f"must be a whole number of GPUs, up to {MAX_GPUS_PER_NODE}, not {quote(text)}"
-    if name in _VENDORS and amount(limit) not in (0, value):
+    if name in _VENDORS and parse_quantity(limit) not in (0, value):
         return f"must equal the limit, {limit}"
     if value and name not in _VENDORS and is_gpu_resource(name):
-        return f"Spanloom gives out only whole GPUs; ask for {listing(_VENDORS)}"
+        return f"Spanloom gives out only whole GPUs; ask for {join_words(_VENDORS)}"
     return None

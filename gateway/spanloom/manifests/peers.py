@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from spanloom.manifests.pod_sets import PodSet, with_containers
 from spanloom.manifests.shapes import Json
-from spanloom_schemas.roles import MASTER_ADDRESS
+from spanloom_schemas.spec.job import MASTER_ADDRESS
 
 FIRST_WORKER = f"$({MASTER_ADDRESS})"
 

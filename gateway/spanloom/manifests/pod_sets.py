@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spanloom.manifests.needs import Needs, Pod, needs_of
 from spanloom.manifests.shapes import PLACEHOLDER, Json, Note, shaped, unread
-from spanloom_schemas.wording import inside
+from spanloom_schemas.errors import errors_under
 
 # Besides the usual ones: what the edge fills in for each worker, even in labels and host names.
 JOB_ID = "$(SPANLOOM_JOB_ID)"
@@ -46,7 +46,7 @@ class Workload(Struct, frozen=True):
 
 
 def read_pod_set(name: str, count: int, template: Json, place: str, notes: list[Note]) -> PodSet:
-    with inside(place):
+    with errors_under(place):
         pod = shaped(template, Pod)
         needs = needs_of(pod.spec)
     notes.extend(Note(f"{place}.{note.place}", note.instead) for note in _doubts(pod, template))

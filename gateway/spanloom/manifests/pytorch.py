@@ -14,8 +14,7 @@ from spanloom.manifests.pod_sets import (
     with_variables,
 )
 from spanloom.manifests.shapes import Json, Note, Object, PositiveSize, Shape, Size, shaped
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.wording import inside, unknown
+from spanloom_schemas.errors import InputError, describe_unknown, errors_under
 
 _SPECS = "spec.pytorchReplicaSpecs"
 _ROLES = ("master", "worker")
@@ -89,7 +88,7 @@ def _pod_sets(spec: _Spec, notes: list[Note]) -> list[PodSet]:
     for key, each in spec.pytorch_replica_specs.items():
         role, place = key.lower(), f"{_SPECS}.{key}"
         if role not in _ROLES:
-            raise InputError(unknown("replica type", key, map(str.title, _ROLES)), place=place)
+            raise InputError(describe_unknown("replica type", key, map(str.title, _ROLES)), place=place)
         if role in found:
             raise InputError("the replica type is repeated", place=place)
         if role == "master" and each.replicas != 1:
@@ -132,7 +131,7 @@ def _variables(spec: _Spec, pod_sets: list[PodSet], is_fixed: bool) -> dict[str,
 
 
 def _port(pods: PodSet) -> int:
-    with inside(pods.worker_place):
+    with errors_under(pods.worker_place):
         ports = shaped(pods.template["spec"]["containers"][0], _Listener).ports
     return next((port.container_port for port in ports if port.name == _PORT_NAME), _DEFAULT_PORT)
 

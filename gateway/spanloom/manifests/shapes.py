@@ -7,12 +7,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from msgspec import Meta, Struct, field
 from msgspec.structs import fields
 
-from spanloom_edge.backends.kubernetes.template import without_nulls
-from spanloom_schemas.conform import conform
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.trees import MAX_DEPTH, Bare
+from spanloom_edge.backends.kubernetes.pods.template import without_nulls
+from spanloom_schemas.errors import InputError, key_path
+from spanloom_schemas.parsing.convert import convert_tree
+from spanloom_schemas.parsing.tree import MAX_DEPTH, PlainScalar
 from spanloom_schemas.values import Name
-from spanloom_schemas.wording import place_of
 
 Json = dict[str, Any]
 Size = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -91,12 +90,12 @@ class Object(Shape, frozen=True):
 
 
 def plain(tree: object) -> Any:
-    return without_nulls(conform(_as_yaml_1_1(tree, 0), Any))
+    return without_nulls(convert_tree(_as_yaml_1_1(tree, 0), Any))
 
 
 def shaped(tree: object, shape: type[T]) -> T:
     try:
-        return conform(tree, shape)
+        return convert_tree(tree, shape)
     except InputError as error:
         if found := PLACEHOLDER.search(error.cause):
             raise InputError(unfilled(found[0]), place=error.place) from None
@@ -114,15 +113,15 @@ def unread(tree: Any, value: object, place: str = "") -> Iterator[Note]:
         known = {each.encode_name: each.name for each in fields(value)}
         for key, inner in tree.items():
             if key in known:
-                yield from unread(inner, getattr(value, known[key]), place_of(place, key))
+                yield from unread(inner, getattr(value, known[key]), key_path(place, key))
             elif not _asks_nothing(key, inner):
-                yield Note(place_of(place, key), _INSTEAD.get(key, "Spanloom does not read this key"))
+                yield Note(key_path(place, key), _INSTEAD.get(key, "Spanloom does not read this key"))
     elif isinstance(value, tuple):
         for index, inner in enumerate(value):
             yield from unread(tree[index], inner, f"{place}[{index}]")
     elif isinstance(value, dict):
         for key, inner in value.items():
-            yield from unread(tree[key], inner, place_of(place, key))
+            yield from unread(tree[key], inner, key_path(place, key))
 
 
 def _asks_nothing(key: str, value: object) -> bool:
@@ -131,8 +130,8 @@ def _asks_nothing(key: str, value: object) -> bool:
 
 def _as_yaml_1_1(tree: object, depth: int) -> object:
     """Kubernetes reads the older YAML, in which `defaultMode: 0644` is octal and `yes` is true."""
-    if isinstance(tree, Bare):
-        return Bare(_SWITCHES.get(tree.text.lower()) or re.sub(r"\A0(?=[0-7]+\Z)", "0o", tree.text))
+    if isinstance(tree, PlainScalar):
+        return PlainScalar(_SWITCHES.get(tree.text.lower()) or re.sub(r"\A0(?=[0-7]+\Z)", "0o", tree.text))
     if isinstance(tree, dict) and depth < MAX_DEPTH:
         return {key: _as_yaml_1_1(value, depth + 1) for key, value in tree.items()}
     if isinstance(tree, list) and depth < MAX_DEPTH:

@@ -12,7 +12,6 @@ from opentelemetry import trace
 from spanloom_gateway.api import (
     configuration,
     drains,
-    explaining,
     failover,
     health,
     history,
@@ -23,7 +22,7 @@ from spanloom_gateway.api import (
     status,
     tokens,
 )
-from spanloom_gateway.api.auth import ANONYMOUS, Access, needs_token
+from spanloom_gateway.api.auth.authentication import ANONYMOUS, AccessConfig, needs_token
 from spanloom_gateway.api.callers import Caller
 from spanloom_gateway.api.calls import JSON, Call, Route
 from spanloom_gateway.api.console import as_of
@@ -31,8 +30,9 @@ from spanloom_gateway.api.console import routes as console
 from spanloom_gateway.api.guard import Guard
 from spanloom_gateway.api.openapi import describe
 from spanloom_gateway.api.problems import MAX_BODY_BYTES, problem_for
+from spanloom_gateway.api.routes import offload
 from spanloom_gateway.runtime.gateway import Gateway
-from spanloom_schemas.tracing import NO_TRACER, parent_in
+from spanloom_schemas.wire.tracing import NO_TRACER, extract_context
 
 _CALLER = web.RequestKey("caller", Caller)
 
@@ -63,7 +63,7 @@ _ROUTES: tuple[Route, ...] = (
 )
 
 
-def make_app(gateway: Gateway, access: Access) -> web.Application:
+def make_app(gateway: Gateway, access: AccessConfig) -> web.Application:
     guard = Guard(gateway, access)
 
     @web.middleware
@@ -77,7 +77,7 @@ def make_app(gateway: Gateway, access: Access) -> web.Application:
 
     app = web.Application(middlewares=[admit], client_max_size=MAX_BODY_BYTES)
     app[history.OPEN_STREAMS] = set()
-    app[explaining.FORKING] = asyncio.Lock()
+    app[offload.FORKING] = asyncio.Lock()
     app.cleanup_ctx.append(functools.partial(as_of.keep_replayer, gateway.log))
     for route in _ROUTES:
         serve = functools.partial(_serve, gateway, guard, route)
@@ -113,10 +113,14 @@ def _request_span(route: Route, call: Call) -> AbstractContextManager[trace.Span
     """Continues the caller's trace. A request about one job is linked to that job's."""
     headers = call.request.headers
     job_trace = call.gateway.log.fold.traces.get(call.request.match_info.get("id", ""))
-    links = [trace.Link(trace.get_current_span(parent_in(job_trace)).get_span_context())] if job_trace else []
+    links = (
+        [trace.Link(trace.get_current_span(extract_context(job_trace)).get_span_context())]
+        if job_trace
+        else []
+    )
     return call.gateway.tracer.start_as_current_span(
         f"{route.method} {route.path}",
-        parent_in({name: headers[name] for name in ("traceparent", "tracestate") if name in headers}),
+        extract_context({name: headers[name] for name in ("traceparent", "tracestate") if name in headers}),
         trace.SpanKind.SERVER,
         {"http.request.method": route.method, "http.route": route.path, "spanloom.actor": call.actor},
         links,

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from spanloom_schemas.access import Identity, Role
+from spanloom_schemas.api.access import Identity
+from spanloom_schemas.spec.access import Role
 
 Needs = Role | Literal["any"]
 

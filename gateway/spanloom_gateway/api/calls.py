@@ -10,8 +10,8 @@ from aiohttp import web
 from spanloom_gateway.api.callers import Caller, Needs
 from spanloom_gateway.api.sight import Sight
 from spanloom_gateway.runtime.gateway import Gateway
-from spanloom_schemas.documents import parse_json
 from spanloom_schemas.errors import InputError
+from spanloom_schemas.parsing.documents import parse_json
 
 JSON = "application/json"
 ANSWER = web.ResponseKey("answer", object)  # the struct in a reply's body

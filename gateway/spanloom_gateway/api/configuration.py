@@ -6,12 +6,12 @@ from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_schemas.documents import parse_json
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.region_change import RegionChange, check_change
-from spanloom_schemas.tenant_views import ChangeReport
+from spanloom_schemas.api.region import ChangeReport
+from spanloom_schemas.errors import InputError, quote
+from spanloom_schemas.parsing.documents import parse_json
+from spanloom_schemas.spec.region import RegionChange
+from spanloom_schemas.spec.region_checks import check_change
 from spanloom_schemas.values import Document
-from spanloom_schemas.wording import quote
 
 _MAX_REGION_BYTES = 16 * 1024 * 1024  # it names every node
 

@@ -5,7 +5,7 @@ from aiohttp import web
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import Drain
 from spanloom_gateway.core.views.drains import drain_view
-from spanloom_schemas.drains import DrainChange, DrainView
+from spanloom_schemas.api.region import DrainChange, DrainView
 
 _PATH = "/v1/clusters/{cluster}/drain"
 
@@ -16,7 +16,7 @@ async def _read(call: Call) -> web.Response:
 
 async def _change(call: Call) -> web.Response:
     cluster, change = call.request.match_info["cluster"], await call.body(DrainChange)
-    await call.gateway.ask(
+    await call.gateway.execute(
         Drain(call.actor, cluster, change.drained, change.domain or (), change.nodes or ())
     )
     return await _read(call)

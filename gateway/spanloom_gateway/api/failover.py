@@ -7,7 +7,7 @@ from aiohttp import web
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import DeclareLost
 from spanloom_gateway.core.decide import decide
-from spanloom_schemas.failover import Finalised, Loss, LostJob, Processes
+from spanloom_schemas.api.failover import Finalised, Loss, LostJob, Processes
 from spanloom_schemas.values import Document
 
 
@@ -34,7 +34,7 @@ async def _lose(call: Call) -> web.Response:
     if query.dry_run:
         decide(state, command, time.time())  # for its refusals
     else:
-        await call.gateway.ask(command)
+        await call.gateway.execute(command)
     return reply(Loss(cluster, list(dict.fromkeys(jobs))))
 
 

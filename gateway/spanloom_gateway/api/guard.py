@@ -6,14 +6,14 @@ import contextlib
 import msgspec
 from aiohttp import web
 
-from spanloom_gateway.api.auth import Access, Doorkeeper
+from spanloom_gateway.api.auth.authentication import AccessConfig, Doorkeeper
 from spanloom_gateway.api.callers import Caller, UnauthorizedError
 from spanloom_gateway.api.calls import ANSWER, Call, Route
 from spanloom_gateway.api.rates import Rates
 from spanloom_gateway.api.sight import has_screen
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.runtime.errors import UnavailableError
 from spanloom_gateway.runtime.gateway import Gateway
+from spanloom_gateway.runtime.process.errors import UnavailableError
 
 _ONE_JOB = ("/v1/jobs/{id}", "/v1/slices/{id}")
 _EVENTS = "/v1/events"  # a stream that passes each record through `Sight.events`
@@ -21,7 +21,7 @@ _RECHECK_EVERY_S = 1.0
 
 
 class Guard:
-    def __init__(self, gateway: Gateway, access: Access) -> None:
+    def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
         self._gateway = gateway
         self._doorkeeper = Doorkeeper(gateway, access)
         self._rates = Rates(access.most_requests_per_s)

@@ -8,9 +8,10 @@ from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.health import health_view
-from spanloom_gateway.runtime.monitors import ask_monitor, ask_monitors
-from spanloom_schemas.health_views import Accepted, Fault, HealthView, MonitorReply, Target
-from spanloom_schemas.wording import listing, unknown
+from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
+from spanloom_schemas.api.health import Accepted, HealthView
+from spanloom_schemas.errors import describe_unknown, join_words
+from spanloom_schemas.wire.monitor import Fault, MonitorReply, Target
 
 
 async def _health(call: Call) -> web.Response:
@@ -40,7 +41,7 @@ def _cluster_of(state: RegionState, target: Target) -> str:
     members = state.config.clusters
     for name in (target.cluster, *(target.spine or ())):
         if name is not None and name not in members:
-            raise RefusedError("not_found", unknown("cluster", name, members))
+            raise RefusedError("not_found", describe_unknown("cluster", name, members))
     if target.spine:
         return min(target.spine)  # one end is enough, since the lower holds
     searched = [each for each in state.clusters.values() if each.name in members]
@@ -48,9 +49,11 @@ def _cluster_of(state: RegionState, target: Target) -> str:
     owners = [each.name for each in searched if target.node in each.nodes]
     if not owners:
         nodes = (node for each in searched for node in each.nodes)
-        raise RefusedError("not_found", unknown("node", target.node or "", nodes))
+        raise RefusedError("not_found", describe_unknown("node", target.node or "", nodes))
     if len(owners) > 1:
-        raise RefusedError("conflict", f"node {target.node} is in {listing(owners, 'and')}; name its cluster")
+        raise RefusedError(
+            "conflict", f"node {target.node} is in {join_words(owners, 'and')}; name its cluster"
+        )
     return owners[0]
 
 

@@ -10,14 +10,14 @@ import msgspec
 from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
-from spanloom_gateway.audit.export import Extent, write_line
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.runtime.errors import GatewayError, UnavailableError
-from spanloom_gateway.runtime.log import Log
-from spanloom_schemas.chain import BrokenLogError, Chain, Head
-from spanloom_schemas.decisions import Decision
-from spanloom_schemas.observations import Observation
-from spanloom_schemas.records import Entry, decode_batch, decode_record, public_body
+from spanloom_gateway.fold.export import Extent, write_line
+from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
+from spanloom_schemas.log.chain import BrokenLogError, Chain, Head
+from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.records import Entry, decode_batch, decode_public_body, decode_record
 from spanloom_schemas.values import Count, Document
 
 OPEN_STREAMS = web.AppKey("open_streams", set[web.StreamResponse])
@@ -66,7 +66,7 @@ def check_known(log: Log, sequence: int) -> None:
 
 
 async def _check_within_reach(log: Log, after: int) -> None:
-    if after < (earliest := await log.earliest()):
+    if after < (earliest := await log.earliest_readable()):
         raise RefusedError(
             "archived",
             f"records up to {earliest} are purged, and this gateway has no archive that holds them; "
@@ -99,7 +99,7 @@ async def _lines(log: Log, query: ExportQuery, start: Head) -> AsyncGenerator[by
     end, chain = log.fold.chain.head, Chain(start)
     if query.since == end.sequence:
         return
-    async with contextlib.aclosing(log.reread(start.sequence)) as batches:
+    async with contextlib.aclosing(log.read_after(start.sequence)) as batches:
         async for entries in batches:
             lines = []
             for entry in entries[: end.sequence - chain.sequence]:
@@ -117,7 +117,7 @@ async def _lines(log: Log, query: ExportQuery, start: Head) -> AsyncGenerator[by
 async def _messages(call: Call, after: int) -> AsyncGenerator[bytes, None]:
     log = call.gateway.log
     yield _KEEP_ALIVE  # some proxies hold the headers back until there is a body
-    async with contextlib.aclosing(log.reread(after)) as batches:
+    async with contextlib.aclosing(log.read_after(after)) as batches:
         async for entries in batches:
             if not (entries and call.caller.sees_all):  # a member may get nothing from a whole batch
                 yield _KEEP_ALIVE
@@ -129,7 +129,7 @@ async def _messages(call: Call, after: int) -> AsyncGenerator[bytes, None]:
 
 def _public_events(log: Log, entry: Entry) -> Sequence[Decision | Observation]:
     if entry.holds_decisions:
-        return public_body(decode_record(entry.data)).events
+        return decode_public_body(decode_record(entry.data)).events
     if entry.sequence in log.fold.repeated.latest or entry.sequence in log.fold.set_aside.latest:
         return ()
     try:

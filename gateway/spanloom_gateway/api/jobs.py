@@ -9,18 +9,18 @@ from aiohttp import web
 from msgspec import Meta
 
 from spanloom_gateway.api.calls import Call, Route, reply
-from spanloom_gateway.api.explaining import explained, planned
 from spanloom_gateway.api.literals import secret_warnings
+from spanloom_gateway.api.routes.offload import explained, planned
 from spanloom_gateway.core import explain, views
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.reasons import Reasons
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.runtime.pace import Pace
-from spanloom_schemas.access import WARNING_HEADER
-from spanloom_schemas.assignments import LogRequest
-from spanloom_schemas.job import JobChange, JobSpec
+from spanloom_gateway.runtime.process.tasks import TimeBudget
+from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, Plan, Why
+from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.values import Count, Document, PositiveCount
-from spanloom_schemas.views import JobPage, JobRecord, JobState, Plan, Why
+from spanloom_schemas.wire.assignments import LogRequest
 
 _ID_BYTES = 6
 _MAX_SCANNED = 128  # jobs, between two chances for others to run
@@ -56,7 +56,7 @@ async def submit_spec(call: Call, spec: JobSpec) -> web.Response:
     spec = call.sight.own_job(spec)
     state = call.gateway.state
     job = _new_id(state)
-    await call.gateway.ask(Submit(call.actor, job, spec, key))
+    await call.gateway.execute(Submit(call.actor, job, spec, key))
     if key and (first := state.request_keys[call.actor, key]) != job:
         earlier = state.jobs[first]
         if not call.caller.sees(earlier.tenant):  # the holder has another token, with other grants
@@ -89,7 +89,7 @@ def _new_id(state: RegionState) -> str:
 
 async def _list(call: Call) -> web.Response:
     """A few jobs at a time, so that neither a long page nor a long search holds the gateway."""
-    query, pace = call.query(JobsQuery), Pace()
+    query, budget = call.query(JobsQuery), TimeBudget()
     jobs: list[JobRecord] = []
     cursor = query.cursor
     while True:
@@ -100,7 +100,7 @@ async def _list(call: Call) -> web.Response:
             return reply(JobPage(jobs[:-1], str(call.gateway.state.jobs[jobs[-1].id].number)))
         if (cursor := page.next) is None:
             return reply(JobPage(jobs, None))
-        await pace.give_way()
+        await budget.yield_if_spent()
 
 
 def _short_page(call: Call, query: JobsQuery, cursor: str | None, limit: int) -> JobPage:
@@ -137,12 +137,12 @@ async def _read(call: Call) -> web.Response:
 
 async def _change(call: Call) -> web.Response:
     change = await call.body(JobChange)
-    await call.gateway.ask(Change(call.actor, _id(call), change))
+    await call.gateway.execute(Change(call.actor, _id(call), change))
     return _with_warnings(await _read(call), change)
 
 
 async def _cancel(call: Call) -> web.Response:
-    await call.gateway.ask(Cancel(call.actor, _id(call)))
+    await call.gateway.execute(Cancel(call.actor, _id(call)))
     return await _read(call)
 
 

@@ -6,8 +6,8 @@ from itertools import islice, pairwise
 
 import msgspec
 
-from spanloom_schemas.job import JobChange, JobSpec
-from spanloom_schemas.wording import place_of
+from spanloom_schemas.errors import key_path
+from spanloom_schemas.spec.job import JobChange, JobSpec
 
 _FREE_TEXT = ("env", "command", "template", "per_cluster", "roles")
 _MAX_WARNINGS = 5
@@ -49,7 +49,7 @@ def _suspects(value: object, place: str, name: str) -> Iterator[str]:
     elif isinstance(value, dict) and value.keys() != {"secret", "key"}:
         for key, inner in value.items():
             called = str(value.get("name")) if key == "value" else key  # as a pod's `env` has it
-            yield from _suspects(inner, place_of(place, key), called)
+            yield from _suspects(inner, key_path(place, key), called)
     elif isinstance(value, list | tuple):
         for index, (before, inner) in enumerate(pairwise(["", *value])):
             flag = before if isinstance(before, str) and before.startswith("-") else ""

@@ -9,10 +9,10 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from spanloom_gateway.api.calls import Call, Route
-from spanloom_gateway.runtime.connection import PASSING_ERRORS
-from spanloom_gateway.runtime.errors import UnavailableError
-from spanloom_gateway.runtime.gauges import tenant_gauges
-from spanloom_gateway.runtime.log import Log
+from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
+from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.process.errors import UnavailableError
+from spanloom_gateway.runtime.telemetry.gauges import tenant_gauges
 
 _STREAM_TIMEOUT_S = 2  # well inside a scrape's usual 10 s
 
@@ -43,7 +43,7 @@ async def _lag(log: Log) -> int | None:
         log.connection.require()
         async with asyncio.timeout(_STREAM_TIMEOUT_S):
             stream = await log.connection.jetstream.stream_info(log.subjects.stream)
-    except (UnavailableError, TimeoutError, *PASSING_ERRORS):
+    except (UnavailableError, TimeoutError, *TRANSIENT_ERRORS):
         return None
     return max(stream.state.last_seq - log.fold.sequence, 0)
 

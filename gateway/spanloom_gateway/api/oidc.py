@@ -11,8 +11,8 @@ import jwt
 import msgspec
 
 from spanloom_gateway.api.callers import Caller, UnauthorizedError
-from spanloom_gateway.runtime.errors import UnavailableError
-from spanloom_schemas.access import Grant, OidcConfig, is_private_channel
+from spanloom_gateway.runtime.process.errors import UnavailableError
+from spanloom_schemas.spec.access import Grant, OidcConfig, is_secure_url
 from spanloom_schemas.values import Name
 
 # No HMAC: its key would be the published one, with which anybody could sign.
@@ -124,7 +124,7 @@ async def _published_keys(issuer: str) -> list[jwt.PyJWK]:
         discovery = msgspec.json.decode(found, type=_Discovery)
         if discovery.issuer != issuer:
             raise ValueError(f"it calls itself {discovery.issuer}")
-        if not is_private_channel(discovery.jwks_uri):
+        if not is_secure_url(discovery.jwks_uri):
             raise ValueError(f"its keys are at {discovery.jwks_uri}, with no TLS")
         published = msgspec.json.decode(await _read(session, discovery.jwks_uri), type=_KeySet)
     return jwt.PyJWKSet([key for key in published.keys if key.get("use", "sig") == "sig"]).keys

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from spanloom_gateway.api import problems
-from spanloom_gateway.api.auth import needs_token
+from spanloom_gateway.api.auth.authentication import needs_token
 from spanloom_gateway.api.calls import JSON, Route
 
 Json = dict[str, Any]

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from spanloom_gateway.api.callers import UnauthorizedError
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.runtime.errors import UnavailableError
+from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import InputError
 
 CONTENT_TYPE = "application/problem+json"

@@ -3,18 +3,23 @@
 import ssl
 
 from aiohttp import web
+from msgspec import Struct
 
 from spanloom_gateway.api.app import make_app
-from spanloom_gateway.api.settings import GatewaySettings
-from spanloom_gateway.runtime.errors import GatewayError
+from spanloom_gateway.api.auth.authentication import AccessConfig
+from spanloom_gateway.runtime.config.changes import LocalEdges
+from spanloom_gateway.runtime.config.region_file import RegionFile
 from spanloom_gateway.runtime.gateway import Gateway
-from spanloom_gateway.runtime.region_file import RegionFile
-from spanloom_schemas.tracing import open_tracer
+from spanloom_gateway.runtime.log.live import Retention
+from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.wire.fabric_driver import DriverAddress
+from spanloom_schemas.wire.tracing import open_tracer
 
 _LAST_ANSWERS_S = 0.2  # at shutdown, before whatever still streams is cut off
 
 
-async def run_gateway(settings: GatewaySettings) -> None:
+async def run_gateway(settings: "GatewaySettings") -> None:
     """Runs until cancelled. Raises GatewayError if it cannot start, or cannot go on."""
     access, local_edges = settings.access, settings.local_edges
     if not access.admin_token or access.admin_token != access.admin_token.strip():
@@ -23,7 +28,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
         file = RegionFile(settings.config, settings.config_written_s, is_last_applied=local_edges is not None)
         gateway = Gateway(
             file,
-            settings.keeping,
+            settings.retention,
             tracer,
             local_edges,
             wait_for_edges=settings.wait_for_edges,
@@ -49,3 +54,18 @@ async def _listen(runner: web.AppRunner, host: str, port: int, tls: ssl.SSLConte
         await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
     except OSError as error:
         raise GatewayError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
+
+
+class GatewaySettings(Struct, frozen=True, kw_only=True):
+    nats_url: str
+    config: RegionConfig
+    config_written_s: float = 0  # when its file was last changed
+    host: str
+    port: int
+    access: AccessConfig
+    tls: ssl.SSLContext | None = None
+    retention: Retention = Retention()
+    replicas: int = 1
+    wait_for_edges: bool = False  # it is ready only once every cluster has reported
+    local_edges: LocalEdges | None = None
+    fabric_driver: DriverAddress | None = None

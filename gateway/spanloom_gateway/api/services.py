@@ -4,7 +4,7 @@ from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.views.services import endpoints
-from spanloom_schemas.service_views import Endpoints
+from spanloom_schemas.api.jobs import Endpoints
 
 
 async def _endpoints(call: Call) -> web.Response:

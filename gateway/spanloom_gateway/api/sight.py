@@ -11,21 +11,28 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from spanloom_gateway.api.callers import Caller, is_within
-from spanloom_gateway.audit.fold import Event
 from spanloom_gateway.audit.story import JobStory, subject_of
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas import decisions, observations
-from spanloom_schemas.access import Identity
-from spanloom_schemas.console_views import ClusterMap, HoldingPage, JobDetail, Position, Roster
-from spanloom_schemas.drains import DrainView
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.health_views import HealthView
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.service_views import Endpoints
-from spanloom_schemas.tenant_views import TenantTree, TenantView
-from spanloom_schemas.views import JobPage, JobRecord, Plan, RegionView, RunRecord, SliceList, SliceView, Why
-from spanloom_schemas.wording import listing, quote, unknown
+from spanloom_gateway.fold.fold import Event
+from spanloom_schemas.api.access import Identity
+from spanloom_schemas.api.console import ClusterMap, HoldingPage, JobDetail, Position, Roster
+from spanloom_schemas.api.health import HealthView
+from spanloom_schemas.api.jobs import (
+    Endpoints,
+    JobPage,
+    JobRecord,
+    Plan,
+    RunRecord,
+    SliceList,
+    SliceView,
+    Why,
+)
+from spanloom_schemas.api.region import DrainView, RegionView, TenantTree, TenantView
+from spanloom_schemas.errors import describe_unknown, join_words, quote
+from spanloom_schemas.log import decisions, observations
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobSpec
 
 T = TypeVar("T")
 
@@ -85,7 +92,7 @@ class Sight:
         if spec.tenant is not None:
             self._require_own(spec.tenant)
             if spec.tenant not in self._state.accounts:
-                hint = unknown("tenant", spec.tenant, self._own_leaves())
+                hint = describe_unknown("tenant", spec.tenant, self._own_leaves())
                 raise RefusedError("unknown_tenant", f"tenant: {hint}")
             return spec
         if len(leaves := self._own_leaves()) != 1:
@@ -102,12 +109,12 @@ class Sight:
         self._require_own(tenant)
         if tenant not in self._state.accounts:
             known = filter(self._caller.acts_for, self._state.accounts)
-            raise RefusedError("unknown_tenant", f"tenant: {unknown('tenant', tenant, known)}")
+            raise RefusedError("unknown_tenant", f"tenant: {describe_unknown('tenant', tenant, known)}")
         return [tenant]
 
     def _require_own(self, tenant: str) -> None:
         if not self._caller.acts_for(tenant):
-            own = listing(self._caller.subtrees, "and")
+            own = join_words(self._caller.subtrees, "and")
             raise RefusedError("forbidden", f"you are a member of {own}, not of {quote(tenant)}")
 
     def _own_leaves(self) -> list[str]:

@@ -10,8 +10,8 @@ from spanloom_gateway.api.jobs import REQUEST_KEY, submit_spec
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError
 from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.views.slices import slice_view
-from spanloom_schemas.job import JobChange, JobSpec, SliceChange
-from spanloom_schemas.views import JobRecord, SliceList, SliceView
+from spanloom_schemas.api.jobs import JobRecord, SliceList, SliceView
+from spanloom_schemas.spec.job import JobChange, JobSpec, SliceChange
 
 _ONE = "/v1/slices/{id}"
 
@@ -38,13 +38,13 @@ async def _read(call: Call) -> web.Response:
 
 async def _resize(call: Call) -> web.Response:
     own, change = _find(call, call.request.match_info["id"], to_act=True), await call.body(SliceChange)
-    await call.gateway.ask(Change(call.actor, own.job.id, JobChange(gpus=change.gpus)))
+    await call.gateway.execute(Change(call.actor, own.job.id, JobChange(gpus=change.gpus)))
     return await _read(call)
 
 
 async def _delete(call: Call) -> web.Response:
     own = _find(call, call.request.match_info["id"], to_act=True)
-    await call.gateway.ask(Cancel(call.actor, own.job.id))
+    await call.gateway.execute(Cancel(call.actor, own.job.id))
     return await _read(call)
 
 

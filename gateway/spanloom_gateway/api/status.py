@@ -6,8 +6,7 @@ from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.api.console import files
 from spanloom_gateway.api.console.as_of import AsOf, read
 from spanloom_gateway.core import views
-from spanloom_schemas.tenant_views import TenantTree
-from spanloom_schemas.views import RegionView
+from spanloom_schemas.api.region import RegionView, TenantTree
 
 
 async def _region(call: Call) -> web.Response:

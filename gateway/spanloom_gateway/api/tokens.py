@@ -7,11 +7,11 @@ from http import HTTPStatus
 from aiohttp import web
 from msgspec.structs import asdict
 
-from spanloom_gateway.api.auth import ADMIN, ANONYMOUS, digest_of, new_token
+from spanloom_gateway.api.auth.authentication import ADMIN, ANONYMOUS, digest_of, new_token
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import IssueToken, RefusedError, RevokeToken
-from spanloom_schemas.access import Identity, NewToken, TokenList, TokenRequest, TokenView
-from spanloom_schemas.decisions import TokenIssued
+from spanloom_schemas.api.access import Identity, NewToken, TokenList, TokenRequest, TokenView
+from spanloom_schemas.log.decisions import TokenIssued
 
 _ID_BYTES = 6
 _OWN_ACTORS = (ADMIN.actor, ANONYMOUS.actor, "operator")
@@ -24,7 +24,7 @@ async def _issue(call: Call) -> web.Response:
     token_id = secrets.token_hex(_ID_BYTES)
     token = new_token(token_id)
     expires_s = None if wanted.lasts_s is None else time.time() + wanted.lasts_s
-    await call.gateway.ask(
+    await call.gateway.execute(
         IssueToken(call.actor, token_id, wanted.holder, wanted.grants, digest_of(token), expires_s)
     )
     response = reply(NewToken(**asdict(_find(call, token_id)), token=token), HTTPStatus.CREATED)
@@ -38,7 +38,7 @@ async def _list(call: Call) -> web.Response:
 
 async def _revoke(call: Call) -> web.Response:
     token = _find(call, call.request.match_info["token"])
-    await call.gateway.ask(RevokeToken(call.actor, token.id))
+    await call.gateway.execute(RevokeToken(call.actor, token.id))
     return reply(token)
 
 

@@ -1,11 +1,12 @@
 """An event of a job's story, in words. Nothing private is told."""
 
-from spanloom_gateway.audit.fold import Event
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas import decisions, fabric, observations
-from spanloom_schemas.gang import Placement, Reason
-from spanloom_schemas.job import JobSpec
+from spanloom_gateway.fold.fold import Event
+from spanloom_schemas.log import decisions, fabric, observations
+from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobSpec
 
 # For events whose kind says it all. Any other is told by its tag.
 _PLAIN: dict[type, str] = {

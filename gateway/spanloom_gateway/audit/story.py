@@ -5,13 +5,15 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from spanloom_gateway.audit.fold import Event
 from spanloom_gateway.audit.narration import ending, narrate, tag_of, title
-from spanloom_gateway.audit.replay import Replay, whole_log
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_record
-from spanloom_schemas.decisions import (
+from spanloom_gateway.fold.fold import Event
+from spanloom_gateway.fold.replay import Replay, read_whole_log
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.errors import InputError, quote
+from spanloom_schemas.log.decisions import (
     ClusterFellSilent,
     ClusterHeard,
     ClusterLost,
@@ -20,10 +22,7 @@ from spanloom_schemas.decisions import (
     LogRestored,
     ReplicasAdded,
 )
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.observations import Observation
-from spanloom_schemas.views import JobRecord
-from spanloom_schemas.wording import quote
+from spanloom_schemas.log.observations import Observation
 
 
 class Moment(Struct, frozen=True):
@@ -45,7 +44,7 @@ class JobStory(Struct, frozen=True):
 
 def stories(lines: Iterable[bytes], job: str) -> list[Story]:
     """Of the job with this id, or of every job with this name."""
-    replay = Replay(whole_log(lines))
+    replay = Replay(read_whole_log(lines))
     state, teller = replay.state, Teller(replay.state)
     found: dict[str, Story] = {}
     for event in replay.applied():

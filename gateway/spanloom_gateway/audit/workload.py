@@ -6,19 +6,19 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.audit.fold import Event
-from spanloom_gateway.audit.replay import Replay, whole_log
 from spanloom_gateway.core.job import Job, Run
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.decisions import JobCancelled, JobChanged, ServiceChanged, ServiceScheduled
+from spanloom_gateway.fold.fold import Event
+from spanloom_gateway.fold.replay import Replay, read_whole_log
+from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import ClusterHardware, Inventory, SpineLink
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.observations import CheckpointPolled, CheckpointSaved
-from spanloom_schemas.region import Region
-from spanloom_schemas.scenario import Scenario, ScenarioEvent, ScenarioJob
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.log.decisions import JobCancelled, JobChanged, ServiceChanged, ServiceScheduled
+from spanloom_schemas.log.observations import CheckpointPolled, CheckpointSaved
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, SpineLink
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 
 
 class Workload(Struct, frozen=True):
@@ -28,7 +28,7 @@ class Workload(Struct, frozen=True):
 
 
 def workload_of(lines: Iterable[bytes]) -> Workload:
-    replay = Replay(whole_log(lines), None)
+    replay = Replay(read_whole_log(lines), None)
     changes: list[ScenarioEvent] = []  # by the log's clock
     saving: set[str] = set()
     for event in replay.applied():

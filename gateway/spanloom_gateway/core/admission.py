@@ -11,17 +11,17 @@ from spanloom_gateway.core.elasticity import resized, sizes_of, sizes_to_try
 from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.fairness.floors import OTHER_MODELS, tested
 from spanloom_gateway.core.job_rules import check_job
-from spanloom_gateway.core.placement.misses import describe_never_fits
+from spanloom_gateway.core.placement.diagnosis.wording import describe_never_fits
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.slices.book import Slice, as_gang
 from spanloom_gateway.core.slices.fitting import why_never_in
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.hardware import IMPLIED_LEVELS, Vendor
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import DEFAULT_TENANT
+from spanloom_schemas.errors import describe_unknown
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import IMPLIED_LEVELS, Vendor
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import DEFAULT_TENANT
 from spanloom_schemas.values import from_milli
-from spanloom_schemas.wording import unknown
 
 
 class Applicant(Struct, frozen=True):
@@ -75,7 +75,7 @@ def why_never(state: RegionState, account: Account, spec: JobSpec, demand: Deman
 
 
 def _never_inside_floor(state: RegionState, account: Account, demand: Demand) -> Reason | None:
-    floor, charges = account.full_floor, state.federation.derive(least_charges, demand).values()
+    floor, charges = account.full_floor, state.federation.cached(least_charges, demand).values()
     for amounts in (tested(floor, charge) for charge in charges):
         if amounts and all(amount <= floor[resource] for resource, amount in amounts.items()):
             return None
@@ -95,7 +95,7 @@ def _never_fits(state: RegionState, account: Account, demand: Demand) -> Reason 
         )
     passed = account.ceiling_passed({"gpus": demand.gpus * 1000}, alone=True)
     if passed is None and _all_reported(state, demand.clusters):
-        if not state.federation.derive(options_for, demand).could_fit:
+        if not state.federation.cached(options_for, demand).could_fit:
             return describe_never_fits(state.federation, demand)
         narrowed = within_ceilings(state.federation, account, demand, alone=True)
         passed = (narrowed.account, narrowed.resource) if isinstance(narrowed, AtCeiling) else None
@@ -114,7 +114,7 @@ def _all_reported(state: RegionState, clusters: Collection[str]) -> bool:
 
 def _require(key: str, kind: str, name: str, known: Collection[str]) -> None:
     if name not in known:
-        raise RefusedError(f"unknown_{kind}", f"{key}: {unknown(kind, name, known)}")
+        raise RefusedError(f"unknown_{kind}", f"{key}: {describe_unknown(kind, name, known)}")
 
 
 def _slice(state: RegionState, account: Account, name: str) -> Slice:

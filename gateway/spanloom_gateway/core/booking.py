@@ -12,7 +12,7 @@ from spanloom_gateway.core.placement.variants import Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
 from spanloom_gateway.core.topology.shape import accepts
-from spanloom_schemas.gang import Placement
+from spanloom_schemas.log.gang import Placement
 
 
 class Booking(Struct, frozen=True):
@@ -49,19 +49,19 @@ def within_ceilings(
     """The demand, less the variants that a ceiling rules out."""
     if not account.has_ceiling:
         return demand
-    charges = federation.derive(least_charges, demand)
+    charges = federation.cached(least_charges, demand)
     passed = {variant: account.ceiling_passed(charge, alone=alone) for variant, charge in charges.items()}
     ruled_out = tuple(variant for variant, ceiling in passed.items() if ceiling)
     if not ruled_out:
         return demand
     if len(ruled_out) < len(passed):
-        return replace(demand, shunned_variants=demand.shunned_variants + ruled_out)
+        return replace(demand, excluded_variants=demand.excluded_variants + ruled_out)
     return next(AtCeiling(*ceiling) for ceiling in passed.values() if ceiling)
 
 
 def least_charges(federation: Federation, demand: Demand) -> dict[tuple[str, int], Amounts]:
     """The least that the job would be charged, for each model and number of workers that could hold it."""
-    options = federation.derive(options_for, demand)
+    options = federation.cached(options_for, demand)
     charges = {}
     for variant in options.spanning:
         spine = {"spine_gbps": variant.spine_mbps}

@@ -12,8 +12,8 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.node import OPEN, Node
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.decisions import ClaimCleared, GangAborted
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.decisions import ClaimCleared, GangAborted
+from spanloom_schemas.log.reasons import Reason
 
 _Held = Node | Link | Account
 _Holders = dict[_Held, list[Attempt]]
@@ -114,7 +114,7 @@ def _could_start_sooner(
         return False
     job, account = claim.job, state.accounts[claim.job.tenant]
     with Trial() as trial:
-        trial.give_back(claim.footprint)
+        trial.release(claim.footprint)
         trial.charge(account, claim.charge, -1)
         found = find_booking(state.federation, account, resized(job.demand, claim.gpus), search)
     # It would only come back from a throttled node, or pass over room that its floor does not cover.

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from spanloom_schemas.access import Grant
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import JobChange, JobSpec
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.job import JobChange, JobSpec
+from spanloom_schemas.spec.region import RegionConfig
 
 
 class RefusedError(Exception):

@@ -19,12 +19,7 @@ from spanloom_gateway.core.scheduling.round import run_round
 from spanloom_gateway.core.services.changes import change_service, check_new_service
 from spanloom_gateway.core.slices.rules import check_resize
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
-    Decision,
-    JobCancelled,
-    JobChanged,
-    JobSubmitted,
-)
+from spanloom_schemas.log.decisions import Decision, JobCancelled, JobChanged, JobSubmitted
 
 
 def decide(

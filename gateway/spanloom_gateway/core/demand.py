@@ -7,9 +7,9 @@ from typing import get_args
 from msgspec import Struct
 
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES, HostResources
-from spanloom_schemas.hardware import Machine, Vendor
-from spanloom_schemas.job import Dimension, JobSpec, Model, Parallelism, PerWorker
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.spec.hardware import Machine, Vendor
+from spanloom_schemas.spec.job import Dimension, JobSpec, Model, Parallelism, PerWorker
+from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.values import to_milli
 
 DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
@@ -37,9 +37,9 @@ class Demand(Struct, frozen=True, cache_hash=True):
     machine: Machine | None = None
     sole_tenant: str = ""  # of an exclusive job. Others name no tenant, so that tenants share searches.
     # These narrow the search for a while. They have no say in whether the job must or may span.
-    shunned_clusters: tuple[str, ...] = ()
-    shunned_nodes: tuple[tuple[str, str], ...] = ()
-    shunned_variants: tuple[tuple[str, int], ...] = ()  # (model, workers)
+    excluded_clusters: tuple[str, ...] = ()
+    excluded_nodes: tuple[tuple[str, str], ...] = ()
+    excluded_variants: tuple[tuple[str, int], ...] = ()  # (model, workers)
 
 
 def replica_gpus(spec: JobSpec) -> int:

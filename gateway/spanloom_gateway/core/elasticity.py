@@ -8,7 +8,7 @@ from math import lcm
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, replica_gpus
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.spec.job import JobSpec
 
 _SIZES_TRIED_IN_TURN = 4
 _COMMON_NODE_GPUS = 8

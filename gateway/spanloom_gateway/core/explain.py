@@ -4,9 +4,9 @@ from spanloom_gateway.core.admission import resolve, why_never_admitted
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.forecast import latest_start_s, place_in_line
 from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.placement.analysis import analyse_placement
-from spanloom_gateway.core.placement.misses import analyse_miss
-from spanloom_gateway.core.placement.narrative import describe_analysis, describe_placement
+from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
+from spanloom_gateway.core.placement.diagnosis.misses import analyse_miss
+from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis, describe_placement
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.reasons import Reasons
 from spanloom_gateway.core.scheduling.board import Board, Start
@@ -24,10 +24,11 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.trial import Trial
 from spanloom_gateway.core.views import job_record, workers_of
 from spanloom_gateway.core.views.jobs import by_node
-from spanloom_schemas.decisions import JobSubmitted
-from spanloom_schemas.gang import Placement, Reason
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.views import Analysis, Plan, Why
+from spanloom_schemas.api.jobs import Analysis, Plan, Why
+from spanloom_schemas.log.decisions import JobSubmitted
+from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobSpec
 
 
 def plan(state: RegionState, spec: JobSpec, now_s: float) -> Plan:

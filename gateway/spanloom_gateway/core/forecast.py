@@ -57,7 +57,7 @@ def _when_reservation_is_met_s(state: RegionState, job: Job) -> float | None:
         board = Board(state, state.now_s, find_any_placement, outer, set())
         with board.once_vacated() as trial:
             for gang in sorted(ends_s, key=ends_s.__getitem__):
-                trial.give_back(gang.footprint)
+                trial.release(gang.footprint)
                 trial.charge(state.accounts[gang.job.tenant], gang.charge, -1)
                 if isinstance(board.book(account, demand), Booking):
                     # Any job may yet jump the reservation, and is then owed its grace.

@@ -12,12 +12,13 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.fairness.resources import Amounts
 from spanloom_gateway.core.topology.footprint import Footprint
-from spanloom_schemas.decisions import JobBackedOff, JobSubmitted
-from spanloom_schemas.gang import AttemptId, EndedBy, Placement, Reason, Rendezvous
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.observations import PartEnded, PartRefused, WorkerSeen
-from spanloom_schemas.region import CLASSES
-from spanloom_schemas.service_state import Replica, Service
+from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted
+from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
+from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.services import Replica, Service
+from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.region import CLASSES
 
 if TYPE_CHECKING:
     from spanloom_gateway.core.slices.book import Slice
@@ -45,7 +46,7 @@ class Run(Struct, eq=False):
     preempted_by: str | None = None
     charge: Amounts = field(default_factory=dict)  # while it lasts
     exit_codes: dict[int, int] = field(default_factory=dict)
-    seen: dict[int, WorkerSeen] = field(default_factory=dict)
+    seen: dict[int, ObservedWorker] = field(default_factory=dict)
     failed_worker: int | None = None
 
 

@@ -5,7 +5,7 @@ from math import isqrt
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus
 from spanloom_gateway.core.services.rules import check_service
-from spanloom_schemas.job import MAX_WORKERS, JobSpec
+from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec
 
 _PLAIN = JobSpec("", 0)
 _ONLY_FOR_SLICES = ("lifetime_s", "idle_timeout_s")

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from spanloom_schemas.region import Policy
+from spanloom_schemas.spec.region import Policy
 
 _HOUR_S = 3600
 _PAUSE_S = 60

@@ -13,7 +13,8 @@ from spanloom_gateway.core.commands import (
 )
 from spanloom_gateway.core.fairness.tenancy import Tenancy
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
+from spanloom_schemas.errors import describe_unknown
+from spanloom_schemas.log.decisions import (
     ClusterFellSilent,
     ClusterHeard,
     ClusterLost,
@@ -24,16 +25,17 @@ from spanloom_schemas.decisions import (
     TokenIssued,
     TokenRevoked,
 )
-from spanloom_schemas.wording import unknown
 
 
 def drain(state: RegionState, command: Drain, now_s: float) -> list[Decision]:
     cluster = state.clusters.get(command.cluster)
     if cluster is None:
-        raise RefusedError("not_found", unknown("cluster", command.cluster, state.clusters))
+        raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.clusters))
     for name in command.nodes:
         if name not in cluster.nodes:
-            raise RefusedError("not_found", f"in {cluster.name}: {unknown('node', name, cluster.nodes)}")
+            raise RefusedError(
+                "not_found", f"in {cluster.name}: {describe_unknown('node', name, cluster.nodes)}"
+            )
     groups, depth = cluster.inventory.groups, len(command.domain)
     inside = [
         name for group in groups if depth and group.path[:depth] == command.domain for name in group.names
@@ -41,7 +43,7 @@ def drain(state: RegionState, command: Drain, now_s: float) -> list[Decision]:
     if depth and not inside:
         known = {"/".join(group.path[:depth]) for group in groups}
         raise RefusedError(
-            "not_found", f"in {cluster.name}: {unknown('domain', '/'.join(command.domain), known)}"
+            "not_found", f"in {cluster.name}: {describe_unknown('domain', '/'.join(command.domain), known)}"
         )
     nodes = tuple(dict.fromkeys((*command.nodes, *inside)))
     return [NodesDrained(now_s, command.actor, cluster.name, nodes or None, command.drained)]
@@ -84,7 +86,7 @@ def set_silent(state: RegionState, command: SetSilent, now_s: float) -> list[Dec
 
 def declare_lost(state: RegionState, command: DeclareLost, now_s: float) -> list[Decision]:
     if command.cluster not in state.config.clusters:
-        raise RefusedError("not_found", unknown("cluster", command.cluster, state.config.clusters))
+        raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.config.clusters))
     if command.cluster not in state.silent:
         raise RefusedError("conflict", f"{command.cluster} is still heard from; to empty it, drain it")
     return [ClusterLost(now_s, command.actor, command.cluster)]
@@ -98,7 +100,8 @@ def issue_token(state: RegionState, command: IssueToken, now_s: float) -> list[D
             )
         if grant.tenant is not None and grant.tenant not in state.accounts:
             raise RefusedError(
-                "unknown_tenant", f"grants: {unknown('tenant', grant.tenant, filter(None, state.accounts))}"
+                "unknown_tenant",
+                f"grants: {describe_unknown('tenant', grant.tenant, filter(None, state.accounts))}",
             )
     return [
         TokenIssued(

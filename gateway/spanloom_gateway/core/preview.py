@@ -6,9 +6,9 @@ from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.tenants import floor_warnings
-from spanloom_schemas.decisions import GangAborted, GangStopped
-from spanloom_schemas.region import RegionConfig
-from spanloom_schemas.tenant_views import ChangeReport, Displaced
+from spanloom_schemas.api.region import ChangeReport, Displaced
+from spanloom_schemas.log.decisions import GangAborted, GangStopped
+from spanloom_schemas.spec.region import RegionConfig
 
 _DISPLACING = {"preempted", "shrunk", "moved_for_floor", "defragmented", "link_shrunk"}
 

@@ -5,7 +5,7 @@ from spanloom_gateway.core.job import Attempt, Job, Phase, Run
 from spanloom_gateway.core.services.replicas import OWN_ENDINGS, failures_before
 from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     BackOffEnded,
     Decision,
     GangAborted,
@@ -18,8 +18,9 @@ from spanloom_schemas.decisions import (
     JobSucceeded,
     PartGivenUp,
 )
-from spanloom_schemas.gang import EndedBy, Reason
-from spanloom_schemas.observations import PartRefused
+from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.log.observations import PartRefused
+from spanloom_schemas.log.reasons import Reason
 
 _FIRST_BACK_OFF_S = 1
 _LONGEST_BACK_OFF_S = 300

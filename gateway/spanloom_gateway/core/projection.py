@@ -8,9 +8,9 @@ from spanloom_gateway.core.job import Attempt, Phase
 from spanloom_gateway.core.services.replicas import serving_of
 from spanloom_gateway.core.slices.addresses import addresses_outside, pass_changes_on_to_slices
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.assignments import Assignments, Gang, Part, Program, Step
-from spanloom_schemas.gang import AttemptId, PlacedPart
-from spanloom_schemas.job import ClusterOverride, JobSpec
+from spanloom_schemas.log.gang import AttemptId, PlacedPart
+from spanloom_schemas.spec.job import ClusterOverride, JobSpec
+from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Step
 
 _STEPS = {
     Phase.HOLDING: Step.HOLD,

@@ -9,13 +9,13 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.job import Array, Attempt, Job, Phase
-from spanloom_gateway.core.placement.misses import describe_miss
+from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
 from spanloom_gateway.core.placement.search import Miss, find_any_placement
 from spanloom_gateway.core.scheduling.starting import FloorClaim, floor_claim
 from spanloom_gateway.core.services.shortfall import shortfall
 from spanloom_gateway.core.slices.waits import wait_in, wait_to_grow
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import from_milli
 
 _ABOUT_TO_START = Reason("about_to_start", "there is room, and the next round places it")

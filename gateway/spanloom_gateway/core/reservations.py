@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.fairness.accounts import ROOT
 from spanloom_gateway.core.job import Attempt, Job
-from spanloom_schemas.decisions import JobReserved
+from spanloom_schemas.log.decisions import JobReserved
 
 # A tenant's path and a model. The root's path with a model, or a tenant at its ceiling with none.
 Place = tuple[str, str | None]

@@ -1,6 +1,6 @@
 """Commands that share a record are all decided on the state before it. These must not share one."""
 
-from spanloom_schemas.decisions import Decision, JobSubmitted, ServiceUpdated
+from spanloom_schemas.log.decisions import Decision, JobSubmitted, ServiceUpdated
 
 
 def must_follow(events: list[Decision], earlier: list[Decision]) -> bool:

@@ -15,19 +15,19 @@ from spanloom_gateway.core.services.index import Services
 from spanloom_gateway.core.slices.book import Slices
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.decisions import TokenIssued
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import HealthChanged, UnknownPartsReported
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.log.decisions import TokenIssued
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.spec.region import RegionConfig
 
 _UNCONFIGURED = RegionConfig("", (), ())
 _RECENT_RUNS = 19
 
 
 class RegionState:
-    def __init__(self, most_finished_jobs: int | None = None) -> None:
-        """Beyond `most_finished_jobs`, the jobs that ended first are forgotten. The log still has them."""
-        self._most_finished_jobs = most_finished_jobs
+    def __init__(self, max_finished_jobs: int | None = None) -> None:
+        """Beyond `max_finished_jobs`, the jobs that ended first are forgotten. The log still has them."""
+        self._max_finished_jobs = max_finished_jobs
         self.log_id = ""
         self.incarnation = 0
         self.format = 1  # the newest that may be written
@@ -94,7 +94,7 @@ class RegionState:
 
     def forget_finished(self) -> None:
         """A tenth at a time, so that the work for each job is constant."""
-        most = self._most_finished_jobs
+        most = self._max_finished_jobs
         if most is None or len(self.finished) <= most + max(most, len(self.jobs)) // 10:
             return
         oldest = dict.fromkeys(islice(self.finished, len(self.finished) - most))
@@ -116,7 +116,7 @@ class RegionState:
     def forget_old_runs(self, slice_job: Job) -> None:
         """Each resize is a run, and a slice may last for years. The first of a series stays, to date it."""
         old = slice_job.runs[-_RECENT_RUNS - 2 : -_RECENT_RUNS]
-        if self._most_finished_jobs is not None and [run.ended_by for run in old] == ["resized", "resized"]:
+        if self._max_finished_jobs is not None and [run.ended_by for run in old] == ["resized", "resized"]:
             slice_job.runs.remove(old[1])
 
     def count_waiting(self, leaf: Account) -> int:

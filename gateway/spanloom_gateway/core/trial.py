@@ -27,15 +27,15 @@ class Trial:
 
     def take(self, footprint: Footprint) -> None:
         footprint.take()
-        self._undo.append(footprint.give_back)
+        self._undo.append(footprint.release)
 
-    def give_back(self, footprint: Footprint) -> None:
-        footprint.give_back()
+    def release(self, footprint: Footprint) -> None:
+        footprint.release()
         self._undo.append(footprint.take)
 
     def shun(self, node: Node) -> None:
-        node.set_shunned(True)
-        self._undo.append(partial(node.set_shunned, False))
+        node.set_excluded(True)
+        self._undo.append(partial(node.set_excluded, False))
 
     def charge(self, account: Account, amounts: Amounts, times: int = 1) -> None:
         account.charge(amounts, times)

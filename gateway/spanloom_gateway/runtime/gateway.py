@@ -7,32 +7,30 @@ from opentelemetry import trace
 
 from spanloom_gateway.core.commands import Command, Finalise, RefusedError
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.runtime.assigner import Assigner
-from spanloom_gateway.runtime.changes import Changes
-from spanloom_gateway.runtime.connection import PASSING_ERRORS, Connection
-from spanloom_gateway.runtime.decider import Decider
-from spanloom_gateway.runtime.errors import GatewayError, UnavailableError
-from spanloom_gateway.runtime.fabric import FabricKeeper
-from spanloom_gateway.runtime.fabric_drivers import choose_driver
-from spanloom_gateway.runtime.heartbeats import Heartbeats
-from spanloom_gateway.runtime.keeper import Keeper
-from spanloom_gateway.runtime.keeping import Keeping
-from spanloom_gateway.runtime.leadership import Leadership
-from spanloom_gateway.runtime.liveness import Liveness
-from spanloom_gateway.runtime.local_edges import LocalEdges
-from spanloom_gateway.runtime.log import Log
-from spanloom_gateway.runtime.metrics import Metrics
-from spanloom_gateway.runtime.monitors import Briefer
-from spanloom_gateway.runtime.peers import Peers
-from spanloom_gateway.runtime.region_file import RegionFile
-from spanloom_gateway.runtime.tasks import run_together
-from spanloom_gateway.runtime.upgrade import format_to_finalise, unchecked_edges
-from spanloom_gateway.runtime.witness import Witness
-from spanloom_gateway.runtime.writer import Writer
-from spanloom_schemas.assignments import LogReply, LogRequest
-from spanloom_schemas.fabric import DriverAddress
-from spanloom_schemas.failover import EdgeView, Finalised, GatewayView, Processes
-from spanloom_schemas.subjects import FORMAT_VERSION, Subjects
+from spanloom_gateway.runtime.circuits import FabricReconciler, choose_driver
+from spanloom_gateway.runtime.config.changes import LocalEdges, RegionChanges
+from spanloom_gateway.runtime.config.region_file import RegionFile
+from spanloom_gateway.runtime.config.upgrade import format_to_finalise, unchecked_edges
+from spanloom_gateway.runtime.edges.assignments import AssignmentPublisher
+from spanloom_gateway.runtime.edges.heartbeats import Heartbeats
+from spanloom_gateway.runtime.edges.liveness import Liveness
+from spanloom_gateway.runtime.edges.monitors import MonitorPoller
+from spanloom_gateway.runtime.history.compaction import Compactor
+from spanloom_gateway.runtime.leader.decider import Decider
+from spanloom_gateway.runtime.leader.election import Leadership
+from spanloom_gateway.runtime.leader.peers import Peers
+from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
+from spanloom_gateway.runtime.log.live import Log, Retention
+from spanloom_gateway.runtime.log.writer import Writer
+from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
+from spanloom_gateway.runtime.process.tasks import run_until_first_done
+from spanloom_gateway.runtime.telemetry.jobs import JobTelemetry
+from spanloom_gateway.runtime.telemetry.metrics import Metrics
+from spanloom_schemas.api.failover import EdgeView, Finalised, GatewayView, Processes
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.wire.assignments import LogReply, LogRequest
+from spanloom_schemas.wire.fabric_driver import DriverAddress
+from spanloom_schemas.wire.subjects import Subjects
 
 _WORKER_LOG_TIMEOUT_S = 5.0
 
@@ -41,14 +39,14 @@ class Gateway:
     def __init__(
         self,
         file: RegionFile,
-        keeping: Keeping,
+        retention: Retention,
         tracer: trace.Tracer,
         local_edges: LocalEdges | None,
         *,
         wait_for_edges: bool,
         fabric_driver: DriverAddress | None,
     ) -> None:
-        self.log = Log(Connection(), Subjects(file.config.name), keeping)
+        self.log = Log(Connection(), Subjects(file.config.name), retention)
         self.metrics = Metrics(self.log.fold)
         self.tracer = tracer
         self._file = file
@@ -57,16 +55,16 @@ class Gateway:
         decider = Decider(self.log, writer, self.metrics)
         self._leadership = Leadership(self.log, writer, decider, tracer)
         self._peers = Peers(self.log, writer, file.written_s)
-        self._assigner = Assigner(self.log, writer)
+        self._assigner = AssignmentPublisher(self.log, writer)
         self._liveness = Liveness(self.log, decider)
         self._heartbeats = Heartbeats(self.log, writer, self._assigner, self._liveness)
-        self._briefer = Briefer(self.log)
+        self._briefer = MonitorPoller(self.log)
         driver = choose_driver(fabric_driver, self.log.fold, is_local=local_edges is not None)
-        self._fabric = FabricKeeper(self.log, decider, driver)
+        self._fabric = FabricReconciler(self.log, decider, driver)
         self.metrics.registry.register(self._briefer)
-        self.changes = Changes(self.log, self._leadership, local_edges)
+        self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
-        self.log.fold.watchers.append(Witness(self.log.fold, writer, self.metrics, tracer).see)
+        self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).see)
         self._not_serving: str | None = "the gateway is still reading the log"
 
     async def run(self, nats_url: str, replicas: int) -> None:
@@ -75,7 +73,7 @@ class Gateway:
         try:
             await connection.open(nats_url)
             last_sequence = await self.log.open(replicas)
-            await run_together(self.log.run(), self._peers.run(), self._take_part(last_sequence))
+            await run_until_first_done(self.log.run(), self._peers.run(), self._take_part(last_sequence))
         finally:
             self._not_serving = "the gateway is stopping"
             await connection.close()
@@ -95,10 +93,10 @@ class Gateway:
         if self._wait_for_edges and (unready := self._liveness.unready()):
             raise UnavailableError(f"waiting for the edge of {', '.join(unready)}")
 
-    async def ask(self, command: Command) -> None:
+    async def execute(self, command: Command) -> None:
         """Returns once what the command decided is applied. Raises RefusedError or UnavailableError."""
         self.require_serving()
-        await self._leadership.ask(command)
+        await self._leadership.execute(command)
 
     async def catch_up(self) -> None:
         """So that a client sees its own writes, whichever gateway took them."""
@@ -123,7 +121,7 @@ class Gateway:
         newest = format_to_finalise(before)
         if newest == before.format:
             return Finalised(newest, changed=False, warnings=[])
-        await self.ask(Finalise(actor, newest))
+        await self.execute(Finalise(actor, newest))
         return Finalised(newest, changed=True, warnings=unchecked_edges(before))
 
     async def read_worker_log(self, cluster: str, request: LogRequest) -> bytes:
@@ -134,14 +132,14 @@ class Gateway:
                 subject, msgspec.json.encode(request), _WORKER_LOG_TIMEOUT_S
             )
             reply = msgspec.json.decode(message.data, type=LogReply)
-        except (*PASSING_ERRORS, msgspec.DecodeError) as error:
+        except (*TRANSIENT_ERRORS, msgspec.DecodeError) as error:
             raise UnavailableError(f"the edge of cluster {cluster} gave no log: {error}") from None
         if reply.error:
             raise RefusedError("not_found", reply.error)
         return reply.data
 
     async def _take_part(self, last_sequence: int) -> None:
-        await self.log.reach(last_sequence)
+        await self.log.wait_for_sequence(last_sequence)
         await self._heartbeats.listen()
         duties = (
             self._assigner.run,
@@ -149,10 +147,10 @@ class Gateway:
             self._heartbeats.answer,
             self._briefer.run,
             self._fabric.run,
-            Keeper(self.log).run,
+            Compactor(self.log).run,
         )
         leadership = self._leadership.run(lambda now_s: self._file.decide_alone(self.log.fold, now_s), duties)
-        await run_together(self._stop_when_too_old(), leadership, self._serve())
+        await run_until_first_done(self._stop_when_too_old(), leadership, self._serve())
 
     async def _serve(self) -> None:
         await self._leadership.wait_until_settled()

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.invariants import Invariants
+from spanloom_gateway.audit.verify import Invariants
 from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.slices.pool import lies_within, seats_of
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_page, job_record, region_view, tenant_tree
-from spanloom_schemas.gang import AttemptId, SpineHold
-from spanloom_schemas.records import Entry
+from spanloom_gateway.fold.fold import Fold
+from spanloom_schemas.log.gang import AttemptId, SpineHold
+from spanloom_schemas.log.records import Entry
 from spanloom_sim.faults.driver import Driver
 from spanloom_sim.faults.machines import Machines
 from spanloom_sim.faults.plot import CEILINGS

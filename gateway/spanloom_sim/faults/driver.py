@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from spanloom_gateway.core.commands import ReportFabric
-from spanloom_schemas.fabric import Circuit, DesiredFabric, Partition
+from spanloom_schemas.log.fabric import Circuit, Partition
+from spanloom_schemas.wire.fabric_driver import DesiredFabric
 from spanloom_sim.faults.plot import SWITCH
 from spanloom_sim.faults.stage import Stage
 

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from spanloom_edge.core.instructions import Adopt, Effects, Hold, Instruction, RequestCheckpoint, Start, Stop
 from spanloom_edge.core.inventory import report_hardware
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_edge.core.survivors import Fate, Survivor
-from spanloom_schemas.assignments import Assignments, Heartbeat, Part
-from spanloom_schemas.gang import AttemptId, Reason
-from spanloom_schemas.hardware import ClusterHardware
-from spanloom_schemas.observations import Endpoint, Observation, ObservationBatch, Outcome
-from spanloom_schemas.subjects import FORMAT_VERSION
+from spanloom_edge.core.reconcile.orphans import Disposition, Orphan
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import Endpoint, Observation, ObservationBatch, PartOutcome
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import ClusterHardware
+from spanloom_schemas.wire.assignments import Assignments, Heartbeat, Part
 from spanloom_sim.faults.machines import Workers, gpus_of
 from spanloom_sim.faults.network import SUBJECTS
 from spanloom_sim.faults.stage import BEAT_S, Stage
@@ -33,7 +34,7 @@ class Site(Struct):
     hardware: ClusterHardware
     keeps_workers: bool  # as Kubernetes does. Otherwise they die with the edge.
     confirmed_s: float | None = None  # the note on the Lease, by the true clock
-    on_exit: Callable[[AttemptId, Outcome], None] = lambda attempt, outcome: None
+    on_exit: Callable[[AttemptId, PartOutcome], None] = lambda attempt, outcome: None
 
 
 class Edge:
@@ -53,7 +54,7 @@ class Edge:
         self._parts: set[AttemptId] = set()
         site.on_exit = self._notice_exit
         ago_s = 0 if site.confirmed_s is None else self.born_s - site.confirmed_s
-        self._core.recall(self._now_s() - ago_s, self._now_s())
+        self._core.restore_contact(self._now_s() - ago_s, self._now_s())
         self._beat()
 
     def crash(self) -> None:
@@ -100,10 +101,10 @@ class Edge:
 
     def _sweep(self) -> None:
         survivors = [_survivor(attempt, workers) for attempt, workers in self._survivors().items()]
-        self.emit(self._core.find(survivors))
+        self.emit(self._core.set_orphans(survivors))
         for survivor in survivors if self.is_alive else ():
-            if (fate := self._core.fate(survivor)) in (Fate.STRAY, Fate.CUT_OFF):
-                self._stop(survivor.attempt, at_once=fate is Fate.CUT_OFF)
+            if (fate := self._core.disposition_of(survivor)) in (Disposition.STALE, Disposition.CUT_OFF):
+                self._stop(survivor.attempt, at_once=fate is Disposition.CUT_OFF)
 
     def _survivors(self) -> dict[AttemptId, Workers]:
         running = self._stage.machines.of_cluster(self._cluster)
@@ -163,7 +164,7 @@ class Edge:
         self._parts.add(part.attempt)
         stage.machines.start(part, position)
         stage.on_change()
-        outcome: Outcome = "failed" if stage.misfortune(0.1) else "finished"
+        outcome: PartOutcome = "failed" if stage.misfortune(0.1) else "finished"
         if not part.gang.is_slice and (part.gang.serving is None or outcome == "failed"):
             stage.after(
                 stage.rng.choice([12, 12, 30]) + stage.rng.uniform(0, 2),
@@ -176,7 +177,7 @@ class Edge:
         if key in machines.running:
             self._parts.add(part.attempt)
             return self._runs(part)
-        outcome: Outcome = machines.ended[key][1] if key in machines.ended else "lost"
+        outcome: PartOutcome = machines.ended[key][1] if key in machines.ended else "lost"
         return self._core.ended(part.attempt, "lost" if outcome == "stopped" else outcome)
 
     def _runs(self, part: Part) -> Effects:
@@ -190,21 +191,21 @@ class Edge:
         takes_s = 0.01 if at_once else stage.rng.uniform(0, 12 if stage.misfortune(0.5) else 2)
         stage.after(takes_s, partial(self._exit, attempt, "stopped"))
 
-    def _exit(self, attempt: AttemptId, outcome: Outcome) -> None:
+    def _exit(self, attempt: AttemptId, outcome: PartOutcome) -> None:
         """Workers may outlive this life of the edge, so it is the present one that is told."""
         key, machines = (attempt, self._cluster), self._stage.machines
         if self.is_alive or (key in machines.running and not machines.running[key].gang.is_slice):
             machines.end(key, outcome)
             self._site.on_exit(attempt, outcome)
 
-    def _notice_exit(self, attempt: AttemptId, outcome: Outcome) -> None:
+    def _notice_exit(self, attempt: AttemptId, outcome: PartOutcome) -> None:
         if self.is_alive and attempt in self._parts:
             self._parts.remove(attempt)
             self.emit(self._core.ended(attempt, outcome))
 
 
-def _survivor(attempt: AttemptId, workers: Workers) -> Survivor:
+def _survivor(attempt: AttemptId, workers: Workers) -> Orphan:
     masks: dict[str, int] = {}
     for node, gpu in sorted(workers.gpus):
         masks[node] = masks.get(node, 0) | 1 << gpu
-    return Survivor(attempt, workers.position, masks, lost_after_s=workers.gang.lost_after_s)
+    return Orphan(attempt, workers.position, masks, lost_after_s=workers.gang.lost_after_s)

@@ -5,19 +5,19 @@ from functools import partial
 
 import msgspec
 
-from spanloom_gateway.audit.fold import Fold
 from spanloom_gateway.core.circuits.driving import desired_fabric
 from spanloom_gateway.core.commands import Command, Configure, RefusedError, ReportFabric, Schedule, SetSilent
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.assignments import Assignments, Heartbeat
-from spanloom_schemas.decisions import Decision, LogOpened, WriterStarted
-from spanloom_schemas.records import Body, encode_record, make_record
-from spanloom_schemas.region import RegionConfig
-from spanloom_schemas.snapshot import SavedState
-from spanloom_schemas.subjects import FORMAT_VERSION
+from spanloom_gateway.fold.fold import Fold
+from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.records import Body, encode_record, make_record
+from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from spanloom_sim.faults.driver import Driver
 from spanloom_sim.faults.stage import BEAT_S, Stage
 

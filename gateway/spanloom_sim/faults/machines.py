@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from spanloom_edge.core.feed import Position
-from spanloom_schemas.assignments import Gang, Part
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import Outcome
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import PartOutcome
+from spanloom_schemas.wire.assignments import Gang, Part
 
 PartKey = tuple[AttemptId, str]
 Gpus = frozenset[tuple[str, int]]  # (node, GPU)
@@ -30,7 +30,7 @@ class Machines:
     def __init__(self) -> None:
         self.running: dict[PartKey, Workers] = {}
         self.starts: list[PartKey] = []
-        self.ended: dict[PartKey, tuple[Workers, Outcome]] = {}
+        self.ended: dict[PartKey, tuple[Workers, PartOutcome]] = {}
         # Risks that were taken: a cluster declared lost, or `lost_after_s` with no edge to keep to it.
         self.written_off: set[PartKey] = set()
         self.slice_gpus: defaultdict[str, set[Gpus]] = defaultdict(set)  # all that edges have held for each
@@ -41,7 +41,7 @@ class Machines:
         if not part.gang.is_slice:
             self.starts.append(key)
 
-    def end(self, key: PartKey, outcome: Outcome) -> None:
+    def end(self, key: PartKey, outcome: PartOutcome) -> None:
         if workers := self.running.pop(key, None):
             self.ended[key] = workers, outcome
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from spanloom_schemas.records import Entry
-from spanloom_schemas.subjects import Subjects
+from spanloom_schemas.log.records import Entry
+from spanloom_schemas.wire.subjects import Subjects
 from spanloom_sim.clock import Clock
 
 SUBJECTS = Subjects("faults")

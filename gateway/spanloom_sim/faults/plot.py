@@ -4,11 +4,9 @@ from random import Random
 
 from msgspec.structs import replace
 
-from spanloom_schemas.fabric import KeyRange, Switch
-from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup, Profile, SpineLink, Wiring
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.region import Policy, Region, RegionConfig, Tenant
-from spanloom_schemas.serving import Rollout
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, NodeGroup, Profile, SpineLink, Wiring
+from spanloom_schemas.spec.job import JobSpec, Rollout
+from spanloom_schemas.spec.region import KeyRange, Policy, Region, RegionConfig, Switch, Tenant
 
 CEILINGS = {"guest": 16}  # in GPUs
 START_TIMEOUT_S = 8

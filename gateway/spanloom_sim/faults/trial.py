@@ -6,16 +6,16 @@ from random import Random
 
 from msgspec.structs import replace
 
-from spanloom_gateway.audit.fold import OPERATOR, Fold
 from spanloom_gateway.core.commands import Command, DeclareLost
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.assignments import Assignments, Heartbeat
-from spanloom_schemas.chain import BrokenLogError
-from spanloom_schemas.decisions import LogRestored
-from spanloom_schemas.gang import AttemptId, SpineHold
-from spanloom_schemas.observations import HealthChanged, Observation, SpineReported
-from spanloom_schemas.records import Body, Entry, encode_record, make_record
-from spanloom_schemas.subjects import FORMAT_VERSION
+from spanloom_gateway.fold.fold import OPERATOR, Fold
+from spanloom_schemas.log.chain import BrokenLogError
+from spanloom_schemas.log.decisions import LogRestored
+from spanloom_schemas.log.gang import AttemptId, SpineHold
+from spanloom_schemas.log.observations import HealthChanged, Observation, SpineReported
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
+from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from spanloom_sim.clock import Clock
 from spanloom_sim.faults import checkers
 from spanloom_sim.faults.checkers import ViolationError

@@ -7,7 +7,7 @@ from spanloom_gateway.core.commands import Cancel, Change, Command, Submit
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.services.replicas import is_ready
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.job import JobChange
+from spanloom_schemas.spec.job import JobChange
 from spanloom_sim.faults.plot import SLICE_SIZES, random_jobs
 from spanloom_sim.faults.stage import Stage
 

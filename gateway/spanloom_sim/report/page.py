@@ -6,8 +6,9 @@ from html import escape
 from importlib.resources import files
 from statistics import fmean
 
-from spanloom_schemas.scenario import Outcome, Scenario
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.api.simulation import SimulationResult
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.measures import preemptions, timing, waits_s
 from spanloom_sim.report.plots import Line, plot, time_unit
 from spanloom_sim.report.series import Series, series_of
@@ -30,7 +31,7 @@ _PAGE = """<!doctype html>
 """
 
 
-def report_page(title: str, scenario: Scenario, outcome: Outcome) -> str:
+def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> str:
     series, summary = series_of(scenario, outcome.jobs), outcome.summary
     states = ", ".join(f"{jobs:,} {state}" for state, jobs in summary.jobs.items()) or "none"
     figures = {

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from spanloom_schemas.scenario import Scenario
-from spanloom_schemas.views import JobRecord
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.measures import booked_runs, gpus_of, timing
 
 _BINS = 200

@@ -54,7 +54,7 @@ def test_no_command_imports_a_service_or_a_slow_library_until_it_runs():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
     assert "spanloom.cli.audit" in loaded
     slow = {"aiohttp", "asyncio", "nats", "rich", "rustworkx", "spanloom_gateway", "spanloom_edge"}
-    assert not (slow | {"yaml", "spanloom_schemas.records"}) & {*loaded}
+    assert not (slow | {"yaml", "spanloom_schemas.log.records"}) & {*loaded}
 
 
 @pytest.mark.parametrize(

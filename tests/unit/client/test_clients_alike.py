@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 import spanloom
 from spanloom.client import exchange
 from spanloom.client.following import EntryReader
-from spanloom_schemas.access import WARNING_HEADER
+from spanloom_schemas.api.access import WARNING_HEADER
 from tests.support.certificates import certificate
 from tests.support.clients import client_of
 from tests.support.web import serving

@@ -1,6 +1,6 @@
 """A tenant never holds more than its ceilings, or its ancestors'."""
 
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.region import Tenant
 from tests.support.regions import RecordedWorld, rack, region
 
 

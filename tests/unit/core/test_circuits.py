@@ -12,9 +12,9 @@ from spanloom_gateway.core.commands import Cancel, RefusedError, ReportFabric
 from spanloom_gateway.core.explain import plan
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.views import region_view
-from spanloom_schemas.decisions import LogRestored
-from spanloom_schemas.fabric import CircuitsChanged
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.decisions import LogRestored
+from spanloom_schemas.log.fabric import CircuitsChanged
+from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check, fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, job, rack, region
 from tests.support.scripted import ScriptedCore

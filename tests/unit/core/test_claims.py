@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Configure, SetSilent
 from spanloom_gateway.core.projection import Projection
-from spanloom_schemas.observations import HealthChanged
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.spec.region import Tenant
 from tests.support.regions import ACTOR, rack, region
 from tests.support.scripted import ScriptedCore
 

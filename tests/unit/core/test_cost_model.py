@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.placement.cost import CostModel
-from spanloom_gateway.core.placement.traffic import flow_of, traffic_of
-from spanloom_schemas.hardware import Inventory, NodeGroup
+from spanloom_gateway.core.placement.cost.model import CostModel
+from spanloom_gateway.core.placement.cost.traffic import flow_of, traffic_of
+from spanloom_schemas.spec.hardware import Inventory, NodeGroup
 from tests.support.fabrics import search, with_network
 from tests.support.regions import RecordedWorld, job, profile, region
 

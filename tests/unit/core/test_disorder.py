@@ -23,12 +23,13 @@ from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_page, region_view, tenant_tree
-from spanloom_schemas import observations as seen
-from spanloom_schemas.decisions import Decision
-from spanloom_schemas.gang import AttemptId, Reason
-from spanloom_schemas.hardware import Inventory, SpineLink
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log import observations as seen
+from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import Inventory, SpineLink
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check, fingerprint
 from tests.support.random_regions import random_hall, random_health, random_job, random_region
 from tests.support.regions import ACTOR, job

@@ -10,8 +10,8 @@ from spanloom_gateway.core.commands import Cancel, RefusedError
 from spanloom_gateway.core.explain import why
 from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_schemas.observations import HealthChanged, NodesRestricted, Restriction
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.observations import HealthChanged, NodesRestricted, Restriction
+from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, hall, rack, region
 from tests.support.scripted import ScriptedCore

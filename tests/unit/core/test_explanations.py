@@ -10,9 +10,9 @@ from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.explain import plan, why
 from spanloom_gateway.core.placement.search import Choice
 from spanloom_gateway.core.views import region_view
-from spanloom_schemas.documents import load_document
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.observations import HealthChanged, InventoryReported
+from spanloom_schemas.log.observations import HealthChanged, InventoryReported
+from spanloom_schemas.parsing.documents import load_document
+from spanloom_schemas.spec.job import JobSpec
 from tests.support.fabrics import HEAVY_GRADIENTS, occupy, search, with_network
 from tests.support.random_regions import random_hall
 from tests.support.regions import RecordedWorld, hall, job, rack, region, without_node

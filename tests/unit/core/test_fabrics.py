@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from spanloom_gateway.core.admission import resolve
 from spanloom_gateway.core.commands import Schedule, Submit
 from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.placement.cost import MAX_WORK
+from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.options import options_for
-from spanloom_schemas.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
+from spanloom_schemas.spec.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
 from tests.support.fabrics import HEAVY_ACTIVATIONS, HEAVY_GRADIENTS, analyse, occupy, search, with_network
 from tests.support.regions import ACTOR, RecordedWorld, entry, hall, job, profile, rack, region
 

@@ -7,7 +7,7 @@ import pytest
 
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.shape import SLOTS, WorkerShape
-from spanloom_schemas.job import MAX_WORKERS
+from spanloom_schemas.spec.job import MAX_WORKERS
 from tests.support.random_regions import random_hall
 from tests.support.regions import hall, without_node
 
@@ -47,10 +47,10 @@ def workers_that_fit(node, shape):
 
 
 def check_counts(cluster, shape):
-    counts, levels = cluster.counts(shape), cluster.tree.levels
+    counts, levels = cluster.capacity(shape), cluster.tree.levels
     sums, leaves_by_fit = Counter(), Counter()
     for leaf in cluster.leaves:
-        fitting = {1 << node.place: workers_that_fit(node, shape) for node in leaf.nodes}
+        fitting = {1 << node.position: workers_that_fit(node, shape) for node in leaf.nodes}
         by_fit = counts.nodes_by_fit[leaf.index]
         assert {bit: sum(fit & SLOTS for fit in by_fit if by_fit[fit] & bit) for bit in fitting} == fitting
         leaves_by_fit.update(dict.fromkeys(by_fit, 1 << leaf.index))
@@ -82,12 +82,12 @@ def test_every_count_equals_a_recount_under_bookings_faults_and_new_inventories(
             taken.append((node, booking))
         elif step < 0.75 and taken:
             node, booking = taken.pop(rng.randrange(len(taken)))
-            node.give_back(*booking)
+            node.release(*booking)
         elif step < 0.9:
             health = rng.choice(["healthy", "healthy", "throttled", "faulty", "down"])
             cluster.set_health(node, health, rng.choice([None, rng.randrange(17)]))
         elif step < 0.96:
-            cluster.catch_up()
+            cluster.refresh_indexes()
         else:
             cluster = Cluster("a", random_hall(rng, "a"), cluster)
             shapes = [random_shape(rng, cluster) for _ in range(4)]
@@ -97,9 +97,9 @@ def test_every_count_equals_a_recount_under_bookings_faults_and_new_inventories(
 def test_an_index_that_was_dropped_for_newer_ones_is_right_when_it_returns():
     cluster = Cluster("a", hall("a", 2, 2))
     shapes = [WorkerShape("H100", 1, (1000 + at, 0, 0), 0, range(65), 1, (1, 1, 1, 1)) for at in range(100)]
-    assert {cluster.counts(shape).total for shape in shapes} == {32}
+    assert {cluster.capacity(shape).total for shape in shapes} == {32}
     cluster.nodes["a0-0"].take(0b111, (0, 0, 0))
-    assert {cluster.counts(shape).total for shape in reversed(shapes)} == {29}
+    assert {cluster.capacity(shape).total for shape in reversed(shapes)} == {29}
 
 
 def test_a_node_that_leaves_and_returns_keeps_its_bookings():
@@ -107,5 +107,5 @@ def test_a_node_that_leaves_and_returns_keeps_its_bookings():
     cluster = Cluster("a", whole)
     cluster.nodes["a0-0"].take(0b111, (0, 0, 0))
     cluster = Cluster("a", without_node(whole, "a0-0"), cluster)
-    assert cluster.counts(shape).total == 8
-    assert Cluster("a", whole, cluster).counts(shape).total == 13
+    assert cluster.capacity(shape).total == 8
+    assert Cluster("a", whole, cluster).capacity(shape).total == 13

@@ -6,10 +6,11 @@ from msgspec.structs import replace
 from spanloom_gateway.core.circuits.needs import is_among
 from spanloom_gateway.core.commands import Cancel, Change, Configure, ReportFabric
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_schemas.decisions import LogRestored
-from spanloom_schemas.fabric import CircuitsChanged, KeyRange, Members, PartitionRemoved, PartitionSet
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.log.decisions import LogRestored
+from spanloom_schemas.log.fabric import CircuitsChanged, PartitionMembers, PartitionRemoved, PartitionSet
+from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import KeyRange
 from tests.support.regions import ACTOR, RecordedWorld, rack, region
 from tests.support.scripted import ScriptedCore
 from tests.support.switches import circuits, switch
@@ -56,8 +57,8 @@ def test_each_slice_gets_a_key_of_its_own_for_just_its_nics_and_a_plain_job_gets
     site.place("two", 4, kind="slice")
     site.place("plain", 2)
     assert [(each.slice, each.key, each.members) for each, _ in site.state.fabric.partitions.values()] == [
-        ("one", 0x100, (Members("a", ("ib0",), ("a0-0",)),)),
-        ("two", 0x101, (Members("a", ("ib2", "ib3"), ("a0-0",)),)),
+        ("one", 0x100, (PartitionMembers("a", ("ib0",), ("a0-0",)),)),
+        ("two", 0x101, (PartitionMembers("a", ("ib2", "ib3"), ("a0-0",)),)),
     ]
 
 

@@ -6,9 +6,9 @@ from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.views import region_view
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.decisions import LogRestored, WriterResumed, WriterStarted
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import PartEnded, UnknownPart, UnknownPartsReported
+from spanloom_schemas.log.decisions import LogRestored, WriterResumed, WriterStarted
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import PartEnded, UnknownPart, UnknownPartsReported
 from tests.support.regions import ACTOR, region
 from tests.support.scripted import ScriptedCore
 

@@ -3,8 +3,8 @@
 import pytest
 
 from spanloom_gateway.core.explain import plan, why
-from spanloom_schemas.observations import HealthChanged
-from spanloom_schemas.region import Tenant, Volume
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.spec.region import Tenant, Volume
 from tests.support.placement_rules import groups_of
 from tests.support.regions import RecordedWorld, hall, job, rack, region
 

@@ -41,7 +41,7 @@ def book(world, where, spec, choice):
 def churn(rng, world, where, booked):
     if booked and rng.random() < 0.4:
         for holds in booked.pop(rng.randrange(len(booked))):
-            holds.give_back()
+            holds.release()
     if rng.random() < 0.1:
         world.record(random_health(rng, where))
 

@@ -6,9 +6,7 @@ from spanloom_gateway.core.commands import RefusedError, SetSilent
 from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.views import region_view
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.observations import (
+from spanloom_schemas.log.observations import (
     CheckpointSaved,
     HealthChanged,
     InventoryReported,
@@ -17,6 +15,8 @@ from spanloom_schemas.observations import (
     PartRefused,
     PartStarted,
 )
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.wire.assignments import Step
 from tests.support.invariants import fingerprint
 from tests.support.regions import hall, region, without_node
 from tests.support.scripted import ScriptedCore

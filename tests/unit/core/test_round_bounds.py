@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from spanloom_gateway.core.commands import Cancel, Change, Schedule, Submit
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.fairness.protection import Protection
-from spanloom_gateway.core.placement.cost import MAX_WORK
+from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.scheduling import eviction, waiting
-from spanloom_schemas.decisions import GangPlaced, GangReleased
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import CheckpointSaved, PartEnded
-from spanloom_schemas.region import CLASSES, Policy, Tenant
+from spanloom_schemas.log.decisions import GangPlaced, GangReleased
+from spanloom_schemas.log.observations import CheckpointSaved, PartEnded
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.support.regions import ACTOR, RecordedWorld, entry, rack, region
 from tests.support.stories import advance, endings, nodes, running, sizes
 

@@ -7,8 +7,8 @@ from spanloom_gateway.core.commands import Cancel, Configure, RefusedError
 from spanloom_gateway.core.explain import why
 from spanloom_gateway.core.preview import preview
 from spanloom_gateway.core.views.tenants import tenant_tree
-from spanloom_schemas.observations import HealthChanged
-from spanloom_schemas.region import Policy, Tenant
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, RecordedWorld, rack, region
 from tests.support.stories import advance, endings, running
 

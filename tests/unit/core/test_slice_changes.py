@@ -18,12 +18,11 @@ from spanloom_gateway.core.projection import Projection
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.views import tenant_tree
 from spanloom_gateway.core.views.drains import drain_view
-from spanloom_schemas.decisions import GangAborted
-from spanloom_schemas.fabric import KeyRange
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import AddressesFound, HealthChanged, PartEnded, PartRefused
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.decisions import GangAborted
+from spanloom_schemas.log.observations import AddressesFound, HealthChanged, PartEnded, PartRefused
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import KeyRange, Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, job, region
 from tests.support.scripted import ScriptedCore

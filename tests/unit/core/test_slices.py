@@ -6,9 +6,9 @@ from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError
 from spanloom_gateway.core.explain import plan, why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import HealthChanged, PartRefused
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.log.observations import HealthChanged, PartRefused
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, RecordedWorld, job, region
 
@@ -70,7 +70,7 @@ def test_a_slice_takes_the_fewest_nodes_and_only_it_is_charged():
 
 def test_a_gateway_forgets_the_middle_of_a_long_series_of_resizes():
     world = site(4)
-    world.state = restore(save(world.state), most_finished_jobs=10)
+    world.state = restore(save(world.state), max_finished_jobs=10)
     world.place("lab", 8, kind="slice")
     for at in range(30):
         world.wait(1)

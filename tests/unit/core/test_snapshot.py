@@ -6,7 +6,7 @@ from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.snapshot import SavedState
+from spanloom_schemas.log.snapshot import SavedState
 from tests.simulation.test_random_days import play_day
 from tests.support.invariants import check, fingerprint
 from tests.support.regions import ACTOR, job, region
@@ -33,7 +33,7 @@ def test_a_snapshot_and_the_tail_give_what_a_full_replay_gives(seed):
 
 def test_the_jobs_that_ended_first_are_forgotten_with_their_request_keys():
     core = ScriptedCore(region(a=[1]))
-    core.state = restore(save(core.state), most_finished_jobs=10)
+    core.state = restore(save(core.state), max_finished_jobs=10)
     core.run("stays", 8)
     for number in range(100):
         core.do(Submit(ACTOR, f"j{number}", job("j", 8), f"key-{number}"))

@@ -9,7 +9,7 @@ import pytest
 from spanloom_gateway.core.commands import RefusedError, SetSilent
 from spanloom_gateway.core.explain import why
 from spanloom_gateway.core.views import region_view
-from spanloom_schemas.region import Policy
+from spanloom_schemas.spec.region import Policy
 from tests.support.regions import RecordedWorld, rack, region
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from spanloom_gateway.core.commands import Drain
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.observations import HealthChanged, NodesRestricted, Restriction, SpineReported
-from spanloom_schemas.region import Policy, Tenant
+from spanloom_schemas.log.observations import HealthChanged, NodesRestricted, Restriction, SpineReported
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, RecordedWorld, rack, region
 from tests.support.stories import advance, endings, nodes, running
 

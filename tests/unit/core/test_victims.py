@@ -3,8 +3,8 @@
 import pytest
 
 from spanloom_gateway.core.commands import Cancel
-from spanloom_schemas.observations import CheckpointSaved
-from spanloom_schemas.region import CLASSES, Policy, Tenant
+from spanloom_schemas.log.observations import CheckpointSaved
+from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.support.regions import ACTOR, RecordedWorld, rack, region
 from tests.support.stories import advance, endings, nodes, running, sizes
 

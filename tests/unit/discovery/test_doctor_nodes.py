@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from spanloom_edge.backends.kubernetes.api import ApiError, Status
+from spanloom_edge.backends.kubernetes.client.api import ApiError, Status
 from spanloom_edge.backends.kubernetes.doctor.nodes import check_nodes
-from spanloom_schemas.edge_config import Advertise, EdgeConfig
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig
 from tests.support.node_objects import node, nvidia_gpu, resource_slice
 
 CONFIG = EdgeConfig("west", "hall", Advertise("edge"))

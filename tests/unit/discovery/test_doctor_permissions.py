@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spanloom_edge.backends.kubernetes.doctor.permissions import check_permissions
-from spanloom_schemas.edge_config import Advertise, EdgeConfig
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig
 
 
 class ReadOnly:

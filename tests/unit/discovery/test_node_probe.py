@@ -2,8 +2,8 @@
 
 import pytest
 
-from spanloom_edge.node_probe.survey import ProbeError, survey
-from spanloom_schemas.hardware import Distance
+from spanloom_edge.node_probe.report import ProbeError, collect_report
+from spanloom_schemas.spec.hardware import Distance
 from tests.support import dumps
 from tests.support.fake_machine import FakeMachine, write
 
@@ -23,7 +23,7 @@ def nearest(report):
 def test_nvidia_smi_gives_islands_and_identities_and_sysfs_the_nics_speed(build):
     machine = build()
     machine.add_nvidia_smi(mig=("Disabled", "Enabled", "[N/A]", "Disabled"))
-    report = survey(machine.sysfs)
+    report = collect_report(machine.sysfs)
     assert (report.vendor, report.product, report.hbm_mib) == ("nvidia", "NVIDIA H100 NVL", 95830)
     assert (report.uuids[2], report.pci_addresses[2], report.partitioned) == ("GPU-2", "0000:83:00.0", (1,))
     assert (report.wiring.islands, report.wiring.cpu_lists[0]) == (((0, 1), (2, 3)), "0-11,24-35")
@@ -31,7 +31,7 @@ def test_nvidia_smi_gives_islands_and_identities_and_sysfs_the_nics_speed(build)
 
 
 def test_with_no_tool_sysfs_gives_all_but_the_islands(build):
-    wiring = survey(build().sysfs).wiring
+    wiring = collect_report(build().sysfs).wiring
     assert (wiring.gpus, wiring.islands, wiring.numa) == (4, None, (0, 0, 1, 1))
     assert wiring.distances[0] == (Distance.SWITCH, Distance.SWITCH, Distance.SOCKETS, Distance.SOCKETS)
     assert [nic.distances[2] for nic in wiring.nics] == [Distance.HOST_BRIDGE, Distance.SOCKETS]
@@ -40,7 +40,7 @@ def test_with_no_tool_sysfs_gives_all_but_the_islands(build):
 def test_a_nic_whose_port_is_down_gives_way_to_the_next_nearest(build):
     machine = build()
     write(machine.sysfs, {"class/infiniband/mlx5_7/ports/1/state": "1: DOWN"})
-    report = survey(machine.sysfs)
+    report = collect_report(machine.sysfs)
     assert (nearest(report), report.nic_gbps) == ({"mlx5_2": (2, 3), "mlx5_9": (0, 1)}, 100)
 
 
@@ -50,7 +50,7 @@ def test_amd_gpus_need_no_tool(build):
         write(gpu, {"device": "0x74a1", "mem_info_vram_total": 196592 * 2**20, "unique_id": f"ab{index}"})
         write(gpu, {"xgmi_hive_info/xgmi_hive_id": 7 + index // 2})
         write(gpu, {"current_compute_partition": "CPX" if index == 3 else "SPX"})
-    report = survey(machine.sysfs)
+    report = collect_report(machine.sysfs)
     assert (report.vendor, report.product, report.hbm_mib, report.uuids[1]) == (
         "amd",
         "MI300X",
@@ -67,12 +67,12 @@ def test_amd_gpus_need_no_tool(build):
 def test_amds_tools_are_used_where_they_are_installed(build, tool, answers):
     machine = build(AMD)
     machine.add_tool(tool, answers)
-    report = survey(machine.sysfs)
+    report = collect_report(machine.sysfs)
     assert (report.wiring.islands, nearest(report)["mlx5_7"]) == (((0, 1, 2),), (0, 1))
 
 
 def test_a_machine_with_no_gpus_or_nics(build, tmp_path):
-    report = survey(tmp_path)
+    report = collect_report(tmp_path)
     assert (report.vendor, report.wiring.gpus, report.wiring.nics) == (None, 0, ())
 
 
@@ -88,4 +88,4 @@ def test_a_tool_that_fails_gives_no_report_instead_of_a_poorer_one(build, answer
     machine = build()
     machine.add_tool("nvidia-smi", answers, status)
     with pytest.raises(ProbeError, match=cause):
-        survey(machine.sysfs)
+        collect_report(machine.sysfs)

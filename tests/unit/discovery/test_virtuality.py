@@ -6,7 +6,7 @@ import pytest
 
 from spanloom_edge.backends.kubernetes.discovery import discover
 from spanloom_edge.node_probe.sysfs import find_machine
-from spanloom_schemas.discovery import PROBE_ANNOTATION, Discovery, MatchedProfile
+from spanloom_schemas.spec.edge import PROBE_ANNOTATION, Discovery, MatchedProfile
 from tests.support.fake_machine import write
 from tests.support.node_objects import H100, node
 

@@ -1,8 +1,8 @@
 import pytest
 
 from spanloom_edge.core.environment import inheritable, worker_variables
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.gang import Devices, Rendezvous
+from spanloom_schemas.log.gang import Devices, Rendezvous
+from spanloom_schemas.wire.assignments import Step
 from tests.support.edge_parts import gang, part
 
 

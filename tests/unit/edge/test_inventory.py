@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from spanloom_edge.core.inventory import report_hardware
-from spanloom_schemas.hardware import ClusterHardware, Inventory, NodeGroup, SpineLink
-from spanloom_schemas.observations import InventoryReported, SpineReported
-from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.observations import InventoryReported, SpineReported
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, NodeGroup, SpineLink
 from tests.support.edge_parts import INVENTORY
 
 

@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from spanloom_edge.core.judge import Judge
-from spanloom_edge.probes import exporters, kernel_log, node_conditions
-from spanloom_schemas.telemetry import Rules, Telemetry
+from spanloom_edge.core.health.cluster import ClusterHealth
+from spanloom_edge.probes import kernel_log, node_conditions
+from spanloom_edge.probes.health import exporters
+from spanloom_schemas.spec.telemetry import Rules, Telemetry
 from tests.support.health import CLOCKS, DBE, SBE, TEMP, XID, dcgm, inventory, ports, xid_line
 
 EVERY_S = 15
@@ -20,8 +21,8 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        self.judge = Judge("a", self.telemetry)
-        self.judge.take_inventory(self.inventory, self.now_s)
+        self.judge = ClusterHealth("a", self.telemetry)
+        self.judge.set_inventory(self.inventory, self.now_s)
 
     def record(self, events):
         self.events += events

@@ -2,9 +2,9 @@
 
 import pytest
 
-from spanloom_edge.core.ledger import Ledger
-from spanloom_schemas.assignments import Gang
-from spanloom_schemas.gang import Devices, PlacedPart
+from spanloom_edge.core.reconcile.ledger import Ledger
+from spanloom_schemas.log.gang import Devices, PlacedPart
+from spanloom_schemas.wire.assignments import Gang
 from tests.support.edge_parts import INVENTORY, gang
 
 PLAIN = {}

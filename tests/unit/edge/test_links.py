@@ -1,8 +1,8 @@
 import random
 
-from spanloom_edge.core.links import LinkWatch
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.telemetry import LinkSources, Prometheus, Telemetry
+from spanloom_edge.core.health.links import LinkWatch
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.telemetry import LinkSources, Prometheus, Telemetry
 
 BUILT = SpineLink("b", 800, 50)
 

@@ -1,8 +1,8 @@
 """A role's first container as a local process."""
 
-from spanloom_edge.backends.local.containers import process_of
-from spanloom_schemas.assignments import Program, Step
-from spanloom_schemas.roles import Role
+from spanloom_edge.backends.local.containers import command_and_environment
+from spanloom_schemas.spec.job import Role
+from spanloom_schemas.wire.assignments import Program, Step
 from tests.support.edge_parts import gang, part
 
 
@@ -10,5 +10,5 @@ def test_a_role_starts_although_worker_0_has_no_address_yet():
     """As when worker 0 is a pod in another cluster."""
     role = Role("worker", {"spec": {"containers": [{"command": ["echo", "$(SPANLOOM_WORKER)"]}]}})
     running = part("j", Step.RUN, gang(first_worker=1, program=Program(roles=(role,))))
-    command, variables = process_of(running, 1, {})
+    command, variables = command_and_environment(running, 1, {})
     assert (command, variables["SPANLOOM_MASTER_ADDR"]) == (("echo", "1"), "")

@@ -1,17 +1,17 @@
 import pytest
 from msgspec.structs import replace
 
-from spanloom_edge.core.feed import Position
 from spanloom_edge.core.instructions import Adopt, Hold, Start, Stop
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_edge.core.survivors import Fate, Survivor
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.observations import PartStarted, UnknownPart, UnknownPartsReported
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_edge.core.reconcile.orphans import Disposition, Orphan
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.log.observations import PartStarted, UnknownPart, UnknownPartsReported
+from spanloom_schemas.wire.assignments import Step
 from tests.support.edge_parts import INVENTORY, attempt, delta, gang, part, whole
 
 J = attempt("j")
 OTHER = part("k", Step.HOLD, gang(["n1"]))
-SURVIVOR = Survivor(J, Position("log", 1, 5), {"n0": 0b11}, lost_after_s=100)
+SURVIVOR = Orphan(J, Position("log", 1, 5), {"n0": 0b11}, lost_after_s=100)
 
 
 def restored(version, *parts, unknown=None):
@@ -20,7 +20,7 @@ def restored(version, *parts, unknown=None):
 
 def restarted():
     core = Reconciler("a", INVENTORY, "second")
-    assert core.find([SURVIVOR]) == []
+    assert core.set_orphans([SURVIVOR]) == []
     return core
 
 
@@ -120,8 +120,8 @@ def test_a_slice_that_a_restore_lost_ends_with_the_last_job_in_it():
 def test_a_restarted_edge_reports_the_survivors_that_a_restore_lost_until_they_end(unknown):
     core, report = restarted(), UnknownPartsReported("a", 2, (UnknownPart(J, {"n0": 0b11}),))
     assert core.assign(restored(3, unknown=unknown), 1) == [report]
-    assert (core.fate(SURVIVOR), core.find([SURVIVOR])) == (Fate.UNKNOWN, [])
-    assert core.find([replace(SURVIVOR, is_running=False)]) == [UnknownPartsReported("a", 2, ())]
+    assert (core.disposition_of(SURVIVOR), core.set_orphans([SURVIVOR])) == (Disposition.UNKNOWN, [])
+    assert core.set_orphans([replace(SURVIVOR, is_running=False)]) == [UnknownPartsReported("a", 2, ())]
 
 
 def test_a_survivor_that_a_restored_log_lists_is_adopted_and_not_reported():
@@ -133,7 +133,7 @@ def test_a_survivor_that_a_restored_log_lists_is_adopted_and_not_reported():
 def test_a_restarted_edge_stops_the_survivors_that_were_given_up_before_it_holds_anything(message):
     core = restarted()
     refusal = core.assign(message, 1)[0]
-    assert (core.fate(SURVIVOR), refusal.reason.code) == (Fate.STRAY, "stopping_strays")
+    assert (core.disposition_of(SURVIVOR), refusal.reason.code) == (Disposition.STALE, "stopping_strays")
 
 
 def test_a_survivor_that_is_listed_after_a_hold_is_no_stray():
@@ -145,18 +145,18 @@ def test_a_survivor_that_a_rewound_log_lost_runs_on_although_the_log_grows():
     core = restarted()
     for version in (4, 9):
         core.assign(whole(version), 1)
-        assert core.fate(SURVIVOR) is Fate.FOREIGN
+        assert core.disposition_of(SURVIVOR) is Disposition.FOREIGN
 
 
 @pytest.mark.parametrize(("confirmed_s", "killed_s"), [(-50, 40), (-500, 3)])
 def test_an_edge_that_restarts_while_cut_off_counts_on_from_its_last_life(confirmed_s, killed_s):
     core = restarted()
-    core.recall(confirmed_s, 0)
+    core.restore_contact(confirmed_s, 0)
     core.tick(killed_s - 1)
-    assert core.fate(SURVIVOR) is Fate.WAITS
+    assert core.disposition_of(SURVIVOR) is Disposition.WAITS
     core.tick(killed_s)
-    assert core.fate(SURVIVOR) is Fate.CUT_OFF
-    assert core.fate(replace(SURVIVOR, lost_after_s=None)) is Fate.WAITS
+    assert core.disposition_of(SURVIVOR) is Disposition.CUT_OFF
+    assert core.disposition_of(replace(SURVIVOR, lost_after_s=None)) is Disposition.WAITS
 
 
 def test_a_deposed_leaders_late_whole_state_does_not_keep_a_stray_alive():
@@ -184,7 +184,7 @@ def test_an_earlier_leader_that_keeps_answering_leads_a_rewound_log():
 def test_a_late_hold_for_workers_that_already_run_is_neither_taken_nor_refused():
     core = restarted()
     assert core.assign(whole(1, part("j", Step.HOLD)), 0) == []
-    assert core.fate(SURVIVOR) is not Fate.STRAY
+    assert core.disposition_of(SURVIVOR) is not Disposition.STALE
     run = part("j", Step.RUN)
     assert core.assign(whole(6, run), 1) == [Adopt(run)]
 

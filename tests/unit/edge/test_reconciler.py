@@ -2,14 +2,12 @@ import random
 
 import pytest
 
-from spanloom_edge.core.feed import Position
 from spanloom_edge.core.instructions import Adopt, Hold, RequestCheckpoint, Start, Stop
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_edge.core.survivors import Survivor
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.gang import Reason, Rendezvous
-from spanloom_schemas.hardware import Inventory
-from spanloom_schemas.observations import (
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_edge.core.reconcile.orphans import Orphan
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.log.gang import Rendezvous
+from spanloom_schemas.log.observations import (
     CheckpointPolled,
     CheckpointSaved,
     PartEnded,
@@ -17,6 +15,9 @@ from spanloom_schemas.observations import (
     PartRefused,
     PartStarted,
 )
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import Inventory
+from spanloom_schemas.wire.assignments import Step
 from tests.support.edge_parts import INVENTORY, attempt, delta, gang, part, whole
 
 HOLD, RUN, CHECKPOINT, STOP = (part("j", step, seconds_left=30) for step in Step)
@@ -282,7 +283,7 @@ def test_under_loss_no_gpu_is_held_twice_and_every_part_starts_and_ends_at_most_
 
 def test_a_part_that_outlived_the_edge_is_stopped_before_it_is_reported_gone():
     core, doomed = Reconciler("a", INVENTORY), part("j", Step.STOP)
-    core.find([Survivor(doomed.attempt, Position("log", 1, 1), {})])
+    core.set_orphans([Orphan(doomed.attempt, Position("log", 1, 1), {})])
     assert core.assign(whole(1, doomed), 0) == [Adopt(doomed), Stop(doomed.attempt, at_once=False)]
 
 

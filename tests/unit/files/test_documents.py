@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spanloom_schemas.documents import load_document, parse_document, parse_json, read_text
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import JobSpec, SecretRef
+from spanloom_schemas.parsing.documents import load_document, parse_document, parse_json, read_text
+from spanloom_schemas.spec.job import JobSpec, SecretRef
 
 JOB = "name: j\ngpus: 8\n"
 

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from spanloom.files.example import EXAMPLE_REGION
-from spanloom.files.region import load_region
+from spanloom.files.region import EXAMPLE_REGION, load_region
 from spanloom.files.scenario import load_scenario
-from spanloom_schemas.documents import load_document
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.parsing.documents import load_document
+from spanloom_schemas.spec.job import JobSpec
 
 EXAMPLES = Path(__file__).parents[3] / "deploy/examples"
 

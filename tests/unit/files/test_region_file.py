@@ -4,8 +4,8 @@ import pytest
 
 from spanloom.files.region import load_region
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Nic, NodeGroup, SpineLink, Wiring
-from spanloom_schemas.region import Tenant
+from spanloom_schemas.spec.hardware import Nic, NodeGroup, SpineLink, Wiring
+from spanloom_schemas.spec.region import Tenant
 
 TWO = "clusters: [{name: a}, {name: b}]\n"
 FILES = {

@@ -2,10 +2,10 @@
 
 import pytest
 
-from spanloom_schemas.documents import parse_document
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.region import RegionConfig
-from spanloom_schemas.region_rules import check_config
+from spanloom_schemas.parsing.documents import parse_document
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.spec.region_checks import check_config
 
 
 def check(keys):

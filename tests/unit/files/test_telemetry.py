@@ -6,9 +6,9 @@ import msgspec
 import pytest
 
 from spanloom.files.region import load_region
-from spanloom_schemas.documents import parse_document
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.telemetry import Telemetry
+from spanloom_schemas.parsing.documents import parse_document
+from spanloom_schemas.spec.telemetry import Telemetry
 from tests.support.up import REPOSITORY
 
 

@@ -8,15 +8,15 @@ import zlib
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.audit.archive import Archive
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.snapshots import decode_snapshot, encode_snapshot, tip_of
 from spanloom_gateway.audit.verify import verify
-from spanloom_schemas.chain import BrokenLogError, Head
-from spanloom_schemas.decisions import JobCancelled, LogOpened, RegionConfigured
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.snapshots import decode_snapshot, encode_snapshot, tip_of
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.records import Body, Entry, encode_record, make_record
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.log.chain import BrokenLogError, Head
+from spanloom_schemas.log.decisions import JobCancelled, LogOpened, RegionConfigured
+from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
+from spanloom_schemas.spec.region import RegionConfig
 from tests.simulation.test_random_days import play_day
 from tests.support.invariants import fingerprint
 from tests.support.log_builder import SUBJECTS, LogBuilder, batch, submitted
@@ -42,7 +42,7 @@ def test_an_archive_reads_as_one_export_and_only_its_owner_can_read_it(long_log,
     reopened = Archive(archive.folder)
     assert len(reopened.starts()) >= 3
     assert verify(reopened.texts()) == reopened.head() == long_log.chain.head
-    assert reopened.tip().is_made_by(long_log.entries[-1])
+    assert reopened.tip().matches_entry(long_log.entries[-1])
     for sequence in (1, *reopened.starts(), len(long_log.entries) - 1):
         assert reopened.head_before(sequence) == Head(sequence, long_log.chain.hash_at(sequence))
     assert {stat.S_IMODE(path.stat().st_mode) for path in archive.folder.iterdir()} == {0o600}
@@ -96,7 +96,7 @@ def test_a_snapshot_and_the_tail_give_what_a_full_replay_gives(seed):
         if entry.sequence % 9 == 0 or entry.sequence > len(log.entries) - 4:
             snapshot, fold = decode_snapshot(encode_snapshot(fold.save())), Fold(5)
             fold.resume(snapshot)
-            assert tip_of(snapshot).is_made_by(entry)
+            assert tip_of(snapshot).matches_entry(entry)
     replayed = log.folded(5)
     assert fingerprint(fold.state) == fingerprint(replayed.state)
     assert replace(fold.save(), state=None) == replace(replayed.save(), state=None)
@@ -136,11 +136,11 @@ def test_nothing_in_the_fold_grows_with_the_log(caplog):
     assert size_after(range(3000, 6000)) == pytest.approx(size_after(range(6000, 9000)), rel=0.01)
 
 
-@pytest.mark.parametrize("most_finished_jobs", [0, None])
-def test_a_key_that_the_writer_had_forgotten_submits_a_new_job_for_every_reader(most_finished_jobs):
+@pytest.mark.parametrize("max_finished_jobs", [0, None])
+def test_a_key_that_the_writer_had_forgotten_submits_a_new_job_for_every_reader(max_finished_jobs):
     log = PlayedLog([LogOpened(0, "log", 1), RegionConfigured(0, "operator", RegionConfig("west", ("a",)))])
     for name in ("first", "second"):
         log.decide(replace(submitted(name), request_key="key"), JobCancelled(1, "admin", name))
     log.decide(*(replace(submitted(name), request_key="key") for name in ("third", "sent again")))
-    jobs = log.folded(most_finished_jobs).state.jobs
+    jobs = log.folded(max_finished_jobs).state.jobs
     assert [job for job in jobs if jobs[job].outcome is None] == ["third"]

@@ -4,12 +4,12 @@ import random
 import msgspec
 import pytest
 
-from spanloom_gateway.audit import chronicle as module
-from spanloom_gateway.audit.chronicle import Chronicle
-from spanloom_gateway.audit.replay import state_at
+from spanloom_gateway.audit import seekable_replay as module
+from spanloom_gateway.audit.reports import state_at
+from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import stories
 from spanloom_gateway.core import views
-from spanloom_schemas.decisions import JobCancelled
+from spanloom_schemas.log.decisions import JobCancelled
 from tests.support.log_builder import LogBuilder, batch, inventory_report, submitted
 
 
@@ -28,7 +28,7 @@ def log(monkeypatch):
 
 
 def test_any_order_of_sequences_and_times_gives_what_a_fresh_replay_gives(log):
-    chronicle, chance, export = Chronicle(1000), random.Random(7), log.export()
+    chronicle, chance, export = SeekableReplay(1000), random.Random(7), log.export()
     for _ in range(60):
         if chance.random() < 0.5:
             point = {"sequence": chance.randint(1, len(log.entries))}
@@ -42,7 +42,7 @@ def test_any_order_of_sequences_and_times_gives_what_a_fresh_replay_gives(log):
 
 
 def test_a_story_that_passed_through_a_bookmark_is_the_audits(log):
-    chronicle = Chronicle(1000)
+    chronicle = SeekableReplay(1000)
     for sequence in (len(log.entries), 50, len(log.entries)):
         chronicle.go_to(sequence, lambda after: iter(log.entries[after:]))
     (story,) = stories(log.export(), "j3")
@@ -51,7 +51,7 @@ def test_a_story_that_passed_through_a_bookmark_is_the_audits(log):
 
 
 def test_a_step_back_reads_only_from_the_last_bookmark(log):
-    chronicle, starts = Chronicle(1000), []
+    chronicle, starts = SeekableReplay(1000), []
     for sequence in (90, 89):
         chronicle.go_to(sequence, lambda after: starts.append(after) or iter(log.entries[after:]))
     assert starts[0] == 0
@@ -63,7 +63,7 @@ def test_a_replay_that_is_cut_off_goes_on_from_where_it_was(log):
         yield from itertools.islice(log.entries[after:], 30)
         raise TimeoutError
 
-    chronicle = Chronicle(1000)
+    chronicle = SeekableReplay(1000)
     for reached in (30, 60):
         with pytest.raises(TimeoutError):
             chronicle.go_to(80, some)

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from spanloom_gateway.audit.verify import verify
-from spanloom_schemas.chain import BrokenLogError, Head
 from spanloom_schemas.errors import InputError
+from spanloom_schemas.log.chain import BrokenLogError, Head
 from tests.support.log_builder import LogBuilder, batch, inventory_report, submitted
 
 

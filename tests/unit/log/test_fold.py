@@ -1,10 +1,10 @@
 import pytest
 
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.replay import state_at
-from spanloom_schemas.chain import BrokenLogError
-from spanloom_schemas.decisions import JobCancelled
+from spanloom_gateway.audit.reports import state_at
+from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.errors import InputError
+from spanloom_schemas.log.chain import BrokenLogError
+from spanloom_schemas.log.decisions import JobCancelled
 from tests.support.log_builder import LogBuilder, batch, inventory_report, submitted
 
 REPORT = batch(inventory_report("a"))

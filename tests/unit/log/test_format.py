@@ -7,12 +7,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from spanloom_schemas.chain import BrokenLogError, Chain
-from spanloom_schemas.decisions import GangPlaced, JobCancelled
-from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement
-from spanloom_schemas.job import MAX_WORKERS, ClusterOverride, SecretRef
-from spanloom_schemas.records import Entry, decode_record, public_body, whole_body
-from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.chain import BrokenLogError, Chain
+from spanloom_schemas.log.decisions import GangPlaced, JobCancelled
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.records import Entry, decode_full_body, decode_public_body, decode_record
+from spanloom_schemas.spec.job import MAX_WORKERS, ClusterOverride, SecretRef
 from tests.support.log_builder import SUBJECTS, LogBuilder, submitted
 
 PRIVATE = {
@@ -52,13 +52,13 @@ def test_private_values_lie_outside_the_hashed_bytes_and_come_back():
     event = submitted("j", image="public", **PRIVATE)
     record = decode_record(LogBuilder().decide(event).data)
     assert b"hush" not in bytes(record.body)
-    assert public_body(record).events[0].spec == submitted("j", image="public").spec
-    assert whole_body(record).events[0].spec == event.spec
+    assert decode_public_body(record).events[0].spec == submitted("j", image="public").spec
+    assert decode_full_body(record).events[0].spec == event.spec
 
 
 def test_equal_private_values_get_different_seals():
     entry = LogBuilder().decide(submitted("j", **PRIVATE), submitted("k", **PRIVATE))
-    first, second = public_body(decode_record(entry.data)).events
+    first, second = decode_public_body(decode_record(entry.data)).events
     assert first.seal != second.seal
 
 
@@ -112,4 +112,4 @@ def test_the_largest_gang_fits_one_record_even_on_nodes_with_cloud_names():
     event = GangPlaced(1.0, AttemptId("j", 1, 1), Placement("H100", [Devices(tuple(range(8)))], [part]))
     entry = LogBuilder().decide(event)
     assert len(entry.data) <= MAX_MESSAGE_BYTES
-    assert whole_body(decode_record(entry.data)).events == [event]
+    assert decode_full_body(decode_record(entry.data)).events == [event]

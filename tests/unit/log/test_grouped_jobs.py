@@ -7,26 +7,24 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom.whatif import compare
-from spanloom_gateway.audit.chronicle import Chronicle
-from spanloom_gateway.audit.fold import Fold
-from spanloom_gateway.audit.holders import holders
-from spanloom_gateway.audit.invariants import Invariants
-from spanloom_gateway.audit.replay import Replay, whole_log
+from spanloom_gateway.audit.reports import gpu_allocations, usage
+from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import stories
-from spanloom_gateway.audit.usage import usage
-from spanloom_gateway.audit.verify import verify
+from spanloom_gateway.audit.verify import Invariants, verify
 from spanloom_gateway.audit.workload import workload_of
 from spanloom_gateway.core.commands import Cancel, Change
 from spanloom_gateway.core.evolve import evolve
 from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.views import job_page
-from spanloom_schemas.chain import BrokenLogError
-from spanloom_schemas.decisions import GangPlaced
-from spanloom_schemas.fabric import Circuit, CircuitsChanged, PartitionSet
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.job import ClusterOverride, JobChange
-from spanloom_schemas.observations import HealthChanged, PartEnded
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.replay import Replay, read_whole_log
+from spanloom_schemas.log.chain import BrokenLogError
+from spanloom_schemas.log.decisions import GangPlaced
+from spanloom_schemas.log.fabric import Circuit, CircuitsChanged, PartitionSet
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import HealthChanged, PartEnded
+from spanloom_schemas.spec.job import ClusterOverride, JobChange
 from tests.support.played_log import PlayedLog
 from tests.support.regions import ACTOR, RecordedWorld, region
 from tests.support.scripted import ScriptedCore
@@ -61,7 +59,7 @@ def test_a_job_in_a_slice_is_no_double_booking_and_is_not_charged_again(lines):
 
 def test_a_gpu_is_held_by_the_slice_and_by_the_job_in_it(lines):
     (worker,) = stories(lines, "sweep-0")[0].job.runs[0].workers
-    held = holders(lines, worker.node, worker.gpus[0], None)
+    held = gpu_allocations(lines, worker.node, worker.gpus[0], None)
     assert [(each.job, each.slice) for each in held if each.covers(None, 60)] == [
         ("team", None),
         ("sweep-0", "team"),
@@ -83,7 +81,7 @@ def test_a_job_that_begins_or_ends_with_another_has_its_story(lines, job, first,
 
 
 def test_the_console_tells_each_story_as_the_audit_does(lines):
-    chronicle, entries = Chronicle(1000), list(whole_log(lines))
+    chronicle, entries = SeekableReplay(1000), list(read_whole_log(lines))
     chronicle.go_to(len(entries), lambda after: iter(entries[after:]))
     for job in ("sweep", "endless", "chat-1"):
         assert chronicle.stories[job] == stories(lines, job)[0].moments
@@ -103,7 +101,7 @@ def test_verify_lets_go_of_slices_that_have_ended():
         world.submit(f"team{number}", 32, kind="slice")
         world.submit(f"job{number}", 32, slice=f"team{number}")
         at(world, number + 1, Cancel(ACTOR, f"team{number}"))
-    replay = Replay(iter(PlayedLog(world.events).entries), most_finished_jobs=2)
+    replay = Replay(iter(PlayedLog(world.events).entries), max_finished_jobs=2)
     invariants = Invariants(replay.fold)
     assert not any(map(invariants.breach_by, replay.applied()))
     gc.collect()
@@ -191,7 +189,7 @@ def test_a_snapshot_gives_the_same_jobs_when_arrays_and_slices_are_being_forgott
         world.submit(f"team{number}", 8, kind="slice")
         world.submit(f"sweep{number}", 2, slice=f"team{number}", array=6)
         at(world, number + 1, Cancel(ACTOR, f"team{number}"))
-    live, resumed = PlayedLog(world.events).folded(most_finished_jobs=3), Fold(3)
+    live, resumed = PlayedLog(world.events).folded(max_finished_jobs=3), Fold(3)
     resumed.resume(live.save())
     assert "team0" not in live.state.jobs
     assert job_page(resumed.state, limit=99) == job_page(live.state, limit=99)

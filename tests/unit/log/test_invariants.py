@@ -3,16 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.audit.replay import Replay
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.core.commands import Schedule, Submit
 from spanloom_gateway.core.decide import decide
-from spanloom_schemas.chain import BrokenLogError
-from spanloom_schemas.decisions import GangCommitted, GangPlaced, JobSucceeded
-from spanloom_schemas.gang import AttemptId, SpineHold
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.observations import SpineReported
-from spanloom_schemas.region import Tenant
+from spanloom_gateway.fold.replay import Replay
+from spanloom_schemas.log.chain import BrokenLogError
+from spanloom_schemas.log.decisions import GangCommitted, GangPlaced, JobSucceeded
+from spanloom_schemas.log.gang import AttemptId, SpineHold
+from spanloom_schemas.log.observations import SpineReported
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.region import Tenant
 from tests.simulation.test_random_days import play_day
 from tests.support.log_builder import submitted
 from tests.support.played_log import PlayedLog

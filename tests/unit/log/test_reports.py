@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from spanloom.cli import main
 from spanloom_gateway.core.commands import Cancel, Configure
-from spanloom_schemas.decisions import JobCancelled
-from spanloom_schemas.region import Policy, Tenant
+from spanloom_schemas.log.decisions import JobCancelled
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.log_builder import submitted
 from tests.support.played_log import PlayedLog
 from tests.support.regions import ACTOR, RecordedWorld, rack, region

@@ -5,13 +5,13 @@ import random
 import msgspec
 import pytest
 
-from spanloom_gateway.runtime.assigner import encode_pages
-from spanloom_gateway.runtime.draft import Draft, TooLargeError, inseparable
-from spanloom_schemas.assignments import Assignments, Gang, Part, Program, Step
-from spanloom_schemas.decisions import GangPlaced, GangStopped, JobChanged, JobFailed
-from spanloom_schemas.gang import AttemptId, Devices, PlacedPart, Placement, Reason
-from spanloom_schemas.packing import unpack
-from spanloom_schemas.subjects import MAX_MESSAGE_BYTES
+from spanloom_gateway.runtime.edges.assignments import encode_pages
+from spanloom_gateway.runtime.leader.draft import Draft, TooLargeError, inseparable
+from spanloom_schemas.log.decisions import GangPlaced, GangStopped, JobChanged, JobFailed
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES, unpack
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Step
 from tests.support.log_builder import submitted
 
 

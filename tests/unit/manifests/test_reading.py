@@ -9,8 +9,7 @@ import yaml
 from spanloom.manifests import read_jobs
 from spanloom_gateway.core.job_rules import check_job
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.job import Accelerator, PerWorker
-from spanloom_schemas.serving import Readiness, Rollout
+from spanloom_schemas.spec.job import Accelerator, PerWorker, Readiness, Rollout
 from tests.support.fuzzing import SEED, TIMES, damaged_tree
 from tests.support.manifests import (
     from_field,

@@ -5,17 +5,16 @@ import json
 import pytest
 
 from spanloom.manifests import read_jobs
-from spanloom_edge.backends.kubernetes import identity, pods, refusals
-from spanloom_edge.backends.kubernetes.devices import Node
 from spanloom_edge.backends.kubernetes.discovery import Access
-from spanloom_edge.backends.local.containers import obstacle, process_of
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
+from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.backends.local.containers import command_and_environment, why_roles_unsupported
 from spanloom_edge.core.environment import worker_variables
-from spanloom_edge.core.feed import Position
-from spanloom_schemas.assignments import Program, Step
-from spanloom_schemas.edge_config import Advertise, EdgeConfig
-from spanloom_schemas.gang import Rendezvous
-from spanloom_schemas.hardware import Profile, Wiring
-from spanloom_schemas.serving import Serving
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_schemas.log.gang import Rendezvous
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig
+from spanloom_schemas.spec.hardware import Profile, Wiring
+from spanloom_schemas.wire.assignments import Program, Serving, Step
 from tests.support.edge_parts import attempt, gang, part
 from tests.support.manifests import (
     from_field,
@@ -28,7 +27,7 @@ from tests.support.manifests import (
 )
 
 CONFIG = EdgeConfig("west", "a", Advertise("edge"), "active", namespaces={"*": "jobs"})
-HOLD = identity.Hold("west", "a", attempt("j"), Position("log", 1, 5), "jobs", "train-1", "secret")
+HOLD = identity.PodSet("west", "a", attempt("j"), Position("log", 1, 5), "jobs", "train-1", "secret")
 NODE = Node("n0", Profile(Wiring(8), "nvidia", "H100"), Access("nvidia.com/gpu", None, {}), {}, {})
 FIRST = "192.0.2.1"
 
@@ -43,12 +42,12 @@ def part_of(tree, **fields):
 
 
 def built(tree, worker, **fields):
-    return pods.build(pods.Blueprint(part_of(tree, **fields), HOLD, "url", CONFIG), worker, NODE)
+    return builder.build_pod(builder.BuildContext(part_of(tree, **fields), HOLD, "url", CONFIG), worker, NODE)
 
 
 def process(tree, worker, **fields):
     whole = part_of(tree, **fields)
-    return process_of(whole, worker, worker_variables(whole, worker, "nvidia", "url"))
+    return command_and_environment(whole, worker, worker_variables(whole, worker, "nvidia", "url"))
 
 
 def test_a_pytorch_job_gets_the_operators_variables_and_names():
@@ -148,13 +147,13 @@ def test_a_template_keeps_its_own_variables_and_requests():
 )
 def test_every_role_is_held_to_the_operators_policy(change):
     template = {key: value | change.get(key, {}) for key, value in pod().items()}
-    refusal = refusals.admit(part_of(pytorch_job(pod(), template)).gang, CONFIG, {"n0": NODE})
+    refusal = admission.admit(part_of(pytorch_job(pod(), template)).gang, CONFIG, {"n0": NODE})
     assert refusal.reason.code == "template_forbidden"
 
 
 def test_the_local_backend_says_what_it_cannot_run():
     def said(template):
-        return obstacle(part_of(indexed_job(template)).gang.program)
+        return why_roles_unsupported(part_of(indexed_job(template)).gang.program)
 
     assert said(pod(command=["true"])) is None
     assert "`command`" in said(pod(args=["true"]))

@@ -2,7 +2,7 @@ import pytest
 
 from spanloom_edge.probes.detect import parse_wiring
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 from tests.support.dumps import AMD_SMI, AMD_SMI_JSON, ROCM_SMI, ROCM_SMI_BANDWIDTH, ROCM_SMI_JSON
 
 DIRECT = ((0, 1, 0, 0), (1, 0, 1, 0), (0, 1, 0, 0), (0, 0, 0, 0))

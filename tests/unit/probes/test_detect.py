@@ -5,9 +5,9 @@ import msgspec
 import pytest
 
 from spanloom_edge.probes.detect import parse_dump, parse_fabric, parse_wiring
-from spanloom_edge.probes.fabric import Fabric
+from spanloom_edge.probes.fabric.tree import Fabric
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Wiring
+from spanloom_schemas.spec.hardware import Wiring
 from tests.support.dumps import EVERY_FORMAT, NVIDIA_SMI, SLURM_TREE
 
 PROMPTS = ["ann@n1:~$ ", "[root@n1 ~]# ", "(base) $ ", "PS C:\\Users\\ann> ", "bash-5.2# ", "n1% "]

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from spanloom.cli import main
 from spanloom_edge.probes import dcgm as dcgm_parser
-from spanloom_edge.probes.health_dump import parse_health
+from spanloom_edge.probes.health.detect import parse_health
 from spanloom_schemas.errors import InputError
 from tests.support.health import CLOCKS, DBE, TEMP, XID, dcgm, ports, xid_line
 from tests.support.up import REPOSITORY

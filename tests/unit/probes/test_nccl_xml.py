@@ -2,7 +2,7 @@ import pytest
 
 from spanloom_edge.probes.detect import parse_wiring
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.hardware import Distance, Nic, Wiring
+from spanloom_schemas.spec.hardware import Distance, Nic, Wiring
 from tests.support.dumps import NCCL_XML
 
 PIX, PXB, PHB, NODE, SYS = Distance

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from spanloom_edge.probes.detect import parse_fabric
-from spanloom_edge.probes.fabric import Fabric
+from spanloom_edge.probes.fabric.tree import Fabric
 from spanloom_schemas.errors import InputError
 from tests.support.dumps import SLURM_BLOCKS, SLURM_TREE
 

@@ -9,11 +9,10 @@ import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.services.timetable import scheduled_at
-from spanloom_schemas.decisions import ReplicasAdded
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import HealthChanged
-from spanloom_schemas.region import Policy, Tenant
-from spanloom_schemas.serving import Schedule
+from spanloom_schemas.log.decisions import ReplicasAdded
+from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.spec.job import JobChange, Schedule
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, job, rack, region
 from tests.support.services import ServingWorld, replicas_in
 

@@ -2,8 +2,8 @@
 
 from spanloom_gateway.core.commands import Schedule, Submit
 from spanloom_gateway.core.decide import decide
-from spanloom_schemas.decisions import GangPlaced, ReplicaRetired
-from spanloom_schemas.observations import PartEnded, PartHeld
+from spanloom_schemas.log.decisions import GangPlaced, ReplicaRetired
+from spanloom_schemas.log.observations import PartEnded, PartHeld
 from tests.support.regions import ACTOR, job, region
 from tests.support.scripted import ScriptedCore
 from tests.support.services import change_of

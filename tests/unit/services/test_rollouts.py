@@ -7,9 +7,9 @@ from spanloom_gateway.core.commands import RefusedError, Schedule, SetSilent
 from spanloom_gateway.core.decide import decide
 from spanloom_gateway.core.views.services import endpoints
 from spanloom_gateway.core.wakeups import next_deadline_s
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.observations import Endpoint, PartRefused, ReadinessChanged
-from spanloom_schemas.records import Body, make_record, whole_body
+from spanloom_schemas.log.observations import Endpoint, PartRefused, ReadinessChanged
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.records import Body, decode_full_body, make_record
 from tests.support.regions import region
 from tests.support.scripted import ScriptedCore
 from tests.support.services import change_of, replicas_in
@@ -187,9 +187,9 @@ def test_two_updates_in_one_record_both_apply_and_both_are_sealed():
     events = [event for change in changes for event in decide(core.state, change, 0)]
     record = make_record(Body(1, 1, 1, 0, events), "00")
     assert b"private-" not in bytes(record.body)
-    redacted = whole_body(msgspec.structs.replace(record, private={})).events
+    redacted = decode_full_body(msgspec.structs.replace(record, private={})).events
     assert [event.change.image for event in redacted] == [None, "two"]
-    core.hear(*whole_body(record).events)
+    core.hear(*decode_full_body(record).events)
     spec = core.state.jobs["chat-1"].spec
     assert (spec.image, spec.command, spec.env) == (
         "two",

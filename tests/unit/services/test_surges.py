@@ -7,9 +7,9 @@ import pytest
 
 from spanloom_gateway.core.commands import Change
 from spanloom_gateway.core.scheduling import eviction
-from spanloom_schemas.decisions import GangAborted, GangPlaced, GangStopped
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.region import Policy, Tenant
+from spanloom_schemas.log.decisions import GangAborted, GangPlaced, GangStopped
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, region
 from tests.support.services import TRAIN_AND_SERVE, ServingWorld
 

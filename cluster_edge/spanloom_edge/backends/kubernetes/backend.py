@@ -6,19 +6,20 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, assert_never
 
-from spanloom_edge.backends.kubernetes import identity, network, pods, refusals
-from spanloom_edge.backends.kubernetes.api import Api, ApiError
+from spanloom_edge.backends.kubernetes import network
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError
 from spanloom_edge.backends.kubernetes.logs import Logs
 from spanloom_edge.backends.kubernetes.part import PodPart, Surroundings
-from spanloom_edge.backends.kubernetes.refusals import Refusal
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
+from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.strays import Sweeper
 from spanloom_edge.backends.kubernetes.upkeep import Upkeep
 from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
-from spanloom_edge.checkpoints import CheckpointServer
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
-from spanloom_schemas.assignments import LogReply, LogRequest, Part, Step
+from spanloom_edge.runtime.checkpoints import CheckpointServer
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.gang import AttemptId
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Step
 
 _log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ class KubernetesBackend:
             if live.awaits_rendezvous:
                 live.wake()
 
-    def is_booked(self, hold: identity.Hold) -> bool:
+    def is_booked(self, hold: identity.PodSet) -> bool:
         """By the gateway, as far as the edge knows."""
         live = self._parts.get(hold.attempt)
         return self._core.position is None or (live is not None and live.hold == hold)
@@ -116,7 +117,7 @@ class KubernetesBackend:
         )
 
     def _hold(self, part: Part) -> None:
-        admitted = refusals.admit(part.gang, self._around.config, self._cluster.nodes)
+        admitted = admission.admit(part.gang, self._around.config, self._cluster.nodes)
         if isinstance(admitted, Refusal):
             self._refuse(part.attempt, admitted)
         elif part.gang.is_slice:
@@ -148,7 +149,7 @@ class KubernetesBackend:
         assert position is not None
         channel = self._checkpoints.open(part.attempt)
         stem = identity.stem(part.gang.name, secrets.token_hex(4))
-        hold = identity.Hold(
+        hold = identity.PodSet(
             config.region,
             config.cluster,
             part.attempt,
@@ -158,12 +159,14 @@ class KubernetesBackend:
             channel.secret,
             part.gang.lost_after_s,
         )
-        blueprint = pods.Blueprint(part, hold, channel.url, config)
+        blueprint = builder.BuildContext(part, hold, channel.url, config)
         manifests = [
-            network.connect(pods.build(blueprint, row, nodes[node]), part.gang, part.gang.placed.workers[row])
+            network.connect(
+                builder.build_pod(blueprint, row, nodes[node]), part.gang, part.gang.placed.workers[row]
+            )
             for row, node in enumerate(part.gang.placed.nodes)
         ]
-        rendezvous = pods.host_rendezvous(blueprint, nodes[part.gang.placed.nodes[0]])
+        rendezvous = builder.host_rendezvous(blueprint, nodes[part.gang.placed.nodes[0]])
         live = self._parts[part.attempt] = PodPart(self._around, part, hold, channel)
 
         async def hold_and_run() -> None:
@@ -190,10 +193,10 @@ class KubernetesBackend:
         live.start()
         self._spawn(self._see_through(live))
 
-    def _best_hold(self, attempt: AttemptId) -> identity.Hold | None:
+    def _best_hold(self, attempt: AttemptId) -> identity.PodSet | None:
         """Of several sets of pods, the one that was released, or else the one that is not being removed."""
 
-        def standing(hold: identity.Hold) -> tuple[int, int, str]:
+        def standing(hold: identity.PodSet) -> tuple[int, int, str]:
             theirs = [worker.pod for worker in self._cluster.holds[hold].values()]
             released = sum(not identity.is_gated(pod) for pod in theirs)
             return released, len(theirs), theirs[0].metadata.creation_timestamp

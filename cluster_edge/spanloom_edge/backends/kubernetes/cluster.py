@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection
 import msgspec
 from msgspec import Raw, Struct
 
-from spanloom_edge.backends.kubernetes import usage
-from spanloom_edge.backends.kubernetes.api import Api
-from spanloom_edge.backends.kubernetes.devices import Node, gpus_among
+from spanloom_edge.backends.kubernetes.client.api import Api
+from spanloom_edge.backends.kubernetes.client.objects import Claim, Json, Key, Pod
 from spanloom_edge.backends.kubernetes.discovery import Discovered, discover
-from spanloom_edge.backends.kubernetes.identity import IDENTITY, PREFIX, Hold, Identity, identify
 from spanloom_edge.backends.kubernetes.mirror import Mirror
-from spanloom_edge.backends.kubernetes.objects import Claim, Json, Key, Pod
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.observations import Restriction
+from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.pods.devices import Node, gpus_among
+from spanloom_edge.backends.kubernetes.pods.identity import IDENTITY, PREFIX, Identity, PodSet, identify
+from spanloom_schemas.log.observations import Restriction
+from spanloom_schemas.spec.edge import EdgeConfig
 
 DRA = "/apis/resource.k8s.io/v1"
 
@@ -32,8 +32,10 @@ class Cluster:
     def __init__(self, api: Api, config: EdgeConfig) -> None:
         self._config = config
         self.nodes: dict[str, Node] = {}  # as of the last survey
-        self.holds: dict[Hold, dict[int, Worker]] = {}  # the edge's own pods, of this life or an earlier one
-        self.on_hold_changed: Callable[[Hold], None] = lambda hold: None
+        self.holds: dict[
+            PodSet, dict[int, Worker]
+        ] = {}  # the edge's own pods, of this life or an earlier one
+        self.on_hold_changed: Callable[[PodSet], None] = lambda hold: None
         self.changed = asyncio.Event()
         self.needs_survey = True
         self.stale_nodes: set[str] = set()  # whose restrictions may have changed
@@ -78,7 +80,7 @@ class Cluster:
     def is_alive(self, node: str) -> bool:
         return any((each["type"], each["status"]) == ("Ready", "True") for each in self.conditions(node))
 
-    def claim(self, hold: Hold, worker: int) -> Claim | None:
+    def claim(self, hold: PodSet, worker: int) -> Claim | None:
         return self._claims.items.get((hold.namespace, hold.pod_name(worker)))
 
     def runs_any(self, labels: dict[str, str]) -> bool:
@@ -86,7 +88,7 @@ class Cluster:
         own = (worker.pod for workers in self.holds.values() for worker in workers.values())
         return any(labels.items() <= pod.metadata.labels.items() and not pod.has_ended for pod in own)
 
-    def restriction(self, name: str, is_booked: Callable[[Hold], bool]) -> Restriction:
+    def restriction(self, name: str, is_booked: Callable[[PodSet], bool]) -> Restriction:
         """A pod of the edge's own is as good as foreign once the gateway no longer books it."""
         node, foreign, ours = self.nodes[name], [], set[int]()
         known = set(self._claimed_by_others(node))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_schemas.job import SecretRef
+from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_schemas.spec.job import SecretRef
 
 Sources = dict[str, Json]  # by name: a variable's `value` or `valueFrom`
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from spanloom_edge.backends.kubernetes.status import Reading, State
-from spanloom_edge.backends.seam import Ending
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.observations import Outcome
+from spanloom_edge.runtime.backend import Ending
+from spanloom_schemas.log.observations import PartOutcome
+from spanloom_schemas.spec.edge import EdgeConfig
 
 
 class Judge:
@@ -39,7 +39,7 @@ class Judge:
 
     def verdict(self, now_s: float) -> Ending | None:
         """A lost worker comes first, because its peers fail for want of it."""
-        outcomes: tuple[Outcome, ...] = ("lost", "failed")
+        outcomes: tuple[PartOutcome, ...] = ("lost", "failed")
         for outcome in outcomes:
             for worker, reading in self.readings.items():
                 if reading.state == outcome:

@@ -12,11 +12,11 @@ from http import HTTPStatus
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError
-from spanloom_edge.backends.kubernetes.identity import PREFIX
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_schemas.edge_config import Lease
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError
+from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_edge.backends.kubernetes.pods.identity import PREFIX
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_schemas.spec.edge import Lease
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Leadership:
         """An edge that restarts while it is cut off must know since when, to keep to `lost_after_s`."""
         now_s = time.monotonic()
         ago_s = 0 if self._confirmed_at_s is None else max(time.time() - self._confirmed_at_s, 0)
-        core.recall(now_s - ago_s, now_s)
+        core.restore_contact(now_s - ago_s, now_s)
         self._core = core
 
     async def acquire(self) -> None:

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, as_api_errors
-from spanloom_edge.backends.kubernetes.objects import Json
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
+from spanloom_edge.backends.kubernetes.client.objects import Json
 
 T = TypeVar("T")
 

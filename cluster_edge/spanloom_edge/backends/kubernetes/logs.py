@@ -11,11 +11,11 @@ import aiohttp
 from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes import status
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, as_api_errors
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
 from spanloom_edge.backends.kubernetes.cluster import Worker
 from spanloom_edge.backends.kubernetes.writer import pod_path
-from spanloom_edge.backends.seam import MAX_LOG_REPLY_BYTES
-from spanloom_schemas.assignments import LogReply, LogRequest
+from spanloom_edge.runtime.backend import MAX_LOG_REPLY_BYTES
+from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
 _MAX_CURSORS = 128
 _IDLE_S = 10

@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, Status, as_api_errors
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Status, as_api_errors
+from spanloom_edge.backends.kubernetes.client.objects import Key
 from spanloom_edge.backends.kubernetes.listing import Page, pages
-from spanloom_edge.backends.kubernetes.objects import Key
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes import env
-from spanloom_edge.backends.kubernetes.identity import (
+from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_edge.backends.kubernetes.pods.builder import Manifests
+from spanloom_edge.backends.kubernetes.pods.identity import (
     REVISION_LABEL,
     SERVICE_LABEL,
     SERVING_LABEL,
     SLICE_LABEL,
 )
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.backends.kubernetes.pods import Manifests
-from spanloom_edge.core.serving import ADDRESS_VARIABLE, port_variables
-from spanloom_schemas.assignments import Gang, Part
-from spanloom_schemas.serving import Readiness, Serving
+from spanloom_edge.core.environment import ADDRESS_VARIABLE, port_variables
+from spanloom_schemas.spec.job import Readiness
+from spanloom_schemas.wire.assignments import Gang, Part, Serving
 
 SERVICES = "/api/v1/namespaces/{}/services"
 POLICIES = "/apis/networking.k8s.io/v1/namespaces/{}/networkpolicies"

@@ -15,23 +15,24 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes import pods, refusals, status, usage
-from spanloom_edge.backends.kubernetes.api import ApiError
+from spanloom_edge.backends.kubernetes import status
+from spanloom_edge.backends.kubernetes.client.api import ApiError
 from spanloom_edge.backends.kubernetes.cluster import Cluster, Worker
-from spanloom_edge.backends.kubernetes.devices import is_advisory, observed_uuids
-from spanloom_edge.backends.kubernetes.identity import SERVING_LABEL, Hold, is_gated
 from spanloom_edge.backends.kubernetes.judge import Judge
-from spanloom_edge.backends.kubernetes.refusals import Refusal
+from spanloom_edge.backends.kubernetes.pods import admission, builder, usage
+from spanloom_edge.backends.kubernetes.pods.admission import Refusal
+from spanloom_edge.backends.kubernetes.pods.devices import is_advisory, observed_uuids
+from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet, is_gated
 from spanloom_edge.backends.kubernetes.writer import Writer, for_each
-from spanloom_edge.backends.seam import Emit, Ending
-from spanloom_edge.checkpoints import Channel
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_edge.core.serving import ports_of
+from spanloom_edge.core.environment import ports_of
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_edge.runtime.backend import Emit, Ending
+from spanloom_edge.runtime.checkpoints import Channel
 from spanloom_edge.waiting import at_most
-from spanloom_schemas.assignments import Part
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.gang import Rendezvous
-from spanloom_schemas.observations import Endpoint, WorkerSeen
+from spanloom_schemas.log.gang import Rendezvous
+from spanloom_schemas.log.observations import Endpoint, ObservedWorker
+from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.wire.assignments import Part
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Surroundings(Struct, frozen=True):
 
 
 class PodPart:
-    def __init__(self, around: Surroundings, part: Part, hold: Hold, channel: Channel) -> None:
+    def __init__(self, around: Surroundings, part: Part, hold: PodSet, channel: Channel) -> None:
         self._around, self._cluster, self._core, self._emit = around, around.cluster, around.core, around.emit
         self.part, self.hold, self.channel = part, hold, channel
         self._ports = ports_of(part.gang)
@@ -87,18 +88,20 @@ class PodPart:
         self._shorten_grace(0 if at_once else STOP_GRACE_S)
         self.wake()
 
-    async def create(self, manifests: list[pods.Manifests], rendezvous: Rendezvous | None) -> Refusal | None:
+    async def create(
+        self, manifests: list[builder.Manifests], rendezvous: Rendezvous | None
+    ) -> Refusal | None:
         """`rendezvous` is worker 0's, where it is known before the pod has an address."""
         try:
             wanted = takewhile(lambda _: not self._stopped, manifests)
             await for_each(wanted, lambda each: self._around.writer.create(self.hold, each))
         except ApiError as error:
-            return refusals.of_status(error.status)
+            return admission.of_status(error.status)
         while len(self._workers) < len(manifests) and not self._stopped:
             await self._pause()
         # Only now are the pods' requests known, with what admission has added.
         if obstacles := self._obstacles():
-            return refusals.of_nodes("node_unavailable", obstacles)
+            return admission.of_nodes("node_unavailable", obstacles)
         self._rendezvous = rendezvous
         self._emit(self._core.held(self.hold.attempt, rendezvous))
         return None
@@ -152,7 +155,7 @@ class PodPart:
         if not self._started and now_s >= self._room_checked_s + _TICK_S:
             self._room_checked_s = now_s
             if obstacles := self._obstacles():
-                return Ending("lost", refusals.of_nodes("node_unavailable", obstacles).reason.message)
+                return Ending("lost", admission.of_nodes("node_unavailable", obstacles).reason.message)
         return self._judge.verdict(now_s)
 
     def _obstacles(self) -> dict[str, str]:
@@ -171,8 +174,8 @@ class PodPart:
 
     def _report(self) -> None:
         first = self._workers.get(0)
-        if first and first.pod.status.pod_ip and pods.has_to_meet(self.part) and not self._meeting_place():
-            port = pods.rendezvous_port(self.part, self._around.config.rendezvous_port)
+        if first and first.pod.status.pod_ip and builder.has_to_meet(self.part) and not self._meeting_place():
+            port = builder.rendezvous_port(self.part, self._around.config.rendezvous_port)
             self._rendezvous = Rendezvous(first.pod.status.pod_ip, port)
             self._emit(self._core.found(self.hold.attempt, self._rendezvous))
         if self._judge.all_started and not self._started and not self._claims_lag():
@@ -202,20 +205,20 @@ class PodPart:
     def _meeting_place(self) -> Rendezvous | None:
         return self._rendezvous or (self._core.part(self.hold.attempt) or self.part).rendezvous
 
-    def _seen(self, row: int) -> WorkerSeen | None:
-        placed, devices = self.part.gang.placed, pods.devices_of(self.part.gang, row)
+    def _seen(self, row: int) -> ObservedWorker | None:
+        placed, devices = self.part.gang.placed, builder.devices_of(self.part.gang, row)
         index = placed.workers[row]
         worker, node = self._workers.get(index), self._cluster.nodes.get(placed.nodes[row])
         if worker is None or node is None:
             return None
         uuids = observed_uuids(node, devices, self._cluster.claim(self.hold, index))
         digest = status.image_digest(worker.pod, worker.identity.container)
-        return WorkerSeen(index, uuids, digest, is_advisory(node, devices))
+        return ObservedWorker(index, uuids, digest, is_advisory(node, devices))
 
     async def _release(self) -> None:
         """Worker 0 goes first, and the others once they can be told its address."""
         rendezvous = self._meeting_place()
-        all_may_go = rendezvous is not None or not pods.has_to_meet(self.part)
+        all_may_go = rendezvous is not None or not builder.has_to_meet(self.part)
         gated = [index for index, worker in self._workers.items() if is_gated(worker.pod)]
 
         async def release(index: int) -> None:

@@ -1,8 +1,8 @@
 """Lets a role's pods find each other by name, as the controllers of Kubernetes workloads arrange."""
 
-from spanloom_edge.backends.kubernetes import identity
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.core.roles import fill
+from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_edge.backends.kubernetes.pods import identity
+from spanloom_edge.core.environment import fill
 
 _SUBDOMAIN_LABEL = f"{identity.PREFIX}subdomain"
 

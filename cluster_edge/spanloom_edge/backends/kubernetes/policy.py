@@ -5,10 +5,10 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.identity import PREFIX
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.backends.kubernetes.template import Container, Template, is_gpu_resource
-from spanloom_schemas.edge_config import TemplatePolicy
+from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_edge.backends.kubernetes.pods.identity import PREFIX
+from spanloom_edge.backends.kubernetes.pods.template import Container, Template, is_gpu_resource
+from spanloom_schemas.spec.edge import TemplatePolicy
 
 # The edge decides where a pod goes and which GPUs it has.
 _RESERVED = ("nodeName", "schedulerName", "schedulingGates", "resourceClaims")

@@ -5,14 +5,14 @@ import logging
 import time
 from collections.abc import Callable
 
+from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.cluster import Cluster
 from spanloom_edge.backends.kubernetes.discovery import Discovered, Note
-from spanloom_edge.backends.kubernetes.identity import Hold
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.service import Edge
+from spanloom_edge.backends.kubernetes.pods.identity import PodSet
+from spanloom_edge.runtime.edge import Edge
 from spanloom_edge.waiting import at_most
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.observations import NodesRestricted, Restriction
+from spanloom_schemas.log.observations import NodesRestricted, Restriction
+from spanloom_schemas.spec.edge import EdgeConfig
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Reporter:
         edge: Edge,
         cluster: Cluster,
         found: Discovered,
-        is_booked: Callable[[Hold], bool],
+        is_booked: Callable[[PodSet], bool],
     ) -> None:
         self._config, self._edge, self._cluster, self._is_booked = config, edge, cluster, is_booked
         self._conditions: dict[str, list[Json]] = {}  # as the monitor has them

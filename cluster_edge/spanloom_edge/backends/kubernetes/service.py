@@ -6,17 +6,17 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from spanloom_edge.backends.kubernetes.api import Api, connect
 from spanloom_edge.backends.kubernetes.backend import KubernetesBackend
+from spanloom_edge.backends.kubernetes.client.api import Api, connect
 from spanloom_edge.backends.kubernetes.cluster import Cluster
 from spanloom_edge.backends.kubernetes.lease import Leadership
 from spanloom_edge.backends.kubernetes.part import Surroundings
 from spanloom_edge.backends.kubernetes.reporter import Reporter
 from spanloom_edge.backends.kubernetes.writer import Writer
-from spanloom_edge.service import Edge
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.hardware import ClusterHardware, SpineLink
-from spanloom_schemas.subjects import Subjects
+from spanloom_edge.runtime.edge import Edge
+from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
+from spanloom_schemas.wire.subjects import Subjects
 
 _log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_edge.backends.kubernetes.identity import is_gated
-from spanloom_edge.backends.kubernetes.objects import ContainerStatus, Pod
-from spanloom_edge.backends.kubernetes.refusals import MAX_MESSAGE
+from spanloom_edge.backends.kubernetes.client.objects import ContainerStatus, Pod
+from spanloom_edge.backends.kubernetes.pods.admission import MAX_MESSAGE
+from spanloom_edge.backends.kubernetes.pods.identity import is_gated
 
 State = Literal[
     "pending", "starting", "unschedulable", "uncreatable", "unready", "ready", "finished", "failed", "lost"

@@ -11,16 +11,17 @@ import time
 from http import HTTPStatus
 
 from spanloom_edge.backends.kubernetes import network
-from spanloom_edge.backends.kubernetes.api import Api, ApiError
-from spanloom_edge.backends.kubernetes.identity import EDGE, MANAGER, MANAGER_LABEL
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError
+from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.listing import list_all
 from spanloom_edge.backends.kubernetes.network import POLICIES, SERVICES, Place
-from spanloom_edge.backends.kubernetes.objects import Json
 from spanloom_edge.backends.kubernetes.part import Surroundings
-from spanloom_edge.backends.kubernetes.refusals import MAX_MESSAGE, Refusal
+from spanloom_edge.backends.kubernetes.pods.admission import MAX_MESSAGE, Refusal
+from spanloom_edge.backends.kubernetes.pods.identity import EDGE, MANAGER, MANAGER_LABEL
 from spanloom_edge.waiting import at_most
-from spanloom_schemas.assignments import Gang, Part
-from spanloom_schemas.gang import AttemptId, Reason
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.wire.assignments import Gang, Part
 
 _log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, Status, connect
-from spanloom_edge.backends.kubernetes.identity import Identity, identify, is_gated
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Status, connect
+from spanloom_edge.backends.kubernetes.client.objects import Pod
 from spanloom_edge.backends.kubernetes.lease import Leadership
 from spanloom_edge.backends.kubernetes.listing import Page, pages
-from spanloom_edge.backends.kubernetes.objects import Pod
+from spanloom_edge.backends.kubernetes.pods.identity import Identity, identify, is_gated
 from spanloom_edge.backends.kubernetes.writer import Writer, for_each
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_schemas.spec.edge import EdgeConfig
 
 _STOP_TIMEOUT_S = 60  # for the edge's pod to end, on top of the Lease's duration
 

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, Status
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Status
+from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.cluster import DRA
-from spanloom_edge.backends.kubernetes.identity import SERVING_LABEL, Hold
 from spanloom_edge.backends.kubernetes.network import SERVICES
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_edge.backends.kubernetes.pods import Manifests, release_patch
-from spanloom_schemas.gang import Rendezvous
+from spanloom_edge.backends.kubernetes.pods.builder import Manifests, release_patch
+from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet
+from spanloom_schemas.log.gang import Rendezvous
 
 T = TypeVar("T")
 
@@ -28,24 +28,24 @@ class Writer:
         self._turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._in_flight: set[asyncio.Task[bytes]] = set()
 
-    async def create(self, hold: Hold, manifests: Manifests) -> None:
+    async def create(self, hold: PodSet, manifests: Manifests) -> None:
         made = await self._write("POST", _pods(hold), manifests.pod, fieldValidation="Strict")
         if manifests.claim:
             await self._write("POST", _claims(hold), _owned(manifests.claim, made))
         if manifests.peers:
             await self._share_service(hold, _owned(manifests.peers, made))
 
-    async def release(self, hold: Hold, worker: int, rendezvous: Rendezvous | None) -> None:
+    async def release(self, hold: PodSet, worker: int, rendezvous: Rendezvous | None) -> None:
         await self._change("PATCH", pod_path(hold, worker), release_patch(rendezvous))
 
-    async def drain(self, hold: Hold) -> None:
+    async def drain(self, hold: PodSet) -> None:
         await self._change("PATCH", pod_path(hold, 0), {"metadata": {"labels": {SERVING_LABEL: "false"}}})
 
-    async def delete_pod(self, hold: Hold, worker: int, grace_s: int) -> None:
+    async def delete_pod(self, hold: PodSet, worker: int, grace_s: int) -> None:
         # With no grace at all the pod would vanish while its processes still had the GPUs.
         await self._change("DELETE", pod_path(hold, worker), {"gracePeriodSeconds": max(grace_s, 1)})
 
-    async def delete_claim(self, hold: Hold, worker: int) -> None:
+    async def delete_claim(self, hold: PodSet, worker: int) -> None:
         await self._change("DELETE", f"{_claims(hold)}/{hold.pod_name(worker)}", None)
 
     async def add(self, collection: str, manifest: Json) -> None:
@@ -63,7 +63,7 @@ class Writer:
         """Waits for the writes of cancelled callers, which may land all the same."""
         await asyncio.gather(*self._in_flight, return_exceptions=True)
 
-    async def _share_service(self, hold: Hold, service: Json) -> None:
+    async def _share_service(self, hold: PodSet, service: Json) -> None:
         """An earlier run's Service gains an owner. One that is not ours is left to do the job."""
         services, metadata = SERVICES.format(hold.namespace), service["metadata"]
         try:
@@ -118,13 +118,13 @@ def _owned(manifest: Json, pod: bytes) -> Json:
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
 
 
-def pod_path(hold: Hold, worker: int) -> str:
+def pod_path(hold: PodSet, worker: int) -> str:
     return f"{_pods(hold)}/{hold.pod_name(worker)}"
 
 
-def _pods(hold: Hold) -> str:
+def _pods(hold: PodSet) -> str:
     return f"/api/v1/namespaces/{hold.namespace}/pods"
 
 
-def _claims(hold: Hold) -> str:
+def _claims(hold: PodSet) -> str:
     return f"{DRA}/namespaces/{hold.namespace}/resourceclaims"

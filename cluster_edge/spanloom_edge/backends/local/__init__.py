@@ -1,3 +1,3 @@
 """Runs workers as processes on the edge's own machine, whatever node they are placed on."""
 
-DEFAULT_MOST_PROCESSES = 128
+DEFAULT_MAX_PROCESSES = 128

@@ -12,17 +12,23 @@ from spanloom_edge.backends.local import containers, logs, readiness, refusals
 from spanloom_edge.backends.local.ports import Ports
 from spanloom_edge.backends.local.run import Launch, Run
 from spanloom_edge.backends.local.worker import Nursery
-from spanloom_edge.backends.seam import Emit, Ending
-from spanloom_edge.checkpoints import LOOPBACK, Channel, CheckpointServer
-from spanloom_edge.core.environment import inheritable, worker_variables
+from spanloom_edge.core.environment import (
+    ADDRESS_VARIABLE,
+    inheritable,
+    port_variables,
+    ports_of,
+    worker_variables,
+)
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
-from spanloom_edge.core.reconciler import Reconciler
-from spanloom_edge.core.serving import ADDRESS_VARIABLE, port_variables, ports_of
-from spanloom_schemas.assignments import LogReply, LogRequest, Part
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_edge.runtime.backend import Emit, Ending
+from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.gang import AttemptId, Reason, Rendezvous
-from spanloom_schemas.hardware import Inventory
-from spanloom_schemas.observations import Endpoint
+from spanloom_schemas.log.gang import AttemptId, Rendezvous
+from spanloom_schemas.log.observations import Endpoint
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import Inventory
+from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part
 
 _PRUNE_EVERY_S = 600
 
@@ -31,9 +37,9 @@ class LocalBackend:
     """Use it in `async with`, which on leaving stops every worker."""
 
     def __init__(
-        self, core: Reconciler, emit: Emit, inventory: Inventory, data: Path, most_processes: int
+        self, core: Reconciler, emit: Emit, inventory: Inventory, data: Path, max_processes: int
     ) -> None:
-        self._core, self._emit, self._most_processes = core, emit, most_processes
+        self._core, self._emit, self._max_processes = core, emit, max_processes
         self._logs = data / "logs"
         self._vendors = {
             node: inventory.profiles[group.profile].vendor
@@ -97,10 +103,10 @@ class LocalBackend:
         attempt, program, workers = part.attempt, part.gang.program, part.gang.placed.workers
         if program is None:
             self._emit(self._core.held(attempt))
-        elif reason := refusals.never(program, len(workers), self._most_processes):
+        elif reason := refusals.never(program, len(workers), self._max_processes):
             self._emit(self._core.refused(attempt, reason, lasting=True))
         elif reason := refusals.not_now(
-            len(workers), sum(map(len, self._workers.values())), self._most_processes
+            len(workers), sum(map(len, self._workers.values())), self._max_processes
         ):
             self._emit(self._core.refused(attempt, reason))
         else:
@@ -139,7 +145,7 @@ class LocalBackend:
             given = shared | worker_variables(part, row, self._vendors[node], checkpoint_url)
             if ports := self._workers[part.attempt][worker]:
                 given |= port_variables(ports) | {ADDRESS_VARIABLE: LOOPBACK}
-            command, environment = containers.process_of(part, worker, given)
+            command, environment = containers.command_and_environment(part, worker, given)
             yield Launch(worker, command, environment, logs.log_path(self._logs, part.attempt, worker))
 
     async def _see_through(self, part: Part, run: Run, channel: Channel) -> None:

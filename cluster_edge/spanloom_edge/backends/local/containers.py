@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from spanloom_edge.core.roles import expand, fill, role_variables, template_of
-from spanloom_schemas.assignments import Part, Program
-from spanloom_schemas.roles import MASTER_ADDRESS
+from spanloom_edge.core.environment import expand, fill, role_variables, template_of
+from spanloom_schemas.spec.job import MASTER_ADDRESS
+from spanloom_schemas.wire.assignments import Part, Program
 
 
 class _Shape(Struct, frozen=True, rename="camel"):
@@ -54,7 +54,7 @@ class _Template(_Shape, frozen=True):
         return next(iter(self.spec.containers), _Container())
 
 
-def obstacle(program: Program) -> str | None:
+def why_roles_unsupported(program: Program) -> str | None:
     """Why some role cannot run here. It quotes nothing, since roles are private."""
     for role in program.roles:
         try:
@@ -68,7 +68,9 @@ def obstacle(program: Program) -> str | None:
     return None
 
 
-def process_of(part: Part, worker: int, given: Mapping[str, str]) -> tuple[tuple[str, ...], dict[str, str]]:
+def command_and_environment(
+    part: Part, worker: int, given: Mapping[str, str]
+) -> tuple[tuple[str, ...], dict[str, str]]:
     """A worker's command and environment. `given` is the environment that it would have with no role."""
     program = part.gang.program
     assert program is not None

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
-from spanloom_edge.backends.seam import MAX_LOG_REPLY_BYTES
-from spanloom_schemas.assignments import LogReply, LogRequest
-from spanloom_schemas.gang import AttemptId
+from spanloom_edge.runtime.backend import MAX_LOG_REPLY_BYTES
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
 _KEEP_S = 7 * 86400
 _MAX_KEPT_BYTES = 4 * 2**30  # of runs that have ended

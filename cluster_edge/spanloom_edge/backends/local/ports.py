@@ -4,8 +4,8 @@ import contextlib
 import socket
 from collections import defaultdict
 
-from spanloom_edge.checkpoints import LOOPBACK
-from spanloom_schemas.gang import AttemptId
+from spanloom_edge.runtime.checkpoints import LOOPBACK
+from spanloom_schemas.log.gang import AttemptId
 
 
 class Ports:

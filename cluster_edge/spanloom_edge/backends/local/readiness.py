@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 import aiohttp
 
-from spanloom_schemas.observations import Endpoint
-from spanloom_schemas.serving import Readiness
+from spanloom_schemas.log.observations import Endpoint
+from spanloom_schemas.spec.job import Readiness
 
 # A surge is waiting, so the first checks come quickly and slow down to the period.
 _FIRST_PAUSE_S, _SLOWING = 0.05, 1.3

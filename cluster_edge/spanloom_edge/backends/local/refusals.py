@@ -1,13 +1,13 @@
 """What the local backend cannot run."""
 
 from spanloom_edge.backends.local import containers
-from spanloom_schemas.assignments import Program
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import SecretRef
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import SecretRef
+from spanloom_schemas.wire.assignments import Program
 
 
-def never(program: Program, processes: int, most_processes: int) -> Reason | None:
-    if message := containers.obstacle(program):
+def never(program: Program, processes: int, max_processes: int) -> Reason | None:
+    if message := containers.why_roles_unsupported(program):
         return Reason("unsupported", message)
     if program.command is None and not program.roles:
         message = "the local backend cannot run an image or a pod template: give the job a `command`"
@@ -15,20 +15,20 @@ def never(program: Program, processes: int, most_processes: int) -> Reason | Non
     if any(isinstance(value, SecretRef) for value in program.env.values()):
         # The variable goes unnamed: `env` is private, and a reason cannot be redacted.
         return Reason("unsupported", "the local backend cannot read secrets: give `env` only plain values")
-    if processes > most_processes:
+    if processes > max_processes:
         return Reason(
             "too_many_processes",
             f"the job needs {processes} processes in this cluster, and its local backend runs at most "
-            f"{most_processes}: raise `--most-processes`, or leave `command` out to only hold the GPUs",
+            f"{max_processes}: raise `--most-processes`, or leave `command` out to only hold the GPUs",
         )
     return None
 
 
-def not_now(processes: int, in_use: int, most_processes: int) -> Reason | None:
-    if processes + in_use <= most_processes:
+def not_now(processes: int, in_use: int, max_processes: int) -> Reason | None:
+    if processes + in_use <= max_processes:
         return None
     return Reason(
         "processes_busy",
         f"the job needs {processes} processes in this cluster, and other jobs have {in_use} of the "
-        f"{most_processes} that `--most-processes` allows",
+        f"{max_processes} that `--most-processes` allows",
     )

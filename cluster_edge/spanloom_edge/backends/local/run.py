@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.backends.local.worker import KeeperLostError, Nursery, StartError, Worker
-from spanloom_edge.backends.seam import Ending
-from spanloom_edge.checkpoints import Channel
-from spanloom_schemas.observations import Outcome
+from spanloom_edge.runtime.backend import Ending
+from spanloom_edge.runtime.checkpoints import Channel
+from spanloom_schemas.log.observations import PartOutcome
 
 _KILL_AFTER_S = 5
 
@@ -48,7 +48,7 @@ class Run:
         if not (needs_no_signal or self._channel.polled):
             self._send(signal.SIGTERM)
 
-    def stop(self, outcome: Outcome, message: str = "", *, at_once: bool = False) -> None:
+    def stop(self, outcome: PartOutcome, message: str = "", *, at_once: bool = False) -> None:
         self._verdict = self._verdict or Ending(outcome, message)
         self._send(signal.SIGKILL if at_once else signal.SIGTERM)
         if self._kill_timer is None:

@@ -9,10 +9,10 @@ from msgspec import Meta
 
 from spanloom_gateway.api.calls import Call
 from spanloom_gateway.api.history import check_known
-from spanloom_gateway.audit.chronicle import Chronicle
+from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.runtime.log import Log
-from spanloom_gateway.runtime.replayer import Replayer
+from spanloom_gateway.runtime.history.replayer import Replayer
+from spanloom_gateway.runtime.log.live import Log
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.values import Count, Document
 
@@ -44,7 +44,7 @@ def is_now(call: Call, point: AsOf) -> bool:
     return point.at_s is None and point.at in (None, call.gateway.log.fold.sequence)
 
 
-async def replay(call: Call, point: AsOf, question: Callable[[Chronicle], T]) -> T:
+async def replay(call: Call, point: AsOf, question: Callable[[SeekableReplay], T]) -> T:
     end = call.gateway.log.fold.sequence
     if point.at is not None and point.at_s is not None:
         raise InputError("give `at` or `at_s`, not both", place="query")
@@ -52,5 +52,5 @@ async def replay(call: Call, point: AsOf, question: Callable[[Chronicle], T]) ->
     return await call.request.app[_REPLAYER].ask(question, end if point.at is None else point.at, point.at_s)
 
 
-def _of_state(view: Callable[[RegionState], T], chronicle: Chronicle) -> T:
+def _of_state(view: Callable[[RegionState], T], chronicle: SeekableReplay) -> T:
     return view(chronicle.fold.state)

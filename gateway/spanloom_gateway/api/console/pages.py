@@ -15,8 +15,8 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.jobs import state_of
 from spanloom_gateway.core.views.maps import holding_of
 from spanloom_gateway.core.views.summaries import Stage, belongs_to, stage_of, summary_of
-from spanloom_schemas.console_views import HoldingPage, JobSummary, Roster
-from spanloom_schemas.views import JobState
+from spanloom_schemas.api.console import HoldingPage, JobSummary, Roster
+from spanloom_schemas.api.jobs import JobState
 
 Row = TypeVar("Row")
 Order = Literal["oldest", "newest"]
@@ -29,7 +29,7 @@ class HoldingsQuery(AsOf, frozen=True):
     cursor: Annotated[str, Meta(pattern=r"^[0-9]{1,18}\Z")] | None = None
 
 
-class RosterQuery(HoldingsQuery, frozen=True):
+class SummaryQuery(HoldingsQuery, frozen=True):
     stage: Stage | None = None
     state: JobState | None = None
     tenant: str | None = None
@@ -39,11 +39,11 @@ class RosterQuery(HoldingsQuery, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-def holdings(query: HoldingsQuery, state: RegionState) -> HoldingPage:
+def holdings_page(query: HoldingsQuery, state: RegionState) -> HoldingPage:
     return HoldingPage(*_page(state, holding_of, "oldest", _MAX_HOLDINGS, query.cursor))
 
 
-def roster(query: RosterQuery, subtrees: Sequence[str] | None, state: RegionState) -> Roster:
+def summary_page(query: SummaryQuery, subtrees: Sequence[str] | None, state: RegionState) -> Roster:
     """Of the tenants in these subtrees, or else of all."""
     reasons, text = Reasons(state), query.text.casefold()
     parent = state.jobs.get(query.parent or "")

@@ -9,18 +9,18 @@ from aiohttp import web
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.api.console import pages
 from spanloom_gateway.api.console.as_of import AsOf, is_now, read, replay
-from spanloom_gateway.api.explaining import explained
-from spanloom_gateway.audit.chronicle import Chronicle
-from spanloom_gateway.audit.fold import Fold
+from spanloom_gateway.api.routes.offload import explained
+from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import JobStory
 from spanloom_gateway.core import explain
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import parallel_sizes
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.maps import cluster_map
-from spanloom_schemas.console_views import ClusterMap, HoldingPage, JobDetail, Position, Roster
+from spanloom_gateway.fold.fold import Fold
+from spanloom_schemas.api.console import ClusterMap, HoldingPage, JobDetail, Position, Roster
+from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.values import Count
-from spanloom_schemas.wording import unknown
 
 _MAX_WAIT_S = 20  # less than most proxies allow
 
@@ -33,7 +33,7 @@ async def _position(call: Call) -> web.Response:
     query, log = call.query(PositionQuery), call.gateway.log
     if query.after == log.fold.sequence:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(log.reach(log.fold.sequence + 1), _MAX_WAIT_S)
+            await asyncio.wait_for(log.wait_for_sequence(log.fold.sequence + 1), _MAX_WAIT_S)
     return reply(_position_of(log.fold) if is_now(call, query) else await replay(call, query, _position_then))
 
 
@@ -41,7 +41,7 @@ def _position_of(fold: Fold) -> Position:
     return Position(fold.sequence, fold.state.now_s)
 
 
-def _position_then(chronicle: Chronicle) -> Position:
+def _position_then(chronicle: SeekableReplay) -> Position:
     return _position_of(chronicle.fold)
 
 
@@ -52,31 +52,33 @@ async def _map(call: Call) -> web.Response:
 
 async def _holdings(call: Call) -> web.Response:
     query = call.query(pages.HoldingsQuery)
-    return reply(await read(call, query, partial(pages.holdings, query)))
+    return reply(await read(call, query, partial(pages.holdings_page, query)))
 
 
 async def _roster(call: Call) -> web.Response:
-    query, subtrees = call.query(pages.RosterQuery), None if call.caller.sees_all else call.caller.subtrees
+    query, subtrees = call.query(pages.SummaryQuery), None if call.caller.sees_all else call.caller.subtrees
     if query.tenant and is_now(call, query):  # earlier, it may not have existed yet
         _check_tenant(call, query.tenant)
-    return reply(await read(call, query, partial(pages.roster, query, subtrees)))
+    return reply(await read(call, query, partial(pages.summary_page, query, subtrees)))
 
 
 def _check_tenant(call: Call, tenant: str) -> None:
     if not call.caller.sees_all:
         call.sight.subtrees_under(tenant)
     elif tenant not in (accounts := call.gateway.state.accounts):
-        raise RefusedError("unknown_tenant", f"tenant: {unknown('tenant', tenant, filter(None, accounts))}")
+        raise RefusedError(
+            "unknown_tenant", f"tenant: {describe_unknown('tenant', tenant, filter(None, accounts))}"
+        )
 
 
 async def _detail(call: Call) -> web.Response:
     job_id, point = call.request.match_info["id"], call.query(AsOf)
     if is_now(call, point):
-        return reply(await explained(call, job_id, _detail_of))
-    return reply(await read(call, point, partial(_detail_of, job_id=job_id)))
+        return reply(await explained(call, job_id, job_detail))
+    return reply(await read(call, point, partial(job_detail, job_id=job_id)))
 
 
-def _detail_of(state: RegionState, job_id: str) -> JobDetail:
+def job_detail(state: RegionState, job_id: str) -> JobDetail:
     why, spec = explain.why(state, job_id), state.job(job_id).spec
     gpus = sum(len(worker.gpus) for worker in why.job.runs[-1].workers) if why.job.runs else spec.gpus
     return JobDetail(why, list(parallel_sizes(spec, gpus)))
@@ -86,7 +88,7 @@ async def _story(call: Call) -> web.Response:
     return reply(await replay(call, call.query(AsOf), partial(_story_of, call.request.match_info["id"])))
 
 
-def _story_of(job_id: str, chronicle: Chronicle) -> JobStory:
+def _story_of(job_id: str, chronicle: SeekableReplay) -> JobStory:
     return JobStory(chronicle.stories.get(chronicle.fold.state.job(job_id).id, []))
 
 
@@ -108,7 +110,7 @@ ROUTES = (
         query=AsOf,
     ),
     _route("/v1/holdings", _holdings, "List who holds which GPUs.", HoldingPage, query=pages.HoldingsQuery),
-    _route("/v1/roster", _roster, "List jobs in brief.", Roster, query=pages.RosterQuery),
+    _route("/v1/roster", _roster, "List jobs in brief.", Roster, query=pages.SummaryQuery),
     _route("/v1/jobs/{id}/detail", _detail, "Explain a job, with its parallel sizes.", JobDetail, query=AsOf),
     _route("/v1/jobs/{id}/story", _story, "Tell what the log says of a job.", JobStory, query=AsOf),
 )

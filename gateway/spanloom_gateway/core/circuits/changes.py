@@ -5,7 +5,7 @@ from itertools import combinations
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.region import RegionConfig
+from spanloom_schemas.spec.region import RegionConfig
 
 
 def check_switches(state: RegionState, config: RegionConfig) -> None:

@@ -2,9 +2,10 @@
 
 from spanloom_gateway.core.commands import ReportFabric
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import Decision
-from spanloom_schemas.fabric import DesiredFabric, FabricConfirmed, FabricFailed
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.fabric import FabricConfirmed, FabricFailed
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.wire.fabric_driver import DesiredFabric
 
 
 def may_ask(state: RegionState) -> bool:

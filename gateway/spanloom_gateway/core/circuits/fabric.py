@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from spanloom_gateway.core.circuits.needs import members_in_both, switched_links
 from spanloom_gateway.core.job import Attempt, Phase
-from spanloom_schemas.fabric import Circuit, FabricFailed, Members, Partition, SavedFabric
+from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
+from spanloom_schemas.log.snapshot import SavedFabric
 
 
 class Fabric:
@@ -18,7 +19,7 @@ class Fabric:
         self.circuits: dict[Circuit, int] = {}
         self.partitions: dict[str, tuple[Partition, int]] = {}  # by slice
         # By slice: the members that every version has listed, from a confirmed one on.
-        self.steady: dict[str, tuple[tuple[Members, ...], int]] = {}
+        self.steady: dict[str, tuple[tuple[PartitionMembers, ...], int]] = {}
         # The attempts of slices, and those on switched links, with whether each `is_live`.
         self.users: dict[Attempt, bool] = {}
         self.is_planned = False  # a note of the rounds: the users have all that they need, and no more
@@ -26,7 +27,7 @@ class Fabric:
     def key_of(self, slice_id: str) -> int | None:
         return self.partitions[slice_id][0].key if slice_id in self.partitions else None
 
-    def working_members(self, slice_id: str) -> tuple[Members, ...]:
+    def working_members(self, slice_id: str) -> tuple[PartitionMembers, ...]:
         members, since = self._last_working(slice_id)
         return members if since <= self.confirmed else ()
 
@@ -40,7 +41,7 @@ class Fabric:
         del self.partitions[slice_id]
         self.steady.pop(slice_id, None)
 
-    def _last_working(self, slice_id: str) -> tuple[tuple[Members, ...], int]:
+    def _last_working(self, slice_id: str) -> tuple[tuple[PartitionMembers, ...], int]:
         partition, since = self.partitions[slice_id]
         newest = (partition.members, since)
         return newest if since <= self.confirmed else self.steady.get(slice_id, newest)

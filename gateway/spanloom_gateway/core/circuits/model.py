@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from spanloom_schemas.fabric import Circuit, DesiredFabric, Switch
+from spanloom_schemas.log.fabric import Circuit
+from spanloom_schemas.spec.region import Switch
+from spanloom_schemas.wire.fabric_driver import DesiredFabric
 
 
 class ModelledSwitches:

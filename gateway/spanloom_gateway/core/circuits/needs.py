@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from spanloom_gateway.core.job import Attempt
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.fabric import Members
+from spanloom_schemas.log.fabric import PartitionMembers
 
 Seat = tuple[str, str]  # a cluster and one of its nodes
 
@@ -25,8 +25,8 @@ def circuits_needed(attempts: Iterable[Attempt]) -> Counter[tuple[str, str]]:
 
 
 def members_needed(
-    live: Iterable[Attempt], keeping: Iterable[Attempt], before: Iterable[Members]
-) -> tuple[Members, ...]:
+    live: Iterable[Attempt], keeping: Iterable[Attempt], before: Iterable[PartitionMembers]
+) -> tuple[PartitionMembers, ...]:
     """All the NICs of the live attempts, and those of the others that were members before."""
     needed, admitted = _nics_by_seat(live), _admitted(before)
     for seat, nics in _nics_by_seat(keeping).items():
@@ -35,26 +35,28 @@ def members_needed(
     return _as_members(needed)
 
 
-def members_in_both(one: Iterable[Members], other: Iterable[Members]) -> tuple[Members, ...]:
+def members_in_both(
+    one: Iterable[PartitionMembers], other: Iterable[PartitionMembers]
+) -> tuple[PartitionMembers, ...]:
     first, second = _admitted(one), _admitted(other)
     return _as_members({seat: {*first[seat]} & {*second[seat]} for seat in first.keys() & second.keys()})
 
 
-def _as_members(needed: dict[Seat, set[str]]) -> tuple[Members, ...]:
+def _as_members(needed: dict[Seat, set[str]]) -> tuple[PartitionMembers, ...]:
     alike: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for (cluster, node), nics in sorted(needed.items()):
         alike[cluster, tuple(sorted(nics))].append(node)
-    return tuple(Members(*shared, tuple(nodes)) for shared, nodes in alike.items())
+    return tuple(PartitionMembers(*shared, tuple(nodes)) for shared, nodes in alike.items())
 
 
-def is_among(attempt: Attempt, members: Iterable[Members]) -> bool:
+def is_among(attempt: Attempt, members: Iterable[PartitionMembers]) -> bool:
     admitted = _admitted(members)
     return all(
         seat in admitted and nics.issubset(admitted[seat]) for seat, nics in _nics_by_seat([attempt]).items()
     )
 
 
-def _admitted(members: Iterable[Members]) -> dict[Seat, tuple[str, ...]]:
+def _admitted(members: Iterable[PartitionMembers]) -> dict[Seat, tuple[str, ...]]:
     return {(each.cluster, node): each.nics for each in members for node in each.nodes}
 
 

@@ -9,7 +9,7 @@ from spanloom_gateway.core.circuits.needs import circuits_needed, members_needed
 from spanloom_gateway.core.job import Attempt
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.spine import Spine
-from spanloom_schemas.fabric import Circuit, CircuitsChanged, FabricEvent, PartitionRemoved, PartitionSet
+from spanloom_schemas.log.fabric import Circuit, CircuitsChanged, FabricEvent, PartitionRemoved, PartitionSet
 
 
 def plan_fabric(state: RegionState, now_s: float) -> list[FabricEvent]:

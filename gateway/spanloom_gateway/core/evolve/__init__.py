@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom_gateway.core.evolve import fabric, gangs, jobs, outages, region, restores, services, silence
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas import decisions, observations
+from spanloom_schemas.log import decisions, observations
 
 _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.LogOpened: region.log_opened,
@@ -41,7 +41,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.RolloutHalted: services.halted,
     decisions.ReplicasAdded: services.replicas_added,
     decisions.ReplicaRetired: services.replica_retired,
-    decisions.NewsDated: gangs.news_dated,
+    decisions.ReportsDated: gangs.news_dated,
     decisions.GangPlaced: gangs.placed,
     **fabric.APPLY,
 }

@@ -7,7 +7,8 @@ from spanloom_gateway.core.circuits.fabric import is_live
 from spanloom_gateway.core.circuits.needs import circuits_needed, is_among, switched_links
 from spanloom_gateway.core.job import Attempt, Phase
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.fabric import (
+from spanloom_schemas.errors import join_words
+from spanloom_schemas.log.fabric import (
     CircuitsChanged,
     FabricConfirmed,
     FabricFailed,
@@ -15,8 +16,7 @@ from spanloom_schemas.fabric import (
     PartitionRemoved,
     PartitionSet,
 )
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.wording import listing
+from spanloom_schemas.log.reasons import Reason
 
 _FAILED = "fabric_failed"
 
@@ -60,7 +60,7 @@ def _reconsider(state: RegionState) -> None:
             ends = [link.between for link in switched_links(ground) if link.between in short]
             lacks = [f"the circuits between {one} and {other}" for one, other in ends]
             lacks += _partition_lacked(state, ground)
-            wait = Reason("awaiting_fabric", f"waiting for {listing(lacks, 'and')}") if lacks else None
+            wait = Reason("awaiting_fabric", f"waiting for {join_words(lacks, 'and')}") if lacks else None
             _set_gate(state, attempt, wait)
 
 

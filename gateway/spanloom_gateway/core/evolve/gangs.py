@@ -13,7 +13,7 @@ from spanloom_gateway.core.fairness.resources import charge_of
 from spanloom_gateway.core.job import Attempt, Job, Phase, Run
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     ClaimCleared,
     GangAborted,
     GangCommitted,
@@ -21,10 +21,10 @@ from spanloom_schemas.decisions import (
     GangReleased,
     GangStopped,
     GraceExpired,
-    NewsDated,
+    ReportsDated,
 )
-from spanloom_schemas.gang import Placement, Reason
-from spanloom_schemas.observations import (
+from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.observations import (
     AddressesFound,
     CheckpointPolled,
     CheckpointSaved,
@@ -34,6 +34,7 @@ from spanloom_schemas.observations import (
     PartStarted,
     RendezvousFound,
 )
+from spanloom_schemas.log.reasons import Reason
 
 Step = Callable[[RegionState, Attempt, Any], None]
 
@@ -228,7 +229,7 @@ def addresses_found(state: RegionState, attempt: Attempt, event: AddressesFound)
     attempt.addresses[event.cluster] = event.addresses
 
 
-def news_dated(state: RegionState, event: NewsDated) -> None:
+def news_dated(state: RegionState, event: ReportsDated) -> None:
     for attempt, has_saved in state.undated.items():
         if has_saved:
             attempt.saved_s = event.at_s

@@ -6,9 +6,9 @@ from spanloom_gateway.core.evolve import fabric
 from spanloom_gateway.core.evolve.slices import is_needed_in, let_go, mark_displaced
 from spanloom_gateway.core.job import Attempt, Phase
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.topology.footprint import NodeHolds
+from spanloom_gateway.core.topology.footprint import NodeAllocation
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 
 
 def check_hardware(state: RegionState, attempt: Attempt) -> None:
@@ -24,8 +24,8 @@ def check_hardware(state: RegionState, attempt: Attempt) -> None:
         if attempt.fault is None and (node := holds.broken_node()):
             attempt.fault = Reason("hardware_fault", f"node {node.name} in {cluster} {_trouble(state, node)}")
             state.file(attempt.job)
-        if state.clusters[cluster].unwell:
-            slowed = slowed or any(node.slows(gpus) for node, gpus in holds)
+        if state.clusters[cluster].degraded_nodes:
+            slowed = slowed or any(node.is_throttled(gpus) for node, gpus in holds)
             drained = drained or any(node.drained for node in holds.nodes)
     if not (slowed and attempt.is_kept):
         state.slowed.pop(attempt, None)
@@ -38,7 +38,7 @@ def check_hardware(state: RegionState, attempt: Attempt) -> None:
         state.on_drained_nodes.pop(attempt, None)
 
 
-def _on_real_nodes(state: RegionState, holds: NodeHolds) -> NodeHolds:
+def _on_real_nodes(state: RegionState, holds: NodeAllocation) -> NodeAllocation:
     return replace(holds, nodes=[state.clusters[node.cluster].nodes[node.name] for node in holds.nodes])
 
 
@@ -91,9 +91,9 @@ def _free_what_has_gone(state: RegionState, attempt: Attempt) -> None:
     footprint = attempt.footprint
     for cluster in attempt.gone:
         if cluster in footprint.nodes and not (own and is_needed_in(own, attempt, cluster)):
-            footprint.nodes.pop(cluster).give_back()
+            footprint.nodes.pop(cluster).release()
     if not footprint.nodes:
-        footprint.links.give_back()
+        footprint.links.release()
         footprint.links.mbps.clear()
         if own is not None and own.ground is attempt:
             own.ground = None

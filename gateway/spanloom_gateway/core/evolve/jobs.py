@@ -11,7 +11,7 @@ from spanloom_gateway.core.job import Array, Job
 from spanloom_gateway.core.slices.book import Slice, as_gang, resized_spec
 from spanloom_gateway.core.slices.pool import Pool
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     BackOffEnded,
     JobBackedOff,
     JobCancelled,
@@ -22,9 +22,9 @@ from spanloom_schemas.decisions import (
     JobSucceeded,
     ReservationLapsed,
 )
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.service_state import Service
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.services import Service
+from spanloom_schemas.spec.job import JobSpec
 
 _SERVICE_ENDED = Reason("service_ended", "its service has ended")
 _SLICE_ENDED = Reason("slice_ended", "its slice has ended")
@@ -36,7 +36,7 @@ def renew_demand(state: RegionState, job: Job) -> None:
     if job.runs and job.spec.gpus:
         demand = gangs.on_one_model(demand, job.runs[0].placement.model)
     if job.back_off is not None:
-        demand = replace(demand, shunned_clusters=job.back_off.clusters, shunned_nodes=job.back_off.nodes)
+        demand = replace(demand, excluded_clusters=job.back_off.clusters, excluded_nodes=job.back_off.nodes)
     job.demand = demand
     state.file(job)
 

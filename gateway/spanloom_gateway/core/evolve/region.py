@@ -10,13 +10,8 @@ from spanloom_gateway.core.fairness.tenancy import Tenancy
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.decisions import (
-    FormatFinalised,
-    LogOpened,
-    NodesDrained,
-    RegionConfigured,
-)
-from spanloom_schemas.observations import HealthChanged, InventoryReported, NodesRestricted, SpineReported
+from spanloom_schemas.log.decisions import FormatFinalised, LogOpened, NodesDrained, RegionConfigured
+from spanloom_schemas.log.observations import HealthChanged, InventoryReported, NodesRestricted, SpineReported
 
 
 def log_opened(state: RegionState, event: LogOpened) -> None:
@@ -91,8 +86,10 @@ def nodes_drained(state: RegionState, event: NodesDrained) -> None:
 def _reassess(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:
     nodes = set(changed)
     state.federation.health_changes += 1
-    cluster.unwell -= nodes
-    cluster.unwell |= {node for node in nodes if node.room_if_idle() != node.type.empty_room}
+    cluster.degraded_nodes -= nodes
+    cluster.degraded_nodes |= {
+        node for node in nodes if node.availability_if_idle() != node.type.empty_availability
+    }
     state.tenancy.set_capacity(healthy_capacity(state.federation))
     for attempt in state.attempts.values():
         holds = attempt.footprint.nodes.get(cluster.name)

@@ -7,9 +7,9 @@ from spanloom_gateway.core.evolve import gangs
 from spanloom_gateway.core.evolve.outages import renew_deadlines
 from spanloom_gateway.core.job import Phase
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import LogRestored
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import UnknownPart, UnknownPartsReported
+from spanloom_schemas.log.decisions import LogRestored
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import UnknownPart, UnknownPartsReported
 
 
 def log_restored(state: RegionState, event: LogRestored) -> None:

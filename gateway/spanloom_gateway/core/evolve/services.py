@@ -8,7 +8,7 @@ from spanloom_gateway.core.evolve import gangs, jobs
 from spanloom_gateway.core.job import Attempt, Job
 from spanloom_gateway.core.services.replicas import has_been_ready
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     GangStopped,
     JobSubmitted,
     ReplicaRetired,
@@ -18,9 +18,9 @@ from spanloom_schemas.decisions import (
     ServiceScheduled,
     ServiceUpdated,
 )
-from spanloom_schemas.job import JobChange
-from spanloom_schemas.observations import ReadinessChanged
-from spanloom_schemas.service_state import SETTINGS, Replica, Service, changed_spec, given
+from spanloom_schemas.log.observations import ReadinessChanged
+from spanloom_schemas.log.services import SETTING_KEYS, Replica, Service, apply_change, given_fields
+from spanloom_schemas.spec.job import JobChange
 
 _MAX_OF_A_NAME = 232  # leaves room for any replica's number
 
@@ -29,7 +29,7 @@ def changed(state: RegionState, event: ServiceChanged) -> None:
     if found := _live(state, event.job):
         job, service = found
         change = JobChange(replicas=event.replicas, schedule=event.schedule, rollout=event.rollout)
-        _keep(state, job, replace(service, spec=changed_spec(service.spec, change)))
+        _keep(state, job, replace(service, spec=apply_change(service.spec, change)))
 
 
 def updated(state: RegionState, event: ServiceUpdated) -> None:
@@ -38,9 +38,9 @@ def updated(state: RegionState, event: ServiceUpdated) -> None:
     job, service = found
     if event.back_to in service.revisions:  # an update earlier in the same record may have dropped it
         revision = event.back_to
-        spec = replace(service.revisions[revision], **given(service.spec, SETTINGS))
+        spec = replace(service.revisions[revision], **given_fields(service.spec, SETTING_KEYS))
     else:
-        revision, spec = service.last_revision + 1, changed_spec(service.spec, event.change)
+        revision, spec = service.last_revision + 1, apply_change(service.spec, event.change)
     in_use = {each.as_replica.revision for each in job.replicas if each.as_replica}
     service = replace(
         service,

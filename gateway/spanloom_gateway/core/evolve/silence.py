@@ -2,8 +2,8 @@
 
 from spanloom_gateway.core.evolve import gangs, restores
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import ClusterFellSilent, ClusterHeard, ClusterLost, PartGivenUp
-from spanloom_schemas.observations import PartEnded
+from spanloom_schemas.log.decisions import ClusterFellSilent, ClusterHeard, ClusterLost, PartGivenUp
+from spanloom_schemas.log.observations import PartEnded
 
 
 def fell_silent(state: RegionState, event: ClusterFellSilent | ClusterLost) -> None:

@@ -24,7 +24,7 @@ def let_go(own: Slice, ground: Attempt) -> None:
         own.ground = lasting
     elif ground.phase is Phase.ABORTED and ground.all_gone:
         # As a claim it may share its other GPUs with a leaving gang, and no GPU can have a third holder.
-        ground.footprint.give_back()
+        ground.footprint.release()
         ground.footprint = own.under_jobs(ground.footprint)
         ground.footprint.take()
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from spanloom_gateway.core.fairness.history import History
 from spanloom_gateway.core.fairness.resources import Amounts, add, amounts_of
 from spanloom_gateway.core.job import Attempt
-from spanloom_schemas.region import JobClass, Tenant
+from spanloom_schemas.spec.region import JobClass, Tenant
 from spanloom_schemas.values import to_milli
 
 ROOT = ""

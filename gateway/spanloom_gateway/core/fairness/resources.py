@@ -7,8 +7,8 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_gateway.core.topology.node import CLOSED, NO_HOST_RESOURCES, HostResources, NodeType
-from spanloom_schemas.gang import Placement
-from spanloom_schemas.hardware import Profile
+from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.spec.hardware import Profile
 from spanloom_schemas.values import to_milli
 
 Amounts = dict[str, int]  # a resource that is not used has no entry
@@ -71,8 +71,8 @@ def healthy_capacity(federation: Federation) -> Amounts:
     for kind, count in federation.node_types().items():
         add(total, gpu_amounts(kind.profile, kind.gpus * count) | host_amounts(kind.host, count))
     for name in federation.clusters.keys() & federation.members:
-        for node in federation.clusters[name].unwell:
-            kind, gpus, cpus, memory, rdma, condition = node.room_if_idle()[:6]
+        for node in federation.clusters[name].degraded_nodes:
+            kind, gpus, cpus, memory, rdma, condition = node.availability_if_idle()[:6]
             if node.leaf is not None:
                 add(total, gpu_amounts(kind.profile, kind.gpus) | host_amounts(kind.host, 1), -1)
             if node.leaf is not None and condition != CLOSED:

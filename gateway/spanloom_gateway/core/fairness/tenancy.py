@@ -10,7 +10,7 @@ from spanloom_gateway.core.fairness.protection import Protection
 from spanloom_gateway.core.fairness.resources import Amounts
 from spanloom_gateway.core.fairness.roster import Roster
 from spanloom_gateway.core.job import Attempt
-from spanloom_schemas.region import RESOURCES, RegionConfig, Tenant
+from spanloom_schemas.spec.region import RESOURCES, RegionConfig, Tenant
 
 
 class Tenancy:

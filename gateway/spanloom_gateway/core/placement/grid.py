@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from spanloom_gateway.core.demand import Sizes
-from spanloom_schemas.job import Dimension
+from spanloom_schemas.spec.job import Dimension
 
 _TILE_SIDES = (2, 3, 4, 8, 16)
 _Place = TypeVar("_Place")

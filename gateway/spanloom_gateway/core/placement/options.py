@@ -6,12 +6,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, worker_sizes
-from spanloom_gateway.core.placement.groups import has_switched_groups, most_joined, slots_by_group
-from spanloom_gateway.core.placement.spanning import choose_span
+from spanloom_gateway.core.placement.selection.spanning import choose_span
+from spanloom_gateway.core.placement.selection.switched_groups import (
+    has_switched_groups,
+    most_joined,
+    slots_by_group,
+)
 from spanloom_gateway.core.placement.variants import Site, Variant, variant_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Profile
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Profile
 
 _ANY_NODE = range(MAX_GPUS_PER_NODE + 1)
 
@@ -47,8 +51,8 @@ def _unshunned(variants: list[Variant], demand: Demand) -> list[Variant]:
     return [
         replace(variant, sites=sites)
         for variant in variants
-        if (variant.model, variant.workers) not in demand.shunned_variants
-        and (sites := [site for site in variant.sites if site.cluster.name not in demand.shunned_clusters])
+        if (variant.model, variant.workers) not in demand.excluded_variants
+        and (sites := [site for site in variant.sites if site.cluster.name not in demand.excluded_clusters])
     ]
 
 
@@ -64,7 +68,7 @@ def suits(demand: Demand, profile: Profile) -> bool:
 def _could_hold(federation: Federation, variant: Variant, site: Site) -> bool:
     if not (site.holds_all_if_empty and has_switched_groups(federation, site.cluster)):
         return site.holds_all_if_empty
-    slots = slots_by_group(site.cluster, site.cluster.counts_if_empty(site.shape))
+    slots = slots_by_group(site.cluster, site.cluster.capacity_if_empty(site.shape))
     return max(slots.values()) >= variant.workers or bool(
         choose_span(federation.spine, slots, variant.workers, variant.spine_mbps, as_built=True)
     )
@@ -73,7 +77,7 @@ def _could_hold(federation: Federation, variant: Variant, site: Site) -> bool:
 def _could_span(federation: Federation, variant: Variant) -> bool:
     slots = {site.cluster.name: site.slots_if_empty for site in variant.sites}
     for site in (site for site in variant.sites if has_switched_groups(federation, site.cluster)):
-        counts = site.cluster.counts_if_empty(site.shape)
+        counts = site.cluster.capacity_if_empty(site.shape)
         slots[site.cluster.name] = most_joined(
             federation, site.cluster, counts, variant.spine_mbps, as_built=True
         )

@@ -10,19 +10,29 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.candidates import Opening
-from spanloom_gateway.core.placement.cost import CostModel
-from spanloom_gateway.core.placement.domains import lowest_depth_holding, rank_of, select
-from spanloom_gateway.core.placement.groups import group_links, group_of, has_switched_groups, slots_by_group
+from spanloom_gateway.core.placement.cost.model import CostModel
+from spanloom_gateway.core.placement.mapping import (
+    map_workers,
+    seat_across,
+    seat_in_groups,
+    seat_where_joined,
+)
+from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
+from spanloom_gateway.core.placement.optimizer.compare import cheapest_across, cheapest_in_one_cluster, scaled
 from spanloom_gateway.core.placement.options import Options, options_for
-from spanloom_gateway.core.placement.seating import seat, seat_across, seat_in_groups, seat_where_joined
-from spanloom_gateway.core.placement.spanning import Span, choose_span
+from spanloom_gateway.core.placement.selection.domains import lowest_depth_holding, rank_of, select
+from spanloom_gateway.core.placement.selection.spanning import Span, choose_span
+from spanloom_gateway.core.placement.selection.switched_groups import (
+    group_links,
+    group_of,
+    has_switched_groups,
+    slots_by_group,
+)
 from spanloom_gateway.core.placement.variants import Variant
-from spanloom_gateway.core.placement.weighing import cheapest_across, cheapest_in_one_cluster, scaled
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import THROTTLED, Node
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.gang import Devices, PlacedPart, Placement, SpineHold
+from spanloom_schemas.log.gang import Devices, PlacedPart, Placement, SpineHold
 from spanloom_schemas.values import from_milli
 
 
@@ -83,20 +93,20 @@ def has_room(federation: Federation, demand: Demand) -> bool:
 
 
 def _find(federation: Federation, demand: Demand, weighing: bool) -> Choice | Miss:
-    options = federation.derive(options_for, demand)
+    options = federation.cached(options_for, demand)
     if not options.could_fit:
         return _NEVER_FITS
-    if not demand.shunned_nodes:
+    if not demand.excluded_nodes:
         return _search(federation, options, demand, weighing)
-    known = ((federation.clusters[cluster].nodes.get(name)) for cluster, name in demand.shunned_nodes)
+    known = ((federation.clusters[cluster].nodes.get(name)) for cluster, name in demand.excluded_nodes)
     shunned = [node for node in known if node is not None]
     for node in shunned:
-        node.set_shunned(True)
+        node.set_excluded(True)
     try:
         return _search(federation, options, demand, weighing)
     finally:
         for node in shunned:
-            node.set_shunned(False)
+            node.set_excluded(False)
 
 
 def _search(federation: Federation, options: Options, demand: Demand, weighing: bool) -> Choice | Miss:
@@ -107,7 +117,9 @@ def _search(federation: Federation, options: Options, demand: Demand, weighing: 
             federation, options, throttled_too, weighed
         )
         if isinstance(found, Choice) or not any(
-            node.condition == THROTTLED for cluster in federation.clusters.values() for node in cluster.unwell
+            node.condition == THROTTLED
+            for cluster in federation.clusters.values()
+            for node in cluster.degraded_nodes
         ):
             break
     if demand.sole_tenant and isinstance(found, Choice):
@@ -118,15 +130,15 @@ def _search(federation: Federation, options: Options, demand: Demand, weighing: 
 def _in_one_cluster(
     federation: Federation, options: Options, throttled_too: bool, weighed: Demand | None
 ) -> Choice | None:
-    openings: list[Opening] = []
+    openings: list[FeasibleSite] = []
     least_height = inf
     for variant in options.local:
         for site in variant.sites:
-            counts = site.counts(throttled_too)
+            counts = site.capacity(throttled_too)
             if counts.total < variant.workers or site.cluster.name in federation.silent:
                 continue
             depth = lowest_depth_holding(counts, variant.workers)
-            if depth >= site.least_depth and (depth or not has_switched_groups(federation, site.cluster)):
+            if depth >= site.min_depth and (depth or not has_switched_groups(federation, site.cluster)):
                 openings.append((variant, site, counts, depth))
                 if counts.tree.heights[depth] < least_height:
                     least_height = counts.tree.heights[depth]
@@ -147,7 +159,7 @@ def _in_one_cluster(
     if len(selections) > 1:
         selections.sort(key=lambda each: rank_of(each[0], each[2].workers))
     selection, site, variant, layout = selections[0]
-    return Choice(variant.model, *seat(variant, layout, [(site, selection)]), {})
+    return Choice(variant.model, *map_workers(variant, layout, [(site, selection)]), {})
 
 
 def _across_groups_or_clusters(
@@ -167,9 +179,9 @@ def _across_groups(
     miss, spans = _NO_ROOM, []
     for variant in options.local:
         for site in variant.sites:
-            if site.least_depth or site.cluster.name in federation.silent:
+            if site.min_depth or site.cluster.name in federation.silent:
                 continue
-            if (counts := site.counts(throttled_too)).total < variant.workers:
+            if (counts := site.capacity(throttled_too)).total < variant.workers:
                 continue
             miss, slots = _SPINE_FULL, slots_by_group(site.cluster, counts)
             if span := choose_span(
@@ -195,7 +207,7 @@ def _across_clusters(
         sites, slots = {}, {}
         for site in variant.sites:
             if (name := site.cluster.name) not in federation.silent:
-                counts = site.counts(throttled_too)
+                counts = site.capacity(throttled_too)
                 sites[name], slots[name] = (site, counts), counts.total
         if sum(slots.values()) < variant.workers:
             continue

@@ -5,13 +5,13 @@ from functools import reduce
 from itertools import islice
 from operator import and_
 
-from spanloom_gateway.core.placement.devices import best_gpus, pin_workers
-from spanloom_gateway.core.placement.domains import Selection, select_nodes
+from spanloom_gateway.core.placement.selection.devices import best_gpus, pin_workers
+from spanloom_gateway.core.placement.selection.domains import Selection, select_nodes
 from spanloom_gateway.core.topology.bits import pick
 from spanloom_gateway.core.topology.cluster import Cluster
-from spanloom_gateway.core.topology.node import Node, Room
+from spanloom_gateway.core.topology.node import Availability, Node
 from spanloom_gateway.core.topology.shape import SLOTS, WorkerShape, fit_of, island_gpus_in_node, usable_gpus
-from spanloom_schemas.gang import Devices
+from spanloom_schemas.log.gang import Devices
 
 # A node is listed once for each of its workers, and those entries are adjacent.
 NodesByLeaf = dict[int, Sequence[Node]]
@@ -42,7 +42,7 @@ def seat_workers(cluster: Cluster, selection: Selection) -> NodesByLeaf:
 
 def whole_node_devices(clusters: list[Cluster], shape: WorkerShape) -> Devices | None:
     """The one set of devices that workers of this shape can have, if they fill nodes that are all alike."""
-    kinds = {kind for cluster in clusters for kind in cluster.types if fit_of(shape, kind.empty_room)}
+    kinds = {kind for cluster in clusters for kind in cluster.types if fit_of(shape, kind.empty_availability)}
     if not shape.gpus or any(kind.gpus > shape.gpus for kind in kinds):
         return None
     devices = {pin_workers(kind, kind.all_gpus, 1, shape.host[2], shape.local_nics)[0] for kind in kinds}
@@ -52,17 +52,17 @@ def whole_node_devices(clusters: list[Cluster], shape: WorkerShape) -> Devices |
 def deal_devices(nodes: Sequence[Node], shape: WorkerShape) -> list[Devices]:
     """Devices for each worker. Those that share a node get its GPUs in the order in which they are listed."""
     if nodes.count(nodes[0]) == len(nodes):
-        return list(_pin(shape, nodes[0].room, len(nodes), rails=0))
+        return list(_pin(shape, nodes[0].availability, len(nodes), rails=0))
     # GPUs of one index share a rail, so workers take those that are free on all their nodes, if they can.
-    rails = reduce(and_, {node.room[1] for node in nodes})
+    rails = reduce(and_, {node.free_gpus for node in nodes})
     workers = dict.fromkeys(nodes, 0)
     for node in nodes:
         workers[node] += 1
-    hands = {node: iter(_pin(shape, node.room, count, rails)) for node, count in workers.items()}
+    hands = {node: iter(_pin(shape, node.availability, count, rails)) for node, count in workers.items()}
     return [next(hands[node]) for node in nodes]
 
 
-def _pin(shape: WorkerShape, room: Room, workers: int, rails: int) -> tuple[Devices, ...]:
+def _pin(shape: WorkerShape, room: Availability, workers: int, rails: int) -> tuple[Devices, ...]:
     kind = room[0]
     free = room[1] & usable_gpus(shape, kind)
     count, island_gpus = workers * shape.gpus, island_gpus_in_node(shape, kind)

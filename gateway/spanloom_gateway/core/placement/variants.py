@@ -8,17 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost import MAX_WORK, least_work
-from spanloom_gateway.core.placement.domains import lowest_depth_holding
+from spanloom_gateway.core.placement.cost.layouts import layouts_to_weigh
+from spanloom_gateway.core.placement.cost.model import MAX_WORK, least_work
+from spanloom_gateway.core.placement.cost.traffic import Traffic, traffic_of
 from spanloom_gateway.core.placement.grid import Layout, axes_of, lay_out
-from spanloom_gateway.core.placement.layouts import layouts_to_weigh
 from spanloom_gateway.core.placement.seats import whole_node_devices
-from spanloom_gateway.core.placement.traffic import Traffic, traffic_of
+from spanloom_gateway.core.placement.selection.domains import lowest_depth_holding
+from spanloom_gateway.core.topology.capacity import CapacityIndex
 from spanloom_gateway.core.topology.cluster import Cluster
-from spanloom_gateway.core.topology.counts import Counts
 from spanloom_gateway.core.topology.shape import WorkerShape
-from spanloom_schemas.gang import Devices
-from spanloom_schemas.job import MAX_WORKERS, Dimension
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.job import MAX_WORKERS, Dimension
 
 # With nothing known of the traffic, pipelines stay in racks and data-parallel replicas spread.
 _INNERMOST_FIRST: tuple[Dimension, ...] = ("tensor", "context", "expert", "pipeline", "data")
@@ -30,12 +30,12 @@ class Site(Struct, frozen=True):
     cluster: Cluster
     shape: WorkerShape
     shape_with_throttled: WorkerShape
-    least_depth: int  # of a domain that may hold the whole job
+    min_depth: int  # of a domain that may hold the whole job
     slots_if_empty: int
     holds_all_if_empty: bool
 
-    def counts(self, throttled_too: bool) -> Counts:
-        return self.cluster.counts(self.shape_with_throttled if throttled_too else self.shape)
+    def capacity(self, throttled_too: bool) -> CapacityIndex:
+        return self.cluster.capacity(self.shape_with_throttled if throttled_too else self.shape)
 
 
 class _Weighing(Struct, frozen=True):
@@ -161,10 +161,10 @@ def _site(
             return None
     if within == "island" and not shape.gpus:
         within = "node"
-    least_depth = 0 if within in (None, "region", "island") else tree.depth_of(within or "")
+    min_depth = 0 if within in (None, "region", "island") else tree.depth_of(within or "")
     shape = replace(shape, multiples=tuple(multiples), whole_racks=whole_racks)
-    empty = cluster.counts_if_empty(shape)
-    if least_depth is None or not empty.total:
+    empty = cluster.capacity_if_empty(shape)
+    if min_depth is None or not empty.total:
         return None
-    holds_all = empty.total >= workers and lowest_depth_holding(empty, workers) >= least_depth
-    return Site(cluster, shape, replace(shape, throttled_too=True), least_depth, empty.total, holds_all)
+    holds_all = empty.total >= workers and lowest_depth_holding(empty, workers) >= min_depth
+    return Site(cluster, shape, replace(shape, throttled_too=True), min_depth, empty.total, holds_all)

@@ -19,6 +19,6 @@ class Claimant(Struct, frozen=True):
 
 def claimant_of(state: RegionState, job: Job, demand: Demand, fits_floor: bool) -> Claimant | None:
     """None if the hardware could never hold this demand."""
-    charges = state.federation.derive(least_charges, demand)
+    charges = state.federation.cached(least_charges, demand)
     least = next(iter(charges.values()), None)
     return None if least is None else Claimant(job, state.accounts[job.tenant], least, fits_floor)

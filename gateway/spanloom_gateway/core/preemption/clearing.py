@@ -103,7 +103,7 @@ class _Absence:
 
     def _remove(self, victim: Victim) -> None:
         self._gone[victim] = None
-        victim.footprint.give_back()
+        victim.footprint.release()
         self._count(victim, -1)
 
     def _restore(self, victims: Iterable[Victim]) -> None:

@@ -12,9 +12,8 @@ from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.variants import Site, Variant
 from spanloom_gateway.core.preemption.victims import Fate, Loss, Victim, total_loss
-from spanloom_gateway.core.topology.cluster import Leaf
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_gateway.core.topology.node import CLOSED, Node
+from spanloom_gateway.core.topology.node import CLOSED, Leaf, Node
 
 
 class Scope(Struct, frozen=True):
@@ -38,7 +37,7 @@ class Order(Struct, frozen=True):
 
 
 def scopes_of(federation: Federation, demand: Demand) -> list[Scope]:
-    options = federation.derive(options_for, demand)
+    options = federation.cached(options_for, demand)
     places = [(variant, [site]) for variant in options.local for site in variant.sites]
     places += [(variant, variant.sites) for variant in options.spanning]
     scopes = []
@@ -62,7 +61,7 @@ def orders_for(scope: Scope, victims: list[Victim], claimant: Account) -> Iterat
     if sum(gains.values()) < scope.least_short:
         return
     each = scope.worker_gpus
-    usable = sum(site.cluster.counts(site.shape_with_throttled).total for site in scope.sites.values())
+    usable = sum(site.cluster.capacity(site.shape_with_throttled).total for site in scope.sites.values())
     short = max(scope.gpus - usable * each, 1)
     domains = {
         victim: (node.cluster, domain_of(scope.sites[node.cluster], node.leaf))
@@ -74,7 +73,7 @@ def orders_for(scope: Scope, victims: list[Victim], claimant: Account) -> Iterat
     def cost(victim: Victim) -> tuple[object, ...]:
         node = homes[victim]
         # A small victim is of use only with its neighbours, if the worker needs their GPUs too.
-        gpus = max(victim.attempt.gpus, each - node.room[1].bit_count() % (each or 1))
+        gpus = max(victim.attempt.gpus, each - node.free_gpus.bit_count() % (each or 1))
         if gpus > victim.gpus:
             return (victim.fate, gpus, rank[domains[victim]], (), node.name, victim.loss)
         return (victim.fate, gpus, rank[domains[victim]], victim.loss, node.name, ())
@@ -102,7 +101,7 @@ def _homes(scope: Scope, victims: list[Victim]) -> dict[Victim, Node]:
     hopeful = {
         node
         for node, gpus in freeable.items()
-        if (gpus | node.room[1]).bit_count() >= each
+        if (gpus | node.free_gpus).bit_count() >= each
         and node.condition != CLOSED
         and node.leaf is not None
         and (not model or node.type.profile.model == model)
@@ -119,7 +118,7 @@ def _homes(scope: Scope, victims: list[Victim]) -> dict[Victim, Node]:
 def domain_of(site: Site, leaf: Leaf) -> int:
     """The domain that victims should be gathered in: that of a hard bound, or else the leaf."""
     domain = leaf.index
-    for level in site.counts(False).tree.levels[: site.least_depth : -1] if site.least_depth else ():
+    for level in site.capacity(False).tree.levels[: site.min_depth : -1] if site.min_depth else ():
         domain = level.parents[domain]
     return domain
 

@@ -12,8 +12,7 @@ from spanloom_gateway.core.preemption.eligibility import Debts, Yield
 from spanloom_gateway.core.preemption.orders import Scope, domain_of
 from spanloom_gateway.core.preemption.pricing import Pricing
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.topology.cluster import Leaf
-from spanloom_gateway.core.topology.node import CLOSED, Node
+from spanloom_gateway.core.topology.node import CLOSED, Leaf, Node
 
 ENOUGH_TO_PRICE = 512  # gangs; among fewer, a shortlist would save little
 # Each cluster gives at least this many gangs, with this many times the GPUs that the job needs.
@@ -99,7 +98,7 @@ def _with_neighbours(
 
 
 def _domain_around(site: Site, leaf: Leaf) -> list[Node]:
-    if not site.least_depth:
+    if not site.min_depth:
         return leaf.nodes
     domain = domain_of(site, leaf)
     return [node for other in site.cluster.leaves if domain_of(site, other) == domain for node in other.nodes]

@@ -11,7 +11,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.fairness.resources import Amounts
 from spanloom_gateway.core.job import Attempt, Job, Phase
-from spanloom_gateway.core.placement.cost import MAX_WORK
+from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, find_any_placement
 from spanloom_gateway.core.services.replicas import revision_of
 from spanloom_gateway.core.services.spreading import Crowd
@@ -19,8 +19,9 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.decisions import Decision, GangAborted, GangPlaced, GangStopped
-from spanloom_schemas.gang import AttemptId, EndedBy, Reason
+from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
+from spanloom_schemas.log.gang import AttemptId, EndedBy
+from spanloom_schemas.log.reasons import Reason
 
 _MAX_WORKERS_PER_ROUND = 3000
 
@@ -128,7 +129,7 @@ class Board:
         self._catch_up()
         with Trial() as trial:
             for footprint, account, charge in self._leaving:
-                trial.give_back(footprint)
+                trial.release(footprint)
                 trial.charge(account, charge, -1)
                 self._workers_handled += _workers(footprint)
             yield trial
@@ -176,7 +177,7 @@ class Board:
         if attempt.phase is not Phase.CLAIMED:
             self._leaving.append((attempt.footprint, account, {}))
             return
-        self._trial.give_back(attempt.footprint)
+        self._trial.release(attempt.footprint)
         if (own := attempt.job.as_slice) and attempt.bears_jobs:
             self._trial.take(still_used := own.under_jobs(attempt.footprint))
             self._leaving.append((still_used, account, {}))

@@ -17,7 +17,7 @@ from spanloom_gateway.core.preemption.victims import Victim
 from spanloom_gateway.core.scheduling.board import Board, Ousting, Start
 from spanloom_gateway.core.services.spreading import Crowd
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 
 Pieces = dict[Attempt, list[Victim]]
 
@@ -102,7 +102,7 @@ class Eviction:
         if pieces[0].footprint is not attempt.footprint:  # only now is the rest of the gang let go
             for piece in pieces:
                 self._count(piece, 1)
-            self._trial.give_back(attempt.footprint)
+            self._trial.release(attempt.footprint)
             self._trial.charge(account, attempt.charge, -1)
         most = min(
             self._largest_after_shrinking(attempt, keeps_gpus),
@@ -150,7 +150,7 @@ class Eviction:
         self._trial.charge(account, booking.charge)
 
     def _count(self, victim: Victim, times: int) -> None:
-        (self._trial.take if times > 0 else self._trial.give_back)(victim.footprint)
+        (self._trial.take if times > 0 else self._trial.release)(victim.footprint)
         self._trial.charge(victim.account, victim.charge, times)
 
     def _reason(self, code: str, what: str) -> Reason:

@@ -5,7 +5,7 @@ from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.job import Attempt
 from spanloom_gateway.core.scheduling.board import Board, Ousting
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 
 
 def may_grow_at_s(state: RegionState, attempt: Attempt) -> float:
@@ -37,7 +37,7 @@ def _larger(board: Board, attempt: Attempt) -> Booking | None:
     if most < least:
         return None
     with board.once_vacated() as trial:
-        trial.give_back(attempt.footprint)
+        trial.release(attempt.footprint)
         trial.charge(account, attempt.charge, -1)
         for gpus in sizes_to_try(job.sizes, least, most):
             found = board.book(account, resized(job.demand, gpus))

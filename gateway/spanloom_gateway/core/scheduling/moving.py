@@ -6,7 +6,7 @@ from heapq import nsmallest
 
 from spanloom_gateway.core.job import Attempt, Phase
 from spanloom_gateway.core.scheduling.board import Board
-from spanloom_gateway.core.topology.cluster import Leaf
+from spanloom_gateway.core.topology.node import Leaf
 
 _MAX_MOVABLE = 128
 
@@ -30,10 +30,14 @@ def loneliest(gangs: list[Attempt]) -> list[Attempt]:
 
     def crowding(gang: Attempt) -> tuple[int, int]:
         node = next(iter(gang.footprint.nodes.values())).nodes[0]
-        return (-node.room[1].bit_count(), -free_in(node.leaf))
+        return (-node.free_gpus.bit_count(), -free_in(node.leaf))
 
     return nsmallest(_MAX_MOVABLE, gangs, key=crowding)
 
 
 def _free_gpus(leaf: Leaf | None) -> int:
-    return sum(room[1].bit_count() * nodes.bit_count() for room, nodes in leaf.rooms.items()) if leaf else 0
+    return (
+        sum(room[1].bit_count() * nodes.bit_count() for room, nodes in leaf.nodes_by_availability.items())
+        if leaf
+        else 0
+    )

@@ -13,7 +13,7 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import OPEN, Node
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import from_milli
 
 
@@ -92,7 +92,7 @@ def _replacement(board: Board, attempt: Attempt, *, healthy_only: bool = False) 
         return booking
     account, demand = state.accounts[job.tenant], resized(job.demand, attempt.gpus)
     with board.once_vacated() as trial:
-        trial.give_back(attempt.footprint)
+        trial.release(attempt.footprint)
         trial.charge(account, attempt.charge, -1)
         anywhere = board.book(account, demand)
         if not isinstance(anywhere, Booking) or (healthy_only and _has_throttled(anywhere)):
@@ -101,7 +101,7 @@ def _replacement(board: Board, attempt: Attempt, *, healthy_only: bool = False) 
             for node in _far_from_survivors(state.clusters[cluster], attempt):
                 trial.shun(node)
         elsewhere = tuple(cluster for cluster in demand.clusters if cluster not in attempt.footprint.nodes)
-        in_place = board.book(account, replace(demand, shunned_clusters=elsewhere))
+        in_place = board.book(account, replace(demand, excluded_clusters=elsewhere))
         is_as_good = isinstance(in_place, Booking) and _has_throttled(in_place) <= _has_throttled(anywhere)
         return in_place if isinstance(in_place, Booking) and is_as_good else anywhere
 
@@ -123,7 +123,7 @@ def _far_from_survivors(cluster: Cluster, attempt: Attempt) -> list[Node]:
         path = paths[leaf.index]
         distance = sum(path[:depth] not in prefixes for depth in range(len(path) + 1))
         for node in leaf.nodes:
-            if node.room[1].bit_count() >= gpus and node not in own:
+            if node.free_gpus.bit_count() >= gpus and node not in own:
                 unfit = node.condition != OPEN or (
                     gpus > 0 and node.type.profile.model != attempt.placement.model
                 )

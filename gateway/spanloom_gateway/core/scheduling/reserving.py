@@ -12,7 +12,7 @@ from spanloom_gateway.core.reservations import Place
 from spanloom_gateway.core.scheduling.board import Board
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.shape import SLOTS, fit_of
-from spanloom_schemas.decisions import Decision, JobReserved, ReservationLapsed
+from spanloom_schemas.log.decisions import Decision, JobReserved, ReservationLapsed
 
 
 class Reserving:
@@ -62,7 +62,7 @@ class Reserving:
     def places(self, job: Job, blocked: Miss | AtCeiling) -> list[Place]:
         """Where the job could be next."""
         federation = self._board.state.federation
-        models = federation.derive(
+        models = federation.cached(
             _models_with_healthy_room, (resized(job.demand, job.sizes[0]), federation.health_changes)
         )
         if isinstance(blocked, Miss):
@@ -72,7 +72,7 @@ class Reserving:
 
 def _models_with_healthy_room(federation: Federation, asked: tuple[Demand, int]) -> list[str]:
     """Those on which the job would fit if all others left, as near as counting can tell."""
-    options = federation.derive(options_for, asked[0])
+    options = federation.cached(options_for, asked[0])
     models = [
         variant.model
         for variant in options.local
@@ -93,7 +93,8 @@ def _healthy_slots(federation: Federation, site: Site) -> int:
         return 0
     shape = site.shape_with_throttled
     return site.slots_if_empty - sum(
-        (fit_of(shape, node.type.empty_room) & SLOTS) - (fit_of(shape, node.room_if_idle()) & SLOTS)
-        for node in site.cluster.unwell
+        (fit_of(shape, node.type.empty_availability) & SLOTS)
+        - (fit_of(shape, node.availability_if_idle()) & SLOTS)
+        for node in site.cluster.degraded_nodes
         if node.leaf is not None
     )

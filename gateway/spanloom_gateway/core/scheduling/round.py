@@ -14,14 +14,14 @@ from spanloom_gateway.core.slices.reshaping import grow_slices, shrink_slices
 from spanloom_gateway.core.slices.retreat import retreats
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     BackOffEnded,
     Decision,
     GangAborted,
     GangCommitted,
     GangReleased,
     GangStopped,
-    NewsDated,
+    ReportsDated,
 )
 
 _MAX_STEPS = 128  # jobs moved on in one round. The rest stay due, so the next round follows at once.
@@ -32,7 +32,7 @@ def run_round(state: RegionState, now_s: float, search: Search) -> list[Decision
     steps = [event for job in due[:_MAX_STEPS] for event in progress(state, job, now_s)]
     moved_on = move_claims_on(state, now_s, search)
     busy = {*due, *(state.jobs[event.attempt.job] for event in moved_on)}
-    steps += [*moved_on, NewsDated(now_s)] if state.undated else moved_on
+    steps += [*moved_on, ReportsDated(now_s)] if state.undated else moved_on
     steps += [*retreats(state, steps, now_s)]
     if state.unconfirmed:  # any job may be running already
         return steps

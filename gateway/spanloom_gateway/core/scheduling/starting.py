@@ -34,7 +34,7 @@ def floor_claim(state: RegionState, account: Account, job: Job) -> FloorClaim | 
         return _floor_claim_at(state, account, job, job.sizes[0])
     protection = state.tenancy.protection(account)
     for size in sizes_to_try(job.sizes, 0, job.spec.gpus):  # the hardware may hold it only when shrunk
-        if charges := state.federation.derive(least_charges, resized(job.demand, size)):
+        if charges := state.federation.cached(least_charges, resized(job.demand, size)):
             break
     # Only a guess, for another size may have other workers, and host resources go by the worker.
     most = max([job.sizes[0], *(protection.would_protect(job, size, each) or 0 for each in charges.values())])
@@ -46,12 +46,12 @@ def floor_claim(state: RegionState, account: Account, job: Job) -> FloorClaim | 
 
 def _floor_claim_at(state: RegionState, account: Account, job: Job, gpus: int) -> FloorClaim | None:
     protection, demand = state.tenancy.protection(account), resized(job.demand, gpus)
-    charges = state.federation.derive(least_charges, demand)
+    charges = state.federation.cached(least_charges, demand)
     outside = tuple(way for way, each in charges.items() if protection.would_protect(job, gpus, each) != gpus)
     if len(outside) == len(charges):
         return None
     models = tuple(dict.fromkeys(way[0] for way in charges if way not in outside))
-    inside = replace(demand, shunned_variants=outside) if outside else demand
+    inside = replace(demand, excluded_variants=outside) if outside else demand
     return FloorClaim(inside, models if gpus else None)
 
 

@@ -7,9 +7,9 @@ from spanloom_gateway.core.commands import Change, RefusedError
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.services.timetable import scheduled_at
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import Decision, ServiceChanged, ServiceScheduled, ServiceUpdated
-from spanloom_schemas.job import JobChange, JobSpec
-from spanloom_schemas.service_state import PROGRAM_KEYS, SETTINGS, Service, changed_spec, given
+from spanloom_schemas.log.decisions import Decision, ServiceChanged, ServiceScheduled, ServiceUpdated
+from spanloom_schemas.log.services import PROGRAM_KEYS, SETTING_KEYS, Service, apply_change, given_fields
+from spanloom_schemas.spec.job import JobChange, JobSpec
 
 
 def check_new_service(state: RegionState, spec: JobSpec, tenant: str) -> None:
@@ -47,13 +47,13 @@ def change_service(state: RegionState, job: Job, command: Change, now_s: float) 
         raise RefusedError(
             "conflict", f"{job.spec.name} is a replica; change its service {name}, {service_id}"
         )
-    settings, program = given(change, SETTINGS), given(change, PROGRAM_KEYS)
+    settings, program = given_fields(change, SETTING_KEYS), given_fields(change, PROGRAM_KEYS)
     if not (settings or program):
         return []
     if service is None:
         key = next(iter(settings | program))
         raise RefusedError("not_a_service", f"{key}: {job.spec.name} is not a service")
-    spec = changed_spec(service.spec, change)
+    spec = apply_change(service.spec, change)
     if program or change.schedule:  # a count must go through, whatever else has changed in the region
         resolve(state, replace(spec, tenant=job.tenant))
     if _peak(spec) > _peak(service.spec):
@@ -80,5 +80,7 @@ def _check_image_applies(spec: JobSpec, change: JobChange) -> None:
 
 def _revision_of(service: Service, spec: JobSpec) -> int | None:
     """A revision with the same program, whose replicas can stay."""
-    program = given(spec, PROGRAM_KEYS)
-    return next((at for at, own in service.revisions.items() if given(own, PROGRAM_KEYS) == program), None)
+    program = given_fields(spec, PROGRAM_KEYS)
+    return next(
+        (at for at, own in service.revisions.items() if given_fields(own, PROGRAM_KEYS) == program), None
+    )

@@ -7,8 +7,7 @@ from functools import cache
 from spanloom_gateway.core.job import Attempt, Job
 from spanloom_gateway.core.services.replicas import is_ready
 from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.topology.cluster import Leaf
-from spanloom_gateway.core.topology.node import Node
+from spanloom_gateway.core.topology.node import Leaf, Node
 
 _Island = tuple[Node, int]  # a mask of the node's GPUs
 
@@ -52,7 +51,7 @@ class _Fabric:
             sum(held.values()) - own.total(),
             any(self._held_in(leaf) > self._in_leaf[leaf] for leaf in leaves),
             sum(map(self._held_in, leaves)),
-            (first.cluster, first.leaf.index if first.leaf else -1, first.place),
+            (first.cluster, first.leaf.index if first.leaf else -1, first.position),
             [mask for _, mask in own],
         )
 

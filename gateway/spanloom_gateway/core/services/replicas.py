@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.job import Job, Phase, Run
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.serving import Readiness, Serving
+from spanloom_schemas.spec.job import Readiness
+from spanloom_schemas.wire.assignments import Serving
 
 _STEADY_AFTER_S = 600  # a run that lasts this long wipes out the failures before it
 OWN_ENDINGS = ("finished", "failed", "time_limit")

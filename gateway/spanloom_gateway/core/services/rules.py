@@ -2,8 +2,8 @@
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.services.timetable import check_schedule
-from spanloom_schemas.job import JobSpec
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.errors import describe_unknown
+from spanloom_schemas.spec.job import JobSpec
 
 _ONLY_FOR_SERVICES = ("replicas", "ports", "readiness", "schedule", "rollout")
 _NOT_FOR_SERVICES = {
@@ -49,7 +49,7 @@ def _check_ports(spec: JobSpec) -> None:
         if not spec.ports:
             raise _invalid("readiness", "there is nothing to check; add `ports`, such as {http: 8000}")
         if (port := spec.readiness.port) is not None and port not in spec.ports:
-            raise _invalid("readiness.port", unknown("port", port, spec.ports))
+            raise _invalid("readiness.port", describe_unknown("port", port, spec.ports))
 
 
 def _invalid(key: str, message: str) -> RefusedError:

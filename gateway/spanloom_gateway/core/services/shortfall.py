@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.services.replicas import has_faltered, is_running, revision_of
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.service_state import Service
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.services import Service
 
 _UNTENDED = Reason("about_to_start", "the next round adds or retires its replicas")
 

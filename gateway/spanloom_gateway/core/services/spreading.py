@@ -7,11 +7,11 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.candidates import Opening
-from spanloom_gateway.core.placement.domains import Selection, lowest_depth_holding, select_in
+from spanloom_gateway.core.placement.mapping import map_workers
+from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Choice, Miss, Search
-from spanloom_gateway.core.placement.seating import seat
+from spanloom_gateway.core.placement.selection.domains import Selection, lowest_depth_holding, select_in
 from spanloom_gateway.core.topology.bits import lowest, members
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
@@ -61,7 +61,7 @@ class Crowd:
 
     def _search(self, search: Search, federation: Federation, demand: Demand) -> Choice | Miss:
         found = search(federation, demand)
-        if isinstance(found, Miss) or found.spine or demand.shunned_nodes or not self._replicas:
+        if isinstance(found, Miss) or found.spine or demand.excluded_nodes or not self._replicas:
             return found
         openings = _tightest_openings(federation, demand)
         places = (
@@ -77,10 +77,10 @@ class Crowd:
             selection = Selection(counts, depth, 0, [(domain, variant.workers)], node, fit)
         else:
             selection = select_in(counts, depth, domain, variant.workers, variant.layout.units)
-        nodes, devices = seat(variant, variant.layout, [(site, selection)])
+        nodes, devices = map_workers(variant, variant.layout, [(site, selection)])
         return replace(found, model=variant.model, nodes=nodes, devices=devices)
 
-    def _rank(self, opening: Opening, domain: int, fit: Fit) -> tuple[int, ...]:
+    def _rank(self, opening: FeasibleSite, domain: int, fit: Fit) -> tuple[int, ...]:
         """Whole islands come before spread, and spread before the best fit."""
         _, site, counts, depth = opening
         depth = min(depth, len(counts.slots) - 1)
@@ -94,15 +94,15 @@ def _domains_down_to(cluster: str, path: Path) -> tuple[tuple[str, Path], ...]:
     return tuple((cluster, path[:depth]) for depth in range(len(path) + 1))
 
 
-def _tightest_openings(federation: Federation, demand: Demand) -> list[Opening]:
+def _tightest_openings(federation: Federation, demand: Demand) -> list[FeasibleSite]:
     """Empty where the search knows better: above a rack, traffic and circuits decide."""
-    by_height: dict[int, list[Opening]] = {}
-    for variant in federation.derive(options_for, demand).local:
+    by_height: dict[int, list[FeasibleSite]] = {}
+    for variant in federation.cached(options_for, demand).local:
         for site in variant.sites:
-            counts = site.counts(False)
+            counts = site.capacity(False)
             if counts.total >= variant.workers and site.cluster.name not in federation.silent:
                 depth = lowest_depth_holding(counts, variant.workers)
-                if depth >= site.least_depth:
+                if depth >= site.min_depth:
                     by_height.setdefault(counts.tree.heights[depth], []).append(
                         (variant, site, counts, depth)
                     )
@@ -114,7 +114,7 @@ def _tightest_openings(federation: Federation, demand: Demand) -> list[Opening]:
     ]
 
 
-def _places(opening: Opening) -> Iterator[tuple[int, Fit]]:
+def _places(opening: FeasibleSite) -> Iterator[tuple[int, Fit]]:
     """Each domain with room or, if one node is enough, each leaf with the fit of such a node."""
     variant, _, counts, depth = opening
     if depth == len(counts.slots):
@@ -126,7 +126,7 @@ def _places(opening: Opening) -> Iterator[tuple[int, Fit]]:
         )
 
 
-def _breaks_nvlink_domain(opening: Opening, depth: int, domain: int) -> bool:
+def _breaks_nvlink_domain(opening: FeasibleSite, depth: int, domain: int) -> bool:
     variant, site, counts, _ = opening
     island_depth = counts.tree.depth_of("island")
     if island_depth is None or island_depth > depth:
@@ -134,5 +134,5 @@ def _breaks_nvlink_domain(opening: Opening, depth: int, domain: int) -> bool:
     for level in counts.tree.levels[depth:island_depth:-1]:
         domain = level.parents[domain]
     is_named = bool(counts.tree.levels[island_depth].paths[domain][-1])
-    whole = site.cluster.counts_if_empty(site.shape).slots[island_depth][domain]
+    whole = site.cluster.capacity_if_empty(site.shape).slots[island_depth][domain]
     return is_named and variant.workers < counts.slots[island_depth][domain] == whole

@@ -13,16 +13,16 @@ from spanloom_gateway.core.services.replicas import (
 )
 from spanloom_gateway.core.services.timetable import scheduled_at
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     Decision,
     ReplicaRetired,
     ReplicasAdded,
     RolloutHalted,
     ServiceScheduled,
 )
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.service_state import Halt, Service
-from spanloom_schemas.serving import Rollout
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.services import Halt, Service
+from spanloom_schemas.spec.job import Rollout
 
 _MAX_RUNS = 256  # in one replica's record, which a crash loop would otherwise fill without end
 _MAX_ADDED = 2048  # in one record, whose applying would otherwise hold the gateway

@@ -8,8 +8,8 @@ from typing import get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_schemas.serving import Day, Schedule
-from spanloom_schemas.wording import quote, unknown
+from spanloom_schemas.errors import describe_unknown, quote
+from spanloom_schemas.spec.job import Day, Schedule
 
 _DAYS: tuple[Day, ...] = get_args(Day)
 _TIME_OF_DAY = re.compile(r"([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00")
@@ -19,7 +19,7 @@ _time_zones = cache(available_timezones)
 
 def check_schedule(schedule: Schedule) -> None:
     if schedule.time_zone not in _time_zones():
-        cause = unknown("time zone", schedule.time_zone, _time_zones())
+        cause = describe_unknown("time zone", schedule.time_zone, _time_zones())
         raise RefusedError("invalid_job", f"schedule.time_zone: {cause}")
     for index, window in enumerate(schedule.windows):
         for key, text in (("start", window.start), ("end", window.end)):

@@ -8,7 +8,7 @@ from spanloom_gateway.core.job import Attempt, Job, Phase
 from spanloom_gateway.core.slices.pool import Pool, lies_within, seats_of
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.spec.job import JobSpec
 
 
 def as_gang(spec: JobSpec) -> JobSpec:

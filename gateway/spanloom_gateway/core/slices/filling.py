@@ -11,8 +11,9 @@ from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.slices.fitting import demands_in
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.decisions import Decision, GangAborted, GangPlaced, GangStopped
-from spanloom_schemas.gang import AttemptId, Reason
+from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.reasons import Reason
 
 _MAX_JOBS_PER_ROUND = 64
 
@@ -60,14 +61,14 @@ def who_makes_way(own: Slice, job: Job, demand: Demand, busy: set[Job]) -> list[
         return None
     with Trial() as trial:
         for gang in going:
-            trial.give_back(gang.footprint)
+            trial.release(gang.footprint)
         if not has_room(live, demand):
             return None
         needed = []
         for gang in sorted(behind, key=lambda gang: turn_of(gang.job)):
             trial.take(gang.footprint)
             if not has_room(live, demand):
-                trial.give_back(gang.footprint)
+                trial.release(gang.footprint)
                 needed.append(gang)
         return needed
 

@@ -10,8 +10,8 @@ from spanloom_gateway.core.placement.search import has_room
 from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.slices.pool import seats_of
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.gang import Reason
-from spanloom_schemas.job import JobSpec
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobSpec
 
 
 def why_never_in(own: Slice, spec: JobSpec, demand: Demand) -> Reason | None:
@@ -43,12 +43,12 @@ def demands_in(own: Slice, demand: Demand, sizes: Sequence[int]) -> list[Demand]
     assert own.ground is not None
     own.pool.fit_to(own.ground.placement, host_resources(own.job.spec))
     idle = own.pool.idle
-    unshunned = replace(demand, shunned_clusters=(), shunned_nodes=())
-    shunned_nodes = tuple(node for node in demand.shunned_nodes if node[0] in idle.clusters)
+    unshunned = replace(demand, excluded_clusters=(), excluded_nodes=())
+    excluded_nodes = tuple(node for node in demand.excluded_nodes if node[0] in idle.clusters)
     return [
-        replace(shaped, shunned_clusters=demand.shunned_clusters, shunned_nodes=shunned_nodes)
+        replace(shaped, excluded_clusters=demand.excluded_clusters, excluded_nodes=excluded_nodes)
         for gpus in sizes_to_try(sizes, 0, own.ground.gpus)
-        for shaped in idle.derive(_best_shape, resized(unshunned, gpus))
+        for shaped in idle.cached(_best_shape, resized(unshunned, gpus))
     ]
 
 

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from spanloom_gateway.core.booking import Booking
 from spanloom_gateway.core.fairness.resources import charge_of
 from spanloom_gateway.core.job import Attempt
-from spanloom_gateway.core.placement.groups import spine_after_resize
+from spanloom_gateway.core.placement.selection.switched_groups import spine_after_resize
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.footprint import footprint_of
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.gang import Devices, PlacedPart, Placement, SpineHold
+from spanloom_schemas.log.gang import Devices, PlacedPart, Placement, SpineHold
 
 Worker = tuple[Node, Devices]
 

@@ -9,10 +9,10 @@ from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
 from spanloom_gateway.core.topology.node import CLOSED, HostResources, Node
-from spanloom_schemas.gang import Placement
-from spanloom_schemas.hardware import Inventory
-from spanloom_schemas.observations import InventoryReported, Restriction
-from spanloom_schemas.region import AppliedLink
+from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.observations import InventoryReported, Restriction
+from spanloom_schemas.spec.hardware import Inventory
+from spanloom_schemas.spec.region import AppliedLink
 from spanloom_schemas.values import from_milli
 
 Seats = dict[tuple[str, str], int]  # masks of GPUs, by cluster and node
@@ -73,7 +73,7 @@ class Pool:
                 restriction = _all_but(node, gpus, host, worker_gpus)
                 if federation is self.live:
                     restriction = replace(restriction, closed="closed" if twin.condition == CLOSED else None)
-                    own.set_health(node, "throttled" if twin.slows(gpus) else "healthy", None)
+                    own.set_health(node, "throttled" if twin.is_throttled(gpus) else "healthy", None)
                     node.set_unknown(twin.unknown)
                 node.restrict(restriction)
         links = [AppliedLink(hold.between, hold.gbps) for hold in placement.spine]

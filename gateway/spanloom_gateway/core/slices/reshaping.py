@@ -19,7 +19,7 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.bits import mask_of, members
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.trial import Trial
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 
 
 def shrink_slices(board: Board) -> None:
@@ -92,7 +92,7 @@ def _grow(board: Board, own: Slice, attempt: Attempt) -> bool:
     may_move = job.back_off is None and all(gang.job.spec.preemptible for gang in own.attempts)
     if may_move and attempt.gpus < job.sizes[0] <= attempt.gpus + board.unkept_gpus:
         with board.once_vacated() as trial:
-            trial.give_back(attempt.footprint)
+            trial.release(attempt.footprint)
             trial.charge(account, attempt.charge, -1)
             moved = board.book(account, resized(job.demand, job.sizes[0]))
         if isinstance(moved, Booking):
@@ -125,7 +125,7 @@ def _with_more(board: Board, attempt: Attempt, workers: list[Worker], gpus: int)
         node: sum(place[:depth] not in near for depth in _depths(place))
         for cluster in demand.clusters
         for node in state.clusters[cluster].nodes.values()
-        if node.leaf is not None and node.room[1]
+        if node.leaf is not None and node.free_gpus
         for place in [_place(state, node)]
     }
     for reach in sorted(set(distances.values())):

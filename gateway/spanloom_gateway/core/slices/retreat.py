@@ -10,7 +10,7 @@ from spanloom_gateway.core.slices.layout import booking_of, workers_in
 from spanloom_gateway.core.slices.pool import lies_within, seats_of
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.bits import mask_of
-from spanloom_schemas.decisions import (
+from spanloom_schemas.log.decisions import (
     Decision,
     GangAborted,
     GangPlaced,
@@ -18,8 +18,8 @@ from spanloom_schemas.decisions import (
     JobFailed,
     JobSucceeded,
 )
-from spanloom_schemas.gang import AttemptId
-from spanloom_schemas.observations import PartRefused
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import PartRefused
 
 _MAX_TRIES = 4  # since its last run: an edge that refuses all of them will not have the slice
 

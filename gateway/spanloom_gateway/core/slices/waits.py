@@ -10,7 +10,7 @@ from spanloom_gateway.core.slices.fitting import why_never_in
 from spanloom_gateway.core.slices.reshaping import growth_of
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.node import CLOSED
-from spanloom_schemas.gang import Reason
+from spanloom_schemas.log.reasons import Reason
 
 
 def wait_in(own: Slice, job: Job) -> Reason:

@@ -9,13 +9,13 @@ from spanloom_gateway.core.job import Attempt, Phase, Run
 from spanloom_gateway.core.snapshot.save import ATTEMPT_FIELDS, JOB_FIELDS, RUN_FIELDS, fields_of
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.node import Node, node_type
-from spanloom_schemas.decisions import JobReserved, NodesDrained, RegionConfigured
-from spanloom_schemas.observations import InventoryReported, NodesRestricted
-from spanloom_schemas.snapshot import SavedAttempt, SavedJob, SavedState
+from spanloom_schemas.log.decisions import JobReserved, NodesDrained, RegionConfigured
+from spanloom_schemas.log.observations import InventoryReported, NodesRestricted
+from spanloom_schemas.log.snapshot import SavedAttempt, SavedJob, SavedState
 
 
-def restore(saved: SavedState, most_finished_jobs: int | None = None) -> RegionState:
-    state = RegionState(most_finished_jobs)
+def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionState:
+    state = RegionState(max_finished_jobs)
     evolve(state, RegionConfigured(saved.now_s, "", saved.config))
     _restore_hardware(state, saved)
     state.log_id, state.incarnation, state.format = saved.log_id, saved.incarnation, saved.format

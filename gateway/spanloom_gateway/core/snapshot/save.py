@@ -7,8 +7,8 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.observations import Restriction
-from spanloom_schemas.snapshot import (
+from spanloom_schemas.log.observations import Restriction
+from spanloom_schemas.log.snapshot import (
     SavedAttempt,
     SavedCluster,
     SavedHistory,

@@ -3,51 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby, islice
-from operator import attrgetter
+from itertools import islice
 
 from spanloom_gateway.core.topology.bits import toggle
-from spanloom_gateway.core.topology.counts import Counts
-from spanloom_gateway.core.topology.node import Node, NodeType, Room, node_type
+from spanloom_gateway.core.topology.capacity import CapacityIndex
+from spanloom_gateway.core.topology.fabric import Fabric
+from spanloom_gateway.core.topology.node import Availability, Leaf, Node, NodeType, node_type
 from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_gateway.core.topology.tree import DomainTree, build_tree, with_whole_racks
-from spanloom_gateway.core.topology.wires import Wires
-from spanloom_schemas.hardware import Health, Inventory, NodeGroup
+from spanloom_schemas.spec.hardware import Health, Inventory
 
 # An index that is dropped is built again from the leaves when it is next wanted.
 _MAX_INDEXES = 64
 _MAX_INDEXES_KEPT_FRESH = 8
-
-
-class Leaf:
-    """A lowest domain, such as a rack."""
-
-    __slots__ = ("_touched", "index", "nodes", "nvlink_domain", "path", "rooms")
-
-    def __init__(self, index: int, groups: list[NodeGroup], touched: set[int]) -> None:
-        self.index = index
-        self.path = groups[0].path if groups else ()  # through the declared levels
-        self.nvlink_domain = groups[0].nvlink_domain if groups else None
-        self.nodes: list[Node] = []
-        self.rooms: dict[Room, int] = {}  # masks of nodes
-        self._touched = touched
-
-    def add(self, nodes: list[Node]) -> None:
-        for place, node in enumerate(nodes, len(self.nodes)):
-            node.place = place
-        for room, alike in groupby(nodes, attrgetter("room")):
-            first = len(self.nodes)
-            self.nodes += alike
-            toggle(self.rooms, room, (1 << len(self.nodes)) - (1 << first))
-
-    def move(self, bit: int, before: Room, after: Room) -> None:
-        rooms = self.rooms
-        if rest := rooms[before] ^ bit:
-            rooms[before] = rest
-        else:
-            del rooms[before]
-        rooms[after] = rooms.get(after, 0) | bit
-        self._touched.add(self.index)
 
 
 class Cluster:
@@ -58,14 +26,14 @@ class Cluster:
         self.inventory = inventory
         self.tree = build_tree(inventory)
         self.nodes: dict[str, Node] = before.nodes if before else {}  # all that were ever reported
-        self.unwell: set[Node] = before.unwell if before else set()
+        self.degraded_nodes: set[Node] = before.degraded_nodes if before else set()
         self._touched: set[int] = set()
-        self._indexes: dict[WorkerShape, Counts] = {}
-        self._empty_indexes: dict[WorkerShape, Counts] = {}
+        self._indexes: dict[WorkerShape, CapacityIndex] = {}
+        self._empty_indexes: dict[WorkerShape, CapacityIndex] = {}
         self.leaves = [Leaf(index, groups, self._touched) for index, groups in enumerate(self.tree.groups)]
         self.types = Counter[NodeType]()
-        self._rooms = [leaf.rooms for leaf in self.leaves]
-        self._empty_rooms: list[dict[Room, int]] = [{} for _ in self.leaves]
+        self._rooms = [leaf.nodes_by_availability for leaf in self.leaves]
+        self._empty_rooms: list[dict[Availability, int]] = [{} for _ in self.leaves]
         self._file_nodes()
 
     @cached_property
@@ -74,8 +42,8 @@ class Cluster:
         return with_whole_racks(self.inventory, self.tree)
 
     @cached_property
-    def wires(self) -> Wires:
-        return Wires(self.name, self.inventory)
+    def wires(self) -> Fabric:
+        return Fabric(self.name, self.inventory)
 
     def _file_nodes(self) -> None:
         for known in self.nodes.values():
@@ -87,7 +55,7 @@ class Cluster:
                 kind = types[group.profile, group.nvlink_domain is not None]
                 if nodes := self._adopt(leaf, group.names, kind):
                     mask = ((1 << len(nodes)) - 1) << len(leaf.nodes)
-                    toggle(self._empty_rooms[leaf.index], kind.empty_room, mask)
+                    toggle(self._empty_rooms[leaf.index], kind.empty_availability, mask)
                     self.types[kind] += len(nodes)
                     leaf.add(nodes)
 
@@ -99,7 +67,7 @@ class Cluster:
             if node.leaf is None:
                 if node.type is not kind:
                     node.type = kind
-                    node.room = node.measure_room()
+                    node.availability = node.compute_availability()
                 node.leaf = leaf
                 nodes.append(node)
         return nodes
@@ -107,11 +75,11 @@ class Cluster:
     def set_health(self, node: Node, health: Health, gpu: int | None) -> None:
         node.set_health(health, gpu)
         if node.health != "healthy" or node.faulty or node.throttled:
-            self.unwell.add(node)
+            self.degraded_nodes.add(node)
         else:
-            self.unwell.discard(node)
+            self.degraded_nodes.discard(node)
 
-    def counts(self, shape: WorkerShape) -> Counts:
+    def capacity(self, shape: WorkerShape) -> CapacityIndex:
         """What is free now."""
         if self._touched:
             self._mark_stale()
@@ -120,7 +88,7 @@ class Cluster:
             counts.refresh()
         return counts
 
-    def catch_up(self) -> None:
+    def refresh_indexes(self) -> None:
         """Count now what the next search would otherwise have to. For when there is nothing else to do."""
         if self._touched:
             self._mark_stale()
@@ -133,17 +101,17 @@ class Cluster:
             counts.stale |= self._touched
         self._touched.clear()
 
-    def counts_if_empty(self, shape: WorkerShape) -> Counts:
+    def capacity_if_empty(self, shape: WorkerShape) -> CapacityIndex:
         """What would be free with nothing running and everything healthy."""
         return self._empty_indexes.get(shape) or self._new_index(
             self._empty_indexes, self._empty_rooms, shape
         )
 
     def _new_index(
-        self, kept: dict[WorkerShape, Counts], rooms: list[dict[Room, int]], shape: WorkerShape
-    ) -> Counts:
+        self, kept: dict[WorkerShape, CapacityIndex], rooms: list[dict[Availability, int]], shape: WorkerShape
+    ) -> CapacityIndex:
         if len(kept) >= _MAX_INDEXES:
             del kept[next(iter(kept))]
-        counts = kept[shape] = Counts(self.rack_tree if shape.whole_racks else self.tree, rooms, shape)
+        counts = kept[shape] = CapacityIndex(self.rack_tree if shape.whole_racks else self.tree, rooms, shape)
         counts.refresh()
         return counts

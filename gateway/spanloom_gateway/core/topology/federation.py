@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import NodeType
 from spanloom_gateway.core.topology.spine import Spine
-from spanloom_schemas.fabric import Switch
-from spanloom_schemas.hardware import Inventory, SpineLink
-from spanloom_schemas.observations import InventoryReported
-from spanloom_schemas.region import AppliedLink
+from spanloom_schemas.log.observations import InventoryReported
+from spanloom_schemas.spec.hardware import Inventory, SpineLink
+from spanloom_schemas.spec.region import AppliedLink, Switch
 
 _MAX_DERIVED = 4096
 _Key = TypeVar("_Key", bound=Hashable)
@@ -82,11 +81,11 @@ class Federation:
         self.spine.report(cluster, links)
         self._derived.clear()
 
-    def catch_up(self) -> None:
+    def refresh_indexes(self) -> None:
         for cluster in self.clusters.values():
-            cluster.catch_up()
+            cluster.refresh_indexes()
 
-    def derive(self, work_out: Callable[["Federation", _Key], _Value], key: _Key) -> _Value:
+    def cached(self, work_out: Callable[["Federation", _Key], _Value], key: _Key) -> _Value:
         """Remember a result that depends only on the hardware as built, until that changes."""
         value: _Value | None = self._derived.get((work_out, key))
         if value is None:

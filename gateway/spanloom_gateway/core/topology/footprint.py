@@ -10,11 +10,11 @@ from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import SHARED, HostResources, Node
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.gang import Placement
+from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.values import to_milli
 
 
-class NodeHolds(Struct, frozen=True, eq=False):
+class NodeAllocation(Struct, frozen=True, eq=False):
     """What a gang holds in one cluster: a node and a mask of GPUs for each worker."""
 
     nodes: list[Node]
@@ -33,10 +33,10 @@ class NodeHolds(Struct, frozen=True, eq=False):
         for node, gpus in self:
             node.take(gpus, self.host, self.sole_tenant)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.booked_gpus[self.pool] -= self.gpu_count
         for node, gpus in self:
-            node.give_back(gpus, self.host, self.sole_tenant)
+            node.release(gpus, self.host, self.sole_tenant)
 
     def broken_node(self) -> Node | None:
         for node, gpus in self:
@@ -47,7 +47,7 @@ class NodeHolds(Struct, frozen=True, eq=False):
     def overbooked_nodes(self) -> set[Node]:
         return {node for node, gpus in self if node.is_overbooked(gpus, self.host)}
 
-    def only(self, workers: list[int]) -> "NodeHolds":
+    def only(self, workers: list[int]) -> "NodeAllocation":
         gpu_count = self.gpu_count // len(self.nodes) * len(workers)
         return replace(
             self,
@@ -57,14 +57,14 @@ class NodeHolds(Struct, frozen=True, eq=False):
         )
 
 
-class LinkHolds(Struct, frozen=True, eq=False):
+class LinkAllocation(Struct, frozen=True, eq=False):
     mbps: dict[Link, int]
 
     def take(self) -> None:
         for link, mbps in self.mbps.items():
             link.reserve(mbps)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         for link, mbps in self.mbps.items():
             link.reserve(-mbps)
 
@@ -74,8 +74,8 @@ class LinkHolds(Struct, frozen=True, eq=False):
 
 
 class Footprint(Struct, frozen=True):
-    nodes: dict[str, NodeHolds]  # by cluster
-    links: LinkHolds
+    nodes: dict[str, NodeAllocation]  # by cluster
+    links: LinkAllocation
 
     @property
     def gpus(self) -> int:
@@ -89,10 +89,10 @@ class Footprint(Struct, frozen=True):
         for holds in self.nodes.values():
             holds.take()
 
-    def give_back(self) -> None:
-        self.links.give_back()
+    def release(self) -> None:
+        self.links.release()
         for holds in self.nodes.values():
-            holds.give_back()
+            holds.release()
 
     def all_nodes(self) -> set[Node]:
         return {node for holds in self.nodes.values() for node in holds.nodes}
@@ -105,7 +105,7 @@ class Footprint(Struct, frozen=True):
         """Neighbouring workers with at least this many GPUs, with the links; and the other workers."""
         first, rest = {}, {}
         for cluster, holds in sorted(self.nodes.items(), key=lambda part: -part[1].gpu_count):
-            places = [(node.leaf.index if node.leaf else 0, node.place) for node in holds.nodes]
+            places = [(node.leaf.index if node.leaf else 0, node.position) for node in holds.nodes]
             workers = sorted(range(len(places)), key=places.__getitem__)
             count = max(-(-gpus * len(workers) // holds.gpu_count), 0)
             if workers[:count]:
@@ -113,7 +113,7 @@ class Footprint(Struct, frozen=True):
             if workers[count:]:
                 rest[cluster] = holds.only(workers[count:])
             gpus -= holds.gpu_count
-        return Footprint(first, self.links), Footprint(rest, LinkHolds({}))
+        return Footprint(first, self.links), Footprint(rest, LinkAllocation({}))
 
 
 def footprint_of(federation: Federation, placement: Placement, host: HostResources) -> Footprint:
@@ -122,7 +122,7 @@ def footprint_of(federation: Federation, placement: Placement, host: HostResourc
     nodes = {}
     for part in placement.parts:
         known = federation.clusters[part.cluster].nodes
-        nodes[part.cluster] = NodeHolds(
+        nodes[part.cluster] = NodeAllocation(
             nodes=[known[name] for name in part.nodes],
             gpus=[masks[at] for at in part.devices],
             host=host,
@@ -132,4 +132,4 @@ def footprint_of(federation: Federation, placement: Placement, host: HostResourc
             sole_tenant=placement.sole_tenant,
         )
     links = {federation.spine.links[hold.between]: to_milli(hold.gbps) for hold in placement.spine}
-    return Footprint(nodes, LinkHolds(links))
+    return Footprint(nodes, LinkAllocation(links))

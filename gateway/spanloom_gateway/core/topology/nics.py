@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.node import NodeType
-from spanloom_schemas.hardware import Distance, Nic
+from spanloom_schemas.spec.hardware import Distance, Nic
 from spanloom_schemas.values import to_milli
 
 

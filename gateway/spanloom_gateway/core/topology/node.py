@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Final
+from itertools import groupby
+from operator import attrgetter
+from typing import Final
 
-from spanloom_gateway.core.topology.bits import lowest, mask_of, members
-from spanloom_schemas.hardware import Health, Profile
-from spanloom_schemas.observations import Restriction
+from spanloom_gateway.core.topology.bits import lowest, mask_of, members, toggle
+from spanloom_schemas.log.observations import Restriction
+from spanloom_schemas.spec.hardware import Health, NodeGroup, Profile
 from spanloom_schemas.values import to_milli
-
-if TYPE_CHECKING:
-    from spanloom_gateway.core.topology.cluster import Leaf
 
 OPEN: Final = 0
 THROTTLED: Final = 1
@@ -52,7 +51,7 @@ class NodeType:
             to_milli(profile.memory_gib),
             to_milli(profile.nic_gbps) * len(wiring.nics),
         )
-        self.empty_room: Room = (self, self.all_gpus, *self.host, OPEN, IDLE)
+        self.empty_availability: Availability = (self, self.all_gpus, *self.host, OPEN, IDLE)
 
     def _partition_by_island(self) -> list[int]:
         """The sets of GPUs that may share a tensor group: on hardware with no islands, the whole node."""
@@ -71,18 +70,20 @@ def node_type(profile: Profile, in_nvlink_domain: bool) -> NodeType:
 
 # A node's type, its free GPUs, its free host resources, its condition and its use. Nodes with equal rooms
 # are interchangeable, so the index counts rooms and never visits nodes. A plain tuple is the quickest key.
-Room = tuple[NodeType, int, int, int, int, int, Use]
+Availability = tuple[NodeType, int, int, int, int, int, Use]
 
 
 class Node:
     """Outlives its place in the inventory, so that a node which blips keeps its bookings."""
 
     __slots__ = (
+        "availability",
         "closed",
         "cluster",
         "condition",
         "doubly_held",
         "drained",
+        "excluded",
         "faulty",
         "foreign",
         "foreign_host",
@@ -91,10 +92,8 @@ class Node:
         "host_used",
         "leaf",
         "name",
-        "place",
-        "room",
+        "position",
         "sharers",
-        "shunned",
         "sole_tenants",
         "throttled",
         "type",
@@ -106,7 +105,7 @@ class Node:
         self.name = name
         self.type = kind
         self.leaf: Leaf | None = None  # None while it is missing from the inventory
-        self.place = 0  # in its leaf's nodes and masks
+        self.position = 0  # in its leaf's nodes and masks
         self.held = 0
         self.doubly_held = 0  # by a gang that is leaving and by the claim that waits for it
         self.host_used = NO_HOST_RESOURCES
@@ -120,9 +119,9 @@ class Node:
         self.foreign_host = NO_HOST_RESOURCES
         self.closed: str | None = None  # why its edge keeps new work off it
         self.drained = False
-        self.shunned = False
+        self.excluded = False
         self.condition = OPEN
-        self.room = kind.empty_room
+        self.availability = kind.empty_availability
 
     def take(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
         if sole_tenant:
@@ -136,7 +135,7 @@ class Node:
             self.host_used = (used[0] + host[0], used[1] + host[1], used[2] + host[2])
         self._refile()
 
-    def give_back(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
+    def release(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
         if sole_tenant:
             at = self.sole_tenants.index(sole_tenant)
             self.sole_tenants = self.sole_tenants[:at] + self.sole_tenants[at + 1 :]
@@ -178,12 +177,12 @@ class Node:
         self.drained = drained
         self._assess()
 
-    def set_shunned(self, shunned: bool) -> None:
+    def set_excluded(self, shunned: bool) -> None:
         """Hide the node for the length of one search."""
-        self.shunned = shunned
+        self.excluded = shunned
         self._assess()
 
-    def measure_room(self) -> Room:
+    def compute_availability(self) -> Availability:
         kind, used = self.type, self.host_used
         cpus, memory, rdma = kind.host
         if used is not NO_HOST_RESOURCES:
@@ -194,7 +193,7 @@ class Node:
             use = tenants[0] if use is IDLE and tenants.count(tenants[0]) == len(tenants) else CONTESTED
         return (kind, free, cpus, memory, rdma, self.condition, use)
 
-    def room_if_idle(self) -> Room:
+    def availability_if_idle(self) -> Availability:
         kind, foreign = self.type, self.foreign_host
         cpus, memory, rdma = kind.host
         free = kind.all_gpus & ~(self.faulty | self.foreign)
@@ -208,7 +207,11 @@ class Node:
             SHARED if self.foreign else IDLE,
         )
 
-    def slows(self, gpus: int) -> bool:
+    @property
+    def free_gpus(self) -> int:
+        return self.availability[1]
+
+    def is_throttled(self, gpus: int) -> bool:
         return self.health == "throttled" or bool(gpus & self.throttled)
 
     def can_run(self, gpus: int) -> bool:
@@ -218,17 +221,48 @@ class Node:
 
     def is_overbooked(self, gpus: int, host: HostResources) -> bool:
         """Whether a worker with these needs must wait for another to leave."""
-        short = (wanted and free < 0 for wanted, free in zip(host, self.room[2:5], strict=True))
-        return bool(gpus & self.doubly_held) or self.room[6] == CONTESTED or any(short)
+        short = (wanted and free < 0 for wanted, free in zip(host, self.availability[2:5], strict=True))
+        return bool(gpus & self.doubly_held) or self.availability[6] == CONTESTED or any(short)
 
     def _assess(self) -> None:
-        if self.shunned or self.drained or self.closed is not None or self.health in ("faulty", "down"):
+        if self.excluded or self.drained or self.closed is not None or self.health in ("faulty", "down"):
             self.condition = CLOSED
         else:
             self.condition = THROTTLED if self.throttled or self.health == "throttled" else OPEN
         self._refile()
 
     def _refile(self) -> None:
-        before, self.room = self.room, self.measure_room()
+        before, self.availability = self.availability, self.compute_availability()
         if self.leaf is not None:
-            self.leaf.move(1 << self.place, before, self.room)
+            self.leaf.move(1 << self.position, before, self.availability)
+
+
+class Leaf:
+    """A lowest domain, such as a rack."""
+
+    __slots__ = ("_touched", "index", "nodes", "nodes_by_availability", "nvlink_domain", "path")
+
+    def __init__(self, index: int, groups: list[NodeGroup], touched: set[int]) -> None:
+        self.index = index
+        self.path = groups[0].path if groups else ()  # through the declared levels
+        self.nvlink_domain = groups[0].nvlink_domain if groups else None
+        self.nodes: list[Node] = []
+        self.nodes_by_availability: dict[Availability, int] = {}  # masks of nodes
+        self._touched = touched
+
+    def add(self, nodes: list[Node]) -> None:
+        for place, node in enumerate(nodes, len(self.nodes)):
+            node.position = place
+        for room, alike in groupby(nodes, attrgetter("availability")):
+            first = len(self.nodes)
+            self.nodes += alike
+            toggle(self.nodes_by_availability, room, (1 << len(self.nodes)) - (1 << first))
+
+    def move(self, bit: int, before: Availability, after: Availability) -> None:
+        rooms = self.nodes_by_availability
+        if rest := rooms[before] ^ bit:
+            rooms[before] = rest
+        else:
+            del rooms[before]
+        rooms[after] = rooms.get(after, 0) | bit
+        self._touched.add(self.index)

@@ -5,9 +5,17 @@ from typing import Final
 from msgspec import Struct
 
 from spanloom_gateway.core.topology.nics import gpus_with_local_nics
-from spanloom_gateway.core.topology.node import CLOSED, IDLE, SHARED, THROTTLED, HostResources, NodeType, Room
-from spanloom_schemas.hardware import Machine
-from spanloom_schemas.job import MAX_WORKERS
+from spanloom_gateway.core.topology.node import (
+    CLOSED,
+    IDLE,
+    SHARED,
+    THROTTLED,
+    Availability,
+    HostResources,
+    NodeType,
+)
+from spanloom_schemas.spec.hardware import Machine
+from spanloom_schemas.spec.job import MAX_WORKERS
 
 
 class WorkerShape(Struct, frozen=True, cache_hash=True):
@@ -60,7 +68,7 @@ def usable_gpus(shape: WorkerShape, kind: NodeType) -> int:
     return shape.rails
 
 
-def fit_of(shape: WorkerShape, room: Room) -> Fit:
+def fit_of(shape: WorkerShape, room: Availability) -> Fit:
     kind, free, *host_free, condition, use = room
     if (
         condition == CLOSED

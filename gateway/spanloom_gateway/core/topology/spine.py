@@ -9,9 +9,8 @@ from math import inf
 import rustworkx
 from msgspec.structs import replace
 
-from spanloom_schemas.fabric import Switch
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.region import AppliedLink
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.spec.region import AppliedLink, Switch
 from spanloom_schemas.values import to_milli
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from spanloom_schemas.hardware import Inventory, NodeGroup
+from spanloom_schemas.spec.hardware import Inventory, NodeGroup
 
 Path = tuple[str, ...]
 

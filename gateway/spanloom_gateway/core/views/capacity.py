@@ -11,7 +11,7 @@ def count_islands(cluster: Cluster, model: str) -> tuple[int, int]:
     total = whole = 0
     domains: dict[str, bool] = {}
     for leaf in cluster.leaves:
-        for (kind, free, _, _, _, condition, _), nodes in leaf.rooms.items():
+        for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
             if kind.profile.model != model or not kind.has_islands:
                 continue
             healthy = free if condition == OPEN else 0
@@ -30,7 +30,7 @@ def largest_jobs(cluster: Cluster, model: str) -> dict[str, int]:
     frees: set[tuple[NodeType, int]] = set()
     in_whole_nodes = Counter[tuple[str, object, int]]()  # by level, domain and size of node
     for leaf in cluster.leaves:
-        for (kind, free, _, _, _, condition, _), nodes in leaf.rooms.items():
+        for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
             if kind.profile.model != model or condition == CLOSED:
                 continue
             frees.add((kind, free))

@@ -3,13 +3,13 @@
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.drains import DrainView, JobOnDrained
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.api.region import DrainView, JobOnDrained
+from spanloom_schemas.errors import describe_unknown
 
 
 def drain_view(state: RegionState, cluster: str) -> DrainView:
     if cluster not in state.clusters:
-        raise RefusedError("not_found", unknown("cluster", cluster, state.clusters))
+        raise RefusedError("not_found", describe_unknown("cluster", cluster, state.clusters))
     nodes = sorted(name for name, node in state.clusters[cluster].nodes.items() if node.drained)
     drained = set(nodes)  # by name, since a job in a slice holds the slice's own copies of nodes
     jobs = {

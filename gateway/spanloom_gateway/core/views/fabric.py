@@ -1,7 +1,8 @@
 """The switches and their circuits, as the API gives them."""
 
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.fabric import CircuitView, FabricView, Switch, SwitchView
+from spanloom_schemas.api.region import CircuitView, FabricView, SwitchView
+from spanloom_schemas.spec.region import Switch
 
 
 def fabric_view(state: RegionState) -> FabricView | None:

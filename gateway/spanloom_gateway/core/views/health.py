@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from spanloom_gateway.core.job import Job, Run
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.gang import Devices
-from spanloom_schemas.hardware import SpineLink
-from spanloom_schemas.health_views import DeviceView, HealthView, LinkView, Logged, MonitorReply
+from spanloom_schemas.api.health import HealthView, LinkView
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.hardware import SpineLink
 from spanloom_schemas.values import from_milli
+from spanloom_schemas.wire.monitor import DeviceView, LoggedHealth, MonitorReply
 
 _WORST_FIRST = ("down", "faulty", "throttled", "unknown")
 
@@ -19,10 +20,10 @@ _Worker = tuple[Job, Run, Devices]
 _Sees = Callable[[str], bool]  # whether a tenant's jobs may be named
 
 
-def logged(state: RegionState, cluster: str) -> Logged:
+def logged(state: RegionState, cluster: str) -> LoggedHealth:
     spine = state.federation.spine
     reports = spine.reports.get(cluster, {})
-    return Logged(
+    return LoggedHealth(
         [verdict for verdict in state.verdicts.values() if verdict.cluster == cluster],
         list(reports.values()),
         {peer: from_milli(link.reserved_mbps) for peer in reports if (link := spine.link(cluster, peer))},

@@ -12,16 +12,10 @@ from spanloom_gateway.core.job import Job, Phase, Run
 from spanloom_gateway.core.reasons import Reasons
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.services import service_state, service_status
-from spanloom_schemas.gang import AttemptId, Placement
-from spanloom_schemas.observations import WorkerSeen
-from spanloom_schemas.views import (
-    JobPage,
-    JobRecord,
-    JobState,
-    RunRecord,
-    Worker,
-)
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, Worker
+from spanloom_schemas.errors import describe_unknown
+from spanloom_schemas.log.gang import AttemptId, Placement
+from spanloom_schemas.log.observations import ObservedWorker
 
 
 def state_of(job: Job) -> JobState:
@@ -45,7 +39,7 @@ def workers_of(placement: Placement, run: Run | None = None) -> list[Worker]:
             by_index[index] = Worker(part.cluster, node, devices.gpus, devices.nics, devices.numa)
     if run is not None:
         for index in by_index.keys() & {*run.exit_codes, *run.seen}:
-            seen = run.seen.get(index) or WorkerSeen(index)
+            seen = run.seen.get(index) or ObservedWorker(index)
             by_index[index] = replace(
                 by_index[index],
                 exit_code=run.exit_codes.get(index),
@@ -93,7 +87,7 @@ def job_page(
         raise RefusedError("bad_cursor", "cursor: pass the `next` of the page before, unchanged")
     if tenant is not None and tenant not in state.accounts:
         raise RefusedError(
-            "unknown_tenant", f"tenant: {unknown('tenant', tenant, filter(None, state.accounts))}"
+            "unknown_tenant", f"tenant: {describe_unknown('tenant', tenant, filter(None, state.accounts))}"
         )
     by_age = state.jobs_by_age
     first = bisect_left(by_age, int(cursor or 0), key=lambda job: job.number)

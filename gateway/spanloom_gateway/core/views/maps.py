@@ -8,13 +8,13 @@ from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.views.jobs import state_of
-from spanloom_schemas.console_views import ClusterMap, Condition, HeldPart, Holding, MapGroup, Trouble
-from spanloom_schemas.wording import unknown
+from spanloom_schemas.api.console import ClusterMap, Condition, HeldPart, Holding, MapGroup, Trouble
+from spanloom_schemas.errors import describe_unknown
 
 
 def cluster_map(state: RegionState, name: str) -> ClusterMap:
     if name not in state.config.clusters:
-        raise RefusedError("not_found", unknown("cluster", name, state.config.clusters))
+        raise RefusedError("not_found", describe_unknown("cluster", name, state.config.clusters))
     if (cluster := state.clusters.get(name)) is None:
         return ClusterMap(name, (), [], [])
     inventory, groups = cluster.inventory, []
@@ -23,7 +23,7 @@ def cluster_map(state: RegionState, name: str) -> ClusterMap:
         groups.append(
             MapGroup(group.path, group.nvlink_domain, profile.model, profile.wiring.gpus, group.names)
         )
-    unwell = sorted((node for node in cluster.unwell if node.leaf), key=lambda node: node.name)
+    unwell = sorted((node for node in cluster.degraded_nodes if node.leaf), key=lambda node: node.name)
     return ClusterMap(name, inventory.levels, groups, [each for node in unwell for each in _troubles(node)])
 
 

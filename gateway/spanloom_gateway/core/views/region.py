@@ -8,13 +8,8 @@ from spanloom_gateway.core.topology.node import CLOSED, THROTTLED
 from spanloom_gateway.core.views.capacity import count_islands, largest_jobs
 from spanloom_gateway.core.views.fabric import fabric_view
 from spanloom_gateway.core.views.jobs import count_jobs
+from spanloom_schemas.api.region import ClusterView, LinkView, PoolView, RegionView
 from spanloom_schemas.values import from_milli
-from spanloom_schemas.views import (
-    ClusterView,
-    LinkView,
-    PoolView,
-    RegionView,
-)
 
 
 def region_view(state: RegionState) -> RegionView:
@@ -41,10 +36,10 @@ def region_view(state: RegionState) -> RegionView:
 def _pools(cluster: Cluster, is_silent: bool) -> list[PoolView]:
     free, unhealthy = Counter[str](), Counter[str]()
     for leaf in cluster.leaves:
-        for (kind, gpus, _, _, _, condition, _), nodes in leaf.rooms.items():
+        for (kind, gpus, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
             if condition != CLOSED:
                 free[kind.profile.model] += gpus.bit_count() * nodes.bit_count()
-    for node in cluster.unwell:
+    for node in cluster.degraded_nodes:
         if node.leaf is not None:
             whole = node.condition == CLOSED or (node.condition == THROTTLED and not node.throttled)
             unhealthy[node.type.profile.model] += (

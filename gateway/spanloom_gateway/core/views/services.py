@@ -4,8 +4,7 @@ from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.services.replicas import is_ready, is_running, revision_of
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.service_views import Endpoints, ReadyEndpoint, ServiceStatus
-from spanloom_schemas.views import JobState
+from spanloom_schemas.api.jobs import Endpoints, JobState, ReadyEndpoint, ServiceStatus
 
 
 def service_state(job: Job) -> JobState:

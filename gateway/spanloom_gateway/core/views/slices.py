@@ -4,7 +4,7 @@ from spanloom_gateway.core.reasons import Reasons
 from spanloom_gateway.core.slices.book import Slice
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.jobs import state_of
-from spanloom_schemas.views import SliceView
+from spanloom_schemas.api.jobs import SliceView
 
 
 def slice_view(state: RegionState, own: Slice) -> SliceView:

@@ -7,7 +7,7 @@ from spanloom_gateway.core.job import Job
 from spanloom_gateway.core.reasons import Reasons
 from spanloom_gateway.core.state import RegionState
 from spanloom_gateway.core.views.jobs import state_of
-from spanloom_schemas.console_views import JobSummary
+from spanloom_schemas.api.console import JobSummary
 
 Stage = Literal["waiting", "placed", "ended"]
 

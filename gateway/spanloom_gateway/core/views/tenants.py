@@ -4,7 +4,7 @@ from spanloom_gateway.core.fairness.accounts import Account
 from spanloom_gateway.core.fairness.floors import OTHER_MODELS
 from spanloom_gateway.core.fairness.resources import Amounts
 from spanloom_gateway.core.state import RegionState
-from spanloom_schemas.tenant_views import TenantTree, TenantView
+from spanloom_schemas.api.region import TenantTree, TenantView
 from spanloom_schemas.values import from_milli
 
 

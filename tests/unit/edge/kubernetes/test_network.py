@@ -5,10 +5,10 @@ import re
 import pytest
 
 from spanloom_edge.backends.kubernetes import network
-from spanloom_edge.backends.kubernetes.pods import Manifests
-from spanloom_schemas.assignments import Step
-from spanloom_schemas.observations import AddressesFound
-from spanloom_schemas.serving import Readiness, Serving
+from spanloom_edge.backends.kubernetes.pods.builder import Manifests
+from spanloom_schemas.log.observations import AddressesFound
+from spanloom_schemas.spec.job import Readiness
+from spanloom_schemas.wire.assignments import Serving, Step
 from tests.support.edge_parts import attempt, gang, part
 
 

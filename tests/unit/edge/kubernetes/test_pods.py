@@ -4,23 +4,23 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from spanloom_edge.backends.kubernetes import identity, pods, refusals
-from spanloom_edge.backends.kubernetes.api import Status
-from spanloom_edge.backends.kubernetes.devices import Node, claimed_nics
+from spanloom_edge.backends.kubernetes.client.api import Status
+from spanloom_edge.backends.kubernetes.client.objects import Metadata
 from spanloom_edge.backends.kubernetes.discovery import Access
-from spanloom_edge.backends.kubernetes.objects import Metadata
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
+from spanloom_edge.backends.kubernetes.pods.devices import Node, claimed_nics
+from spanloom_edge.backends.kubernetes.pods.template import read_template
 from spanloom_edge.backends.kubernetes.policy import breaches
-from spanloom_edge.backends.kubernetes.template import read_template
-from spanloom_edge.core.feed import Position
-from spanloom_schemas.assignments import Program, Step
-from spanloom_schemas.edge_config import Advertise, EdgeConfig, TemplatePolicy
-from spanloom_schemas.gang import Devices
-from spanloom_schemas.hardware import Nic, Profile, Wiring
-from spanloom_schemas.job import PerWorker
+from spanloom_edge.core.reconcile.feed import Position
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig, TemplatePolicy
+from spanloom_schemas.spec.hardware import Nic, Profile, Wiring
+from spanloom_schemas.spec.job import PerWorker
+from spanloom_schemas.wire.assignments import Program, Step
 from tests.support.edge_parts import attempt, gang, part
 
 CONFIG = EdgeConfig("west", "a", Advertise("edge"), "active", namespaces={"*": "jobs"})
-HOLD = identity.Hold("west", "a", attempt("j"), Position("log", 1, 5), "jobs", "train-1", "secret")
+HOLD = identity.PodSet("west", "a", attempt("j"), Position("log", 1, 5), "jobs", "train-1", "secret")
 PROFILE = Profile(
     Wiring(8, nics=(Nic("mlx5_0", (0, 1, 2, 3)), Nic("mlx5_1", (4, 5, 6, 7)))), "nvidia", "H100"
 )
@@ -32,8 +32,8 @@ NODES = {
 
 def built(template=None, **fields):
     whole = part("j", Step.HOLD, gang(program=Program("image", template=template), **fields))
-    blueprint = pods.Blueprint(whole, HOLD, "http://edge/secret", CONFIG)
-    return pods.build(blueprint, 0, NODES["n0"]).pod
+    blueprint = builder.BuildContext(whole, HOLD, "http://edge/secret", CONFIG)
+    return builder.build_pod(blueprint, 0, NODES["n0"]).pod
 
 
 def in_container(**fields):
@@ -41,7 +41,7 @@ def in_container(**fields):
 
 
 def admitted(spec, config=CONFIG):
-    return refusals.admit(gang(program=Program("image", template={"spec": spec})), config, NODES)
+    return admission.admit(gang(program=Program("image", template={"spec": spec})), config, NODES)
 
 
 def test_a_pod_has_no_credentials_and_never_restarts_alone():
@@ -198,5 +198,5 @@ def test_a_refusal_names_every_node_that_the_affinity_rules_out(rule, ruled_out)
     ],
 )
 def test_only_a_refusal_that_waiting_cannot_mend_is_lasting(status, code, lasting):
-    refusal = refusals.of_status(status)
+    refusal = admission.of_status(status)
     assert (refusal.reason.code, refusal.lasting) == (code, lasting)

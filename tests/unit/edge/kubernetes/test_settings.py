@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from spanloom_edge.backends.kubernetes.api import connect
-from spanloom_schemas.documents import parse_document
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_edge.backends.kubernetes.client.api import connect
 from spanloom_schemas.errors import InputError
+from spanloom_schemas.parsing.documents import parse_document
+from spanloom_schemas.spec.edge import EdgeConfig
 
 CONTEXT = {"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}]}
 

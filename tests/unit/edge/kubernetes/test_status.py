@@ -3,16 +3,17 @@
 import msgspec
 import pytest
 
-from spanloom_edge.backends.kubernetes import status, usage
-from spanloom_edge.backends.kubernetes.devices import Node
+from spanloom_edge.backends.kubernetes import status
+from spanloom_edge.backends.kubernetes.client.objects import Pod, PodSpec
 from spanloom_edge.backends.kubernetes.discovery import Access
 from spanloom_edge.backends.kubernetes.judge import Judge
-from spanloom_edge.backends.kubernetes.objects import Pod, PodSpec
+from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.pods.devices import Node
 from spanloom_edge.backends.kubernetes.status import Reading
-from spanloom_edge.backends.seam import Ending
-from spanloom_schemas.edge_config import Advertise, EdgeConfig
-from spanloom_schemas.hardware import Profile, Wiring
-from spanloom_schemas.observations import Restriction
+from spanloom_edge.runtime.backend import Ending
+from spanloom_schemas.log.observations import Restriction
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig
+from spanloom_schemas.spec.hardware import Profile, Wiring
 
 CONFIG = EdgeConfig("west", "a", Advertise("edge"), pull_timeout_s=60, ready_timeout_s=10)
 FINISHED = Reading("finished", exit_code=0, may_run=False)

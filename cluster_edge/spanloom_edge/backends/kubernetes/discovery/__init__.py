@@ -7,6 +7,7 @@ from hashlib import blake2s
 
 import msgspec
 
+from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.discovery.found import Access, Claimable, Discovered, Note
 from spanloom_edge.backends.kubernetes.discovery.machine import Machine, read_machine
 from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
@@ -18,9 +19,8 @@ from spanloom_edge.backends.kubernetes.discovery.topology import (
     find_nvlink_domain,
     find_path,
 )
-from spanloom_edge.backends.kubernetes.objects import Json
-from spanloom_schemas.discovery import Discovery
-from spanloom_schemas.hardware import Inventory, NodeGroup, Profile
+from spanloom_schemas.spec.edge import Discovery
+from spanloom_schemas.spec.hardware import Inventory, NodeGroup, Profile
 
 __all__ = ["Access", "Claimable", "Discovered", "Note", "discover"]
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from spanloom_schemas.hardware import Inventory
+from spanloom_schemas.spec.hardware import Inventory
 
 
 class Claimable(Struct, frozen=True):

@@ -11,8 +11,8 @@ from spanloom_edge.backends.kubernetes.discovery.models import short_name
 from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
 from spanloom_edge.backends.kubernetes.discovery.slices import GPU_DRIVERS, NodeDevices, gpu_claims
-from spanloom_schemas.discovery import NodeReport
-from spanloom_schemas.hardware import MAX_GPUS_PER_NODE, Vendor
+from spanloom_schemas.spec.edge import NodeReport
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
 
 GPU_RESOURCES: dict[Vendor, str] = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 

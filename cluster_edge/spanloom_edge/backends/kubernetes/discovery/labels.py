@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS
-from spanloom_schemas.hardware import Vendor
+from spanloom_schemas.spec.hardware import Vendor
 
 _CLOUD_PRODUCTS = (
     "cloud.google.com/gke-accelerator",

@@ -15,8 +15,8 @@ from spanloom_edge.backends.kubernetes.discovery.objects import Node, Taint
 from spanloom_edge.backends.kubernetes.discovery.slices import NodeDevices, nic_claims
 from spanloom_edge.backends.kubernetes.discovery.virtuality import find_machine
 from spanloom_edge.backends.kubernetes.discovery.wiring import find_wiring
-from spanloom_schemas.discovery import PROBE_ANNOTATION, Discovery, MatchedProfile, NodeReport, Toleration
-from spanloom_schemas.hardware import Profile, Wiring
+from spanloom_schemas.spec.edge import PROBE_ANNOTATION, Discovery, MatchedProfile, NodeReport, Toleration
+from spanloom_schemas.spec.hardware import Profile, Wiring
 from spanloom_schemas.values import from_milli
 
 _MOST = 10**9  # of any figure; the log refuses an inventory with one that is absurd

@@ -1,29 +1,8 @@
 """The parts of Nodes and ResourceSlices that discovery reads."""
 
-import re
-from functools import lru_cache
-
 from msgspec import Struct, field
 
-_QUANTITY = re.compile(
-    r"\+?(\d{1,30}(?:\.\d*)?|\.\d+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([+-]?\d{1,2}))?", re.ASCII
-)
-_SCALES = {
-    **{f"{prefix}i": 1024.0**power for power, prefix in enumerate("KMGTPE", 1)},
-    **{prefix: 1000.0**power for power, prefix in enumerate("num kMGTPE", -3)},
-}
-
-Quantity = str | int | float
-
-
-@lru_cache(maxsize=4096)
-def amount(quantity: Quantity) -> float:
-    """The number that `1500m` or `80Gi` stands for. Anything negative or unreadable is none."""
-    match = _QUANTITY.fullmatch(str(quantity))
-    if match is None:
-        return 0
-    digits, suffix, exponent = match.groups()
-    return float(digits) * _SCALES.get(suffix, 1) * 10.0 ** int(exponent or 0)
+from spanloom_edge.backends.kubernetes.client.quantity import Quantity, parse_quantity
 
 
 class _Object(Struct, frozen=True, rename="camel", gc=False):
@@ -66,10 +45,10 @@ class Node(_Object, frozen=True):
     status: NodeStatus = field(default_factory=NodeStatus)
 
     def allocatable(self, resource: str) -> float:
-        return amount(self.status.allocatable.get(resource, 0))
+        return parse_quantity(self.status.allocatable.get(resource, 0))
 
     def capacity(self, resource: str) -> float:
-        return max(amount(self.status.capacity.get(resource, 0)), self.allocatable(resource))
+        return max(parse_quantity(self.status.capacity.get(resource, 0)), self.allocatable(resource))
 
 
 class Attribute(_Object, frozen=True):

@@ -5,15 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from spanloom_edge.backends.kubernetes.client.quantity import parse_quantity
 from spanloom_edge.backends.kubernetes.discovery.found import Claimable
-from spanloom_edge.backends.kubernetes.discovery.objects import (
-    Attribute,
-    Device,
-    ResourceSlice,
-    SliceSpec,
-    amount,
-)
-from spanloom_schemas.hardware import Vendor
+from spanloom_edge.backends.kubernetes.discovery.objects import Attribute, Device, ResourceSlice, SliceSpec
+from spanloom_schemas.spec.hardware import Vendor
 
 GPU_DRIVERS: dict[str, Vendor] = {"gpu.nvidia.com": "nvidia", "gpu.amd.com": "amd"}
 NIC_DRIVER = "dra.net"
@@ -51,7 +46,7 @@ class Published:
 
     def capacity(self, name: str) -> float:
         capacity = self._body.capacity.get(name) or self._body.capacity.get(f"{self.driver}/{name}")
-        return amount(capacity.value) if capacity else 0
+        return parse_quantity(capacity.value) if capacity else 0
 
 
 class NodeDevices(Struct, frozen=True):

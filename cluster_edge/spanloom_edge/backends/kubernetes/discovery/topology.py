@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from spanloom_edge.backends.kubernetes.discovery.models import MODELS
 from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
-from spanloom_schemas.discovery import Discovery, Level, Preset
-from spanloom_schemas.hardware import Network
+from spanloom_schemas.spec.edge import Discovery, Level, Preset
+from spanloom_schemas.spec.hardware import Network
 
 _TIERS = ("leaf", "spine", "core", *(f"tier-{tier}" for tier in range(3, 8)))
 

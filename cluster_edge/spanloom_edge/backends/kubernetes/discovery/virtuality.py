@@ -4,7 +4,7 @@ import re
 
 from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
-from spanloom_schemas.hardware import Machine
+from spanloom_schemas.spec.hardware import Machine
 
 _OWN_LABEL = "spanloom.io/machine"
 _OWN_VALUES: dict[str, Machine] = {"bare_metal": "bare_metal", "virtual": "virtual"}

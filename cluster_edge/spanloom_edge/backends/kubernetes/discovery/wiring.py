@@ -8,9 +8,9 @@ from spanloom_edge.backends.kubernetes.discovery.gpus import Gpus
 from spanloom_edge.backends.kubernetes.discovery.models import described, short_name
 from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.slices import NodeDevices, Published
-from spanloom_edge.probes.node import all_known
-from spanloom_schemas.discovery import MatchedProfile
-from spanloom_schemas.hardware import Nic, Wiring
+from spanloom_edge.probes.wiring.common import all_known
+from spanloom_schemas.spec.edge import MatchedProfile
+from spanloom_schemas.spec.hardware import Nic, Wiring
 
 
 def find_wiring(

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable
 from pathlib import Path
 
-from spanloom_edge.backends.kubernetes.api import ApiError, connect
+from spanloom_edge.backends.kubernetes.client.api import ApiError, connect
+from spanloom_edge.backends.kubernetes.doctor.connection import check_nats
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
 from spanloom_edge.backends.kubernetes.doctor.isolation import check_isolation
-from spanloom_edge.backends.kubernetes.doctor.link import check_link
 from spanloom_edge.backends.kubernetes.doctor.nodes import check_nodes
 from spanloom_edge.backends.kubernetes.doctor.permissions import check_permissions
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_schemas.spec.edge import EdgeConfig
 
 __all__ = ["Finding", "examine"]
 
@@ -20,7 +20,7 @@ _REMEDIES = {
 }
 
 
-async def examine(
+async def run_checks(
     config: EdgeConfig, kubeconfig: Path | None, service_account: str | None, nats_url: str | None
 ) -> list[Finding]:
     async with connect(kubeconfig) as api:
@@ -28,7 +28,7 @@ async def examine(
             *await _asking("permissions", check_permissions(api, config, service_account)),
             *await _asking("nodes", check_nodes(api, config)),
             *check_isolation(config),
-            *await check_link(nats_url, config),
+            *await check_nats(nats_url, config),
         ]
 
 

@@ -1,7 +1,7 @@
 """What could leave a slice's NetworkPolicy without effect."""
 
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_schemas.spec.edge import EdgeConfig
 
 
 def check_isolation(config: EdgeConfig) -> list[Finding]:

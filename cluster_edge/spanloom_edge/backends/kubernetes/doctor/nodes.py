@@ -7,13 +7,13 @@ from http import HTTPStatus
 import msgspec
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes.api import Api, ApiError, as_api_errors
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
 from spanloom_edge.backends.kubernetes.cluster import DRA
 from spanloom_edge.backends.kubernetes.discovery import Discovered, discover
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
 from spanloom_edge.backends.kubernetes.listing import list_all
-from spanloom_schemas.edge_config import EdgeConfig
-from spanloom_schemas.wording import some
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.spec.edge import EdgeConfig
 
 _MAX_KUBELETS = 16  # like nodes come from one image, so one of each kind is asked
 
@@ -46,14 +46,14 @@ def _labels(found: Discovered) -> list[Finding]:
             Finding("nodes", "ok", f"Nodes: {len(found.access):,}. GPUs: {gpus:,}. Levels: {levels}.")
         )
     for note in found.notes:
-        message = f"{some(note.nodes)}: {note.message}" if note.nodes else note.message
+        message = f"{first_few(note.nodes)}: {note.message}" if note.nodes else note.message
         findings.append(Finding("nodes", "warning" if found.access else "failed", message, note.remedy))
     closed: dict[str, list[str]] = defaultdict(list)
     for node, why in found.closed.items():
         closed[why].append(node)
     for why, names in closed.items():
         remedy = "if the taint marks this pool, add it to `tolerations`" if "has the taint" in why else None
-        findings.append(Finding("nodes", "warning", f"{some(names)}: Takes no new work: {why}.", remedy))
+        findings.append(Finding("nodes", "warning", f"{first_few(names)}: Takes no new work: {why}.", remedy))
     return findings
 
 

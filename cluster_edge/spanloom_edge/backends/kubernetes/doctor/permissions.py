@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes.api import Api
+from spanloom_edge.backends.kubernetes.client.api import Api
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
-from spanloom_schemas.edge_config import EdgeConfig
+from spanloom_schemas.spec.edge import EdgeConfig
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
 _DRA, _LEASES = "resource.k8s.io", "coordination.k8s.io"

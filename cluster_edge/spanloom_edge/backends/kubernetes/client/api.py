@@ -1,0 +1,137 @@
+"""Raw calls to the API server. kubernetes-asyncio's models are eight times slower than msgspec."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterator
+from http import HTTPStatus
+from pathlib import Path
+
+import aiohttp
+import msgspec
+from kubernetes_asyncio import client, config
+
+from spanloom_schemas.errors import InputError
+from spanloom_schemas.parsing.documents import read_text
+
+_TIMEOUT_S = 30
+_BUSY_PAUSES_S = (0.25, 1, 2)
+_MAX_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
+
+
+class Cause(msgspec.Struct, frozen=True):
+    field: str = ""
+    message: str = ""
+
+
+class _Details(msgspec.Struct, frozen=True):
+    causes: tuple[Cause, ...] = ()
+
+
+class Status(msgspec.Struct, frozen=True):
+    code: int = 0  # zero: there was no answer, so a write may have landed
+    message: str = ""
+    details: _Details = _Details()
+
+
+class ApiError(Exception):
+    def __init__(self, status: Status) -> None:
+        super().__init__(status.message)
+        self.status = status
+
+
+@contextlib.contextmanager
+def as_api_errors() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        message = f"no answer from the API server: {str(error) or type(error).__name__}"
+        raise ApiError(Status(message=message)) from error
+
+
+class Api:
+    def __init__(self, api_client: client.ApiClient) -> None:
+        self._client = api_client
+
+    async def get(self, path: str, **query: object) -> bytes:
+        return await self.call("GET", path, None, **query)
+
+    async def call(self, method: str, path: str, body: object, **query: object) -> bytes:
+        """A PATCH is a strategic merge patch."""
+        with as_api_errors():
+            async with await self._open(
+                method, path, body, query, aiohttp.ClientTimeout(_TIMEOUT_S)
+            ) as reply:
+                return await reply.read()
+
+    async def stream(self, path: str, quiet_s: float | None, **query: object) -> aiohttp.ClientResponse:
+        """The caller closes the response, and reads it under `as_api_errors`."""
+        timeout = aiohttp.ClientTimeout(connect=_TIMEOUT_S, sock_read=quiet_s)
+        with as_api_errors():
+            return await self._open("GET", path, None, query, timeout)
+
+    async def _open(
+        self, method: str, path: str, body: object, query: dict[str, object], limits: aiohttp.ClientTimeout
+    ) -> aiohttp.ClientResponse:
+        kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
+        pauses_s = iter(_BUSY_PAUSES_S)
+        while True:
+            response: aiohttp.ClientResponse = await self._client.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params={"Content-Type": f"application/{kind}"},
+                body=body,
+                auth_settings=["BearerToken"],
+                _preload_content=False,
+                _request_timeout=limits,
+            )
+            if response.ok:  # a raw response raises nothing by itself
+                return response
+            async with response:
+                status = _status(response.status, await response.text(errors="replace"))
+            if status.code != HTTPStatus.TOO_MANY_REQUESTS or (pause_s := next(pauses_s, None)) is None:
+                raise ApiError(status)
+            await asyncio.sleep(pause_s)
+
+
+def _status(code: int, text: str) -> Status:
+    try:
+        return msgspec.structs.replace(msgspec.json.decode(text, type=Status), code=code)
+    except msgspec.DecodeError:  # from a proxy, perhaps
+        return Status(code, f"HTTP {code}: {text[:200]}")
+
+
+@contextlib.asynccontextmanager
+async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
+    """With no file it uses the pod's service account, and never `~/.kube/config` or another default."""
+    settings = client.Configuration()
+    settings.connection_pool_maxsize = _MAX_CONNECTIONS
+    if kubeconfig is None:
+        try:
+            config.load_incluster_config(settings)
+        except config.ConfigException as error:
+            raise InputError(
+                f"this is not a pod with a service account, so give --kubeconfig: {error}"
+            ) from None
+    else:
+        await _load(kubeconfig, settings)
+    try:
+        api_client = client.ApiClient(settings)
+    except OSError as error:
+        raise InputError(f"cannot read its certificates: {error}", source=str(kubeconfig or "")) from None
+    async with api_client:
+        yield Api(api_client)
+
+
+async def _load(kubeconfig: Path, settings: client.Configuration) -> None:
+    read_text(kubeconfig)  # for the error that any unreadable file gets
+    settings.host = ""  # or a file that names no server would mean localhost
+    try:
+        await config.load_kube_config(os.fspath(kubeconfig), None, settings, persist_config=False)
+    except Exception as error:  # the loader lets through whatever a misshapen file makes it raise
+        # A YAML error quotes the line, which may hold a token.
+        cause = str(error) if isinstance(error, config.ConfigException) else type(error).__name__
+        raise InputError(f"is not a usable kubeconfig: {cause}", source=str(kubeconfig)) from None
+    if not settings.host:
+        raise InputError("its current context names no server", source=str(kubeconfig))

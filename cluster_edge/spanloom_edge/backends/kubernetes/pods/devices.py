@@ -1,0 +1,87 @@
+"""How a worker asks its node for the GPUs and NICs that the gateway chose."""
+
+import json
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from spanloom_edge.backends.kubernetes.client.objects import Claim, Json
+from spanloom_edge.backends.kubernetes.discovery import Access, Claimable
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.hardware import Profile
+
+
+class Node(Struct, frozen=True):
+    """What is known of one node of the inventory."""
+
+    name: str
+    profile: Profile
+    access: Access
+    labels: dict[str, str]
+    allocatable: dict[str, str]
+    address: str | None = None
+    gpu_uuids: tuple[str, ...] = ()
+    closed: str | None = None
+
+
+def is_advisory(node: Node, devices: Devices) -> bool:
+    """A device plugin is told only how many GPUs to give."""
+    return node.access.gpu_claims is None and 0 < len(devices.gpus) < node.profile.wiring.gpus
+
+
+def plugin_resources(node: Node, devices: Devices, needs_rdma: bool) -> dict[str, int]:
+    access, gpus = node.access, len(devices.gpus)
+    counts = {access.gpu_resource: gpus} if access.gpu_resource and not access.gpu_claims else {}
+    if needs_rdma and gpus and not access.nic_claims:
+        # Its share by GPUs, rounded down, so that the workers of a full node never ask for more than it has.
+        counts |= {name: n * gpus // node.profile.wiring.gpus for name, n in access.rdma_resources.items()}
+    return {name: count for name, count in counts.items() if count}
+
+
+def claimed_nics(node: Node, devices: Devices) -> list[int]:
+    """Indices in the wiring. A claim is exclusive, so a NIC that GPUs share goes with the first of them."""
+    is_whole = len(devices.gpus) == node.profile.wiring.gpus
+    return [
+        index
+        for index, nic in enumerate(node.profile.wiring.nics)
+        if nic.name in devices.nics and (is_whole or (nic.gpus and nic.gpus[0] in devices.gpus))
+    ]
+
+
+def claim_requests(node: Node, devices: Devices) -> list[Json]:
+    """Empty where no DRA driver serves the worker. The gateway has paired the NICs with the GPUs already."""
+    wanted = (
+        ("gpus", node.access.gpu_claims, devices.gpus),
+        ("nics", node.access.nic_claims, claimed_nics(node, devices)),
+    )
+    return [_request(name, source, indices) for name, source, indices in wanted if source and indices]
+
+
+def gpus_among(node: Node, allocated: set[tuple[str, str, str]]) -> list[int]:
+    source = node.access.gpu_claims
+    return (
+        [i for i, device in enumerate(source.devices) if (source.driver, *device) in allocated]
+        if source
+        else []
+    )
+
+
+def observed_uuids(node: Node, devices: Devices, claim: Claim | None) -> tuple[str, ...]:
+    """Only what is certain: a claim's allocation, or all the GPUs of a node."""
+    if not node.gpu_uuids or is_advisory(node, devices):
+        return ()
+    if node.access.gpu_claims:
+        return tuple(node.gpu_uuids[gpu] for gpu in gpus_among(node, claim.devices if claim else set()))
+    return node.gpu_uuids if devices.gpus else ()
+
+
+def _request(name: str, source: Claimable, indices: Sequence[int]) -> Json:
+    attributes, attribute = f"device.attributes[{json.dumps(source.domain)}]", json.dumps(source.attribute)
+    values = json.dumps([source.values[index] for index in indices])
+    # One device without the attribute would otherwise be an error that stops the whole allocation.
+    expression = f"{attribute} in {attributes} && {attributes}[{attribute}] in {values}"
+    selectors = [{"cel": {"expression": expression}}]
+    return {
+        "name": name,
+        "exactly": {"deviceClassName": source.driver, "count": len(indices), "selectors": selectors},
+    }

@@ -1,0 +1,140 @@
+"""Reads a job's pod template."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from spanloom_edge.backends.kubernetes.client.objects import Json
+
+_GPU_RESOURCES = ("nvidia.com/*", "amd.com/gpu*", "deviceclass.resource.kubernetes.io/*")
+
+
+class _Shape(Struct, frozen=True, rename="camel"):
+    """The shapes that the edge relies on. The API server checks the rest."""
+
+
+class Requirement(_Shape, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class Term(_Shape, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class _Terms(_Shape, frozen=True):
+    node_selector_terms: tuple[Term, ...] = ()
+
+
+class _NodeAffinity(_Shape, frozen=True):
+    required: _Terms = field(default=_Terms(), name="requiredDuringSchedulingIgnoredDuringExecution")
+
+
+class _Affinity(_Shape, frozen=True):
+    node_affinity: _NodeAffinity = _NodeAffinity()
+
+
+class _Capabilities(_Shape, frozen=True):
+    add: tuple[str, ...] = ()
+
+
+class _Context(_Shape, frozen=True):
+    capabilities: _Capabilities = _Capabilities()
+    seccomp_profile: Json = field(default_factory=dict)
+    app_armor_profile: Json = field(default_factory=dict)
+
+
+class _Resources(_Shape, frozen=True):
+    requests: dict[str, str | float] = field(default_factory=dict)
+    limits: dict[str, str | float] = field(default_factory=dict)
+
+
+class _Target(_Shape, frozen=True):
+    host: str = ""
+
+
+class _Handler(_Shape, frozen=True):
+    http_get: _Target = _Target()
+    tcp_socket: _Target = _Target()
+
+
+class _Lifecycle(_Shape, frozen=True):
+    post_start: _Handler = _Handler()
+    pre_stop: _Handler = _Handler()
+
+
+class Container(_Shape, frozen=True):
+    name: str = ""
+    env: tuple[Json, ...] = ()
+    ports: tuple[Json, ...] = ()
+    volume_mounts: tuple[Json, ...] = ()
+    resources: _Resources = _Resources()
+    startup_probe: _Handler = _Handler()
+    readiness_probe: _Handler = _Handler()
+    liveness_probe: _Handler = _Handler()
+    lifecycle: _Lifecycle = _Lifecycle()
+    security_context: _Context = _Context()
+
+
+class _HostPath(_Shape, frozen=True):
+    path: str
+
+
+class _Volume(_Shape, frozen=True):
+    host_path: _HostPath | None = None
+
+
+class _Dns(_Shape, frozen=True):
+    searches: tuple[str, ...] = ()
+
+
+class Spec(_Shape, frozen=True):
+    hostname: str = ""
+    subdomain: str = ""
+    dns_config: _Dns = _Dns()
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    volumes: tuple[_Volume, ...] = ()
+    tolerations: tuple[Json, ...] = ()
+    node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: _Affinity = _Affinity()
+    security_context: _Context = _Context()
+
+
+class _Metadata(_Shape, frozen=True, forbid_unknown_fields=True):
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+
+
+class _Template(_Shape, frozen=True, forbid_unknown_fields=True):
+    metadata: _Metadata = _Metadata()
+    spec: Spec = Spec()
+
+
+class Template(Struct, frozen=True):
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    spec: Json
+    shape: Spec  # the same, as far as the edge reads it
+
+
+def read_template(written: Json | None) -> Template:
+    """Raises msgspec.ValidationError."""
+    tree = without_nulls(written or {})
+    checked = msgspec.convert(tree, _Template)
+    return Template(checked.metadata.labels, checked.metadata.annotations, tree.get("spec", {}), checked.spec)
+
+
+def is_gpu_resource(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _GPU_RESOURCES)
+
+
+def without_nulls(tree: Any) -> Any:
+    """To Kubernetes a null is a key left out."""
+    if isinstance(tree, dict):
+        return {key: without_nulls(value) for key, value in tree.items() if value is not None}
+    return [without_nulls(item) for item in tree] if isinstance(tree, list) else tree

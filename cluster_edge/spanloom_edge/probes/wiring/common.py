@@ -1,0 +1,45 @@
+"""What the parsers of node dumps have in common."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from spanloom_edge.probes.groups import connected
+from spanloom_schemas.errors import InputError
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Distance, Nic
+
+_T = TypeVar("_T")
+
+
+def check_gpu_count(gpus: int, place: str) -> None:
+    if not 0 < gpus <= MAX_GPUS_PER_NODE:
+        raise InputError(f"the dump has {gpus} GPUs, but a node has 1 to {MAX_GPUS_PER_NODE}", place=place)
+
+
+def matrix(gpus: int, cell: Callable[[int, int], _T]) -> tuple[tuple[_T, ...], ...]:
+    return tuple(tuple(cell(a, b) for b in range(gpus)) for a in range(gpus))
+
+
+def all_known(values: Iterable[_T | None]) -> tuple[_T, ...] | None:
+    """A value for every GPU, or None if any is missing."""
+    listed = list(values)
+    known = tuple(value for value in listed if value is not None)
+    return known if len(known) == len(listed) else None
+
+
+def numa_node(text: str) -> int | None:
+    """Tools write `-1`, `N/A` or a range for a GPU that has no single NUMA node."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 4 else None
+
+
+def find_islands(gpus: int, joined: Callable[[int, int], object]) -> tuple[tuple[int, ...], ...]:
+    pairs = ((a, b) for b in range(gpus) for a in range(b) if joined(a, b))
+    return tuple(sorted(tuple(sorted(island)) for island in connected(pairs)))
+
+
+def place_nics(distances: Mapping[str, tuple[Distance, ...]]) -> tuple[Nic, ...]:
+    """NICs with their nearest GPUs, from each NIC's distance to each GPU."""
+    best = [min(to_gpu) for to_gpu in zip(*distances.values(), strict=True)]
+    return tuple(
+        Nic(name, tuple(gpu for gpu, distance in enumerate(row) if distance == best[gpu]), row)
+        for name, row in distances.items()
+    )

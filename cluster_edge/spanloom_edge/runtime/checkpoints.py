@@ -1,0 +1,143 @@
+"""The checkpoint URL, at which a run hears that it must save, and says what it has saved."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta
+
+from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_edge.runtime.backend import Emit
+from spanloom_edge.waiting import at_most
+from spanloom_schemas.errors import InputError
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.parsing.documents import parse_json
+from spanloom_schemas.spec.edge import Advertise
+from spanloom_schemas.values import Count, Document
+
+LOOPBACK = "127.0.0.1"
+_MAX_WAIT_S = 3600
+_MAX_BODY_BYTES = 64 * 1024
+
+
+class Saved(Document, frozen=True):
+    """The body of a POST. The path comes back in a variable, which cannot hold a NUL."""
+
+    path: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=4096)] | None = None
+    step: Count | None = None
+    final: bool = False
+
+    def __post_init__(self) -> None:
+        if self.path is None and not self.final:
+            raise ValueError("give the checkpoint's `path`, or `final: true` to acknowledge with none")
+
+
+class Channel:
+    """What lies behind one part's URL."""
+
+    def __init__(self, url: str, attempt: AttemptId) -> None:
+        self.url, self.attempt = url, attempt
+        self.polled = False
+        self.told = False  # a worker knows of the request, so a clean exit may be its answer
+        self._save_by_s: float | None = None
+        self._news = asyncio.Event()
+
+    @property
+    def secret(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def requested(self) -> bool:
+        return self._save_by_s is not None
+
+    def request(self, seconds_left: float) -> None:
+        self._save_by_s = time.monotonic() + seconds_left
+        self._news.set()
+
+    def close(self) -> None:
+        self._news.set()
+
+    async def poll(self, wait_s: float) -> None:
+        self.polled = True
+        await at_most(wait_s, self._news.wait())
+
+    def tell(self) -> dict[str, object]:
+        if self._save_by_s is None:
+            return {"requested": False, "seconds_left": None}
+        self.told = True
+        return {"requested": True, "seconds_left": round(max(self._save_by_s - time.monotonic(), 0), 3)}
+
+
+class CheckpointServer:
+    def __init__(self, core: Reconciler, emit: Emit, advertise: Advertise | None = None) -> None:
+        """Without an address to advertise it takes any port on loopback, and its URLs die with it."""
+        self._core, self._emit, self._advertise = core, emit, advertise
+        # Until the edge has adopted its runs, an unknown URL may be a good one.
+        self.knows_every_run = advertise is None
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_route("*", "/checkpoint/{secret}", self._answer)
+        # An access log would hold the secrets. A poller that hangs up must not count as told.
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        self._channels: dict[str, Channel] = {}  # by secret
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        host, port = (self._advertise.listen, self._advertise.port) if self._advertise else (LOOPBACK, 0)
+        await web.TCPSite(self._runner, host, port).start()
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    def open(self, attempt: AttemptId, secret: str | None = None) -> Channel:
+        """`secret` brings back a URL that an earlier life of the edge gave out."""
+        secret = secret or secrets.token_urlsafe(24)
+        channel = self._channels[secret] = Channel(self._url(secret), attempt)
+        return channel
+
+    def retire(self, channel: Channel) -> None:
+        del self._channels[channel.secret]
+        channel.close()
+
+    def _url(self, secret: str) -> str:
+        host = self._advertise.address if self._advertise else LOOPBACK
+        port = self._runner.addresses[0][1]
+        return f"http://{f'[{host}]' if ':' in host else host}:{port}/checkpoint/{secret}"
+
+    async def _answer(self, request: web.Request) -> web.Response:
+        secret = request.match_info["secret"]
+        if channel := self._channels.get(secret):
+            try:
+                if request.method == "GET":
+                    wait_s = _wait_s(request.query.get("wait_s", "0"))
+                    self._emit(self._core.polled(channel.attempt))
+                    await channel.poll(wait_s)
+                elif request.method == "POST":
+                    saved = parse_json(await request.read(), Saved)
+                    self._emit(self._core.saved(channel.attempt, saved.path, saved.step, saved.final))
+                else:
+                    raise web.HTTPMethodNotAllowed(request.method, ["GET", "POST"])
+            except InputError as error:
+                return _problem(400, str(error))
+            except web.HTTPRequestEntityTooLarge:
+                return _problem(413, f"the body is over {_MAX_BODY_BYTES} bytes")
+            if secret in self._channels:
+                return web.json_response(channel.tell())
+        if not self.knows_every_run:
+            return _problem(503, "the edge is starting: try again")
+        return _problem(404, "this is not the checkpoint URL of any live run")
+
+
+def _wait_s(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return min(float(text), _MAX_WAIT_S)
+    raise InputError(f"expected a number of seconds, zero or more, but got {text!r}", place="wait_s")
+
+
+def _problem(status: int, detail: str) -> web.Response:
+    problem = {"status": status, "detail": detail}
+    return web.json_response(problem, status=status, content_type="application/problem+json")

@@ -1,0 +1,104 @@
+"""Turns a bearer token into a caller: the admin's, one that the log lists, or an OIDC issuer's."""
+
+import asyncio
+import hashlib
+import hmac
+import secrets
+import time
+
+from msgspec import Struct
+
+from spanloom_gateway.api.callers import Caller, UnauthorizedError
+from spanloom_gateway.api.oidc import Issuer
+from spanloom_gateway.runtime.gateway import Gateway
+from spanloom_schemas.api.access import DEFAULT_MAX_REQUESTS_PER_S
+from spanloom_schemas.spec.access import Grant, OidcConfig
+
+ADMIN = Caller("admin", (Grant("admin"),))
+ANONYMOUS = Caller("anonymous", ())
+
+_PREFIX = "spanloom_"  # lets secret scanners know one
+_SECRET_BYTES = 32
+_STRANGERS_GATHER_S = 0.05
+
+
+class AccessConfig(Struct, frozen=True):
+    """Whom a gateway lets in, beside the holders of the tokens in its log, and how often."""
+
+    admin_token: str
+    oidc: OidcConfig | None = None
+    most_requests_per_s: int = DEFAULT_MAX_REQUESTS_PER_S  # for each tenant
+
+
+def needs_token(path: str) -> bool:
+    return path == "/v1" or path.startswith("/v1/")
+
+
+def new_token(token_id: str) -> str:
+    return f"{_PREFIX}{token_id}_{secrets.token_hex(_SECRET_BYTES)}"
+
+
+def digest_of(token: str) -> str:
+    """A fast hash is enough for 256 random bits. Comparing digests also hides a token's length."""
+    return hashlib.sha256(token.encode(errors="surrogateescape")).hexdigest()
+
+
+class Doorkeeper:
+    def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
+        self._gateway = gateway
+        self._admin_digest = digest_of(access.admin_token)
+        self._issuer = Issuer(access.oidc) if access.oidc else None
+        self._next_catch_up: asyncio.Task[None] | None = None
+
+    async def identify(self, authorization: str) -> Caller:
+        """Raises UnauthorizedError, or UnavailableError if it cannot tell yet."""
+        token = _bearer(authorization)
+        digest = digest_of(token)
+        if hmac.compare_digest(digest, self._admin_digest):
+            return ADMIN
+        if token.startswith(_PREFIX):
+            if _id_of(token) not in self._gateway.state.tokens:
+                await self._catch_up_for_stranger()
+            return self._holder(token, digest)
+        if self._issuer and token.isascii() and token.count(".") == 2:
+            return await self._issuer.identify(token)
+        raise UnauthorizedError("the Bearer token is not one of this gateway's")
+
+    def recheck(self, authorization: str) -> None:
+        """For after more of the log is read, which may have revoked the token."""
+        token = _bearer(authorization)
+        if token.startswith(_PREFIX) and not hmac.compare_digest(
+            digest := digest_of(token), self._admin_digest
+        ):
+            self._holder(token, digest)
+
+    async def _catch_up_for_stranger(self) -> None:
+        """Another gateway may have just issued the token. Anyone can send one, so they share a round trip."""
+
+        async def soon() -> None:
+            await asyncio.sleep(_STRANGERS_GATHER_S)
+            self._next_catch_up = None
+            await self._gateway.catch_up()
+
+        self._next_catch_up = self._next_catch_up or asyncio.create_task(soon())
+        await asyncio.shield(self._next_catch_up)
+
+    def _holder(self, token: str, digest: str) -> Caller:
+        self._gateway.require_serving()  # part of the log may lack the token, or its revocation
+        issued = self._gateway.state.tokens.get(_id_of(token))
+        if issued is None or not hmac.compare_digest(digest, issued.digest):
+            raise UnauthorizedError("the token is not one of this gateway's, or has been revoked")
+        if issued.expires_s is not None and issued.expires_s <= time.time():
+            raise UnauthorizedError("the token has expired")
+        return Caller(issued.holder, issued.grants)
+
+
+def _bearer(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    if scheme.lower() != "bearer" or not token.strip():
+        raise UnauthorizedError("send a token as `Authorization: Bearer TOKEN`")
+    return token.strip()
+
+
+def _id_of(token: str) -> str:
+    return token.removeprefix(_PREFIX).partition("_")[0]

@@ -1,0 +1,194 @@
+"""TODO: say what this module is for."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from spanloom_gateway.core import views
+from spanloom_gateway.core.fairness.accounts import Account
+from spanloom_gateway.core.fairness.floors import OTHER_MODELS
+from spanloom_gateway.core.job import Attempt, Phase
+from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.fold.replay import (
+    Replay,
+    read_whole_log,
+    until_time,
+)
+from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.api.region import RegionView, TenantView
+from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
+from spanloom_schemas.log.decisions import ClaimCleared, GangCommitted, GangPlaced, GangReleased
+from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.log.observations import Observation
+
+
+class AuditState(Struct, frozen=True):
+    sequence: int  # the last that was applied
+    hash: str
+    jobs: list[JobRecord]
+    region: RegionView | None  # None before the region is configured
+    tenants: list[TenantView]
+    set_aside: list[int]  # the sequences of the latest malformed observations
+
+
+def state_at(
+    lines: Iterable[bytes], *, sequence: int | None = None, time_s: float | None = None
+) -> AuditState:
+    """Verifies as far as it replays: up to a sequence or a Unix time, or else to the end."""
+    entries = read_whole_log(lines)
+    timely = entries if time_s is None else until_time(entries, time_s)
+    replay = Replay(itertools.islice(timely, sequence), None)
+    replay.finish()
+    fold, state = replay.fold, replay.state
+    if sequence is not None and fold.sequence < sequence and time_s is None:
+        raise InputError(f"the export ends at record {fold.sequence}, before record {sequence}")
+    return AuditState(
+        sequence=fold.sequence,
+        hash=fold.chain.head.hash,
+        jobs=views.job_page(state, limit=len(state.jobs)).jobs if state.jobs else [],
+        region=views.region_view(state) if state.config.name else None,
+        tenants=views.tenant_tree(state).tenants if state.config.name else [],
+        set_aside=list(fold.set_aside.latest),
+    )
+
+
+class GpuAllocation(Struct):
+    """From when the edge was asked to hold the GPU until the log shows it free."""
+
+    cluster: str
+    job: str
+    name: str
+    tenant: str
+    submitted_by: str
+    attempt: int
+    from_sequence: int
+    from_s: float
+    to_sequence: int | None = None  # None: to the end of the log
+    to_s: float | None = None  # by the gateway's clock, so that of its next decision
+    ran: bool = False
+    ended_by: EndedBy | None = None
+    slice: str | None = None  # the id of the one that it ran in, which holds the GPU too
+
+    def covers(self, sequence: int | None, time_s: float | None) -> bool:
+        if sequence is not None:
+            return self.from_sequence <= sequence and (
+                self.to_sequence is None or sequence < self.to_sequence
+            )
+        return time_s is None or (self.from_s <= time_s and (self.to_s is None or time_s < self.to_s))
+
+
+def gpu_allocations(lines: Iterable[bytes], node: str, gpu: int, cluster: str | None) -> list[GpuAllocation]:
+    replay = Replay(read_whole_log(lines))
+    state, holdings = replay.state, []
+    watched: list[tuple[GpuAllocation, Attempt]] = []
+    for event in replay.applied():
+        if isinstance(event, GangPlaced | ClaimCleared):
+            attempt = state.attempts.get(event.attempt)
+            if attempt and attempt.phase is Phase.HOLDING:
+                for home in _clusters_with(attempt, node, gpu):
+                    holdings.append(_begun(attempt, home, replay.fold.sequence, event.at_s))
+                    watched.append((holdings[-1], attempt))
+        for holding, attempt in watched:
+            _update(holding, attempt, replay.fold.sequence, getattr(event, "at_s", None))
+        watched = [(own, each) for own, each in watched if own.to_s is None or each.id in state.attempts]
+    for holding, _ in watched:
+        if holding.to_sequence is not None and holding.to_s is None:  # no decision follows
+            holding.to_s = state.now_s
+    home = _find_gpu(state, node, gpu, cluster, {holding.cluster for holding in holdings})
+    return [holding for holding in holdings if holding.cluster == home]
+
+
+def _clusters_with(attempt: Attempt, node: str, gpu: int) -> list[str]:
+    return [
+        cluster
+        for cluster, holds in attempt.footprint.nodes.items()
+        if any(own.name == node and gpus >> gpu & 1 for own, gpus in holds)
+    ]
+
+
+def _begun(attempt: Attempt, cluster: str, sequence: int, at_s: float) -> GpuAllocation:
+    job = attempt.job
+    actor = job.submission.actor
+    slice_id = job.in_slice.job.id if job.in_slice else None
+    return GpuAllocation(
+        cluster, job.id, job.spec.name, job.tenant, actor, attempt.id.number, sequence, at_s, slice=slice_id
+    )
+
+
+def _update(holding: GpuAllocation, attempt: Attempt, sequence: int, decided_s: float | None) -> None:
+    if attempt.run is not None:
+        holding.ran, holding.ended_by = True, attempt.run.ended_by
+    if holding.cluster not in attempt.footprint.nodes:
+        holding.to_sequence = holding.to_sequence or sequence
+        holding.to_s = decided_s if holding.to_s is None else holding.to_s
+
+
+def _find_gpu(state: RegionState, node: str, gpu: int, cluster: str | None, held_in: set[str]) -> str:
+    """A mistyped name must not pass for a GPU that nobody held."""
+    if cluster is not None and cluster not in state.clusters:
+        raise InputError(describe_unknown("cluster", cluster, state.clusters))
+    searched = [own for name, own in state.clusters.items() if cluster in (None, name)]
+    homes = {own.name: own.nodes[node].type.gpus for own in searched if node in own.nodes}
+    if not homes:
+        raise InputError(describe_unknown("node", node, [name for own in searched for name in own.nodes]))
+    if len(homes) > 1:
+        raise InputError(f"{join_words(map(quote, homes), 'and')} each have a node {node}; add --cluster")
+    home, gpus = homes.popitem()
+    if gpu >= gpus and home not in held_in:
+        raise InputError(f"{node} has {gpus} GPUs, numbered from 0, so none is {gpu}")
+    return home
+
+
+_ONE_MODEL = "gpus/"
+_MILLI_GPU_SECONDS_PER_HOUR = 1000 * 3600
+
+_Rate = tuple[str, str, int, float]  # a tenant, a model, its use in thousandths, and how much is inside
+
+
+class Usage(Struct, frozen=True):
+    tenant: str
+    model: str
+    gpu_hours: float
+    inside_floor: float
+    above_floor: float
+
+
+def usage(lines: Iterable[bytes], from_s: float, to_s: float) -> list[Usage]:
+    """A run counts from its commit to its release, by the gateway's clock, up to the log's last decision."""
+    replay = Replay(read_whole_log(lines))
+    used: dict[tuple[str, str], float] = defaultdict(float)
+    inside: dict[tuple[str, str], float] = defaultdict(float)
+    rates: dict[str, list[_Rate]] = {}  # by tenant, since `counted_s`
+    counted_s, capacity = from_s, None
+    for event in replay.applied():
+        if not isinstance(event, Observation) and (seconds := min(event.at_s, to_s) - counted_s) > 0:
+            counted_s += seconds
+            for tenant, model, amount, covered in (rate for own in rates.values() for rate in own):
+                used[tenant, model] += amount * seconds
+                inside[tenant, model] += covered * seconds
+        state = replay.state
+        if state.tenancy.capacity is not capacity:  # floors are worked out again with it
+            capacity = state.tenancy.capacity
+            rates = {leaf.path: list(_rates(leaf)) for leaf in state.tenancy.leaves}
+        elif isinstance(event, GangCommitted | GangReleased) and (job := state.jobs.get(event.attempt.job)):
+            rates[job.tenant] = list(_rates(state.accounts[job.tenant]))
+    return [
+        Usage(*key, _hours(total), _hours(inside[key]), _hours(total - inside[key]))
+        for key, total in sorted(used.items())
+    ]
+
+
+def _rates(leaf: Account) -> Iterator[_Rate]:
+    """Models with no floor of their own share what is left of the floor on `gpus`, in proportion to use."""
+    running = {key: amount for key, amount in leaf.history.running.items() if key.startswith(_ONE_MODEL)}
+    shared = leaf.floor.get(OTHER_MODELS, leaf.floor.get("gpus", 0))
+    sharing = sum(amount for key, amount in running.items() if key not in leaf.floor)
+    for key, amount in running.items():
+        floor = leaf.floor[key] if key in leaf.floor else shared * amount / sharing
+        yield leaf.path, key.removeprefix(_ONE_MODEL), amount, min(amount, floor)
+
+
+def _hours(milli_gpu_seconds: float) -> float:
+    return round(milli_gpu_seconds / _MILLI_GPU_SECONDS_PER_HOUR, 6)

@@ -1,0 +1,143 @@
+"""Turns entries into state. The live gateway and offline replay share this, so they cannot disagree."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from spanloom_gateway.core import snapshot
+from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.state import RegionState
+from spanloom_schemas.log.chain import Chain
+from spanloom_schemas.log.decisions import Decision, RegionConfigured
+from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.records import Entry, TraceContext, decode_batch
+from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
+from spanloom_schemas.spec.region import RegionConfig
+
+OPERATOR = "operator"  # the actor of what the region file says when a gateway starts
+
+Event = Decision | Observation
+
+_MAX_SEQUENCES = 1000
+_MAX_SESSIONS = 64  # of one edge. Only one that is still alive sends a batch again.
+
+_logger = logging.getLogger(__name__)
+
+
+class Sequences:
+    """Counts all that are added, and remembers the latest."""
+
+    def __init__(self, count: int = 0, latest: Iterable[int] = ()) -> None:
+        self._count = count
+        self.latest = deque(latest, _MAX_SEQUENCES)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, sequence: int) -> None:
+        self._count += 1
+        self.latest.append(sequence)
+
+
+class Fold:
+    """Everything that follows from a log's entries. None of it grows with the log, if jobs are forgotten."""
+
+    def __init__(self, max_finished_jobs: int | None = None) -> None:
+        self._max_finished_jobs = max_finished_jobs
+        self.state = RegionState(max_finished_jobs)
+        self.chain = Chain()
+        self.events = 0  # a measure of the work of replay, so an entry with none counts as one
+        self.fence = 0  # the sequence of the last record of decisions
+        self.fence_hash = ""  # that record's own hash, by which its writer knows it
+        self.epoch = 0
+        self.started_config: RegionConfig | None = None  # the last that came from a gateway's start
+        self.traces: dict[str, TraceContext] = {}  # by job
+        self.set_aside = Sequences()  # malformed observations
+        self.repeated = Sequences()  # batches that had counted already
+        self.watchers: list[Callable[[Sequence[Event]], None]] = []  # told each entry's events, once applied
+        self._counters: dict[str, dict[str, int]] = {}  # the highest, by subject and session
+
+    @property
+    def sequence(self) -> int:
+        return self.chain.sequence
+
+    def apply(self, entry: Entry) -> None:
+        """Raises BrokenLogError, and changes nothing, if the entry cannot come next."""
+        events = self.admit(entry)
+        for event in events:
+            evolve(self.state, event)
+        for watcher in self.watchers:
+            watcher(events)
+
+    def admit(self, entry: Entry) -> Sequence[Event]:
+        """Half of `apply`, for a caller that watches each event. It must evolve the state with them all."""
+        events: Sequence[Event]
+        if decided := self.chain.extend(entry):
+            record, body = decided
+            self.fence, self.fence_hash, self.epoch = entry.sequence, record.hash, body.epoch
+            events = body.events
+            for event in events:
+                if isinstance(event, RegionConfigured) and event.actor == OPERATOR:
+                    self.started_config = event.config
+            if body.traces:
+                self._add_traces(body.traces)
+        else:
+            events = self._new_observations(entry)
+        self.events += len(events) or 1
+        return events
+
+    def save(self) -> Snapshot:
+        """The result shares this fold's containers, so encode it before the next entry."""
+        return Snapshot(
+            format=SNAPSHOT_FORMAT,
+            head=self.chain.head,
+            earlier_hashes=list(self.chain.hashes)[:-1],
+            events=self.events,
+            fence=self.fence,
+            fence_hash=self.fence_hash,
+            epoch=self.epoch,
+            started_config=self.started_config,
+            traces=self.traces,
+            set_aside=SavedSequences(len(self.set_aside), list(self.set_aside.latest)),
+            repeated=SavedSequences(len(self.repeated), list(self.repeated.latest)),
+            counters=self._counters,
+            state=snapshot.save(self.state),
+        )
+
+    def resume(self, saved: Snapshot) -> None:
+        """Raises ValueError, and changes nothing, if the snapshot contradicts itself."""
+        try:
+            self.state = snapshot.restore(saved.state, self._max_finished_jobs)
+        except LookupError as error:
+            raise ValueError(f"it names {error}, which it does not hold") from None
+        self.chain = Chain(saved.head, saved.earlier_hashes)
+        self.events, self.started_config, self.traces = saved.events, saved.started_config, saved.traces
+        self.fence, self.fence_hash, self.epoch = saved.fence, saved.fence_hash, saved.epoch
+        self.set_aside = Sequences(saved.set_aside.count, saved.set_aside.latest)
+        self.repeated = Sequences(saved.repeated.count, saved.repeated.latest)
+        self._counters = saved.counters
+
+    def _add_traces(self, traces: dict[str, TraceContext]) -> None:
+        jobs = self.state.jobs
+        if len(self.traces) > 2 * len(jobs):
+            self.traces = {job: trace for job, trace in self.traces.items() if job in jobs}
+        self.traces.update(traces)
+
+    def _new_observations(self, entry: Entry) -> list[Observation]:
+        try:
+            batch = decode_batch(entry)
+            if batch.format > self.state.format:  # a gateway that is rolled back could not read it
+                raise ValueError(f"it has format {batch.format}, which is not finalised")
+        except ValueError as error:
+            _logger.warning("record %d on %s is set aside: %s", entry.sequence, entry.subject, error)
+            self.set_aside.add(entry.sequence)
+            return []
+        counters = self._counters.setdefault(entry.subject, {})
+        if batch.session in counters and batch.counter <= counters[batch.session]:
+            self.repeated.add(entry.sequence)
+            return []
+        counters.pop(batch.session, None)  # so that the first is the one heard longest ago
+        counters[batch.session] = batch.counter
+        if len(counters) > _MAX_SESSIONS:
+            del counters[next(iter(counters))]
+        return batch.events

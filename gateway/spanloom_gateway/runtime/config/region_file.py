@@ -1,0 +1,61 @@
+"""What becomes of the region file that a gateway is started with. It counts at the start, and never again."""
+
+import asyncio
+import logging
+
+from msgspec import Struct
+
+from spanloom_gateway.core.commands import Configure, RefusedError
+from spanloom_gateway.fold.fold import OPERATOR, Fold
+from spanloom_gateway.runtime.leader.decider import decide_command
+from spanloom_gateway.runtime.leader.election import Leadership
+from spanloom_gateway.runtime.leader.peers import Peers
+from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S
+from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.process.errors import ConfigRefusedError, UnavailableError
+from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.spec.region import RegionConfig
+
+_logger = logging.getLogger(__name__)
+
+
+class RegionFile(Struct, frozen=True):
+    config: RegionConfig
+    written_s: float
+    is_last_applied: bool  # as under `up`, which keeps it so
+
+    def decide_alone(self, fold: Fold, now_s: float) -> list[Decision]:
+        """A file that is as it was at the last start must not undo what has been applied since."""
+        is_edited = self.config != fold.started_config
+        if self.config == fold.state.config and not is_edited:
+            return []
+        if not (is_edited or self.is_last_applied):
+            _logger.info("the region file is unchanged, so what `spanloom apply` has changed is kept")
+            return []
+        try:
+            return decide_command(fold.state, Configure(OPERATOR, self.config), now_s)
+        except RefusedError as error:
+            raise self._refused(error) from None
+
+    async def offer(self, log: Log, peers: Peers, leadership: Leadership) -> None:
+        """Among other gateways, a file that differs is an edit only if it is newer than all of theirs."""
+        if self.config == log.fold.started_config:
+            return
+        await peers.wait_until_all_heard()
+        if any(peer.file_written_s >= self.written_s for peer in peers.others()):
+            _logger.warning(
+                "the region file differs from another gateway's, and is no newer, so it is ignored; "
+                "`spanloom apply` puts it in force"
+            )
+            return
+        while True:
+            try:
+                await leadership.execute(Configure(OPERATOR, self.config))
+                return
+            except UnavailableError:
+                await asyncio.sleep(RETRY_AFTER_S)
+            except RefusedError as error:
+                raise self._refused(error) from None
+
+    def _refused(self, error: RefusedError) -> ConfigRefusedError:
+        return ConfigRefusedError(f"region {self.config.name} cannot take this configuration: {error}")

@@ -1,0 +1,115 @@
+"""Tells each edge what is wanted of it, from applied state alone."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+from msgspec.structs import replace
+
+from spanloom_gateway.core.projection import Projection
+from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
+from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.log.writer import Writer
+from spanloom_gateway.runtime.process.tasks import wait_for_event
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES, pack
+from spanloom_schemas.wire.assignments import Assignments, Heartbeat
+
+_logger = logging.getLogger(__name__)
+
+
+class AssignmentPublisher:
+    """Nothing here is acknowledged or sent twice. An edge that misses a message says so in its heartbeat."""
+
+    def __init__(self, log: Log, writer: Writer) -> None:
+        self._log = log
+        self._writer = writer
+        self._projection = Projection()
+        self._sessions: dict[str, str] = {}  # the last heard, by cluster
+        self._heard: dict[str, int | None] = {}  # the version in each cluster's last heartbeat
+        self._owed_whole: set[str] = set()
+        self._wake = asyncio.Event()
+        log.on_applied.append(self._note_applied)
+        log.connection.on_reconnect.append(self._owe_everyone)
+
+    def hear(self, cluster: str, heartbeat: Heartbeat) -> None:
+        is_new = self._sessions.get(cluster) != heartbeat.session
+        self._sessions[cluster] = heartbeat.session
+        # A busy edge is always a message or two behind. One that has lost a message stands still.
+        before, sent = self._heard.get(cluster), self._projection.version(cluster)
+        is_of_this_log = heartbeat.incarnation == self._log.fold.state.incarnation
+        now = self._heard[cluster] = heartbeat.version if is_of_this_log else None
+        is_following = before is not None and now is not None and before < now < sent
+        if is_new or not (now == sent or is_following):
+            self._owed_whole.add(cluster)
+            self._wake.set()
+
+    async def run(self) -> None:
+        """For one term of leadership. Raises DeposedError."""
+        state = self._log.fold.state
+        self._projection = Projection(self._log.fold.epoch, self._writer.name)
+        state.changed.update(dict.fromkeys(state.attempts))
+        self._owe_everyone()
+        while True:
+            await self._log.connection.wait_until_up()
+            await self._writer.confirm()  # or an edge might take a deposed leader's word for a rewound log
+            for cluster, assignments in self._take_due().items():
+                await self._publish(cluster, assignments)
+            await wait_for_event(self._wake, None)
+
+    def _note_applied(self) -> None:
+        if self._writer.leads:
+            self._wake.set()
+        else:
+            self._log.fold.state.changed.clear()  # nothing else would, and a term starts from all attempts
+
+    def _owe_everyone(self) -> None:
+        self._owed_whole.update(self._log.fold.state.config.clusters)
+        self._wake.set()
+
+    def _take_due(self) -> dict[str, Assignments]:
+        fold, now_s = self._log.fold, time.time()
+        due = self._projection.changes(fold.state, fold.sequence, now_s)
+        for cluster in sorted(self._owed_whole):
+            due[cluster] = self._projection.whole(fold.state, cluster, now_s)
+        self._owed_whole.clear()
+        return due
+
+    async def _publish(self, cluster: str, assignments: Assignments) -> None:
+        traces = self._log.fold.traces
+        parts = [
+            replace(part, trace=traces[part.attempt.job]) if part.attempt.job in traces else part
+            for part in assignments.parts
+        ]
+        try:
+            for page in encode_pages(replace(assignments, parts=parts)):
+                await self._log.connection.client.publish(self._log.subjects.assignments(cluster), page)
+        except TRANSIENT_ERRORS as error:
+            _logger.warning("could not send cluster %s its assignments: %s", cluster, error)
+
+
+def encode_pages(assignments: Assignments) -> list[bytes]:
+    if len(whole := _encode(assignments)) <= MAX_MESSAGE_BYTES:
+        return [whole]
+    pages = _split(assignments)
+    return [_encode(replace(page, page=index, pages=len(pages))) for index, page in enumerate(pages)]
+
+
+def _split(assignments: Assignments) -> list[Assignments]:
+    """Halves until each page fits. The limit's own headroom covers the page numbers."""
+    parts, gone = assignments.parts, assignments.gone
+    if len(_encode(assignments)) <= MAX_MESSAGE_BYTES:
+        return [assignments]
+    if len(parts) + len(gone) == 1:
+        # Its hold times out. Sent as it is, it would cost the cluster every other assignment too.
+        _logger.error("job %s is too large to describe to an edge", parts[0].attempt.job)
+        return [replace(assignments, parts=[])]
+    some_parts, some_gone = len(parts) // 2, (len(gone) + 1) // 2
+    return [
+        *_split(replace(assignments, parts=parts[:some_parts], gone=gone[:some_gone])),
+        *_split(replace(assignments, parts=parts[some_parts:], gone=gone[some_gone:])),
+    ]
+
+
+def _encode(assignments: Assignments) -> bytes:
+    return pack(msgspec.json.encode(assignments))

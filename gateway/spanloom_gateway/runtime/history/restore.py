@@ -1,0 +1,82 @@
+"""Rebuilds a region's stream from its archive.
+
+Nothing is copied back. The new stream begins as a purged one would: with one record, which follows the
+archive's last and becomes the fence, and a snapshot that covers it.
+"""
+
+import time
+
+from msgspec import Struct
+from nats.js.api import StreamInfo
+
+from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.fold.fold import OPERATOR, Fold
+from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
+from spanloom_gateway.runtime.log.snapshot_store import store_snapshot
+from spanloom_gateway.runtime.log.stream import check_server, find_stream, stream_config
+from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_schemas.log.decisions import Decision, LogRestored
+from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
+from spanloom_schemas.wire.subjects import Subjects
+
+
+class Restored(Struct, frozen=True):
+    region: str
+    sequence: int  # of the record that says so
+    incarnation: int
+    archived_s: float  # when the archive's last decision was made
+    running_jobs: int
+    waiting_jobs: int
+
+
+async def restore(connection: Connection, archive: Archive, fold: Fold, replicas: int) -> Restored:
+    """`fold` has replayed the whole archive. A restore that is cut short can be run again."""
+    state, subjects = fold.state, Subjects(fold.state.config.name)
+    archived_s = state.now_s
+    check_server(connection)
+    try:
+        if found := await find_stream(connection, subjects):
+            _check_disposable(found, subjects)
+            await connection.jetstream.delete_stream(subjects.stream)
+        entry = _mark(fold, subjects)
+        # Edges wait to publish, and must not come before the fence. So their subjects come last.
+        config = stream_config(subjects, replicas)
+        await connection.jetstream.add_stream(config.evolve(subjects=[subjects.decisions]))
+        # Not the `first_seq` setting, under which nats-server 2.10 empties the stream at its next start.
+        await connection.jetstream.purge_stream(subjects.stream, seq=entry.sequence)
+        archive.append(fold.chain.head, [entry])
+        fold.apply(entry)
+        stored = await connection.jetstream.publish(entry.subject, entry.data)
+        if stored.seq != entry.sequence:
+            raise GatewayError("a gateway wrote to the new stream. Stop every gateway, and restore again")
+        await store_snapshot(connection, subjects, encode_snapshot(fold.save()))
+        await connection.jetstream.update_stream(config)
+    except TRANSIENT_ERRORS as error:
+        raise GatewayError(f"cannot rebuild stream {subjects.stream}: {error}. Restore again") from None
+    unfinished = [job for job in state.jobs_by_age if job.outcome is None]
+    running = sum(job.attempt is not None for job in unfinished)
+    return Restored(
+        subjects.region, entry.sequence, state.incarnation, archived_s, running, len(unfinished) - running
+    )
+
+
+def _check_disposable(stream: StreamInfo, subjects: Subjects) -> None:
+    is_half_restored = stream.config.subjects == [subjects.decisions]
+    if stream.state.messages and not is_half_restored:
+        raise GatewayError(
+            f"stream {subjects.stream} exists, and holds records {stream.state.first_seq} to "
+            f"{stream.state.last_seq}, which the archive may lack. If it is beyond repair, delete it with "
+            "`nats stream rm`, and restore again"
+        )
+
+
+def _mark(fold: Fold, subjects: Subjects) -> Entry:
+    now_s = time.time()
+    # A stale archive cannot know how often the log has been restored since. The clock outruns any count.
+    incarnation = max(fold.state.incarnation + 1, int(now_s))
+    events: list[Decision] = [LogRestored(now_s, OPERATOR, incarnation)]
+    body = Body(fold.state.format, incarnation, fold.epoch + 1, fold.sequence, events)
+    return Entry(
+        fold.sequence + 1, subjects.decisions, encode_record(make_record(body, fold.chain.head.hash))
+    )

@@ -1,0 +1,149 @@
+"""The one writer of decisions.
+
+Each write names the sequence of the last record of decisions, and the server refuses it if another has
+come since. That is the fence, and it also makes a write safe to send again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+
+from nats.js.api import Header
+from nats.js.errors import APIError, NotFoundError
+
+from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS
+from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.process.errors import DeposedError, GatewayError
+from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.records import Body, Record, TraceContext, encode_record, make_record
+
+_FIRST_INCARNATION = 1
+_CONFIRMED_FOR_S = 0.5  # well under the time that a follower waits for a leader that hangs
+_SEND_AGAIN_AFTER_S = 1.0
+_CONFLICT_CODES = (10071, 10164)
+
+_logger = logging.getLogger(__name__)
+
+
+class Writer:
+    """Callers must not overlap: with two writes in flight, a deposed writer's second is accepted."""
+
+    def __init__(self, log: Log) -> None:
+        self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
+        self._log = log
+        self._epoch = 0
+        self._has_won = False  # that epoch
+        self._fence = 0  # the sequence of this writer's last record
+        self._confirmed_s = -math.inf
+
+    @property
+    def leads(self) -> bool:
+        """As far as the applied log says."""
+        return self._has_won and self._log.fold.epoch == self._epoch
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether `confirm` would return at once."""
+        return self.leads and time.monotonic() <= self._confirmed_s + _CONFIRMED_FOR_S
+
+    async def take_fence(self, epoch: int, first_decisions: Callable[[float], list[Decision]]) -> bool:
+        """Deposes the writer of the epoch before. False if it, or a rival, gets a record in first."""
+        fold, now_s = self._log.fold, time.time()
+        if epoch != fold.epoch + 1:
+            return False
+        events: list[Decision] = [WriterStarted(now_s, self.name), *first_decisions(now_s)]
+        if not fold.state.log_id:
+            events.insert(0, LogOpened(now_s, secrets.token_hex(16), _FIRST_INCARNATION))
+        self._epoch, self._fence, self._has_won = epoch, fold.fence, False
+        if not self.fits(events):
+            raise GatewayError("the region's configuration is too large for one record of the log")
+        self._has_won = await self._write(self._record(events, {}))
+        return self._has_won
+
+    def check_fence(self) -> None:
+        if self._log.fold.fence != self._fence:
+            raise DeposedError
+
+    async def confirm(self) -> None:
+        """Returns once the stream has lately shown that this writer leads. Raises DeposedError.
+
+        It is for what no fence guards. After a pause, the applied log may not yet tell of a rival.
+        """
+        while self.leads and not self.is_confirmed:
+            await self._log.connection.wait_until_up()
+            asked_s = time.monotonic()
+            if (last := await self._last_stored()) is None:
+                await asyncio.sleep(RETRY_AFTER_S)
+            else:
+                await self._log.wait_for_sequence(last)
+                self._confirmed_s = max(self._confirmed_s, asked_s)
+        if not self.leads:
+            raise DeposedError
+
+    def fits(self, events: list[Decision]) -> bool:
+        return len(encode_record(self._record(events, {}))) <= MAX_MESSAGE_BYTES
+
+    async def append(self, events: list[Decision], traces: dict[str, TraceContext]) -> None:
+        """Returns once the events are applied. They must have been decided on the state as it is now."""
+        await self._write(self._record(events, traces))
+        self.check_fence()
+
+    def _record(self, events: list[Decision], traces: dict[str, TraceContext]) -> Record:
+        fold = self._log.fold
+        incarnation = fold.state.incarnation or _FIRST_INCARNATION
+        body = Body(fold.state.format, incarnation, self._epoch, fold.sequence, events, traces)
+        return make_record(body, fold.chain.head.hash)
+
+    async def _write(self, record: Record) -> bool:
+        """Whether this record came next, and not a rival's.
+
+        Only the log can say. A timeout may hide a stored write, and a conflict may be with our own.
+        """
+        fold, data, sent_s = self._log.fold, encode_record(record), time.monotonic()
+        while fold.fence == self._fence:
+            await self._send(data)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SEND_AGAIN_AFTER_S):
+                    await self._log.wait_until(lambda: fold.fence != self._fence)
+        if fold.fence_hash != record.hash:
+            return False
+        self._fence, self._confirmed_s = fold.fence, max(self._confirmed_s, sent_s)
+        return True
+
+    async def _send(self, data: bytes) -> None:
+        connection = self._log.connection
+        await connection.wait_until_up()
+        headers = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(self._fence)}
+        try:
+            await connection.jetstream.publish(self._log.subjects.decisions, data, headers=headers)
+        except TRANSIENT_ERRORS as error:
+            if isinstance(error, APIError) and error.err_code in _CONFLICT_CODES:
+                await self._check_fence_is_stored()
+            else:
+                _logger.warning("a write is unconfirmed (%s); if this lasts, check NATS's permissions", error)
+
+    async def _check_fence_is_stored(self) -> None:
+        """After a purge, no rival's record would ever arrive to explain the conflict."""
+        if (last := await self._last_stored()) is not None and last < self._fence:
+            raise GatewayError(
+                f"stream {self._log.subjects.stream} no longer holds record {self._fence}: it was purged or "
+                "replaced. Restore the NATS server's store, then start the gateway again"
+            )
+
+    async def _last_stored(self) -> int | None:
+        """The sequence of the stream's last record of decisions, or None if it does not answer."""
+        subjects = self._log.subjects
+        try:
+            last = await self._log.connection.jetstream.get_last_msg(subjects.stream, subjects.decisions)
+        except NotFoundError:
+            return 0
+        except TRANSIENT_ERRORS:
+            return None
+        return last.seq or 0

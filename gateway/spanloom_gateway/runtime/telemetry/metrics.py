@@ -1,0 +1,151 @@
+"""What Prometheus scrapes."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from spanloom_gateway.core.demand import Demand
+from spanloom_gateway.core.job import Job, Run
+from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.telemetry.gauges import region_gauges
+from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.spec.region import CLASSES
+
+_SEARCH_BUCKETS_S = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1)
+_APPEND_BUCKETS_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+
+
+class Metrics:
+    def __init__(self, fold: Fold) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_StateCollector(fold))
+        ProcessCollector(registry=self.registry)
+        self.append_seconds = Histogram(
+            "spanloom_append_seconds",
+            "From writing a record of decisions to having applied it.",
+            buckets=_APPEND_BUCKETS_S,
+            registry=self.registry,
+        )
+        self.decide_errors = Counter(
+            "spanloom_decide_errors", "Commands and rounds that hit a fault.", registry=self.registry
+        )
+        self.leads = Gauge("spanloom_gateway_leads", "1 if this gateway decides.", registry=self.registry)
+        searches = Histogram(
+            "spanloom_search_seconds",
+            "One search for a placement.",
+            ["outcome"],
+            buckets=_SEARCH_BUCKETS_S,
+            registry=self.registry,
+        )
+        self._found, self._missed = searches.labels("found"), searches.labels("missed")
+        self.waits = Waits(fold, self.registry)
+        self.aborted_starts = Counter(
+            "spanloom_aborted_starts", "Gangs given up before their commit.", registry=self.registry
+        )
+        self._runs_ended = Counter(
+            "spanloom_runs_ended", "Runs, by cause.", ["ended_by"], registry=self.registry
+        )
+        self._gpus_released = Counter(
+            "spanloom_released_gpus", "The GPUs of those runs.", ["ended_by"], registry=self.registry
+        )
+        for cause in get_args(EndedBy):  # a series that is born at 1 shows no increase
+            self._runs_ended.labels(cause)
+            self._gpus_released.labels(cause)
+
+    def count_end(self, run: Run, ended_by: EndedBy) -> None:
+        devices = run.placement.devices
+        gpus = sum(len(devices[at].gpus) for part in run.placement.parts for at in part.devices)
+        self._runs_ended.labels(ended_by).inc()
+        self._gpus_released.labels(ended_by).inc(gpus)
+
+    def timed_search(self, federation: Federation, demand: Demand) -> Choice | Miss:
+        started_s = time.perf_counter()
+        result = find_placement(federation, demand)
+        (self._missed if isinstance(result, Miss) else self._found).observe(time.perf_counter() - started_s)
+        return result
+
+
+class _StateCollector(Collector):
+    def __init__(self, fold: Fold) -> None:
+        self._fold = fold
+
+    def collect(self) -> Iterator[Metric]:
+        fold = self._fold
+        yield GaugeMetricFamily("spanloom_log_sequence", "The last sequence applied.", fold.sequence)
+        yield GaugeMetricFamily("spanloom_log_epoch", "Rises each time a gateway takes over.", fold.epoch)
+        yield CounterMetricFamily(
+            "spanloom_observations_set_aside", "Malformed messages in the log.", len(fold.set_aside)
+        )
+        yield CounterMetricFamily(
+            "spanloom_observations_repeated", "Batches that the log holds again.", len(fold.repeated)
+        )
+        if fold.state.config.name:
+            yield from region_gauges(fold.state)
+
+
+_BUCKETS_S = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
+# After these a job's next place is booked already, so it never stands in line.
+_MOVES = ("resized", "migrated")
+
+
+class Waits(Collector):
+    def __init__(self, fold: Fold, registry: CollectorRegistry) -> None:
+        self._fold = fold
+        self._resumed_s: dict[str, float] = {}  # by job, since time spent suspended is no wait
+        waits = Histogram(
+            "spanloom_wait_seconds",
+            "From joining the queue to the start of a run.",
+            ["class"],
+            buckets=_BUCKETS_S,
+            registry=registry,
+        )
+        self._by_class = [waits.labels(name) for name in CLASSES]
+        registry.register(self)
+
+    def resumed(self, job_id: str, at_s: float) -> None:
+        jobs = self._fold.state.jobs
+        if len(self._resumed_s) > 2 * len(jobs):
+            self._resumed_s = {job: at_s for job, at_s in self._resumed_s.items() if job in jobs}
+        self._resumed_s[job_id] = at_s
+
+    def started(self, job: Job) -> float | None:
+        """Counts the wait for the job's newest run, if there was one, and gives when it began."""
+        before = job.runs[-2] if len(job.runs) > 1 else None
+        if before and (before.ended_by in _MOVES or before.end_s is None):  # a slice's runs overlap
+            return None
+        start_s = job.runs[-1].start_s
+        since_s = min(self._since_s(job, before), start_s)
+        self._by_class[job.class_rank].observe(start_s - since_s)
+        return since_s
+
+    def collect(self) -> Iterator[Metric]:
+        now_s = time.time()
+        gpus, earliest_s = [0] * len(CLASSES), [now_s] * len(CLASSES)
+        for line in chain.from_iterable(self._fold.state.queue.by_leaf.values()):
+            rank = line.class_rank
+            gpus[rank] += line.jobs[0].spec.gpus * len(line.jobs)
+            for job in line.jobs:
+                if job.submission.at_s >= earliest_s[rank]:
+                    break  # the rest are younger still
+                earliest_s[rank] = min(
+                    earliest_s[rank], self._since_s(job, job.runs[-1] if job.runs else None)
+                )
+        wanted = GaugeMetricFamily("spanloom_waiting_gpus", "What waiting jobs ask for.", labels=["class"])
+        longest = GaugeMetricFamily(
+            "spanloom_longest_wait_seconds", "Among the jobs that wait now.", labels=["class"]
+        )
+        for rank, name in enumerate(CLASSES):
+            wanted.add_metric([name], gpus[rank])
+            longest.add_metric([name], now_s - earliest_s[rank])
+        yield from (wanted, longest)
+
+    def _since_s(self, job: Job, last_run: Run | None) -> float:
+        queued_s = (last_run and last_run.end_s) or job.submission.at_s
+        return max(queued_s, self._resumed_s.get(job.id, 0))

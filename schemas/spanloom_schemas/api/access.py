@@ -1,0 +1,45 @@
+"""TODO: say what this module is for."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.values import Document
+
+# With no colon, so that a token's holder cannot pass for one of the issuer's people.
+Holder = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@+-]*\Z", max_length=128)]
+
+
+DEFAULT_MAX_REQUESTS_PER_S = 4000
+
+
+WARNING_HEADER = "Spanloom-Warning"
+
+
+class TokenRequest(Document, frozen=True):
+    holder: Holder
+    grants: Annotated[tuple[Grant, ...], Meta(min_length=1, max_length=64)]
+    lasts_s: Annotated[float, Meta(gt=0, le=100 * 365 * 86400)] | None = None  # None: until it is revoked
+
+
+class TokenView(Struct, frozen=True):
+    id: str
+    holder: str
+    grants: tuple[Grant, ...]
+    issued_by: str
+    issued_s: float
+    expires_s: float | None
+
+
+class NewToken(TokenView, frozen=True):
+    token: str  # shown this once
+
+
+class TokenList(Struct, frozen=True):
+    tokens: list[TokenView]
+
+
+class Identity(Struct, frozen=True):
+    actor: str
+    grants: tuple[Grant, ...]

@@ -1,0 +1,27 @@
+"""TODO: say what this module is for."""
+
+from spanloom_schemas.values import Message
+from spanloom_schemas.wire.monitor import DeviceView, SourceView
+
+
+class Accepted(Message, frozen=True):
+    cluster: str  # whose edge has taken it, and is about to report what follows
+
+
+class LinkView(Message, frozen=True, omit_defaults=False):
+    between: tuple[str, str]
+    since_s: float | None  # of its last step; None if neither edge answers
+    reasons: tuple[str, ...]
+    gbps: float  # as built
+    usable_gbps: float  # what works, less the outside load
+    reserved_gbps: float
+    latency_us: float
+    jobs: tuple[str, ...]
+
+
+class HealthView(Message, frozen=True):
+    devices: list[DeviceView]  # that are not healthy, worst first
+    omitted: int  # NICs and unknown devices beyond those that each edge lists
+    links: list[LinkView]  # that are not as built
+    sources: list[SourceView]
+    unanswered: list[str]  # clusters whose edge did not say how its NICs and sources are

@@ -1,0 +1,164 @@
+"""Services, as the API gives them. Every key is always present."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from spanloom_schemas.log.gang import EndedBy, SpineHold
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import Schedule
+from spanloom_schemas.spec.region import JobClass
+
+
+class ServiceStatus(Struct, frozen=True):
+    wanted: int  # the larger of `replicas` and what the schedule asks for
+    running: int
+    ready: int
+    updated: int  # ready, and of the current revision
+    revision: int
+    image: str | None
+    schedule: Schedule | None
+
+
+class ReadyEndpoint(Struct, frozen=True):
+    replica: str  # its job id
+    revision: int
+    cluster: str
+    address: str
+    ports: dict[str, int]
+
+
+class Endpoints(Struct, frozen=True):
+    endpoints: list[ReadyEndpoint]
+
+
+JobState = Literal[
+    "queued",
+    "suspended",
+    "starting",
+    "running",
+    "checkpointing",
+    "stopping",
+    "succeeded",
+    "failed",
+    "cancelled",
+    "rejected",
+]
+
+
+class Worker(Struct, frozen=True, gc=False):
+    cluster: str
+    node: str
+    gpus: tuple[int, ...]
+    nics: tuple[str, ...]
+    numa: tuple[int, ...]
+    exit_code: int | None = None
+    gpu_uuids: tuple[str, ...] | None = None
+    image_digest: str | None = None
+    advisory: bool = False  # the kubelet chose its GPUs
+
+
+class RunRecord(Struct, frozen=True):
+    attempt: int
+    start_s: float
+    end_s: float | None
+    ended_by: EndedBy | None
+    reason: Reason | None
+    preempted_by: str | None
+    model: str
+    workers: list[Worker]
+    spine: tuple[SpineHold, ...]
+    failed_worker: int | None = None  # the index of the one whose failure ended the run
+
+
+class JobRecord(Struct, frozen=True, rename={"job_class": "class"}):
+    id: str
+    name: str
+    tenant: str
+    job_class: JobClass
+    priority: int
+    gpus: int
+    state: JobState
+    reason: Reason | None
+    submitted_s: float
+    submitted_by: str
+    runs: list[RunRecord]
+    service: str | None = None  # of a replica: its service's name
+    replicas: int | None = None  # of a service: as last set
+    serving: ServiceStatus | None = None
+    kind: Literal["job", "slice", "service", "array"] = "job"
+    slice: str | None = None  # the name of the one that it runs in
+    array: str | None = None  # the id of the one that it belongs to
+
+
+class JobPage(Struct, frozen=True):
+    jobs: list[JobRecord]
+    next: str | None
+
+
+class SliceView(Struct, frozen=True):
+    id: str
+    name: str
+    tenant: str
+    state: JobState
+    reason: Reason | None
+    gpus: int  # that it asks for
+    held_gpus: int
+    busy_gpus: int
+    nodes: int
+    running_jobs: int
+    waiting_jobs: int
+    expires_s: float | None
+
+
+class SliceList(Struct, frozen=True):
+    slices: list[SliceView]
+
+
+class TrafficView(Struct, frozen=True):
+    """One kind of exchange in a training step, as the cost model sees it."""
+
+    dimension: str
+    collective: str
+    algorithm: str
+    bytes_per_call: int
+    calls: float
+    seconds: float
+    bottleneck: str
+    bottleneck_gbps: float
+
+
+class Estimate(Struct, frozen=True):
+    """Modelled, not measured."""
+
+    communication_s: float  # in each step, with nothing overlapped
+    bubble: float  # the share of a step for which each pipeline stage is idle
+    traffic: list[TrafficView]
+
+
+class Analysis(Struct, frozen=True):
+    """The figures behind an explanation: the first two if the job has a place, and the rest if not."""
+
+    # By dimension and level: the most domains that one group touches.
+    spread: dict[str, dict[str, int]] = field(default_factory=dict)
+    estimate: Estimate | None = None  # needs the job's `model`
+    ruled_out: dict[str, int] = field(default_factory=dict)  # nodes, by cause
+    nearest: list[str] = field(default_factory=list)  # changes to the job, any one of which makes it fit
+
+
+class Plan(Struct, frozen=True):
+    fits: bool
+    workers: list[Worker]
+    spine: tuple[SpineHold, ...]
+    victims: list[str]
+    reason: Reason | None
+    explanation: list[str]  # sentences, for people
+    analysis: Analysis = field(default_factory=Analysis)
+
+
+class Why(Struct, frozen=True):
+    job: JobRecord
+    explanation: list[str]  # sentences, for people
+    place_in_line: int | None = None  # among its tenant's waiting jobs, from 1
+    latest_start_s: float | None = None  # where time limits make it known
+    analysis: Analysis = field(default_factory=Analysis)

@@ -1,0 +1,121 @@
+"""TODO: say what this module is for."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from spanloom_schemas.values import (
+    Document,
+    Message,
+    Name,
+)
+
+
+class CircuitView(Struct, frozen=True):
+    between: tuple[str, str]
+    ports: tuple[int, int]
+    confirmed: bool
+
+
+class SwitchView(Struct, frozen=True):
+    name: str
+    port_gbps: float
+    ports: dict[str, int]  # by end
+    free_ports: dict[str, int]
+    circuits: list[CircuitView]
+
+
+class FabricView(Struct, frozen=True):
+    version: int
+    confirmed: int
+    failure: str | None  # the driver's last, until it confirms that version or a later one
+    switches: list[SwitchView]
+    partition_keys: int  # how many are in use
+
+
+class PoolView(Struct, frozen=True):
+    """One cluster's nodes of one GPU model."""
+
+    model: str
+    vendor: str | None
+    nodes: int
+    gpus: int
+    free_gpus: int
+    unhealthy_gpus: int
+    islands: int
+    whole_islands: int  # with every GPU free and healthy
+    largest_job: dict[str, int]  # the GPUs that could start now inside one domain, by level
+
+
+class ClusterView(Struct, frozen=True):
+    name: str
+    state: Literal["ready", "silent", "unreported"]
+    levels: tuple[str, ...]
+    pools: list[PoolView]
+
+
+class LinkView(Struct, frozen=True):
+    between: tuple[str, str]
+    gbps: float
+    reserved_gbps: float
+    latency_us: float
+
+
+class RegionView(Struct, frozen=True):
+    region: str
+    clusters: list[ClusterView]
+    spine: list[LinkView]
+    jobs: dict[str, int]  # counts, by state
+    fabric: FabricView | None = None  # None: no switches and no partition keys
+
+
+class TenantView(Struct, frozen=True):
+    path: str
+    weight: float
+    floor: dict[str, float]  # in force: with its part of its parent's, and scaled to the healthy hardware
+    ceiling: dict[str, float]
+    used: dict[str, float]
+    borrowed: dict[str, float]  # used above the floor; all of its GPUs if it has no floor on them
+    dominant_resource: str | None
+    share: float  # of the region's dominant resource
+    waiting_jobs: int
+    children: list["TenantView"]
+
+
+class TenantTree(Struct, frozen=True):
+    tenants: list[TenantView]
+    warnings: list[str]
+
+
+class Displaced(Struct, frozen=True):
+    id: str
+    name: str
+    tenant: str
+    message: str
+
+
+class ChangeReport(Struct, frozen=True):
+    changed: bool
+    evicted: list[Displaced]  # stopped, shrunk or moved by the first round under the new configuration
+    warnings: list[str]
+
+
+class DrainChange(Document, frozen=True):
+    """With neither `domain` nor `nodes`, every node that the cluster has now."""
+
+    drained: bool
+    # Not empty, so that a script whose list came out empty does not drain the whole cluster.
+    domain: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None  # a path from the widest level
+    nodes: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+
+
+class JobOnDrained(Message, frozen=True):
+    id: str
+    name: str
+    preemptible: bool  # or else it stays until it ends or is cancelled
+
+
+class DrainView(Message, frozen=True):
+    cluster: str
+    nodes: tuple[str, ...]  # all that are drained
+    jobs: tuple[JobOnDrained, ...]  # that still hold some of them

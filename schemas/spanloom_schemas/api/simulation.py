@@ -1,0 +1,25 @@
+"""TODO: say what this module is for."""
+
+from msgspec import Struct
+
+from spanloom_schemas.api.jobs import JobRecord
+
+
+class Timing(Struct, frozen=True):
+    count: int
+    p50: float
+    p99: float
+
+
+class Summary(Struct, frozen=True):
+    jobs: dict[str, int]  # counts, by state
+    gpu_use: float  # the fraction of all GPUs in use, until the last thing happened
+    wait_s: Timing  # from submission to the first run
+    placement_us: Timing
+    spanning_us: Timing
+    failed_search_us: Timing
+
+
+class SimulationResult(Struct, frozen=True):
+    jobs: list[JobRecord]
+    summary: Summary

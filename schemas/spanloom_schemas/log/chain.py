@@ -1,0 +1,105 @@
+"""The running hash over every entry of a log, and the checks that a record must pass to join it."""
+
+import hashlib
+import zlib
+from collections import deque
+from collections.abc import Iterable
+
+import msgspec
+
+from spanloom_schemas.log.records import (
+    Body,
+    Entry,
+    Hash,
+    Record,
+    decode_full_body,
+    decode_record,
+    record_hash,
+)
+
+_HASH_BYTES = 32
+_REMEMBERED = 4096  # far more than edges append between a writer's reading and its record
+
+
+class BrokenLogError(Exception):
+    """The log cannot be trusted, or cannot be understood, from this entry on."""
+
+    def __init__(self, sequence: int, cause: str) -> None:
+        super().__init__(f"record {sequence}: {cause}")
+        self.sequence = sequence
+
+
+class Head(msgspec.Struct, frozen=True):
+    """A point in a log. Its hash stands for everything up to and including that sequence."""
+
+    sequence: int
+    hash: Hash
+
+
+ORIGIN = Head(0, "00" * _HASH_BYTES)
+
+
+class Chain:
+    """Remembers its latest hashes, which the next records may name."""
+
+    def __init__(self, head: Head = ORIGIN, earlier: Iterable[str] = ()) -> None:
+        self.sequence = head.sequence
+        self.hashes = deque([*earlier, head.hash], _REMEMBERED)
+
+    @property
+    def head(self) -> Head:
+        return Head(self.sequence, self.hashes[-1])
+
+    def remembers(self, sequence: int) -> bool:
+        return 0 <= self.sequence - sequence < len(self.hashes)
+
+    def hash_at(self, sequence: int) -> str:
+        """For a sequence that it remembers."""
+        return self.hashes[sequence - self.sequence - 1]
+
+    def extend(self, entry: Entry) -> tuple[Record, Body] | None:
+        """Checks the next entry and takes it in. Gives what it decoded, if the entry holds decisions."""
+        expected = self.sequence + 1
+        if entry.sequence != expected:
+            raise BrokenLogError(expected, f"it is missing, and record {entry.sequence} is in its place")
+        if not entry.holds_decisions:
+            self._link(entry, entry.data)
+            return None
+        record, body = self._check(entry)
+        self._link(entry, f"{record.hash}\n".encode() + record.body)
+        return record, body
+
+    def _check(self, entry: Entry) -> tuple[Record, Body]:
+        try:
+            record = decode_record(entry.data)
+            body = decode_full_body(record)
+        except (ValueError, msgspec.DecodeError, RecursionError, zlib.error) as error:
+            raise BrokenLogError(entry.sequence, str(error)) from None
+        if not 0 <= body.read < entry.sequence:
+            raise BrokenLogError(entry.sequence, f"its writer cannot have read up to record {body.read}")
+        # Further back there is no hash to check against, but the running hash still covers the record.
+        if self.remembers(body.read) and record.hash != record_hash(self.hash_at(body.read), record.body):
+            raise BrokenLogError(
+                entry.sequence, "its hash is wrong: it, or a record that its writer had read, was changed"
+            )
+        return record, body
+
+    def _link(self, entry: Entry, public: bytes) -> None:
+        heading = f"entry {self.hashes[-1]} {entry.sequence} {entry.subject}\n"
+        self.hashes.append(hashlib.sha256(heading.encode() + public).hexdigest())
+        self.sequence = entry.sequence
+
+
+class Tip(msgspec.Struct, frozen=True):
+    """The last step of a chain. One entry then shows whether a stream holds the same log."""
+
+    previous: Head
+    head: Head
+
+    def matches_entry(self, entry: Entry) -> bool:
+        chain = Chain(self.previous)
+        try:
+            chain.extend(entry)
+        except BrokenLogError:
+            return False
+        return chain.head == self.head

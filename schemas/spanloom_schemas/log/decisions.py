@@ -1,0 +1,300 @@
+"""The events that the gateway records. Tags are pinned by hand: a changed meaning needs a new tag."""
+
+from spanloom_schemas.log.fabric import FabricEvent
+from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.services import Halt
+from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.hardware import Vendor
+from spanloom_schemas.spec.job import JobChange, JobSpec, Rollout, Schedule
+from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.values import Message
+
+
+class _Decision(Message, frozen=True, tag_field="type"):
+    at_s: float
+
+
+class LogOpened(_Decision, frozen=True, tag="log.opened.v1"):
+    """The first decision of a log."""
+
+    log_id: str
+    incarnation: int
+
+
+class WriterStarted(_Decision, frozen=True, tag="writer.started.v1"):
+    """A gateway took the fence. Its record carries the new epoch."""
+
+    gateway: str
+
+
+class WriterResumed(_Decision, frozen=True, tag="writer.resumed.v1"):
+    """The leader has the log again, after an outage of NATS or a pause of its own."""
+
+
+class LogRestored(_Decision, frozen=True, tag="log.restored.v1"):
+    """The stream was rebuilt from an archive, which may have been stale."""
+
+    actor: str
+    incarnation: int
+
+
+class FormatFinalised(_Decision, frozen=True, tag="format.finalised.v1"):
+    """From here on, records may be of this format, which older gateways cannot read."""
+
+    actor: str
+    format: int
+
+
+class TokenIssued(_Decision, frozen=True, tag="token.issued.v1"):
+    actor: str
+    token: str  # its id, which is no secret
+    holder: str  # the actor of what is done with it
+    grants: tuple[Grant, ...]
+    digest: str  # of its secret
+    expires_s: float | None = None
+
+
+class TokenRevoked(_Decision, frozen=True, tag="token.revoked.v1"):
+    actor: str
+    token: str
+
+
+class ClusterLost(_Decision, frozen=True, tag="cluster.lost.v1"):
+    """An operator says that nothing runs there any more. If that is wrong, a job may run twice."""
+
+    actor: str
+    cluster: str
+
+
+class PartGivenUp(_Decision, frozen=True, tag="part.given_up.v1"):
+    """The cluster has been silent for the job's `lost_after_s`, by when its edge has stopped the part."""
+
+    attempt: AttemptId
+    cluster: str
+
+
+class RegionConfigured(_Decision, frozen=True, tag="region.configured.v1"):
+    actor: str
+    config: RegionConfig
+
+
+class ClusterFellSilent(_Decision, frozen=True, tag="cluster.silent.v1"):
+    cluster: str
+
+
+class ClusterHeard(_Decision, frozen=True, tag="cluster.heard.v1"):
+    cluster: str
+
+
+class JobSubmitted(_Decision, frozen=True, tag="job.submitted.v1"):
+    actor: str
+    job: str
+    spec: JobSpec
+    tenant: str
+    vendor: Vendor | None = None  # the policy's default, where it applied
+    request_key: str | None = None
+    seal: str | None = None  # set by the codec: the salted digest of the spec's private fields
+    slice: str | None = None  # the id of the one that the spec names
+
+
+class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):
+    actor: str
+    job: str
+    priority: int | None = None
+    suspended: bool | None = None
+    gpus: int | None = None  # of a slice
+
+
+class JobCancelled(_Decision, frozen=True, tag="job.cancelled.v1"):
+    actor: str
+    job: str
+
+
+class JobFailed(_Decision, frozen=True, tag="job.failed.v1"):
+    job: str
+    reason: Reason
+
+
+class JobSucceeded(_Decision, frozen=True, tag="job.succeeded.v1"):
+    job: str
+    reason: Reason | None = None  # why a slice ended
+
+
+class JobBackedOff(_Decision, frozen=True, tag="job.backed_off.v1"):
+    """Until `until_s` the job keeps off these clusters and nodes or, if none is named, does not start."""
+
+    job: str
+    reason: Reason
+    until_s: float
+    uses_retry: bool = False
+    clusters: tuple[str, ...] = ()
+    nodes: tuple[tuple[str, str], ...] = ()  # (cluster, node)
+
+
+class BackOffEnded(_Decision, frozen=True, tag="job.back_off_ended.v1"):
+    job: str
+
+
+class JobReserved(_Decision, frozen=True, tag="job.reserved.v1"):
+    """A blocked job is next on these models or, with none, under this tenant's ceiling."""
+
+    job: str
+    tenant: str
+    models: tuple[str, ...]
+
+
+class ReservationLapsed(_Decision, frozen=True, tag="job.reservation_lapsed.v1"):
+    job: str
+
+
+class ServiceChanged(_Decision, frozen=True, tag="service.changed.v1"):
+    actor: str
+    job: str
+    replicas: int | None = None
+    schedule: Schedule | None = None
+    rollout: Rollout | None = None
+
+
+class ServiceUpdated(_Decision, frozen=True, tag="service.updated.v1"):
+    """Its program changes, which makes a new revision unless an earlier one has that very program."""
+
+    actor: str
+    job: str
+    change: JobChange
+    back_to: int | None = None  # that earlier revision
+    seal: str | None = None  # as a submission's
+
+
+class ServiceScheduled(_Decision, frozen=True, tag="service.scheduled.v1"):
+    """From now on its schedule asks for at least this many replicas."""
+
+    job: str
+    replicas: int
+
+
+class RolloutHalted(_Decision, frozen=True, tag="service.halted.v1"):
+    job: str
+    halt: Halt
+
+
+class ReplicasAdded(_Decision, frozen=True, tag="replicas.added.v1"):
+    """Each is a job, whose id and name are the service's, a hyphen, and its number."""
+
+    job: str
+    first: int  # the first one's number
+    count: int
+    revision: int
+
+
+class ReplicaRetired(_Decision, frozen=True, tag="replica.retired.v1"):
+    """It is cancelled, and stops at once or when it has had until `drain_by_s` to finish its requests."""
+
+    job: str
+    reason: Reason
+    drain_by_s: float | None = None
+
+
+class ReportsDated(_Decision, frozen=True, tag="news.dated.v1"):
+    """Dates the checkpoints and throttling reported so far by the gateway's clock, not an edge's."""
+
+
+class NodesDrained(_Decision, frozen=True, tag="nodes.drained.v1"):
+    """Drained nodes take no new work, and their preemptible gangs checkpoint and leave."""
+
+    actor: str
+    cluster: str
+    nodes: tuple[str, ...] | None  # None: all that it has now
+    drained: bool
+
+
+class GangPlaced(_Decision, frozen=True, tag="gang.placed.v1"):
+    """With no `hold_by_s` this is a claim on what other gangs are still vacating, and no edge is told yet."""
+
+    attempt: AttemptId
+    placement: Placement
+    hold_by_s: float | None = None
+    replaces: AttemptId | None = None  # the same job's gang that is stopped in order to shrink, grow or move
+
+
+class ClaimCleared(_Decision, frozen=True, tag="gang.cleared.v1"):
+    attempt: AttemptId
+    hold_by_s: float
+
+
+class GangCommitted(_Decision, frozen=True, tag="gang.committed.v1"):
+    """Every edge holds its part. A run begins."""
+
+    attempt: AttemptId
+    start_by_s: float
+    rendezvous: Rendezvous | None = None
+
+
+class GangAborted(_Decision, frozen=True, tag="gang.aborted.v1"):
+    """The attempt is given up before its commit, so it makes no run."""
+
+    attempt: AttemptId
+    reason: Reason
+    preempted_by: str | None = None
+
+
+class GangStopped(_Decision, frozen=True, tag="gang.stopped.v1"):
+    """The run must end: at once, or after it has had until `save_by_s` to checkpoint."""
+
+    attempt: AttemptId
+    ended_by: EndedBy
+    reason: Reason | None = None
+    save_by_s: float | None = None
+    preempted_by: str | None = None
+
+
+class GraceExpired(_Decision, frozen=True, tag="gang.grace_expired.v1"):
+    attempt: AttemptId
+
+
+class GangReleased(_Decision, frozen=True, tag="gang.released.v1"):
+    """Every part is gone. The job waits again, unless it has ended or is suspended."""
+
+    attempt: AttemptId
+    ended_by: EndedBy  # the last word: a run that was asked to stop may have finished first
+
+
+Decision = (
+    LogOpened
+    | WriterStarted
+    | WriterResumed
+    | LogRestored
+    | FormatFinalised
+    | TokenIssued
+    | TokenRevoked
+    | ClusterLost
+    | PartGivenUp
+    | RegionConfigured
+    | ClusterFellSilent
+    | ClusterHeard
+    | JobSubmitted
+    | JobChanged
+    | JobCancelled
+    | JobFailed
+    | JobSucceeded
+    | JobBackedOff
+    | BackOffEnded
+    | JobReserved
+    | ReservationLapsed
+    | ServiceChanged
+    | ServiceUpdated
+    | ServiceScheduled
+    | RolloutHalted
+    | ReplicasAdded
+    | ReplicaRetired
+    | ReportsDated
+    | NodesDrained
+    | GangPlaced
+    | ClaimCleared
+    | GangCommitted
+    | GangAborted
+    | GangStopped
+    | GraceExpired
+    | GangReleased
+    | FabricEvent
+)

@@ -1,0 +1,187 @@
+"""The events that an edge records. Tags are pinned by hand: a changed meaning needs a new tag."""
+
+from ipaddress import ip_address
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from spanloom_schemas.log.gang import AttemptId, Rendezvous
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.hardware import GpuCount, Health, Inventory, SpineLink
+from spanloom_schemas.values import Amount, Count, Message, PositiveCount, Token
+
+PartOutcome = Literal["finished", "failed", "stopped", "lost"]
+
+
+class _Observation(Message, frozen=True, tag_field="type"):
+    cluster: Token  # must match the subject that it was published on
+
+
+class InventoryReported(_Observation, frozen=True, tag="inventory.reported.v1"):
+    """One chunk of a whole inventory, which replaces the last when its chunks have all come, in order."""
+
+    inventory: Inventory
+    chunk: Count = 0
+    chunks: PositiveCount = 1
+
+
+class SpineReported(_Observation, frozen=True, tag="spine.reported.v1"):
+    """All of this cluster's links."""
+
+    links: tuple[SpineLink, ...]
+
+
+class HealthChanged(_Observation, frozen=True, tag="health.changed.v1"):
+    node: str
+    health: Health | Literal["unknown"]  # unknown is shown, and counts as healthy
+    gpu: Count | None = None  # None: the whole node, whose GPUs' own verdicts it replaces
+    reasons: tuple[str, ...] = ()
+    since_s: float | None = None  # by the edge's clock, for people only
+
+
+class Restriction(Message, frozen=True):
+    """What keeps new work off a node without harming what runs there. The defaults lift it."""
+
+    node: str
+    closed: str | None = None  # why it takes nothing, such as a cordon
+    foreign_gpus: tuple[GpuCount, ...] = ()  # in use by others than Spanloom, like the two below
+    foreign_cpus: Amount = 0
+    foreign_memory_gib: Amount = 0
+
+
+class NodesRestricted(_Observation, frozen=True, tag="nodes.restricted.v1"):
+    """Replaces the restrictions of the nodes that it names, which must be in the inventory."""
+
+    restrictions: tuple[Restriction, ...]
+
+
+class PartHeld(_Observation, frozen=True, tag="part.held.v1"):
+    attempt: AttemptId
+    rendezvous: Rendezvous | None = None  # from the part that has worker 0
+    hold: str = ""  # names this hold, for an attempt may be held again after an edge restarts
+    traceparent: str = ""  # the edge's span of the phase that this ends, if it traces
+
+
+class PartRefused(_Observation, frozen=True, tag="part.refused.v1"):
+    """The edge holds nothing for this attempt, and will not."""
+
+    attempt: AttemptId
+    reason: Reason
+    nodes: tuple[str, ...] = ()  # those at fault; none means the whole cluster
+    lasting: bool = False  # waiting would not help
+    traceparent: str = ""
+
+
+class ObservedWorker(Message, frozen=True):
+    """What a backend could observe of a running worker."""
+
+    worker: int
+    gpu_uuids: tuple[str, ...] = ()
+    image_digest: str | None = None
+    advisory: bool = False  # something else chose its GPUs, so they may not be those that were placed
+
+
+class PartStarted(_Observation, frozen=True, tag="part.started.v1"):
+    attempt: AttemptId
+    workers: tuple[ObservedWorker, ...] = ()
+    traceparent: str = ""
+
+
+class RendezvousFound(_Observation, frozen=True, tag="rendezvous.found.v1"):
+    """For a backend that learns worker 0's address only after the commit. Every part is then told."""
+
+    attempt: AttemptId
+    rendezvous: Rendezvous
+
+
+class Endpoint(Message, frozen=True):
+    """Where a replica's worker 0 takes requests."""
+
+    address: str
+    ports: dict[str, int]  # by name; local replicas share loopback, so theirs are not the declared numbers
+
+
+class ReadinessChanged(_Observation, frozen=True, tag="readiness.changed.v1"):
+    """From the part that has a replica's worker 0. It may repeat after an edge's restart."""
+
+    attempt: AttemptId
+    endpoint: Endpoint | None  # None: it is not ready
+
+
+class AddressesFound(_Observation, frozen=True, tag="addresses.found.v1"):
+    """Of the pods of a job in a slice, for the slice's other clusters to admit. It replaces the last."""
+
+    attempt: AttemptId
+    addresses: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for address in self.addresses:
+            ip_address(address)  # raises, so that one edge's mistake cannot reach the others' policies
+
+
+class PartEnded(_Observation, frozen=True, tag="part.ended.v1"):
+    """The part's workers are gone, and what it held is free.
+
+    `finished`: all exited with 0. `failed`: one did not, or could not start. `stopped`: the gateway
+    asked. `lost`: through no fault of the job, such as an edge's crash or a hold's lease running out.
+    """
+
+    attempt: AttemptId
+    outcome: PartOutcome
+    message: str = ""
+    exit_codes: tuple[tuple[int, int], ...] = ()  # (worker, code); a signal is negative
+    failed_worker: int | None = None  # the first; others may have died only of being stopped
+    traceparent: str = ""
+
+
+class UnknownPart(Message, frozen=True):
+    attempt: AttemptId
+    gpus: dict[str, Annotated[int, Meta(ge=0)]]  # masks, by node
+
+
+class UnknownPartsReported(_Observation, frozen=True, tag="parts.unknown.v1"):
+    """All that the edge runs and a restored log does not list. After a restore it is sent even if empty."""
+
+    incarnation: int
+    parts: tuple[UnknownPart, ...]
+
+
+class CheckpointPolled(_Observation, frozen=True, tag="checkpoint.polled.v1"):
+    """The run has asked its checkpoint URL for the first time, so it needs no signal to hear a request."""
+
+    attempt: AttemptId
+
+
+class CheckpointSaved(_Observation, frozen=True, tag="checkpoint.saved.v1"):
+    attempt: AttemptId
+    path: str | None = None
+    step: Count | None = None
+    final: bool = False  # acknowledges a request
+
+
+Observation = (
+    InventoryReported
+    | SpineReported
+    | HealthChanged
+    | NodesRestricted
+    | RendezvousFound
+    | PartHeld
+    | PartRefused
+    | PartStarted
+    | ReadinessChanged
+    | AddressesFound
+    | PartEnded
+    | UnknownPartsReported
+    | CheckpointPolled
+    | CheckpointSaved
+)
+
+
+class ObservationBatch(Message, frozen=True):
+    """One message of the log. A batch counts once, however often it is sent."""
+
+    format: int
+    session: str  # new each time the edge starts
+    counter: int  # rises within a session
+    at_s: float  # by the edge's clock, for people only
+    events: list[Observation]

@@ -1,0 +1,49 @@
+"""Who may do what."""
+
+import ipaddress
+import urllib.parse
+from typing import Literal
+
+from spanloom_schemas.values import Document, Name
+
+Role = Literal["admin", "member", "auditor"]
+
+
+class Grant(Document, frozen=True):
+    role: Role
+    tenant: Name | None = None  # a member's subtree
+
+
+class GroupGrant(Grant, frozen=True, kw_only=True):
+    group: Name
+
+    def __post_init__(self) -> None:
+        if (self.role == "member") != (self.tenant is not None):
+            raise ValueError("a member needs a tenant, and no other role takes one")
+
+
+class OidcConfig(Document, frozen=True):
+    """The file of `spanloom gateway --oidc`."""
+
+    issuer: Name
+    audience: Name
+    grants: tuple[GroupGrant, ...]
+    actor_claim: Name = "sub"
+    groups_claim: Name = "groups"
+
+    def __post_init__(self) -> None:
+        if not is_secure_url(self.issuer):
+            raise ValueError("the issuer must be an https:// address, or else on loopback")
+
+
+def is_loopback(url: str) -> bool:
+    host = urllib.parse.urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_secure_url(url: str) -> bool:
+    """Whether nobody on the network can read or change what it carries."""
+    return url.startswith("https://") or (url.startswith("http://") and is_loopback(url))

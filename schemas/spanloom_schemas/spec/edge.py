@@ -1,0 +1,168 @@
+"""How a Kubernetes edge chooses its nodes and reads what they are."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from spanloom_schemas.spec.hardware import IMPLIED_LEVELS, Machine, Network, Nic, Vendor, Wiring
+from spanloom_schemas.spec.telemetry import Telemetry
+from spanloom_schemas.values import Amount, Count, Document, Message, Name, PositiveAmount, Token
+
+PROBE_ANNOTATION = "spanloom.io/probe"  # on a Node: its NodeReport, as JSON
+
+Preset = Literal["topograph", "gke", "eks", "oci"]
+
+
+class Toleration(Document, frozen=True):
+    """As in a pod, so that workers can carry it as it is."""
+
+    key: str = ""  # empty, with `Exists`: every taint
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None  # None: any
+
+    def __post_init__(self) -> None:
+        if self.operator == "Equal" and not self.key:
+            raise ValueError("a toleration needs a `key`, or `operator: Exists` to match every taint")
+        if self.operator == "Exists" and self.value:
+            raise ValueError("`operator: Exists` takes no `value`")
+
+
+class Level(Document, frozen=True):
+    name: Name
+    label: Name  # the node label whose value names the domain
+
+
+class NicEntry(Document, frozen=True):
+    name: Name
+    gpus: tuple[Count, ...] = ()
+
+
+class MatchedProfile(Document, frozen=True):
+    """What the operator knows of a node type. A key that is given overrides what was discovered."""
+
+    matches: tuple[Name, ...]  # patterns for product names, or for `node.kubernetes.io/instance-type`
+    gpus: Count | None = None  # given: it matches only nodes with this many
+    vendor: Vendor | None = None
+    model: Name | None = None
+    machine: Machine | None = None
+    gpu_cores: Count | None = None
+    hbm_gib: Amount | None = None
+    cpus: Amount | None = None  # never more than the node has allocatable, like the next
+    memory_gib: Amount | None = None
+    nic_gbps: Amount | None = None
+    island_gbps: Amount | None = None
+    islands: tuple[tuple[Count, ...], ...] | None = None
+    numa: tuple[Count, ...] | None = None
+    nics: tuple[NicEntry, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.matches:
+            raise ValueError("`matches` needs a pattern, such as 'NVIDIA*H100*'")
+        if self.gpus is not None:
+            nics = tuple(Nic(nic.name, nic.gpus) for nic in self.nics or ())
+            Wiring(self.gpus, self.islands, self.numa, nics=nics)  # raises if they disagree
+        elif (self.islands, self.numa, self.nics) != (None, None, None):
+            raise ValueError("`islands`, `numa` and `nics` need `gpus` beside them")
+
+
+class Discovery(Document, frozen=True):
+    node_selector: dict[Name, str] = field(default_factory=dict)  # labels that a node must all have
+    tolerations: tuple[Toleration, ...] = ()  # a node with any other hard taint takes no new work
+    topology: Literal["auto", "none"] | Preset | tuple[Level, ...] = "auto"  # a list is widest first
+    rdma_resources: tuple[Name, ...] = ("rdma/*", "vpc.amazonaws.com/efa", "amd.com/nic", "amd.com/vnic")
+    profiles: dict[Name, MatchedProfile] = field(default_factory=dict)  # tried in the order of their names
+    network: Network | None = None
+    machine: Machine = "bare_metal"  # for a node of which nothing says
+
+    def __post_init__(self) -> None:
+        if self.network and self.network.torus:
+            raise ValueError("`network` cannot be a torus, because no label gives a node's place in one")
+        if isinstance(self.topology, tuple):
+            names = [*(level.name for level in self.topology), *IMPLIED_LEVELS]
+            if len(set(names)) < len(names):
+                implied = ", ".join(IMPLIED_LEVELS)
+                raise ValueError(f"the levels of `topology` must differ from each other and from {implied}")
+
+
+class NodeReport(Message, frozen=True):
+    """What the node probe found. Addresses and UUIDs are in GPU order, and empty if unknown."""
+
+    wiring: Wiring
+    vendor: Vendor | None = None
+    product: str = ""
+    hbm_mib: Count = 0
+    pci_addresses: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    partitioned: tuple[Count, ...] = ()  # the GPUs, by index, that MIG or AMD's partitioning has split
+    nic_gbps: Amount = 0  # of the slowest NIC that is nearest to some GPU
+    machine: Machine | None = None
+
+    def __post_init__(self) -> None:
+        if {len(self.pci_addresses), len(self.uuids)} - {0, self.wiring.gpus}:
+            raise ValueError("`pci_addresses` and `uuids` need one entry for each GPU")
+
+
+# observe: reports, and touches no pod. paused: looks after what runs, and starts nothing.
+Mode = Literal["observe", "active", "paused"]
+Port = Annotated[int, Meta(gt=0, le=65535)]
+ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?\Z", max_length=253)]
+
+
+class Link(Document, frozen=True):
+    """A spine link from this cluster, as built."""
+
+    peer: Token
+    gbps: Amount
+    latency_us: Amount = 0
+
+
+class TemplatePolicy(Document, frozen=True):
+    """What a job's pod template may ask for beyond an ordinary pod."""
+
+    privileged: bool = False  # also the host's processes, every capability and the loss of confinement
+    host_network: bool = False  # also host ports, and probes and hooks that name a host
+    capabilities: tuple[Name, ...] = ()  # such as IPC_LOCK
+    host_paths: tuple[Name, ...] = ()  # exactly these; a mount's `subPath` reaches what is below them
+    service_accounts: tuple[Name, ...] = ()  # besides the namespace's `default`
+
+
+class Advertise(Document, frozen=True):
+    """Where pods reach the edge's checkpoint URLs. It must outlive the edge's own pod, as a Service does."""
+
+    address: Name
+    port: Port = 7421
+    listen: Name = "127.0.0.1"  # the address to bind; in a pod, 0.0.0.0
+
+
+class Lease(Document, frozen=True):
+    """The Lease that an edge holds while it acts."""
+
+    namespace: ObjectName = "spanloom"
+    name: ObjectName = "spanloom-edge"
+    duration_s: Annotated[int, Meta(ge=2, le=3600)] = 15
+
+
+class EdgeConfig(Document, frozen=True):
+    region: Token
+    cluster: Token
+    advertise: Advertise
+    mode: Mode = "observe"
+    discovery: Discovery = field(default_factory=Discovery)
+    links: tuple[Link, ...] = ()
+    telemetry: Telemetry | None = None
+    # By tenant. A tenant with no entry takes its nearest ancestor's, and then that of `*`.
+    namespaces: dict[Name, ObjectName] = field(default_factory=dict)
+    templates: TemplatePolicy = TemplatePolicy()
+    lease: Lease = Lease()
+    rendezvous_port: Annotated[int, Meta(gt=0, le=64000)] = 29500  # the first of 1,024 at which gangs meet
+    cluster_domain: ObjectName = "cluster.local"  # under which its DNS names Services
+    holder_image: Name = "busybox:1.37"  # for a job that only holds GPUs; it needs `sh` and `sleep`
+    bind_timeout_s: PositiveAmount = 60  # that kube-scheduler may go on finding no room for a pod
+    pull_timeout_s: PositiveAmount = 60  # that a container may go on failing to be pulled or created
+    start_timeout_s: PositiveAmount = 1800  # from a pod's release until it runs, image pulls included
+    ready_timeout_s: PositiveAmount = 600  # that a pod may run without becoming ready
+    not_ready_s: Amount = 60  # that a node may be NotReady before that counts as its health
+    abandon_after_s: PositiveAmount = 60  # past its grace, that a pod on a dead node holds up its gang
+    keep_ended_s: Amount = 3600  # that a pod which ended by itself stays, for its log
+    keep_service_s: Amount = 300  # that a Service outlasts its last replica here, and so keeps its address

@@ -1,0 +1,126 @@
+"""TODO: say what this module is for."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, field
+from msgspec.structs import asdict
+
+from spanloom_schemas.spec.hardware import ClusterHardware, Vendor
+from spanloom_schemas.values import (
+    Amount,
+    Count,
+    Document,
+    Message,
+    Name,
+    PositiveAmount,
+    PositiveCount,
+    Token,
+)
+
+# InfiniBand's keys have 15 bits. Zero is invalid, and 0x7fff is the default partition.
+PartitionKey = Annotated[int, Meta(ge=1, le=0x7FFE)]
+
+
+class Switch(Document, frozen=True):
+    """An optical circuit switch. A circuit joins one port of each of two clusters, or of two groups."""
+
+    name: Token
+    ports: Annotated[dict[Name, PositiveCount], Meta(min_length=2, max_length=64)]
+    port_gbps: PositiveAmount
+    reconfigure_s: Amount = 10  # until a new circuit carries traffic
+    latency_us: Amount = 0
+    cluster: Token | None = None  # given: `ports` names domains of this cluster's widest level
+
+    @property
+    def ports_by_end(self) -> dict[str, int]:
+        cluster = self.cluster
+        return {group_end(cluster, name) if cluster else name: count for name, count in self.ports.items()}
+
+
+def group_end(cluster: str, group: str) -> str:
+    """What a link calls a dragonfly group. No cluster's name has a slash."""
+    return f"{cluster}/{group}"
+
+
+class KeyRange(Document, frozen=True):
+    """The partition keys that Spanloom may hand out."""
+
+    first: PartitionKey
+    last: PartitionKey
+
+
+JobClass = Literal["batch", "inference", "critical"]
+CLASSES: tuple[JobClass, ...] = get_args(JobClass)  # lowest first
+DEFAULT_TENANT = "default"
+
+# Keys of a floor or a ceiling. `gpus/MODEL` counts one model, and a ceiling may add `spine_gbps`.
+RESOURCES = ("gpus", "gpu_cores", "hbm_gib", "rdma_gbps", "cpus", "memory_gib")
+
+
+class Tenant(Document, frozen=True):
+    name: Name
+    weight: PositiveAmount = 1
+    floor: dict[Name, Amount] = field(default_factory=dict)
+    ceiling: dict[Name, Amount] = field(default_factory=dict)
+    classes: tuple[JobClass, ...] | None = None  # None: its parent's, and `batch` at the top
+    clusters: tuple[Token, ...] | None = None  # None: wherever its parent may run
+    children: tuple["Tenant", ...] = ()
+    most_grace_s: Amount | None = None  # lowers the cap that its parent has
+
+
+class Volume(Document, frozen=True):
+    name: Name
+    claims: dict[Token, Name]  # by cluster
+
+
+class Policy(Document, frozen=True):
+    min_run_s: Amount = 600
+    default_vendor: Vendor | None = None
+    default_spine_gbps: PositiveAmount = 100  # for a spanning job that states no traffic
+    hold_timeout_s: PositiveAmount = 30  # for every edge to accept its part
+    silent_after_s: PositiveAmount = 15  # without a heartbeat, before a cluster gets no new work
+    most_grace_s: Amount = 900  # caps every job's `checkpoint_grace_s`
+    half_life_s: PositiveAmount | None = None  # of recent use in shares; None: only present use counts
+    grow_after_s: Amount = 900  # that a shrunken job runs before it may grow
+    defrag_gpus_per_hour: Count = 64  # that may be moved to make room for a larger job
+    throttled_for_s: Amount = 300  # that a gang bears a throttled node before it may move
+    repair_in_place: bool = True  # a gang that loses nodes is booked again at once, on its survivors
+    most_waiting_jobs: PositiveCount = 200_000  # for each tenant
+
+
+class AppliedLink(Message, frozen=True):
+    between: tuple[Token, Token]
+    gbps: Amount
+    latency_us: Amount = 0
+
+
+class RegionConfig(Message, frozen=True):
+    name: Token
+    clusters: tuple[Token, ...]
+    tenants: tuple[Tenant, ...] = (Tenant(DEFAULT_TENANT),)
+    storage: tuple[Volume, ...] = ()
+    policy: Policy = Policy()
+    spine: tuple[AppliedLink, ...] | None = None  # the links as built; None: as the edges report them
+    switches: tuple[Switch, ...] = ()
+    partition_keys: KeyRange | None = None  # None: slices get no RDMA partition
+
+
+class Region(Message, frozen=True):
+    """A region file, with its host lists expanded and its dumps read."""
+
+    config: RegionConfig
+    hardware: dict[str, ClusterHardware]  # for every cluster; one that lists no nodes has no groups
+
+
+class RegionChange(RegionConfig, frozen=True, forbid_unknown_fields=True):
+    """A misspelt key is refused, because what is left out goes back to its default."""
+
+    hardware: dict[Token, ClusterHardware] = field(default_factory=dict)  # for the edges of `spanloom up`
+
+    @property
+    def config(self) -> RegionConfig:
+        return RegionConfig(**{name: getattr(self, name) for name in RegionConfig.__struct_fields__})
+
+
+def as_region_change(region: Region) -> RegionChange:
+    return RegionChange(**asdict(region.config), hardware=region.hardware)

@@ -1,0 +1,43 @@
+"""What the simulator plays, and what it gives back."""
+
+from msgspec import Struct
+
+from spanloom_schemas.spec.hardware import Health
+from spanloom_schemas.spec.job import JobSpec, ReplicaCount
+from spanloom_schemas.spec.region import Region
+from spanloom_schemas.values import Amount, Count, Document, Name, PositiveAmount, PositiveCount
+
+
+class ScenarioJob(Document, frozen=True):
+    job: JobSpec
+    at_s: Amount = 0
+    runs_s: Amount | None = None  # None: it never finishes
+    checkpoint_s: Amount | None = None  # None: it never answers, and starts over
+    restart_s: Amount = 0
+
+
+class ScenarioEvent(Document, frozen=True):
+    """Exactly one of `node`, `spine`, `cancel`, `scale` and `resize` is set."""
+
+    at_s: Amount
+    node: Name | None = None
+    cluster: Name | None = None  # needed only where two clusters have a node of that name
+    gpu: Count | None = None
+    health: Health | None = None
+    spine: tuple[Name, Name] | None = None
+    gbps: Amount | None = None
+    cancel: Name | None = None
+    scale: Name | None = None
+    replicas: ReplicaCount | None = None
+    resize: Name | None = None
+    gpus: PositiveCount | None = None
+    every_s: PositiveAmount | None = None  # it happens again at this interval
+
+
+class Scenario(Struct, frozen=True):
+    """A checked scenario file: job names differ, and each event names what exists, its cluster included."""
+
+    region: Region
+    until_s: float
+    jobs: tuple[ScenarioJob, ...]
+    events: tuple[ScenarioEvent, ...] = ()

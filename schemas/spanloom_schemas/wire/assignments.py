@@ -1,0 +1,126 @@
+"""TODO: say what this module is for."""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import field
+
+from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Rendezvous
+from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.spec.job import Environment, PerWorker, Readiness, Role
+from spanloom_schemas.values import Message
+
+
+class Serving(Message, frozen=True):
+    """What an edge needs to run a gang as a replica."""
+
+    service: str  # its job id
+    name: str
+    revision: int
+    ports: dict[str, int]
+    readiness: Readiness | None = None  # with its port named; None if there are no ports
+    replica: int = 0  # the lowest index that no other replica of the service had when it was made
+
+
+HEARTBEAT_INTERVAL_S = 1.0
+
+
+class Step(IntEnum):
+    """What is wanted of a part. It only ever rises, and may skip."""
+
+    HOLD = 1
+    RUN = 2
+    CHECKPOINT = 3
+    STOP = 4
+
+
+class Program(Message, frozen=True):
+    """What the workers run, with this cluster's overrides applied."""
+
+    image: str | None = None
+    command: tuple[str, ...] | None = None
+    env: Environment = field(default_factory=dict)
+    template: dict[str, Any] | None = None
+    roles: tuple[Role, ...] = ()  # in place of `template`
+
+
+class Gang(Message, frozen=True):
+    """The facts about an attempt that never change."""
+
+    name: str
+    tenant: str
+    workers: int  # in all clusters
+    sizes: dict[str, int]  # of each parallel dimension
+    placed: PlacedPart
+    devices: list[Devices]
+    per_worker: PerWorker = PerWorker()
+    program: Program | None = None  # None: it only holds its GPUs
+    resume_from: str | None = None
+    grace_s: float = 0
+    lost_after_s: float | None = None  # a cut-off edge stops the part before this long has passed
+    mounts: dict[str, str] = field(default_factory=dict)  # this cluster's claims, by mount point
+    # The job id of the slice that this is, or runs in. A slice overlaps its jobs and its own next attempt.
+    slice: str | None = None
+    is_slice: bool = False
+    array: tuple[int, int] | None = None  # a member's index, and the size of its array
+    serving: Serving | None = None  # of a service's replica
+    partition_key: int | None = None  # of the slice that a job runs in
+
+
+class Part(Message, frozen=True):
+    attempt: AttemptId
+    step: Step
+    gang: Gang
+    seconds_left: float | None = None  # to hold or to checkpoint; relative, because clocks differ
+    rendezvous: Rendezvous | None = None  # from RUN on
+    polls: bool = False  # some worker, in any cluster, reads its checkpoint URL
+    hold: str = ""  # from RUN on: the hold that the commit counted on
+    trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
+    peers: tuple[str, ...] = ()  # for a slice: the addresses of its jobs' workers in other clusters
+
+
+class Assignments(Message, frozen=True):
+    """One cluster's desired state as of a log sequence: all of it, or what changed since an earlier one.
+
+    A part is listed until the log shows it refused or ended. A long list comes in pages, which share
+    every field but `parts`, `gone` and `page`.
+    """
+
+    log_id: str
+    incarnation: int
+    version: int
+    since: int | None  # None: this is the whole state
+    parts: list[Part]
+    gone: list[AttemptId] = field(default_factory=list)
+    page: int = 0
+    pages: int = 1
+    epoch: int = 0  # of the leader that sent it
+    leader: str = ""  # that process's name. A rewound log reuses epochs, but never has the same leader.
+    # After a restore, an edge spares the parts that the log has lost: all of them while the log has yet to
+    # hear of them, and then those that it names. It names none in a cluster that was declared lost.
+    unconfirmed: bool = False
+    unknown: tuple[AttemptId, ...] = ()
+
+
+class Heartbeat(Message, frozen=True, omit_defaults=False):
+    """Sent once the edge's hardware is in the log. A version that is not current asks for the whole state.
+
+    The leader's answer is empty, or else says why the edge is refused.
+    """
+
+    session: str
+    version: int | None  # of the assignments that the edge has applied
+    reported: int  # the log sequence of its hardware report
+    format: int = FORMAT_VERSION  # that the edge writes
+    incarnation: int = 1  # of that version, since a restored log reuses sequences
+
+
+class LogRequest(Message, frozen=True):
+    attempt: AttemptId
+    worker: int
+    offset: int = 0
+
+
+class LogReply(Message, frozen=True):
+    data: bytes = b""  # empty at the end of what is written so far
+    error: str | None = None

@@ -1,0 +1,30 @@
+"""What a region's gateways tell each other, and what they tell an operator of themselves."""
+
+from msgspec import Raw, field
+
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.values import Message
+
+
+class Beacon(Message, frozen=True):
+    """A gateway is alive."""
+
+    gateway: str
+    format: int  # the newest that it can read and write
+    file_written_s: float  # of the region file that it was started with
+    epoch: int | None = None  # that it believes it leads
+
+
+class RelayedCommand(Message, frozen=True):
+    """A command on its way to the leader. An empty message only asks how far the leader has read."""
+
+    kind: str
+    command: Raw
+    trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
+
+
+class RelayReply(Message, frozen=True):
+    sequence: int  # that the leader had applied when it answered
+    refusal: Reason | None = None
+    unavailable: str | None = None
+    faulted: bool = False
