@@ -1,4 +1,4 @@
-"""Spanloom's Python client. Only these names are public: the modules that define them may change."""
+"""Spanloom's Python client. Only the names in `__all__` are public; the modules behind them may change."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -21,17 +21,17 @@ __all__ = [
 if TYPE_CHECKING:
     from spanloom.client.asynchronous import AsyncClient
     from spanloom.client.blocking import Client
-    from spanloom.client.following import LogEntry
+    from spanloom.client.watch import LogEntry
     from spanloom.errors import ClientError, RefusalError, UnavailableError
     from spanloom_schemas.api.jobs import JobRecord
     from spanloom_schemas.errors import InputError
     from spanloom_schemas.spec.job import Accelerator, JobSpec, Parallelism, PerWorker
 else:
     # Every command runs this file, so a name's module is loaded only when the name is used.
-    _HOMES = {
+    _EXPORTS = {
         "spanloom.client.asynchronous": ("AsyncClient",),
         "spanloom.client.blocking": ("Client",),
-        "spanloom.client.following": ("LogEntry",),
+        "spanloom.client.watch": ("LogEntry",),
         "spanloom.errors": ("ClientError", "RefusalError", "UnavailableError"),
         "spanloom_schemas.errors": ("InputError",),
         "spanloom_schemas.spec.job": ("Accelerator", "JobSpec", "Parallelism", "PerWorker"),
@@ -39,7 +39,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _EXPORTS.items():
             if name in names:
                 return getattr(importlib.import_module(module), name)
         raise AttributeError(f"module 'spanloom' has no attribute {name!r}")

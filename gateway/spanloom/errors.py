@@ -18,10 +18,10 @@ class ClientError(CommandError):
 
 
 class RefusalError(ClientError):
-    """The gateway said no to what was sent, and recorded nothing."""
+    """The gateway refused the request, and recorded nothing."""
 
 
 class UnavailableError(ClientError):
-    """No answer came, so a change may or may not be recorded."""
+    """The gateway did not answer, so a change may or may not be recorded."""
 
-    key: str | None = None  # a submission's, under which it is safe to send again
+    key: str | None = None  # the idempotency key with which a submission can safely be sent again

@@ -1,4 +1,4 @@
-"""Plays a log's submissions against another region or tenant tree, and compares waits and use."""
+"""Simulates a log's submissions on another region or tenant tree, and compares waits and GPU use."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class Case(Struct, frozen=True):
 class Comparison(Struct, frozen=True):
     span_s: float
     recorded: Case
-    baseline: Case  # the log's own region in the simulator, which is the fair one to compare with
+    baseline: Case  # the log's own region, simulated too, for a fair comparison with `changed`
     changed: Case
 
 
@@ -77,13 +77,13 @@ def _case(records: Sequence[JobRecord], region: Region, end_s: float, span_s: fl
     return Case(
         gpu_use=round(gpu_seconds(records, end_s) / (gpus * span_s), 4) if gpus and span_s else 0,
         total=_figures(records, end_s),
-        tenants={tenant: _figures(own, end_s) for tenant, own in sorted(by_tenant.items())},
+        tenants={tenant: _figures(jobs, end_s) for tenant, jobs in sorted(by_tenant.items())},
     )
 
 
 def _figures(records: Sequence[JobRecord], end_s: float) -> Figures:
     # An array or a service never runs itself, so it counts as its jobs, unless it was refused and has none.
-    records = [each for each in records if each.kind in ("job", "slice") or each.state == "rejected"]
+    records = [record for record in records if record.kind in ("job", "slice") or record.state == "rejected"]
     wait_s = timing(waits_s(records))
     return Figures(
         jobs=len(records),

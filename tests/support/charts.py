@@ -18,7 +18,7 @@ class HelmError(Exception):
 
 
 def helm_command(*arguments, kubeconfig=os.devnull):
-    """With no kubeconfig it has no cluster, and never the developer's."""
+    """Returns helm's command line. With no kubeconfig it reaches no cluster, not even the developer's."""
     return [programs() / "helm", *map(str, arguments), "--namespace=spanloom", f"--kubeconfig={kubeconfig}"]
 
 
@@ -32,7 +32,7 @@ def helm(*arguments, values=None, kubeconfig=os.devnull):
 
 
 def render(chart, values, *arguments):
-    """The objects, by kind and name."""
+    """Returns the chart's objects, by kind and name."""
     text = helm("template", chart, DEPLOY / "helm" / chart, *arguments, values=values)
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each}
 
@@ -49,7 +49,7 @@ def secret_text(secret, key):
 
 
 def arguments_of(workload, replacements):
-    """Its container's, with the pod's paths and addresses replaced by this machine's."""
+    """Returns the container's arguments, with the pod's paths and addresses replaced by local ones."""
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     line = json.dumps(container["args"])
     for old, new in replacements.items():

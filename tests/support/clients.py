@@ -11,7 +11,7 @@ _END = object()
 
 
 class _Blocked:
-    """An AsyncClient that looks like a Client."""
+    """Wraps an AsyncClient in the blocking Client's interface."""
 
     def __init__(self, client, runner):
         self._client, self._runner = client, runner

@@ -9,7 +9,7 @@ import rattler
 
 
 def installed(name, *packages):
-    """The folder with the packages' programs. Other packages need another `name`."""
+    """Installs the packages once, and returns their programs' folder. Each set needs its own `name`."""
     prefix = platformdirs.user_cache_path("spanloom", ensure_exists=True) / name
     with prefix.with_name(f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

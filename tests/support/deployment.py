@@ -28,7 +28,7 @@ class Api:
         self.port = port
 
     def call(self, method, path, body=None, *, key=None, timeout_s=15):
-        """Gives the status and the body, or (None, None) if there is no answer."""
+        """Returns the status and the body, or (None, None) if there is no answer."""
         headers = {"Authorization": f"Bearer {TOKEN}"} | ({"Idempotency-Key": key} if key else {})
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout_s)
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
@@ -66,7 +66,7 @@ class Api:
 
 
 class Deployment:
-    """Each process logs to a file in `folder`."""
+    """Starts gateways and edges, each with its log in a file in `folder`."""
 
     def __init__(self, folder, replicas=1, **policy):
         self.folder = folder
@@ -94,7 +94,7 @@ class Deployment:
         return process
 
     def gateway(self, nats_url, version=1):
-        """Gives the process once it is ready, and points the command line at it."""
+        """Starts a gateway, returns it once it is ready, and points the command line at it."""
         process = self.start_gateway(nats_url, version)
         eventually(lambda: process.poll() is not None or process.api.call("GET", "/readyz")[0] == 200)
         assert process.poll() is None, process.log.read_text()

@@ -48,7 +48,7 @@ def _slots(tree):
 
 
 def damaged_tree(tree, rng):
-    """Still well formed, so that it reaches the checks behind the parser."""
+    """Returns a damaged copy that is still well formed, so that it reaches the checks behind the parser."""
     tree = copy.deepcopy(tree)
     for _ in range(rng.choice([1, 1, 2, 3])):
         if not (slots := list(_slots(tree))):
@@ -76,7 +76,7 @@ def damaged_text(text, rng):
 
 
 def damaged_files(tree, count):
-    """Mostly with wrong values; the rest with broken JSON, YAML or encoding."""
+    """Yields damaged files: most have wrong values, and the rest broken JSON, YAML or encoding."""
     rng, texts = random.Random(SEED), [json.dumps(tree), yaml.safe_dump(tree)]
     for _ in range(count * TIMES):
         if rng.random() < 0.75:

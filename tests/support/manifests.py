@@ -29,7 +29,7 @@ def indexed_job(template, pods=2, metadata=None, **spec):
 
 
 def job_set(metadata=None, spec=None, **jobs):
-    """Each of `jobs` is a number of Jobs, and their spec."""
+    """Returns a JobSet. Each of `jobs` is a pair: a number of Jobs, and their spec."""
     replicated = [
         {"name": name, "replicas": replicas, "template": {"spec": each}}
         for name, (replicas, each) in jobs.items()

@@ -12,7 +12,7 @@ _FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def commands(page):
-    """Those in its `sh` blocks, in order, each on one line and without its comment."""
+    """Returns the commands in the page's `sh` blocks, in order, each on one line and without its comment."""
     scripts = "".join(body for language, body in _FENCED.findall(PAGES[page]) if language == "sh")
     joined = re.sub(r"(?<=\|)\n\s*|\\\n\s*", " ", scripts)
     return [command for line in joined.splitlines() if (command := re.sub(r"(^|\s+)# .*", "", line))]

@@ -11,9 +11,17 @@ from spanloom.local.nats_server import find_or_install
 nats_binary = functools.cache(find_or_install)
 
 
+_given_ports = set()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Returns a port that is free now. It never returns one twice, as the first may not be bound yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _given_ports:
+            _given_ports.add(port)
+            return port
 
 
 class NatsServer:

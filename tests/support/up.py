@@ -72,7 +72,7 @@ class User:
         return json.loads(self.run(*arguments, "--json").stdout)
 
     def up(self, *arguments, port=None):
-        """Gives the process once it is ready, with its first line as `welcome`."""
+        """Starts `spanloom up`, and returns the ready process, with its first line as `welcome`."""
         process = self.start("up", *arguments, "--port", port or free_port())
         assert select.select([process.stdout], [], [], PATIENCE_S)[0], "`up` never got ready"
         process.welcome = process.stdout.readline()

@@ -1,59 +1,15 @@
-"""The `spanloom` command.
+"""The `spanloom` command. `registry` lists its commands, and the subpackages define them.
 
-A command's module is imported only when it is named, and imports the gateway, the edge or the simulator only
-when it runs, so that clients start quickly.
+So that clients start quickly, a command's module is imported only when the command is named, and the module
+imports the gateway, the edge or the simulator only inside the function that needs it.
 """
 
 import click
 
-from spanloom.cli.catalogue import Catalogue
-
-# Under each heading of `--help`: modules of this package, and the commands that each defines.
-_SECTIONS = {
-    "Jobs": {
-        "submit": ("submit",),
-        "plan": ("plan",),
-        "jobs": ("jobs", "why", "cancel", "suspend", "resume"),
-        "waiting": ("wait",),
-        "logs": ("logs",),
-    },
-    "Services and slices": {
-        "services": ("scale", "update", "endpoints"),
-        "slices": ("slice",),
-    },
-    "The region": {
-        "status": ("status",),
-        "tenants": ("tenants", "apply"),
-        "health": ("health", "inject", "repair"),
-        "drains": ("drain", "undrain", "drained"),
-    },
-    "Without a server": {
-        "simulate": ("simulate",),
-        "dumps": ("inspect",),
-        "schema": ("schema",),
-        "completion": ("completion",),
-    },
-    "Running Spanloom": {
-        "servers": ("up", "gateway"),
-        "edge": ("edge",),
-        "discovery": ("discover", "probe"),
-        "upkeep": ("doctor", "withdraw"),
-        "failover": ("gateways", "finalise", "lost"),
-        "restore": ("restore",),
-    },
-    "Access and audit": {
-        "access": ("token", "whoami"),
-        "enrolment": ("enrol",),
-        "audit": ("audit",),
-    },
-}
+from spanloom.cli.group import LazyGroup
 
 
-@click.group(
-    cls=Catalogue,
-    sections=_SECTIONS,
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
-)
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="spanloom")
 def main() -> None:
     """Run many GPU clusters as one machine. Start with `spanloom up`.

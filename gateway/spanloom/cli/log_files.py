@@ -1,4 +1,4 @@
-"""Reads a log from an export or an archive folder, and names points in it."""
+"""Reads a log from an export or an archive folder, and parses the options that name a position in it."""
 
 import contextlib
 import io
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import click
 
-from spanloom.cli.progress import progress
+from spanloom.cli.output import progress
 from spanloom.errors import CommandError
 from spanloom_schemas.errors import InputError
 
-Point = tuple[int | None, float | None]  # a sequence, or else a Unix time
+LogPosition = tuple[int | None, float | None]  # a sequence, or else a Unix time
 
 log_argument = click.argument("log", type=Path)
 
@@ -28,7 +28,7 @@ def unix_time(text: str) -> float:
         raise ValueError("expected a Unix time, or a time such as 2030-01-31T09:00Z") from None
 
 
-def sequence_or_time(text: str) -> Point:
+def sequence_or_time(text: str) -> LogPosition:
     if re.fullmatch(r"[0-9]{1,9}", text):  # Unix time has had ten digits since 2001
         return int(text), None
     try:
@@ -37,13 +37,13 @@ def sequence_or_time(text: str) -> Point:
         raise ValueError("expected a sequence, a Unix time, or a time such as 2030-01-31T09:00Z") from None
 
 
-def written_time(time_s: float | None) -> str | None:
+def format_time(time_s: float | None) -> str | None:
     return None if time_s is None else f"{datetime.fromtimestamp(time_s, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @contextlib.contextmanager
 def log_lines(path: Path) -> Iterator[Iterator[bytes]]:
-    """Streamed, since a log can outgrow memory, and in UTF-8 even if PowerShell saved it as UTF-16."""
+    """Yields a stream of the log's lines in UTF-8, even if PowerShell saved the export as UTF-16."""
     from spanloom_schemas.log.chain import BrokenLogError
 
     try:
@@ -51,9 +51,9 @@ def log_lines(path: Path) -> Iterator[Iterator[bytes]]:
             with progress("Reading the archive"):
                 yield _archived_lines(path)
             return
-        with path.open("rb") as file, progress("Reading the log", path.stat().st_size or None) as reach:
+        with path.open("rb") as file, progress("Reading the log", path.stat().st_size or None) as on_progress:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek()), "replace", newline="\n")
-            yield _counted((line.encode() for line in text), reach)
+            yield _with_progress((line.encode() for line in text), on_progress)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=str(path)) from error
     except InputError as error:
@@ -62,11 +62,11 @@ def log_lines(path: Path) -> Iterator[Iterator[bytes]]:
         raise CommandError(f"{path}: {error}") from error
 
 
-def _counted(lines: Iterator[bytes], reach: Callable[[float], None]) -> Iterator[bytes]:
+def _with_progress(lines: Iterator[bytes], on_progress: Callable[[float], None]) -> Iterator[bytes]:
     read_bytes = 0
     for line in lines:
         read_bytes += len(line)
-        reach(read_bytes)
+        on_progress(read_bytes)
         yield line
 
 

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the checking of what options give."""
+"""The options that several commands share, and the validation of their values."""
 
 import re
 import urllib.parse
@@ -22,8 +22,9 @@ json_logs_option = click.option("--json", "as_json", is_flag=True, help="Log one
 replicas_option = click.option(
     "--replicas", type=click.IntRange(1, _MAX_REPLICAS), default=1, help="Copies of the log."
 )
-most_processes_option = click.option(
+max_processes_option = click.option(
     "--most-processes",
+    "max_processes",
     type=click.IntRange(min=1),
     help="The most worker processes that an edge runs at once.",
 )
@@ -43,8 +44,8 @@ def nats_option(*, required: bool) -> Decorator:
     )
 
 
-def together(*options: Decorator) -> Decorator:
-    """In the order in which `--help` lists them."""
+def option_group(*options: Decorator) -> Decorator:
+    """Returns one decorator that adds all the options, in the order in which `--help` lists them."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
@@ -54,8 +55,8 @@ def together(*options: Decorator) -> Decorator:
     return decorate
 
 
-def checked(keys: object, type_: type[T]) -> T:
-    """By the rules of a file. Sent unchecked, a `nan` would become JSON's null, which means no limit."""
+def validate_options(keys: object, type_: type[T]) -> T:
+    """Validates option values by a file's rules. Unchecked, `nan` would be sent as null, or no limit."""
     from spanloom_schemas.parsing.convert import convert_tree
 
     try:

@@ -1,27 +1,31 @@
-"""Everything that reaches the terminal passes through here, so that names and logs stay plain text."""
+"""Prints text, tables, JSON and progress bars. All output passes through here, to have controls escaped."""
 
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 
 import click
 import msgspec
 
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
-_VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
 # A pipe has no edge to wrap at.
 _PIPE_WIDTH = 10_000
 _GAP = "  "
+_PROGRESS_DELAY_S = 0.5
+_REDRAW_S = 0.1
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a job cannot drive its reader's terminal."""
-    return text.translate(_VISIBLE)
+    """Escapes control characters, so that a job's name or output cannot drive the reader's terminal."""
+    return text.translate(_ESCAPES)
 
 
-def say(*lines: str) -> None:
+def echo(*lines: str) -> None:
     for line in lines:
         click.echo(printable(line))
 
@@ -31,7 +35,7 @@ def warn(line: str) -> None:
 
 
 def print_json(value: object) -> None:
-    """Indented for a person, and on one line for a program."""
+    """Prints JSON: indented on a terminal, and on one line in a pipe."""
     encoded = msgspec.json.encode(value)
     click.echo(msgspec.json.format(encoded) if sys.stdout.isatty() else encoded)
 
@@ -41,17 +45,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
     lines = [list(headings), *([printable(_cell(value)) for value in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
-    if sum(widths) + len(_GAP) * (len(widths) - 1) > room:
-        click.echo(_folded(lines, room))
+    max_width = shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPE_WIDTH
+    if sum(widths) + len(_GAP) * (len(widths) - 1) > max_width:
+        click.echo(_wrapped_table(lines, max_width))
         return
     for line in lines:
         padded = (text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=False))
         click.echo(_GAP.join(padded).rstrip())
 
 
-def _folded(lines: list[list[str]], width: int) -> str:
-    """Only for a table that does not fit, since this much of rich takes a third of a command's start."""
+def _wrapped_table(lines: list[list[str]], width: int) -> str:
+    """Renders a table that is too wide. Only this case uses rich's tables, which are slow to import."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
@@ -73,7 +77,7 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def tally(jobs: Mapping[str, int]) -> str:
+def state_counts(jobs: Mapping[str, int]) -> str:
     return ", ".join(f"{amount:,} {state}" for state, amount in jobs.items() if amount) or "none"
 
 
@@ -92,3 +96,35 @@ def _cell(value: object) -> str:
     if value is None or value == "":
         return "-"
     return _number(value) if isinstance(value, int | float) else re.sub(r"[\n\t]", " ", str(value))
+
+
+@contextmanager
+def progress(label: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
+    """Draws a bar on standard error, if that is a terminal and the work lasts a while.
+
+    Yields a function to call with the amount done so far. With no total, the bar only pulses.
+    """
+    done, finished = [0.0], threading.Event()
+
+    def draw() -> None:
+        if not sys.stderr.isatty() or finished.wait(_PROGRESS_DELAY_S):
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+        columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("", total=total)
+            while not finished.wait(_REDRAW_S):
+                bar.update(task, completed=done[0])
+
+    def update(amount: float) -> None:
+        done[0] = amount
+
+    thread = threading.Thread(target=draw, daemon=True)
+    thread.start()
+    try:
+        yield update
+    finally:
+        finished.set()
+        thread.join()

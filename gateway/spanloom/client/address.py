@@ -1,18 +1,71 @@
-"""Which gateway a client speaks to, with what token, and whom it trusts on the way."""
+"""Finds the gateway's URL, token and TLS settings: from arguments, the environment or a local `spanloom up`.
 
+A running `spanloom up` advertises its address in a file in the user's state folder, and holds a lock on that
+file. The lock tells a live file from a stale one. A pid or an open port could not, as both get reused.
+"""
+
+import contextlib
+import fcntl
 import os
 import re
 import ssl
+import time
 import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import platformdirs
 
 from spanloom.errors import ClientError
-from spanloom.local.pointers import Pointer, find_running
+from spanloom.private_files import create_private
 from spanloom.settings import CA_FILE_VARIABLE, TOKEN_VARIABLE, URL_VARIABLE
 from spanloom_schemas.errors import InputError
 
 
-def find_gateway(url: str | None, token: str | None) -> Pointer:
-    """What is not given comes from the environment, or else from the newest `spanloom up` of this user."""
+class GatewayAddress(msgspec.Struct, frozen=True):
+    url: str
+    token: str
+
+
+@contextlib.contextmanager
+def advertise(address: GatewayAddress) -> Iterator[None]:
+    """Publishes the address to this user's clients for as long as the context lasts."""
+    _running_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = _running_folder() / f"{time.time_ns()}-{os.getpid()}.json"
+    # Locked before it gets its name, or a client would delete it as stale.
+    temporary = path.with_suffix(".new")
+    with create_private(temporary) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(msgspec.json.encode(address))
+        file.flush()
+        temporary.replace(path)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def find_running() -> list[GatewayAddress]:
+    """Returns the addresses of this user's running regions, newest first, and deletes stale files."""
+    found = []
+    for path in sorted(_running_folder().glob("*.json"), reverse=True):
+        with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                found.append(msgspec.json.decode(file.read(), type=GatewayAddress))
+            else:
+                path.unlink()
+    return found
+
+
+def _running_folder() -> Path:
+    return platformdirs.user_state_path("spanloom") / "running"
+
+
+def find_gateway(url: str | None, token: str | None) -> GatewayAddress:
+    """Returns the gateway to use, from the arguments, then the environment, then a local `spanloom up`."""
     address = (url or os.environ.get(URL_VARIABLE, "")).strip().rstrip("/")
     secret = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     if address and not _is_gateway_url(address):
@@ -23,19 +76,19 @@ def find_gateway(url: str | None, token: str | None) -> Pointer:
             "a token is one word of printable ASCII", source="token" if token else TOKEN_VARIABLE
         )
     if address and secret:
-        return Pointer(address, secret)
+        return GatewayAddress(address, secret)
     # A local token goes only to the very address that it was made for.
     for local in find_running():
         if address in ("", local.url):
-            return Pointer(local.url, secret or local.token)
+            return GatewayAddress(local.url, secret or local.token)
     if address:
         raise ClientError("unauthorized", f"set {TOKEN_VARIABLE} to the token for {address}")
     advice = f"Start `spanloom up`, or set {URL_VARIABLE} and {TOKEN_VARIABLE}."
     raise ClientError("no_gateway", f"no region is running. {advice}")
 
 
-def trust_for(url: str) -> ssl.SSLContext | None:
-    """The system's authorities, or else only those in the file that the environment names."""
+def tls_context_for(url: str) -> ssl.SSLContext | None:
+    """Returns a context that trusts the CA file if one is set, or else the system's CAs; None for HTTP."""
     if not url.lower().startswith("https:"):
         return None  # loading them would slow every local command
     try:

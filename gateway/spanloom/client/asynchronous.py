@@ -1,4 +1,4 @@
-"""The asyncio client. Its methods are the blocking client's, which describes them."""
+"""The asyncio client. Its methods are documented on the blocking client."""
 
 import asyncio
 import contextlib
@@ -11,19 +11,19 @@ from typing import Self, Unpack
 import aiohttp
 
 from spanloom.client import routes
-from spanloom.client.address import find_gateway, trust_for
-from spanloom.client.exchange import (
+from spanloom.client.address import find_gateway, tls_context_for
+from spanloom.client.request import (
     CHUNK_BYTES,
     RETRIES,
     TIMEOUT_S,
     Request,
     Retries,
     T,
-    error_in_answer,
-    error_in_network,
+    network_error,
+    response_error,
 )
-from spanloom.client.following import EntryReader, LogEntry, Watch, check_states, has_ended
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
+from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
@@ -46,7 +46,7 @@ class AsyncClient:
         self._gateway = find_gateway(url, token)
         self._retries, self._on_warning = retries, on_warning
         self._timeout = aiohttp.ClientTimeout(sock_connect=timeout_s, sock_read=timeout_s)
-        self._trust, self._proxy = trust_for(self._gateway.url), _proxy_for(self._gateway.url)
+        self._tls, self._proxy = tls_context_for(self._gateway.url), _proxy_for(self._gateway.url)
         self._session: aiohttp.ClientSession | None = None  # it can be made only inside a running loop
 
     async def __aenter__(self) -> Self:
@@ -88,9 +88,9 @@ class AsyncClient:
         return await self._send(routes.cancel(job))
 
     async def watch(self, job: JobOrId, *, timeout_s: float | None = None) -> AsyncIterator[JobRecord]:
-        watch = Watch(timeout_s)
+        watch = Poller(timeout_s)
         while True:
-            if watch.is_news(record := await self.job(job)):
+            if watch.has_changed(record := await self.job(job)):
                 yield record
             if has_ended(record):
                 return
@@ -134,11 +134,11 @@ class AsyncClient:
             try:
                 async with self._open(routes.events(since)) as reply:
                     async for chunk in reply.content.iter_any():
-                        retries.note_success()
+                        retries.reset()
                         for entry in reader.feed(chunk):
                             since = entry.sequence
                             yield entry
-                raise error_in_network(self._gateway, "it ended the event stream")
+                raise network_error(self._gateway, "it ended the event stream")
             except ClientError as error:
                 await asyncio.sleep(retries.pause_s_after(error))
 
@@ -174,21 +174,21 @@ class AsyncClient:
                 request.url(gateway),
                 data=request.content(),
                 headers=request.headers(gateway),
-                ssl=self._trust or True,
+                ssl=self._tls or True,
                 allow_redirects=False,
             ) as reply:
                 if not 200 <= reply.status < 300:
-                    raise error_in_answer(gateway, reply.status, await _start_of(reply))
+                    raise response_error(gateway, reply.status, await _read_error_body(reply))
                 for warning in filter(str.isprintable, reply.headers.getall(WARNING_HEADER, [])):
                     self._on_warning(warning)
                 yield reply
         except aiohttp.ClientConnectorError as error:
-            raise error_in_network(gateway, error.__cause__ or error) from error
+            raise network_error(gateway, error.__cause__ or error) from error
         except (aiohttp.ClientError, OSError) as error:
-            raise error_in_network(gateway, error) from error
+            raise network_error(gateway, error) from error
 
 
-async def _start_of(reply: aiohttp.ClientResponse) -> bytes:
+async def _read_error_body(reply: aiohttp.ClientResponse) -> bytes:
     try:
         return await reply.content.readexactly(CHUNK_BYTES)
     except asyncio.IncompleteReadError as short:
@@ -196,7 +196,7 @@ async def _start_of(reply: aiohttp.ClientResponse) -> bytes:
 
 
 def _proxy_for(url: str) -> str | None:
-    """As urllib chooses. aiohttp's own choice would also send what it finds in .netrc."""
+    """Returns the proxy that urllib would use. aiohttp's `trust_env` would also send .netrc's credentials."""
     parts = urllib.parse.urlsplit(url)
     is_direct = is_loopback(url) or urllib.request.proxy_bypass(parts.netloc)
     return None if is_direct else urllib.request.getproxies().get(parts.scheme)

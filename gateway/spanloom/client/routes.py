@@ -1,4 +1,4 @@
-"""The request behind each of the clients' methods."""
+"""Builds the request behind each of the clients' methods."""
 
 import os
 import urllib.parse
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from spanloom.client.address import is_header_safe
-from spanloom.client.exchange import Request, T
+from spanloom.client.request import Request, T
 from spanloom_schemas.api.console import Position
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
@@ -21,17 +21,17 @@ class Filters(TypedDict, total=False):
     name: str | None
     tenant: str | None
     state: JobState | None
-    array: str | None  # an id, like the next
-    slice: str | None
+    array: str | None  # an id
+    slice: str | None  # an id
 
 
 class Changes(TypedDict, total=False):
-    """What may be changed after a submission. Each has the form that it has in a job file."""
+    """The keys that may be changed after a submission, each in the form that it has in a job file."""
 
     priority: int
     suspended: bool
     gpus: int  # of a slice
-    replicas: int  # of a service, like the rest
+    replicas: int  # this and the keys below apply to a service
     schedule: Mapping[str, object]
     rollout: Mapping[str, object]
     image: str
@@ -57,12 +57,12 @@ def submit(spec: Spec, key: str | None) -> Request[JobRecord]:
 
 
 def any_route(
-    method: str, path: str, gives: type[T], body: object, query: Mapping[str, object], key: str
+    method: str, path: str, response_type: type[T], body: object, query: Mapping[str, object], key: str
 ) -> Request[T]:
-    # With no slash, the path would run on into the host's name, and the token go elsewhere.
+    # With no leading slash, the path would extend the host name, and the token would go to another host.
     if not (path.startswith("/") and is_header_safe(path)):
         raise InputError("expected one such as /v1/region, with any odd character escaped", source="path")
-    return Request(method.upper(), path, gives, body, query, key and _checked_key(key))
+    return Request(method.upper(), path, response_type, body, query, key and _checked_key(key))
 
 
 def plan(spec: Spec) -> Request[Plan]:
@@ -78,8 +78,8 @@ def read(job: JobOrId) -> Request[JobRecord]:
     return Request("GET", job_path(job), JobRecord)
 
 
-def change(job: JobOrId, wanted: Changes) -> Request[JobRecord]:
-    return Request("PATCH", job_path(job), JobRecord, wanted)
+def change(job: JobOrId, changes: Changes) -> Request[JobRecord]:
+    return Request("PATCH", job_path(job), JobRecord, changes)
 
 
 def cancel(job: JobOrId) -> Request[JobRecord]:
@@ -95,7 +95,7 @@ def endpoints(service: JobOrId) -> Request[Endpoints]:
 
 
 def output(job: JobRecord, worker: int, attempt: int | None, offset: int) -> Request[bytes]:
-    """Names the attempt, or a restart between two reads would join the output of two runs."""
+    """Requests a worker's output. It pins the attempt, so that a restart cannot join two runs' output."""
     if attempt is None and job.runs:
         attempt = job.runs[-1].attempt
     query = {"worker": worker, "attempt": attempt, "offset": offset}
@@ -111,7 +111,7 @@ def job_path(job: JobOrId) -> str:
 
 
 def segment(name: str) -> str:
-    """Of a path. A name from the command line may hold bytes that are not text."""
+    """Escapes a name for use in a path. A name from the command line may hold bytes that are not text."""
     return urllib.parse.quote(name, safe="", errors="replace")
 
 

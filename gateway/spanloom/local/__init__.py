@@ -1,1 +1,1 @@
-"""A whole region on one machine: what `spanloom up` needs."""
+"""Runs a whole region on one machine, for `spanloom up`."""

@@ -1,4 +1,4 @@
-"""What `spanloom up` keeps in its data folder."""
+"""The data folder of `spanloom up`: its lock, its admin token and its copies of the region."""
 
 import contextlib
 import fcntl
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from spanloom.daemon import read_token
 from spanloom.errors import CommandError
-from spanloom.local.private_files import write_private
-from spanloom.services import read_token
+from spanloom.private_files import write_private
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory
 from spanloom_schemas.spec.region import Region, RegionChange
@@ -46,14 +46,14 @@ class DataFolder(msgspec.Struct, frozen=True):
         return self.path / "named-region.json"
 
     def subfolder(self, name: str) -> Path:
-        """Private even where the data folder is not, because the log and the workers' output hold secrets."""
+        """Creates a subfolder that only this user can read, as the log and workers' output hold secrets."""
         folder = self.path / name
         folder.mkdir(mode=0o700, exist_ok=True)
         return folder
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[int]:
-        """Gives the lock's descriptor. Children inherit it, so the folder is free only when all are gone."""
+        """Locks the folder, and yields the descriptor. Children inherit it, and so hold the lock too."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = (self.path / "up.lock").open("ab")
@@ -71,27 +71,28 @@ class DataFolder(msgspec.Struct, frozen=True):
             yield lock.fileno()
 
     def last_region(self) -> Region | None:
-        """The last that the gateway accepted."""
+        """Returns the last region that the gateway accepted."""
         return _read_region(self._last_file)
 
     def named_region(self) -> Region | None:
-        """What the region file said at the last start that had one, whatever has been applied since."""
+        """Returns the region file's content at the last start that named one, without later `apply`s."""
         return _read_region(self._named_file)
 
     def offered_region(self) -> Region:
+        """Returns the region of the latest start or `apply`, accepted or not. The children run this one."""
         if region := _read_region(self._offered_file):
             return region
         raise CommandError(f"{self.path} no longer holds a region")
 
     def offer_stamp(self) -> tuple[int, int] | None:
-        """Changes with each offer, and costs less to poll than the offer does to read."""
+        """Returns a value that changes with each offer, and is cheaper to poll than the offer itself."""
         with contextlib.suppress(FileNotFoundError):
             status = self._offered_file.stat()
             return status.st_ino, status.st_mtime_ns
         return None
 
     def offer(self, region: Region) -> None:
-        """Children read this copy, so one that restarts is not surprised by an edit to the region file."""
+        """Saves the region for the children, so that one that restarts ignores edits to the region file."""
         last = self.last_region()
         if last and last.config.name != region.config.name:
             raise InputError(
@@ -101,20 +102,22 @@ class DataFolder(msgspec.Struct, frozen=True):
             )
         write_private(self._offered_file, msgspec.json.encode(region))
 
-    def remember(self, named: Region | None) -> None:
-        """The gateway has accepted the offer."""
+    def mark_accepted(self, named: Region | None) -> None:
+        """Records that the gateway has accepted the offered region."""
         write_private(self._last_file, msgspec.json.encode(self.offered_region()))
         if named:
             write_private(self._named_file, msgspec.json.encode(named))
 
     def restarted_by(self, change: RegionChange) -> list[str]:
+        """Returns the clusters whose edges the change would restart."""
         before = self.offered_region().hardware
         return [name for name, new in change.hardware.items() if needs_restart(before.get(name, new), new)]
 
     def save_change(self, change: RegionChange) -> None:
+        """Saves a change that the gateway has applied, which makes `up` start and stop edges to match."""
         known = self.offered_region().hardware | change.hardware
         self.offer(Region(change.config, {name: known.get(name, _NO_HARDWARE) for name in change.clusters}))
-        self.remember(None)
+        self.mark_accepted(None)
 
     def admin_token(self) -> str:
         if not self.token_file.exists():
@@ -124,7 +127,7 @@ class DataFolder(msgspec.Struct, frozen=True):
 
 
 def needs_restart(old: ClusterHardware, new: ClusterHardware) -> bool:
-    """Links change in the region's configuration, with no help from an edge."""
+    """Returns whether an edge must restart for the new hardware. A change of links alone needs none."""
     return msgspec.structs.replace(old, links=new.links) != new
 
 

@@ -8,7 +8,7 @@ from spanloom.errors import CommandError
 
 # The first release whose build is new enough. That build also runs on the release before.
 _SUITE = "trixie"
-_SUITES_THAT_RUN_IT = {"bookworm", "trixie", "forky", "oldstable", "stable", "testing", "unstable", "sid"}
+_COMPATIBLE_SUITES = {"bookworm", "trixie", "forky", "oldstable", "stable", "testing", "unstable", "sid"}
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 _MAX_MIRRORS = 3
 _STEP_TIMEOUT_S = 300
@@ -32,18 +32,18 @@ Acquire::Languages "none";
 
 
 def find_mirrors() -> list[str]:
-    """The archives in apt's sources that look like Debian's. Empty on any other system."""
+    """Returns the archives in apt's sources that look like Debian's, or nothing on another system."""
     if not (shutil.which("apt-get") and _KEYRING.exists()):
         return []
     columns = "$(RELEASE) $(COMPONENT) $(REPO_URI)"
     listed = _run("apt-get", "indextargets", "--no-release-info", "--format", columns, "Target-Of: deb")
     rows = (line.split() for line in listed.splitlines())
-    mirrors = [row[2] for row in rows if len(row) == 3 and row[0] in _SUITES_THAT_RUN_IT and row[1] == "main"]
+    mirrors = [row[2] for row in rows if len(row) == 3 and row[0] in _COMPATIBLE_SUITES and row[1] == "main"]
     return list(dict.fromkeys(mirrors))[:_MAX_MIRRORS]
 
 
 def fetch(mirrors: list[str], scratch: Path, program: str) -> Path:
-    """Tries each in turn: a third party's archive can look like Debian's until its signature is checked."""
+    """Downloads the program from the first mirror that works. A look-alike fails the signature check."""
     failures = []
     for index, mirror in enumerate(mirrors):
         try:

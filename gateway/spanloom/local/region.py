@@ -13,22 +13,22 @@ from pathlib import Path
 import msgspec
 
 from spanloom.client import CommandClient
+from spanloom.client.address import GatewayAddress, advertise
 from spanloom.errors import CommandError
 from spanloom.local.data_folder import DataFolder, needs_restart
 from spanloom.local.nats_server import find_or_install
-from spanloom.local.pointers import Pointer, advertised
-from spanloom.local.private_files import write_private
 from spanloom.local.supervisor import StopRequestedError, Supervisor
+from spanloom.private_files import write_private
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
 from spanloom_schemas.spec.hardware import ClusterHardware
 from spanloom_schemas.spec.region import Region
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 
-DRIVER_VARIABLE = "_SPANLOOM_FABRIC_DRIVER"  # how the gateway is told of it
+DRIVER_VARIABLE = "_SPANLOOM_FABRIC_DRIVER"  # passes the fabric driver's address to the gateway
 
 _NATS_PORT = 4222
 _CONNECT_TIMEOUT_S = 5
-# Both read their whole history first.
+# NATS and the gateway each read their whole history before they are ready.
 _START_TIMEOUT_S = 300
 
 # Without `sync_interval`, NATS acknowledges a write up to two minutes before it is on disk.
@@ -49,14 +49,14 @@ def run_region(
     *,
     port: int,
     nats_url: str | None,
-    most_processes: int,
+    max_processes: int,
     fabric_driver: DriverAddress | None,
     on_ready: Callable[[Region, str], None],
 ) -> None:
-    """Returns once a signal has stopped everything.
+    """Runs the region, and returns once a signal has stopped everything.
 
-    `source` is the file that the region came from, unless it came from the folder. `on_ready` is given the
-    region that runs and the gateway's URL.
+    `source` is the region's file, or None if the region came from the data folder. `on_ready` is called with
+    the running region and the gateway's URL.
     """
     with contextlib.suppress(StopRequestedError), contextlib.ExitStack() as stack:
         lock_descriptor = stack.enter_context(data.locked())
@@ -64,43 +64,43 @@ def run_region(
         if nats_url:
             _check_listening(nats_url)
         port = _check_free(port)
-        running = _with_what_was_applied(region, source, data)
+        running = _region_to_run(region, source, data)
         data.offer(running)
         if fabric_driver is None and (running.config.switches or running.config.partition_keys):
             _log.info("With no --fabric-driver, circuits and partition keys are only modelled.")
-        pointer = Pointer(f"http://{LOOPBACK}:{port}", data.admin_token())
+        address = GatewayAddress(f"http://{LOOPBACK}:{port}", data.admin_token())
         supervisor = stack.enter_context(Supervisor(data.subfolder("logs"), lock_descriptor))
         try:
-            stack.enter_context(advertised(pointer))
+            stack.enter_context(advertise(address))
         except OSError as error:
             _log.warning("Clients will need SPANLOOM_URL and SPANLOOM_TOKEN to find this region: %s", error)
 
-        # In the environment, because anyone can read a process's arguments.
+        # The URL goes in the environment, because anyone can read a process's arguments.
         env = {NATS_URL_VARIABLE: _start_nats(supervisor, binary, data) if binary else str(nats_url)}
         supervisor.start_stage(
-            {"gateway": _service("gateway", data.path, port, "--", source or data.path)},
+            {"gateway": _child_command("gateway", data.path, port, "--", source or data.path)},
             env | {DRIVER_VARIABLE: msgspec.json.encode(fabric_driver).decode()},
         )
         # An edge reports its hardware at once, and nothing of a region that is refused may reach the log.
-        client = CommandClient(pointer.url, pointer.token)
+        client = CommandClient(address.url, address.token)
         supervisor.wait_until(lambda: client.answers("/v1/region"), "the gateway", _START_TIMEOUT_S)
-        data.remember(region if source else None)
-        edges = _Edges(supervisor, data, env, most_processes)
-        edges.follow_offer()
+        data.mark_accepted(region if source else None)
+        edges = _Edges(supervisor, data, env, max_processes)
+        edges.reconcile()
         supervisor.wait_until(lambda: client.answers("/readyz"), "the region", _START_TIMEOUT_S)
-        on_ready(running, pointer.url)
-        supervisor.keep_running(edges.follow_offer)
+        on_ready(running, address.url)
+        supervisor.keep_running(edges.reconcile)
 
 
 @contextlib.contextmanager
-def nats_alone(data: DataFolder) -> Iterator[str]:
-    """Runs only the folder's NATS server, and gives its URL."""
+def run_nats_only(data: DataFolder) -> Iterator[str]:
+    """Runs only the data folder's NATS server, and yields its URL."""
     with data.locked() as lock_descriptor, Supervisor(data.subfolder("logs"), lock_descriptor) as supervisor:
         yield _start_nats(supervisor, find_or_install(), data)
 
 
-def _with_what_was_applied(region: Region, source: Path | None, data: DataFolder) -> Region:
-    """A file that is as it was at the last start does not undo `spanloom apply`."""
+def _region_to_run(region: Region, source: Path | None, data: DataFolder) -> Region:
+    """Returns the region as last applied, unless its file has been edited since the last start."""
     last = data.last_region()
     if last is None or last == region or region != data.named_region():
         return region
@@ -109,34 +109,34 @@ def _with_what_was_applied(region: Region, source: Path | None, data: DataFolder
 
 
 class _Edges:
-    """One for each cluster of the region on offer, which the gateway rewrites when a change is applied."""
+    """Keeps one edge running for each cluster of the offered region, which `spanloom apply` may change."""
 
     def __init__(
-        self, supervisor: Supervisor, data: DataFolder, env: dict[str, str], most_processes: int
+        self, supervisor: Supervisor, data: DataFolder, env: dict[str, str], max_processes: int
     ) -> None:
-        self._supervisor, self._data, self._env, self._most_processes = supervisor, data, env, most_processes
+        self._supervisor, self._data, self._env, self._max_processes = supervisor, data, env, max_processes
         self._stamp: tuple[int, int] | None = None
         self._running: dict[str, ClusterHardware] = {}
         supervisor.start_stage({}, env)
 
-    def follow_offer(self) -> None:
+    def reconcile(self) -> None:
         stamp = self._data.offer_stamp()
         if stamp in (self._stamp, None):
             return
-        self._stamp, wanted = stamp, self._data.offered_region().hardware
+        self._stamp, desired = stamp, self._data.offered_region().hardware
         kept = {
             name
             for name, old in self._running.items()
-            if name in wanted and not needs_restart(old, wanted[name])
+            if name in desired and not needs_restart(old, desired[name])
         }
-        self._supervisor.leave_stage([f"edge-{name}" for name in self._running if name not in kept])
-        self._supervisor.join_stage(
-            {f"edge-{name}": self._command(name) for name in wanted if name not in kept}, self._env
+        self._supervisor.remove_from_stage([f"edge-{name}" for name in self._running if name not in kept])
+        self._supervisor.add_to_stage(
+            {f"edge-{name}": self._command(name) for name in desired if name not in kept}, self._env
         )
-        self._running = wanted
+        self._running = desired
 
     def _command(self, cluster: str) -> list[str]:
-        return _service("edge", self._data.path, cluster, self._most_processes)
+        return _child_command("edge", self._data.path, cluster, self._max_processes)
 
 
 def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder) -> str:
@@ -149,13 +149,13 @@ def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder) -> str:
     return f"nats://{token}@{LOOPBACK}:{port}"
 
 
-def _service(*arguments: object) -> list[str]:
+def _child_command(*arguments: object) -> list[str]:
     # -P keeps the user's working folder off the import path.
-    return [sys.executable, "-P", "-m", "spanloom.local.child", *map(str, arguments)]
+    return [sys.executable, "-P", "-m", "spanloom.cli.child", *map(str, arguments)]
 
 
 def _check_free(port: int) -> int:
-    """Gives the port, or for 0 any that is free."""
+    """Returns the port if it is free, or any free port for 0."""
     try:
         with socket.create_server((LOOPBACK, port)) as probe:
             return int(probe.getsockname()[1])
@@ -165,7 +165,7 @@ def _check_free(port: int) -> int:
 
 
 def _check_listening(nats_url: str) -> None:
-    """The services would wait for NATS for ever, which helps nobody who mistyped its address."""
+    """Fails early on a mistyped address, for which the gateway and the edges would wait for ever."""
     parts = urllib.parse.urlsplit(nats_url)
     host, port = parts.hostname or "", parts.port or _NATS_PORT
     if not _is_listening(host, port):

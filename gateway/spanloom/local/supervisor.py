@@ -19,8 +19,8 @@ _MAX_RESTARTS = 5
 _RESTART_WINDOW_S = 60
 _STOP_TIMEOUT_S = 20
 _POLL_S = 0.1
-_LAST_WORDS_BYTES = 4096
-_LAST_WORDS_LINES = 8
+_LOG_TAIL_BYTES = 4096
+_LOG_TAIL_LINES = 8
 _PR_SET_PDEATHSIG = 1
 
 _log = logging.getLogger(__name__)
@@ -47,25 +47,25 @@ class _Child:
     def restart(self) -> None:
         now_s = time.monotonic()
         if len(self._restarts_s) == _MAX_RESTARTS and now_s - self._restarts_s[0] < _RESTART_WINDOW_S:
-            raise CommandError(f"{self.name} keeps stopping. This time it {self.describe_end()}")
-        _log.warning("Restarting %s, which %s", self.name, self.describe_end())
+            raise CommandError(f"{self.name} keeps stopping. This time it {self.describe_exit()}")
+        _log.warning("Restarting %s, which %s", self.name, self.describe_exit())
         self._restarts_s.append(now_s)
         self._start()
 
-    def describe_end(self) -> str:
+    def describe_exit(self) -> str:
         code = self.process.returncode
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return f"{how}.{self.last_words()}"
+        return f"{how}.{self._log_tail()}"
 
-    def last_words(self) -> str:
+    def _log_tail(self) -> str:
         with self._log.open("rb") as file:
-            file.seek(max(self._log.stat().st_size - _LAST_WORDS_BYTES, 0))
-            lines = file.read().decode(errors="replace").splitlines()[-_LAST_WORDS_LINES:]
+            file.seek(max(self._log.stat().st_size - _LOG_TAIL_BYTES, 0))
+            lines = file.read().decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:]
         return "\n  ".join([f" The end of {self._log}:", *lines]) if lines else ""
 
 
 class Supervisor:
-    """Children start in stages, and stop in the opposite order."""
+    """Starts child processes in stages, restarts those that exit, and stops the stages in reverse order."""
 
     def __init__(self, logs: Path, lock_descriptor: int) -> None:
         self._logs = logs
@@ -85,9 +85,9 @@ class Supervisor:
 
     def start_stage(self, commands: Mapping[str, Sequence[str | Path]], env: Mapping[str, str]) -> None:
         self._stages.append([])
-        self.join_stage(commands, env)
+        self.add_to_stage(commands, env)
 
-    def join_stage(self, commands: Mapping[str, Sequence[str | Path]], env: Mapping[str, str]) -> None:
+    def add_to_stage(self, commands: Mapping[str, Sequence[str | Path]], env: Mapping[str, str]) -> None:
         """Starts more children in the last stage."""
         for name, command in commands.items():
             spawn = functools.partial(
@@ -95,31 +95,31 @@ class Supervisor:
             )
             self._stages[-1].append(_Child(name, spawn, self._logs / f"{name}.log"))
 
-    def leave_stage(self, names: Collection[str]) -> None:
-        """Stops these children of the last stage for good."""
+    def remove_from_stage(self, names: Collection[str]) -> None:
+        """Stops these children of the last stage, and does not restart them."""
         _stop([child.process for child in self._stages[-1] if child.name in names])
         self._stages[-1] = [child for child in self._stages[-1] if child.name not in names]
 
-    def wait_until(self, holds: Callable[[], bool], what: str, within_s: float) -> None:
-        """A child that ends now has failed to start, and would only fail again."""
+    def wait_until(self, condition: Callable[[], bool], what: str, within_s: float) -> None:
+        """Waits for a condition during start-up. A child that exits meanwhile is an error, not restarted."""
         deadline_s = time.monotonic() + within_s
         while True:
-            for child in self._pause():
-                raise CommandError(f"{child.name} could not start: it {child.describe_end()}")
-            if holds():
+            for child in self._poll():
+                raise CommandError(f"{child.name} could not start: it {child.describe_exit()}")
+            if condition():
                 return
             if time.monotonic() > deadline_s:
                 raise CommandError(f"{what} was not ready after {within_s} s. The logs are in {self._logs}")
 
     def keep_running(self, adjust: Callable[[], None]) -> None:
-        """`adjust` is called many times a second, and may start or stop children."""
+        """Restarts children until a signal comes. Each poll calls `adjust`, which may add or remove some."""
         while True:
             adjust()
-            for child in self._pause():
+            for child in self._poll():
                 child.restart()
 
-    def _pause(self) -> list[_Child]:
-        """Gives the children that have ended."""
+    def _poll(self) -> list[_Child]:
+        """Sleeps for one interval, and returns the children that have exited."""
         time.sleep(_POLL_S)
         ended = [child for stage in self._stages for child in stage if child.process.poll() is not None]
         if self._stop_requested:
@@ -135,13 +135,16 @@ def _spawn(command: Sequence[str | Path], **options: Any) -> subprocess.Popen[by
         # In a session of its own, a child misses a signal to our group, and so can be stopped in its turn.
         # Elsewhere it stays in the group, since nothing else would end it after a SIGKILL.
         prctl = ctypes.CDLL(None).prctl
-        options |= {"start_new_session": True, "preexec_fn": functools.partial(_die_with, os.getpid(), prctl)}
+        options |= {
+            "start_new_session": True,
+            "preexec_fn": functools.partial(_die_with_parent, os.getpid(), prctl),
+        }
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
 
 
-def _die_with(parent: int, prctl: Callable[[int, int], int]) -> None:
+def _die_with_parent(parent: int, prctl: Callable[[int, int], int]) -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the line above
+    if os.getppid() != parent:  # the parent died before the line above
         os._exit(1)
 
 

@@ -1,15 +1,19 @@
-"""Reads a file of jobs, which may be Spanloom's own or the manifests of Kubernetes workloads."""
+"""Reads a file of jobs, which holds either Spanloom's own jobs or the manifests of Kubernetes workloads.
+
+`reader` finds the workloads among a file's objects, a module of `kinds` plays each one's controller to get
+its pod sets, and `convert` makes one job of those.
+"""
 
 import re
 
-from spanloom.manifests.entries import Entry, JobFile
+from spanloom.manifests.job_file import Entry, JobFile
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.parsing.documents import RawDocument, parse_documents
 from spanloom_schemas.spec.job import JobSpec
 
 
 def holds_jobs(text: str) -> bool:
-    """As against a dump of some tool's."""
+    """Returns whether the text looks like jobs or manifests, and not like a tool's dump."""
     keys = set(re.findall(r"""(?<![^\s{,])["']?(apiVersion|name|gpus)["']?\s*:""", text))
     return "apiVersion" in keys or keys == {"name", "gpus"}
 
@@ -18,8 +22,8 @@ def read_jobs(text: str, source: str) -> JobFile:
     documents = parse_documents(text, source)
     if not any(map(_is_manifest, documents)):
         return JobFile([_read_job(document) for document in documents], notes=[])
-    # Here, so that an ordinary job file does not wait for the import.
-    from spanloom.manifests.kinds import read_manifests
+    # Imported late, so that an ordinary job file is read quickly.
+    from spanloom.manifests.reader import read_manifests
 
     return read_manifests(documents)
 

@@ -1,12 +1,12 @@
-"""Kueue's labels and annotations, as fields of a job."""
+"""Converts Kueue's labels and annotations to the keys of a job."""
 
 import re
 from collections.abc import Iterator
 from typing import get_args
 
-from spanloom.manifests import jobset, leader_worker
+from spanloom.manifests.kinds import jobset, leader_worker
+from spanloom.manifests.objects import Json, Metadata, Note
 from spanloom.manifests.pod_sets import PodSet, Workload
-from spanloom.manifests.shapes import Json, Metadata, Note
 from spanloom_edge.backends.kubernetes.discovery.topology import level_of
 from spanloom_schemas.errors import InputError, join_words, key_path, quote
 from spanloom_schemas.spec.region import JobClass
@@ -19,9 +19,9 @@ _QUEUE, _CLASS, _TIME_LIMIT = (
 _REQUIRED, _GROUP = f"{PREFIX}podset-required-topology", f"{PREFIX}podset-group-name"
 _SLICE_LEVEL, _SLICE_SIZE = f"{PREFIX}podset-slice-required-topology", f"{PREFIX}podset-slice-size"
 # Placement always takes the narrowest domain that has room, which is all that these ask for.
-_WISHES = (f"{PREFIX}podset-preferred-topology", f"{PREFIX}podset-unconstrained-topology")
+_PREFERENCES = (f"{PREFIX}podset-preferred-topology", f"{PREFIX}podset-unconstrained-topology")
 _READ = {"labels": (_QUEUE, _CLASS, _TIME_LIMIT), "annotations": (_QUEUE,)}
-_READ_ON_PODS = {"labels": (), "annotations": (_REQUIRED, _GROUP, _SLICE_LEVEL, _SLICE_SIZE, *_WISHES)}
+_READ_ON_PODS = {"labels": (), "annotations": (_REQUIRED, _GROUP, _SLICE_LEVEL, _SLICE_SIZE, *_PREFERENCES)}
 _BOOKKEEPING = re.compile(r"kubectl\.kubernetes\.io/.*|(batch\.kubernetes\.io/)?(job-name|controller-uid)")
 _IMPLIED_LEVELS = {
     "kubernetes.io/hostname": "node",
@@ -39,7 +39,7 @@ def queue_of(metadata: Metadata) -> str | None:
 
 
 def settings_of(metadata: Metadata, workload: Workload, notes: list[Note]) -> Json:
-    notes.extend(_unread(metadata, workload))
+    notes.extend(_unread_metadata(metadata, workload))
     settings = _bounds(workload, notes)
     if (name := metadata.labels.get(_CLASS)) in get_args(JobClass):
         settings["class"] = name
@@ -53,13 +53,13 @@ def settings_of(metadata: Metadata, workload: Workload, notes: list[Note]) -> Js
 
 
 def level_for(label: str) -> str:
-    """The level that a node label stands for. A cluster's own label is taken to end in its level's name."""
+    """Returns the topology level of a node label. An unknown label is taken to end in its level's name."""
     return (
         _IMPLIED_LEVELS.get(label) or level_of(label) or re.sub(r".*/(.*topology[-.])?", "", label) or label
     )
 
 
-def _unread(metadata: Metadata, workload: Workload) -> Iterator[Note]:
+def _unread_metadata(metadata: Metadata, workload: Workload) -> Iterator[Note]:
     for kind, texts in (("labels", metadata.labels), ("annotations", metadata.annotations)):
         for key in texts:
             place = key_path(f"metadata.{kind}", key)
@@ -77,36 +77,40 @@ def _unread(metadata: Metadata, workload: Workload) -> Iterator[Note]:
 
 def _bounds(workload: Workload, notes: list[Note]) -> Json:
     pod_sets, bounds = workload.pod_sets, {}
-    asking = sorted((pods for pods in pod_sets if _asks(pods, _REQUIRED)), key=lambda pods: -pods.count)
-    if asking:
-        bounds["within"] = level = level_for(_asks(asking[0], _REQUIRED))
-        wishes = {(_asks(pods, _REQUIRED), _asks(pods, _GROUP) or pods.place) for pods in pod_sets}
-        if len(wishes) > 1:
+    bounded = sorted(
+        (pods for pods in pod_sets if _annotation(pods, _REQUIRED)), key=lambda pods: -pods.count
+    )
+    if bounded:
+        bounds["within"] = level = level_for(_annotation(bounded[0], _REQUIRED))
+        requirements = {
+            (_annotation(pods, _REQUIRED), _annotation(pods, _GROUP) or pods.place) for pods in pod_sets
+        }
+        if len(requirements) > 1:
             instead = f"one bound holds for all roles together, and it is {level}"
-            notes.extend(Note(_place(pods, _REQUIRED), instead) for pods in asking)
+            notes.extend(Note(_place(pods, _REQUIRED), instead) for pods in bounded)
     if not any(pods.group_size for pods in pod_sets) and workload.group_domain:
         return {"within": level_for(workload.group_domain)} | bounds  # the group is the whole gang
     return bounds | _group_bounds(workload, notes)
 
 
 def _group_bounds(workload: Workload, notes: list[Note]) -> Json:
-    """Neighbouring workers that must share a domain are the groups of a parallel dimension."""
-    wishes = [_grouping(pods, workload.group_domain) for pods in workload.pod_sets]
-    if not any(wishes):
+    """Returns the keys that keep each group of workers in one domain, as a dimension of `parallelism`."""
+    groupings = [_grouping(pods, workload.group_domain) for pods in workload.pod_sets]
+    if not any(groupings):
         return {}
-    if len(set(wishes)) > 1 or wishes[0] is None:
+    if len(set(groupings)) > 1 or groupings[0] is None:
         instead = "groups can be bound only if every role has them, of one size and at one level"
         notes.extend(
-            Note(pods.place, instead) for pods, w in zip(workload.pod_sets, wishes, strict=True) if w
+            Note(pods.place, instead) for pods, w in zip(workload.pod_sets, groupings, strict=True) if w
         )
         return {}
-    level, workers = wishes[0]
+    level, workers = groupings[0]
     ranks = workers * max(1, *(pods.needs.gpus for pods in workload.pod_sets))
     return {"parallelism": {"context": ranks}, "groups_within": {"context": level}}
 
 
 def _grouping(pods: PodSet, group_domain: str | None) -> tuple[str, int] | None:
-    label, text = _asks(pods, _SLICE_LEVEL) or group_domain, _asks(pods, _SLICE_SIZE)
+    label, text = _annotation(pods, _SLICE_LEVEL) or group_domain, _annotation(pods, _SLICE_SIZE)
     if not label:
         return None
     size = _number(text, _place(pods, _SLICE_SIZE)) if text else pods.group_size
@@ -117,7 +121,7 @@ def _grouping(pods: PodSet, group_domain: str | None) -> tuple[str, int] | None:
     return level_for(label), size
 
 
-def _asks(pods: PodSet, key: str) -> str:
+def _annotation(pods: PodSet, key: str) -> str:
     return pods.written.metadata.annotations.get(key, "")
 
 

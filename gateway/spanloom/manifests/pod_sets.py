@@ -1,26 +1,29 @@
-"""A manifest's pods that share a template, and what a controller adds to them."""
+"""Pod sets, the pods of a workload that share a template, and the edits that a controller makes to them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom.manifests.needs import Needs, Pod, needs_of
-from spanloom.manifests.shapes import PLACEHOLDER, Json, Note, shaped, unread
+from spanloom.manifests.objects import PLACEHOLDER, Json, Note, decode, unread_keys
+from spanloom.manifests.resources import Pod, PodRequests, pod_requests
 from spanloom_schemas.errors import errors_under
+from spanloom_schemas.spec.job import MASTER_ADDRESS
 
-# Besides the usual ones: what the edge fills in for each worker, even in labels and host names.
+# Variables that the edge fills in for each worker, even in labels and host names.
 JOB_ID = "$(SPANLOOM_JOB_ID)"
 WORKER = "$(SPANLOOM_WORKER)"
 ROLE_INDEX = "$(SPANLOOM_ROLE_INDEX)"
 
-_TAKEN_OUT = {
+_REMOVED_KEYS = {
     "nodeName": "Spanloom chooses the nodes",
     "schedulerName": "Spanloom schedules the gang",
     "schedulingGates": "Spanloom schedules the gang",
     "priorityClassName": "give the job a --class or a --priority",
     "priority": "give the job a --class or a --priority",
 }
+FIRST_WORKER = f"$({MASTER_ADDRESS})"
 
 
 class PodSet(Struct, frozen=True):
@@ -29,13 +32,13 @@ class PodSet(Struct, frozen=True):
     place: str  # of its template
     worker_place: str  # of the container that is the worker
     written: Pod
-    needs: Needs
-    template: Json  # as the edge is to get it
+    needs: PodRequests
+    template: Json  # as it is sent to the edge
     group_size: int | None = None
 
 
 class Workload(Struct, frozen=True):
-    """A manifest with its controller's part played."""
+    """A manifest as its controller would expand it."""
 
     pod_sets: list[PodSet]  # in the order of the gang's workers
     first_host: str | None  # worker 0's host name
@@ -47,12 +50,12 @@ class Workload(Struct, frozen=True):
 
 def read_pod_set(name: str, count: int, template: Json, place: str, notes: list[Note]) -> PodSet:
     with errors_under(place):
-        pod = shaped(template, Pod)
-        needs = needs_of(pod.spec)
-    notes.extend(Note(f"{place}.{note.place}", note.instead) for note in _doubts(pod, template))
-    spec = {key: value for key, value in template["spec"].items() if key not in _TAKEN_OUT}
+        pod = decode(template, Pod)
+        needs = pod_requests(pod.spec)
+    notes.extend(Note(f"{place}.{note.place}", note.instead) for note in _template_notes(pod, template))
+    spec = {key: value for key, value in template["spec"].items() if key not in _REMOVED_KEYS}
     # The edge takes the first container for the worker.
-    ranks = [(not each.has_gpus, each.name != "pytorch") for each in pod.spec.containers]
+    ranks = [(not container.has_gpus, container.name != "pytorch") for container in pod.spec.containers]
     order = sorted(range(len(ranks)), key=ranks.__getitem__)
     spec["containers"] = [spec["containers"][index] for index in order]
     metadata = {"labels": pod.metadata.labels, "annotations": pod.metadata.annotations}
@@ -76,13 +79,17 @@ def with_identity(
 
 
 def with_variables(pods: PodSet, variables: Mapping[str, str], *, override: bool) -> PodSet:
-    """They come first, so that the template's own can refer to them."""
+    """Adds variables to every container. They come first, so that the template's own can refer to them."""
 
     def add(container: Json) -> Json:
-        own = [each for each in container.get("env", ()) if not (override and each["name"] in variables)]
-        taken = {each["name"] for each in own}
+        existing = [
+            variable
+            for variable in container.get("env", ())
+            if not (override and variable["name"] in variables)
+        ]
+        taken = {variable["name"] for variable in existing}
         added = [{"name": name, "value": value} for name, value in variables.items() if name not in taken]
-        return container | {"env": added + own}
+        return container | {"env": added + existing}
 
     return with_containers(pods, add)
 
@@ -93,10 +100,10 @@ def with_containers(pods: PodSet, change: Callable[[Json], Json]) -> PodSet:
     return replace(pods, template=pods.template | {"spec": spec | changed})
 
 
-def _doubts(pod: Pod, template: Json) -> Iterator[Note]:
-    yield from unread({key: value for key, value in template.items() if key != "spec"}, pod)
+def _template_notes(pod: Pod, template: Json) -> Iterator[Note]:
+    yield from unread_keys({key: value for key, value in template.items() if key != "spec"}, pod)
     spec = template["spec"]
-    for key, instead in _TAKEN_OUT.items():
+    for key, instead in _REMOVED_KEYS.items():
         if spec.get(key) and spec[key] != "default-scheduler":
             yield Note(f"spec.{key}", instead)
     for place, container in pod.spec.every_container():
@@ -108,3 +115,35 @@ def _doubts(pod: Pod, template: Json) -> Iterator[Note]:
             if variable.value_from.field_ref.field_path == "metadata.name":
                 instead = "the edge names the pods; their host names are the controller's"
                 yield Note(f"{place}.env[{index}].valueFrom", instead)
+
+
+def with_first_worker_address(pods: PodSet, host: str, subdomain: str) -> PodSet:
+    """Replaces worker 0's host name with its address, which works from every cluster."""
+    in_cluster = r"\.[a-z0-9-]+(?:\.svc(?:\.cluster\.local)?)?"
+    # A bare name with no port is kept, since it may be compared with `hostname`, or name a run.
+    suffix = rf"\.{re.escape(subdomain)}(?:{in_cluster})?|\.[a-z0-9-]+\.svc(?:\.cluster\.local)?|(?=:[0-9$])"
+    name = re.compile(rf"(?<![\w.-]){re.escape(host)}(?:{suffix})(?![\w.-])")
+
+    def rewrite(text: str) -> str:
+        return name.sub(FIRST_WORKER, text)
+
+    def change(container: Json) -> Json:
+        words = {key: list(map(rewrite, container[key])) for key in ("command", "args") if key in container}
+        env = [v | {"value": rewrite(v["value"])} if "value" in v else v for v in container.get("env", ())]
+        return container | words | {"env": env}
+
+    return with_containers(pods, change)
+
+
+def uses_cluster_dns(pod_sets: list[PodSet]) -> bool:
+    """Returns whether a command or a variable still relies on the cluster's DNS to find a worker."""
+    specs = [pods.template["spec"] for pods in pod_sets]
+    named = [spec for spec in specs if "subdomain" in spec and "hostname" in spec]
+    signs = {sign for spec in named for sign in (spec["hostname"].partition("$")[0], f".{spec['subdomain']}")}
+    return any(sign in text for spec in specs for text in commands_and_values(spec) for sign in signs)
+
+
+def commands_and_values(spec: Json) -> Iterator[str]:
+    for container in (*spec["containers"], *spec.get("initContainers", ())):
+        yield " ".join((*container.get("command", ()), *container.get("args", ())))
+        yield from (variable.get("value", "") for variable in container.get("env", ()))

@@ -1,0 +1,1 @@
+"""The commands that run, check, upgrade and restore Spanloom's own services."""

@@ -1,0 +1,108 @@
+"""Prints a job's state, placement and explanation, in a few lines however large the job is."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from spanloom.cli.output import count, echo, print_table
+from spanloom.client.watch import has_ended
+from spanloom_schemas.api.jobs import JobRecord, Plan, Why, Worker
+from spanloom_schemas.errors import first_few
+from spanloom_schemas.log.gang import SpineHold
+
+_HIDDEN_ID = "hidden"  # the API's id for a job that the reader may not see
+_MAX_NAMED_VICTIMS = 10
+_MAX_WORKER_ROWS = 8
+_LAST_DATE_S = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a time limit may be longer than a date can be
+
+
+def show_plan(name: str, plan: Plan) -> None:
+    echo(f"{name} would start now." if plan.fits else f"{name} would not start now.")
+    if plan.reason:
+        echo(plan.reason.message)
+    _show_gang(plan.workers, plan.spine)
+    if plan.victims:
+        echo("", f"It would preempt {_describe_victims(plan.victims)}.")
+    _show_explanation(plan.explanation, already_said=plan.reason.message if plan.reason else "")
+
+
+def show_why(why: Why) -> None:
+    job = why.job
+    echo(headline(job), *describe_service(job))
+    if job.reason:
+        echo(job.reason.message)
+    if why.place_in_line is not None:
+        among = f"those that wait in slice {job.slice}" if job.slice else "its tenant's waiting jobs"
+        echo(f"It is number {why.place_in_line:,} among {among}.")
+    if why.latest_start_s is not None:
+        latest = datetime.fromtimestamp(min(why.latest_start_s, _LAST_DATE_S), UTC)
+        echo(f"Going by the time limits of running jobs, it has room by {latest:%Y-%m-%d %H:%M:%S} UTC.")
+    if job.runs:
+        run = job.runs[-1]
+        if run.ended_by:
+            echo(f"Its last run, attempt {run.attempt}, is over ({run.ended_by}). This is what it had:")
+        _show_gang(run.workers, run.spine)
+    _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
+
+
+def headline(job: JobRecord) -> str:
+    return f"{job.name} ({job.id}): {job.state}"
+
+
+def describe_service(job: JobRecord) -> list[str]:
+    if (status := job.serving) is None or has_ended(job):
+        return []
+    lines = [
+        f"{count(status.wanted, 'replica')} wanted, {status.running:,} running, {status.ready:,} ready, "
+        f"and {status.updated:,} of those on revision {status.revision}."
+    ]
+    if status.wanted != job.replicas:
+        lines.append(f"Its schedule asks for more than the {job.replicas:,} that are set.")
+    return lines
+
+
+def clusters_of(job: JobRecord) -> str:
+    """Returns the clusters of the job's last run, as text."""
+    return ", ".join(dict.fromkeys(worker.cluster for run in job.runs[-1:] for worker in run.workers))
+
+
+def _describe_victims(ids: Sequence[str]) -> str:
+    """Names the jobs that the reader may see, and counts the rest."""
+    visible = [job_id for job_id in ids if job_id != _HIDDEN_ID]
+    parts = [first_few(visible, _MAX_NAMED_VICTIMS)] if visible else []
+    if hidden := len(ids) - len(visible):
+        parts.append(f"{count(hidden, 'job')} of {'another tenant' if hidden == 1 else 'other tenants'}")
+    return ", as well as ".join(parts)
+
+
+def _show_gang(workers: Sequence[Worker], spine: Sequence[SpineHold]) -> None:
+    if workers:
+        echo("")
+        (_show_workers if len(workers) <= _MAX_WORKER_ROWS else _show_clusters)(workers)
+    if spine:
+        echo("")
+        print_table(("SPINE LINK", "RESERVED GBPS"), ((" - ".join(h.between), h.gbps) for h in spine))
+
+
+def _show_workers(workers: Sequence[Worker]) -> None:
+    rows = (
+        (index, w.cluster, w.node, ",".join(map(str, w.gpus)), first_few(w.nics, 2), w.exit_code)
+        for index, w in enumerate(workers)
+    )
+    print_table(("WORKER", "CLUSTER", "NODE", "GPUS", "NICS", "EXIT"), rows)
+
+
+def _show_clusters(workers: Sequence[Worker]) -> None:
+    by_cluster = defaultdict(list)
+    for worker in workers:
+        by_cluster[worker.cluster].append(worker)
+    rows = []
+    for cluster, part in by_cluster.items():
+        nodes = list(dict.fromkeys(worker.node for worker in part))
+        rows.append((cluster, len(part), sum(len(worker.gpus) for worker in part), first_few(nodes)))
+    print_table(("CLUSTER", "WORKERS", "GPUS", "NODES"), rows)
+
+
+def _show_explanation(sentences: Sequence[str], already_said: str) -> None:
+    if remaining := [sentence for sentence in sentences if sentence != already_said]:
+        echo("", *remaining)

@@ -1,0 +1,138 @@
+"""`jobs`, `why`, `cancel`, `suspend` and `resume`: list, explain and change jobs."""
+
+import time
+from collections.abc import Callable
+from itertools import islice
+from typing import get_args
+
+import click
+
+from spanloom.cli.display import headline, show_why
+from spanloom.cli.jobs.lookup import find_job, newest_jobs
+from spanloom.cli.jobs.wait import await_decision, is_settled
+from spanloom.cli.options import json_option
+from spanloom.cli.output import duration, echo, print_json, print_table, progress
+from spanloom.client import RefusalError, connect
+from spanloom.client.routes import job_path
+from spanloom.client.watch import has_ended
+from spanloom.errors import CommandError
+from spanloom_schemas.api.console import JobSummary
+from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState
+from spanloom_schemas.spec.job import JobChange
+
+_TABLE_JOBS = 50
+_PAGE_JOBS = 1000
+_LIVE_STATES = [state for state in get_args(JobState) if state != "rejected"]
+
+_jobs_argument = click.argument("job", metavar="JOB...", nargs=-1, required=True)
+
+
+@click.command()
+@click.option("--tenant", metavar="PATH", help="Only this tenant's.")
+@click.option("--state", type=click.Choice(_LIVE_STATES), help="Only jobs in this state.")
+@click.option("--all", "show_all", is_flag=True, help=f"Not just the newest {_TABLE_JOBS}. --json lists all.")
+@json_option
+def jobs(tenant: str | None, state: JobState | None, show_all: bool, as_json: bool) -> None:
+    """List jobs, oldest first."""
+    client = connect()
+    if as_json:
+        with progress("Listing jobs"):
+            records = list(client.jobs(tenant=tenant, state=state))
+        print_json(JobPage(records, next=None))
+        return
+    limit = None if show_all else _TABLE_JOBS + 1  # one more shows that there are others
+    with progress("Listing jobs"):
+        newest = list(
+            islice(newest_jobs(client, tenant=tenant, state=state, limit=limit or _PAGE_JOBS), limit)
+        )
+    if len(newest) == limit:
+        _show_jobs(newest[:-1])
+        echo(f"These are the newest {_TABLE_JOBS}. --all lists the rest.")
+    elif newest:
+        _show_jobs(newest)
+    else:
+        echo("No jobs.")
+
+
+@click.command()
+@click.argument("job")
+@json_option
+def why(job: str, as_json: bool) -> None:
+    """Say where a job runs and why, or why it waits."""
+    client = connect()
+    answer = client.why(find_job(client, job))
+    if as_json:
+        print_json(answer)
+    else:
+        show_why(answer)
+
+
+@click.command()
+@_jobs_argument
+@json_option
+def cancel(job: tuple[str, ...], as_json: bool) -> None:
+    """Stop jobs for good."""
+    _change(job, "DELETE", None, has_ended, as_json)
+
+
+@click.command()
+@_jobs_argument
+@json_option
+def suspend(job: tuple[str, ...], as_json: bool) -> None:
+    """Free jobs' GPUs, and keep them from starting."""
+    _change(job, "PATCH", JobChange(suspended=True), _is_suspended_or_ended, as_json)
+
+
+@click.command()
+@_jobs_argument
+@json_option
+def resume(job: tuple[str, ...], as_json: bool) -> None:
+    """Let suspended jobs start again."""
+    _change(job, "PATCH", JobChange(suspended=False), is_settled, as_json)
+
+
+def _is_suspended_or_ended(job: JobRecord) -> bool:
+    return job.state == "suspended" or has_ended(job)
+
+
+def _change(
+    names: tuple[str, ...],
+    method: str,
+    change: JobChange | None,
+    until: Callable[[JobRecord], bool],
+    as_json: bool,
+) -> None:
+    client = connect()
+    # All are found first, so that a mistyped name changes nothing.
+    found, refusals = [find_job(client, name, to_change=True) for name in names], []
+    for target in found:
+        try:
+            recorded = client.call(method, job_path(target), JobRecord, change)
+        except RefusalError as error:  # one that has just ended must not stop the others' change
+            refusals.append(str(error))
+            continue
+        # The answer comes before the round that acts on the change, so it may still show the old state.
+        job = recorded if until(recorded) else await_decision(client, recorded, until).job
+        if as_json:
+            print_json(job)
+        else:
+            echo(headline(job))
+    if refusals:
+        raise CommandError("\n".join(refusals))
+
+
+def _kind(job: JobSummary) -> str:
+    kind = "member" if job.array else job.kind
+    return f"{kind} in {job.slice}" if job.slice else kind
+
+
+def _show_jobs(newest: list[JobSummary]) -> None:
+    now_s = time.time()
+    rows = (
+        (
+            *(job.id, job.name, _kind(job), job.tenant, job.gpus, job.state),
+            *(duration(now_s - job.submitted_s), ", ".join(job.clusters), job.reason and job.reason.code),
+        )
+        for job in reversed(newest)
+    )
+    print_table(("ID", "NAME", "KIND", "TENANT", "GPUS", "STATE", "AGE", "CLUSTERS", "REASON"), rows)

@@ -1,0 +1,121 @@
+"""`submit` and `plan`: send the jobs of a file or of the command line, or show where they would run."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from spanloom.cli.display import show_plan, show_why
+from spanloom.cli.jobs.arguments import JobArguments, TrailingCommand, job_arguments, leaf_tenants
+from spanloom.cli.jobs.wait import await_decision, is_settled, wait_and_exit
+from spanloom.cli.options import json_option
+from spanloom.cli.output import echo, print_json
+from spanloom.client import Client, RefusalError, UnavailableError, connect, is_header_safe
+from spanloom.client.routes import new_key
+from spanloom.errors import CommandError
+from spanloom_schemas.api.jobs import JobRecord, Plan
+from spanloom_schemas.errors import InputError
+from spanloom_schemas.spec.job import JobSpec
+
+
+@click.command(cls=TrailingCommand)
+@job_arguments
+@click.option("-w", "--wait", is_flag=True, help="Wait for its end, and exit with its status.")
+@click.option("-f", "--follow", is_flag=True, help="The same, and print worker 0's output meanwhile.")
+@click.option("--idempotency-key", metavar="KEY", help="Submissions with the same key make one job.")
+@json_option
+def submit(
+    arguments: JobArguments, wait: bool, follow: bool, idempotency_key: str | None, as_json: bool
+) -> None:
+    """Submit a job, and show where it runs and why.
+
+    FILE is a job file, or a PyTorchJob, JobSet, Job or LeaderWorkerSet, and - is standard input. Options
+    override what it says.
+    """
+    key = idempotency_key or new_key()
+    if not is_header_safe(key):
+        raise click.BadParameter("expected one word of printable ASCII", param_hint="--idempotency-key")
+    specs = arguments.specs(lambda: leaf_tenants(connect().tenants().tenants))
+    client, jobs = connect(), []
+    for index, spec in enumerate(specs):
+        source = f"{arguments.source}: {spec.name}" if len(specs) > 1 else arguments.source
+        try:
+            job = _send(client, spec, f"{key}-{index}" if index else key, source)
+        except UnavailableError as error:
+            advice = f"It may have been recorded. To try again safely, add --idempotency-key {key}"
+            raise CommandError(f"{source}: {error}\n{advice}") from error
+        why = await_decision(client, job, is_settled)
+        jobs.append(why.job)
+        if not as_json:
+            # Under --follow, standard output is kept for what the job prints.
+            with contextlib.redirect_stdout(sys.stderr if follow else sys.stdout):
+                if index:
+                    echo("")
+                show_why(why)
+        elif not (wait or follow):
+            print_json(why.job)
+    if wait or follow:
+        wait_and_exit(client, jobs, follow, as_json)
+
+
+def _send(client: Client, spec: JobSpec, key: str, source: str) -> JobRecord:
+    try:
+        return client.submit(spec, key=key)
+    except RefusalError as error:
+        if _is_invalid(client, spec):
+            raise InputError(str(error), source=source) from error
+        raise CommandError(f"{source}: {error}") from error
+
+
+def _is_invalid(client: Client, spec: JobSpec) -> bool:
+    """Returns whether the job itself is invalid. A plan refuses only that, not a job that is too large."""
+    try:
+        client.plan(spec)
+    except CommandError as error:
+        return isinstance(error, RefusalError)
+    return False
+
+
+@click.command(cls=TrailingCommand)
+@job_arguments
+@click.option(
+    "--region", type=Path, metavar="REGION", help="Plan on this region file, empty, with no server."
+)
+@json_option
+def plan(arguments: JobArguments, region: Path | None, as_json: bool) -> None:
+    """Show where a job would run, and change nothing.
+
+    It takes what `submit` does. Each job of a file is planned as if it were alone.
+    """
+    for index, (name, answer) in enumerate(
+        _plan_offline(arguments, region) if region else _plan_live(arguments)
+    ):
+        if as_json:
+            print_json(answer)
+            continue
+        if index:
+            echo("")
+        show_plan(name, answer)
+
+
+def _plan_live(arguments: JobArguments) -> Iterator[tuple[str, Plan]]:
+    for spec in arguments.specs(lambda: leaf_tenants(connect().tenants().tenants)):
+        try:
+            yield spec.name, connect().plan(spec)
+        except RefusalError as error:
+            raise InputError(str(error), source=arguments.source) from error
+
+
+def _plan_offline(arguments: JobArguments, path: Path) -> Iterator[tuple[str, Plan]]:
+    from spanloom.files.region import leaf_paths, load_region
+    from spanloom_gateway.core.commands import RefusedError
+    from spanloom_sim.simulate import plan_offline
+
+    region = load_region(path)
+    for spec in arguments.specs(lambda: leaf_paths(region.config.tenants)):
+        try:
+            yield spec.name, plan_offline(region, spec)
+        except RefusedError as error:
+            raise InputError(str(error), source=arguments.source) from error

@@ -1,0 +1,154 @@
+"""Reads a JobSet, and gives its pods the labels and host names that its controller would."""
+
+from typing import Annotated
+
+from msgspec import Meta, field
+from msgspec.structs import replace
+
+from spanloom.manifests.kinds.batch_job import JobSpec, as_job
+from spanloom.manifests.objects import Json, Model, Note, Object, Size
+from spanloom.manifests.pod_sets import (
+    JOB_ID,
+    ROLE_INDEX,
+    PodSet,
+    Workload,
+    read_pod_set,
+    with_containers,
+    with_identity,
+)
+from spanloom_schemas.errors import InputError, check_distinct, key_path
+from spanloom_schemas.values import Token
+
+EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
+
+_PREFIX = "jobset.sigs.k8s.io/"
+_JOBS = "spec.replicatedJobs"
+_JOB_INDEX, _GLOBAL_INDEX = "$(SPANLOOM_ROLE_GROUP)", "$(SPANLOOM_GROUP)"
+_MAX_RETRIES = 10**6
+
+
+class _JobMetadata(Model, frozen=True):
+    annotations: dict[str, str] = field(default_factory=dict)
+
+
+class _JobTemplate(Model, frozen=True):
+    spec: JobSpec
+    metadata: _JobMetadata = _JobMetadata()
+
+
+class _ReplicatedJob(Model, frozen=True):
+    name: Token
+    template: _JobTemplate
+    replicas: Size = 1
+
+
+class _Network(Model, frozen=True):
+    subdomain: str | None = None
+    has_names: bool = field(default=True, name="enableDNSHostnames")
+
+
+class _FailurePolicy(Model, frozen=True):
+    max_restarts: Size = 0
+
+
+class _Coordinator(Model, frozen=True):
+    replicated_job: str
+    job_index: Size = 0
+    pod_index: Size = 0
+
+
+class _Spec(Model, frozen=True):
+    replicated_jobs: Annotated[tuple[_ReplicatedJob, ...], Meta(min_length=1)]
+    network: _Network = _Network()
+    failure_policy: _FailurePolicy = _FailurePolicy()
+    coordinator: _Coordinator | None = None
+    suspend: bool = False
+
+
+class JobSet(Object, frozen=True):
+    spec: _Spec
+
+    def workload(self, name: str, notes: list[Note]) -> Workload:
+        spec = self.spec
+        check_distinct("name", (job.name for job in spec.replicated_jobs), _JOBS + "[{}].name")
+        jobs = {f"{_JOBS}[{i}].template": job for i, job in enumerate(spec.replicated_jobs) if job.replicas}
+        if not jobs:
+            raise InputError("it has no pods", place=_JOBS)
+        pod_sets = [
+            _with_identity(_pod_set(job, place, notes), job, name, spec) for place, job in jobs.items()
+        ]
+        specs = [job.template.spec for job in jobs.values()]
+        # Each restart of the set gives its Jobs their own retries afresh.
+        tries = (spec.failure_policy.max_restarts + 1) * (
+            max(job_spec.backoff_limit for job_spec in specs) + 1
+        )
+        limits_s = [
+            job_spec.active_deadline_seconds for job_spec in specs if job_spec.active_deadline_seconds
+        ]
+        settings = {"retries": min(tries - 1, _MAX_RETRIES), "time_limit_s": min(limits_s, default=None)}
+        first_host, domain = f"{name}-{pod_sets[0].name}-0-0", self._job_domain(jobs, notes)
+        return Workload(pod_sets, first_host, settings, spec.suspend, group_domain=domain)
+
+    def _job_domain(self, jobs: dict[str, _ReplicatedJob], notes: list[Note]) -> str | None:
+        shared = self.metadata.annotations.get(EXCLUSIVE)
+        domains = {job.template.metadata.annotations.get(EXCLUSIVE, shared) for job in jobs.values()}
+        for place, job in jobs.items():
+            for key in job.template.metadata.annotations:
+                if key == EXCLUSIVE and len(domains) == 1:
+                    instead = "each Job lies in one domain, but other work may share it"
+                else:
+                    instead = "no Job object is made"
+                notes.append(Note(key_path(f"{place}.metadata.annotations", key), instead))
+        return domains.pop() if len(domains) == 1 else None
+
+
+def _pod_set(job: _ReplicatedJob, place: str, notes: list[Note]) -> PodSet:
+    spec = job.template.spec
+    if spec.runs_in_waves:
+        cause = f"a gang runs all its pods at once, so this must not exceed parallelism, {spec.parallelism}"
+        raise InputError(cause, place=f"{place}.spec.completions")
+    count = job.replicas * spec.pods_at_once
+    pods = read_pod_set(job.name, count, spec.template, f"{place}.spec.template", notes)
+    return replace(pods, group_size=spec.pods_at_once)
+
+
+def _with_identity(pods: PodSet, job: _ReplicatedJob, name: str, spec: _Spec) -> PodSet:
+    subdomain, jobs = (
+        spec.network.subdomain or name,
+        str(sum(other.replicas for other in spec.replicated_jobs)),
+    )
+    values = {
+        "jobset-name": name,
+        "jobset-uid": JOB_ID,
+        "replicatedjob-name": job.name,
+        "replicatedjob-replicas": str(job.replicas),
+        "restart-attempt": "$(SPANLOOM_EARLIER_ATTEMPTS)",
+        "job-index": _JOB_INDEX,
+        "job-key": f"{JOB_ID}-{_GLOBAL_INDEX}",
+        "global-replicas": jobs,
+        "job-global-index": _GLOBAL_INDEX,
+        "group-name": "default",
+        "group-replicas": jobs,
+        "job-group-index": _GLOBAL_INDEX,
+    }
+    if coordinator := spec.coordinator:
+        values["coordinator"] = (
+            f"{name}-{coordinator.replicated_job}-{coordinator.job_index}-{coordinator.pod_index}.{subdomain}"
+        )
+        pods = with_containers(pods, lambda container: _inline_coordinator(container, values["coordinator"]))
+    labels = {f"{_PREFIX}{key}": value for key, value in values.items()}
+    pods = with_identity(pods, labels, labels, **({"subdomain": subdomain} if spec.network.has_names else {}))
+    is_indexed = job.template.spec.completion_mode != "NonIndexed"
+    return as_job(pods, f"{name}-{job.name}-{_JOB_INDEX}", ROLE_INDEX if is_indexed else None)
+
+
+def _inline_coordinator(container: Json, coordinator: str) -> Json:
+    """Inlines the coordinator's name in the variables that read it, so that an address can replace it."""
+    paths = [f"metadata.{kind}['{_PREFIX}coordinator']" for kind in ("labels", "annotations")]
+    env = [
+        {"name": variable["name"], "value": coordinator}
+        if variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath") in paths
+        else variable
+        for variable in container.get("env", ())
+    ]
+    return container | {"env": env}

@@ -1,0 +1,172 @@
+"""Reads Kubeflow's PyTorchJob, and gives its pods the labels and variables that the operator would."""
+
+import re
+from typing import Literal
+
+from spanloom.manifests.objects import Json, Model, Note, Object, PositiveSize, Size, decode
+from spanloom.manifests.pod_sets import (
+    FIRST_WORKER,
+    ROLE_INDEX,
+    WORKER,
+    PodSet,
+    Workload,
+    commands_and_values,
+    read_pod_set,
+    with_identity,
+    with_variables,
+)
+from spanloom_schemas.errors import InputError, describe_unknown, errors_under
+
+_SPECS = "spec.pytorchReplicaSpecs"
+_ROLES = ("master", "worker")
+_PORT_NAME, _DEFAULT_PORT = "pytorchjob-port", 23456
+_RETRIES = 6  # as a Job has by default
+_FIXED_NODES = re.compile(r"--nnodes[= ]+\d+(?![\d:])")
+
+
+class _ReplicaSpec(Model, frozen=True):
+    template: Json
+    replicas: Size = 1
+    restart_policy: Literal["Always", "OnFailure", "Never", "ExitCode"] = "OnFailure"
+
+
+class _Setting(Model, frozen=True):
+    key: str
+    value: str
+
+
+class _ElasticPolicy(Model, frozen=True):
+    min_replicas: PositiveSize | None = None
+    max_replicas: PositiveSize | None = None
+    max_restarts: Size | None = None
+    n_proc_per_node: PositiveSize | None = None
+    rdzv_backend: str = "c10d"
+    rdzv_host: str = FIRST_WORKER
+    rdzv_port: PositiveSize | None = None
+    rdzv_id: str | None = None
+    rdzv_conf: tuple[_Setting, ...] = ()
+
+
+class _RunPolicy(Model, frozen=True):
+    backoff_limit: Size | None = None
+    active_deadline_seconds: PositiveSize | None = None
+    suspend: bool = False
+
+
+class _Spec(Model, frozen=True):
+    pytorch_replica_specs: dict[str, _ReplicaSpec]
+    nproc_per_node: str | int | None = None
+    elastic_policy: _ElasticPolicy | None = None
+    run_policy: _RunPolicy = _RunPolicy()
+
+
+class _Port(Model, frozen=True):
+    container_port: PositiveSize
+    name: str = ""
+
+
+class _Listener(Model, frozen=True):
+    ports: tuple[_Port, ...] = ()
+
+
+class PyTorchJob(Object, frozen=True):
+    spec: _Spec
+
+    def workload(self, name: str, notes: list[Note]) -> Workload:
+        spec, policy = self.spec, self.spec.run_policy
+        pod_sets = _pod_sets(spec, notes)
+        settings: Json = {"retries": _retries(spec, notes), "time_limit_s": policy.active_deadline_seconds}
+        if spec.elastic_policy:
+            settings["min_gpus"] = _min_gpus(spec.elastic_policy, pod_sets, notes)
+        variables = _variables(spec, pod_sets, is_fixed=not settings.get("min_gpus"))
+        first = pod_sets[0].name
+        named = [
+            with_variables(_with_identity(pods, name, first), variables, override=True) for pods in pod_sets
+        ]
+        return Workload(named, f"{name}-{first}-0", settings, policy.suspend)
+
+
+def _pod_sets(spec: _Spec, notes: list[Note]) -> list[PodSet]:
+    found = {}
+    for key, replica_spec in spec.pytorch_replica_specs.items():
+        role, place = key.lower(), f"{_SPECS}.{key}"
+        if role not in _ROLES:
+            raise InputError(describe_unknown("replica type", key, map(str.title, _ROLES)), place=place)
+        if role in found:
+            raise InputError("the replica type is repeated", place=place)
+        if role == "master" and replica_spec.replicas != 1:
+            raise InputError("there must be exactly one master", place=f"{place}.replicas")
+        found[role] = read_pod_set(
+            role, replica_spec.replicas, replica_spec.template, f"{place}.template", notes
+        )
+    if not any(pods.count for pods in found.values()):
+        raise InputError("it has no pods", place=_SPECS)
+    return [found[role] for role in _ROLES if role in found]
+
+
+def _with_identity(pods: PodSet, job: str, first_role: str) -> PodSet:
+    labels = {"job-name": job, "replica-type": pods.name, "replica-index": ROLE_INDEX}
+    labels |= {"operator-name": "pytorchjob-controller"}
+    if pods.name == first_role == "master":
+        labels["job-role"] = "master"
+    prefixed = {f"training.kubeflow.org/{key}": value for key, value in labels.items()}
+    return with_identity(pods, prefixed, {}, hostname=f"{job}-{pods.name}-{ROLE_INDEX}", subdomain=job)
+
+
+def _variables(spec: _Spec, pod_sets: list[PodSet], is_fixed: bool) -> dict[str, str]:
+    """Returns the operator's variables, except PET_NNODES and PET_NODE_RANK, which the edge sets per run."""
+    elastic, port = spec.elastic_policy, _port(pod_sets[0])
+    processes = spec.nproc_per_node or (elastic and elastic.n_proc_per_node) or None
+    # Some versions of the operator set PYTHONUNBUFFERED to 0 and mean on, but Python 3 reads 0 as off.
+    variables: dict[str, object] = {"PYTHONUNBUFFERED": "1", "PET_NPROC_PER_NODE": processes}
+    if pod_sets[0].name == "master":
+        variables |= dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), FIRST_WORKER) | {"RANK": WORKER}
+        variables |= dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), port)
+        per_pod = int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(spec.nproc_per_node)) else 1
+        variables["WORLD_SIZE"] = sum(pods.count for pods in pod_sets) * per_pod if is_fixed else None
+    if elastic:
+        variables |= {
+            "PET_RDZV_ENDPOINT": f"{elastic.rdzv_host}:{elastic.rdzv_port or _port(pod_sets[-1])}",
+            "PET_RDZV_BACKEND": elastic.rdzv_backend,
+            "PET_RDZV_ID": elastic.rdzv_id,
+            "PET_RDZV_CONF": ",".join(f"{setting.key}={setting.value}" for setting in elastic.rdzv_conf)
+            or None,
+            "PET_MAX_RESTARTS": elastic.max_restarts,
+        }
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _port(pods: PodSet) -> int:
+    with errors_under(pods.worker_place):
+        ports = decode(pods.template["spec"]["containers"][0], _Listener).ports
+    return next((port.container_port for port in ports if port.name == _PORT_NAME), _DEFAULT_PORT)
+
+
+def _retries(spec: _Spec, notes: list[Note]) -> int:
+    if all(role.restart_policy == "Never" for role in spec.pytorch_replica_specs.values()):
+        return 0
+    if spec.run_policy.backoff_limit is None:
+        instead = f"its pods would restart without end, but the gang restarts up to {_RETRIES} times"
+        notes.append(Note(_SPECS, f"{instead}; runPolicy.backoffLimit sets that"))
+        return _RETRIES
+    return spec.run_policy.backoff_limit
+
+
+def _min_gpus(elastic: _ElasticPolicy, pod_sets: list[PodSet], notes: list[Note]) -> int | None:
+    workers, gpus_per_pod = pod_sets[-1].count, max(pods.needs.gpus for pods in pod_sets)
+    if (elastic.max_replicas or 0) > workers:
+        notes.append(
+            Note("spec.elasticPolicy.maxReplicas", f"the job grows to its {workers} replicas at most")
+        )
+    if elastic.min_replicas is None or elastic.min_replicas >= workers:
+        return None
+    if not gpus_per_pod:
+        instead = "only a job with GPUs can shrink"
+    elif any(
+        _FIXED_NODES.search(text) for pods in pod_sets for text in commands_and_values(pods.template["spec"])
+    ):
+        instead = "the command fixes --nnodes, so the job keeps its size"
+    else:
+        return (elastic.min_replicas + len(pod_sets) - 1) * gpus_per_pod
+    notes.append(Note("spec.elasticPolicy.minReplicas", instead))
+    return None

@@ -1,0 +1,150 @@
+"""Reads a pod template, and adds up the GPUs, CPUs and memory that it requests."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from spanloom.manifests.objects import PLACEHOLDER, Metadata, Model, Size, placeholder_message
+from spanloom_edge.backends.kubernetes.client import objects
+from spanloom_edge.backends.kubernetes.client.quantity import Quantity, parse_quantity
+from spanloom_edge.backends.kubernetes.discovery.models import short_name
+from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.pods.template import is_gpu_resource
+from spanloom_schemas.errors import InputError, join_words, key_path, quote
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
+from spanloom_schemas.values import from_milli
+
+_VENDORS: dict[str, Vendor] = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
+_MODEL_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "amd.com/gpu.product-name")
+
+
+class Resources(Model, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+    limits: dict[str, Quantity] = field(default_factory=dict)
+
+
+class _Field(Model, frozen=True):
+    field_path: str = ""
+
+
+class _Source(Model, frozen=True):
+    field_ref: _Field = _Field()
+
+
+class Variable(Model, frozen=True):
+    name: str
+    value: str = ""
+    value_from: _Source = _Source()
+
+
+class Container(Model, frozen=True):
+    name: str = ""
+    image: str = ""
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    env: tuple[Variable, ...] = ()
+    resources: Resources = Resources()
+    restart_policy: str | None = None
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(parse_quantity(_effective_requests(self.resources).get(name, 0)) for name in _VENDORS)
+
+
+class PodSpec(Model, frozen=True):
+    containers: Annotated[tuple[Container, ...], Meta(min_length=1)]
+    init_containers: tuple[Container, ...] = ()
+    resources: Resources = Resources()
+    resource_claims: tuple[Any, ...] = ()
+    node_selector: dict[str, str] = field(default_factory=dict)
+    termination_grace_period_seconds: Size | None = None
+    subdomain: str | None = None
+
+    def every_container(self) -> Iterator[tuple[str, Container]]:
+        """Yields each container and init container, with its place in the template."""
+        for key, containers in (("containers", self.containers), ("initContainers", self.init_containers)):
+            yield from ((f"spec.{key}[{index}]", container) for index, container in enumerate(containers))
+
+
+class Pod(Model, frozen=True):
+    """The part of a pod template that is read here. The rest is passed to the edge unchanged."""
+
+    spec: PodSpec
+    metadata: Metadata = Metadata()
+
+
+class PodRequests(Struct, frozen=True):
+    gpus: int
+    vendor: Vendor | None
+    model: str | None
+    cpus: float
+    memory_gib: float
+
+
+def pod_requests(spec: PodSpec) -> PodRequests:
+    if spec.resource_claims:
+        cause = f"the edge makes a pod's claims itself; ask for {join_words(_VENDORS)} under `limits` instead"
+        raise InputError(cause, place="spec.resourceClaims")
+    _check(spec.resources, "spec")
+    for place, container in spec.every_container():
+        _check(container.resources, place)
+    holders = [place for place, container in spec.every_container() if container.has_gpus]
+    if others := holders[any(container.has_gpus for container in spec.containers) :]:
+        raise InputError("only one container can have GPUs, and not an init container", place=others[0])
+    counted = objects.PodSpec(
+        containers=tuple(map(_edge_container, spec.containers)),
+        init_containers=tuple(map(_edge_container, spec.init_containers)),
+        resources=_edge_resources(spec.resources),
+    )
+    total = usage.requested(counted)
+    resource = max(_VENDORS, key=total.__getitem__)
+    gpus = total[resource] // 1000
+    product = next(filter(None, map(spec.node_selector.get, _MODEL_LABELS)), "")
+    return PodRequests(
+        gpus,
+        _VENDORS[resource] if gpus else None,
+        short_name(product) or None if gpus else None,
+        from_milli(total["cpu"]),
+        from_milli(-(-total["memory"] // 2**30)),
+    )
+
+
+def _effective_requests(resources: Resources) -> dict[str, Quantity]:
+    """Returns the requests, with the limit standing in for each that is missing, as in Kubernetes."""
+    return resources.limits | resources.requests
+
+
+def _edge_resources(resources: Resources) -> objects.Resources:
+    return objects.Resources(
+        {name: str(quantity) for name, quantity in _effective_requests(resources).items()}
+    )
+
+
+def _edge_container(container: Container) -> objects.Container:
+    return objects.Container(_edge_resources(container.resources), container.restart_policy)
+
+
+def _check(resources: Resources, place: str) -> None:
+    for key, quantities in (("requests", resources.requests), ("limits", resources.limits)):
+        for name, quantity in quantities.items():
+            if cause := _quantity_error(name, str(quantity), resources.limits.get(name, quantity)):
+                raise InputError(cause, place=key_path(f"{place}.resources.{key}", name))
+    if all(parse_quantity(_effective_requests(resources).get(name, 0)) for name in _VENDORS):
+        raise InputError("a job's GPUs must all be of one vendor", place=f"{place}.resources")
+
+
+def _quantity_error(name: str, text: str, limit: Quantity) -> str | None:
+    if found := PLACEHOLDER.search(text):
+        return placeholder_message(found[0])
+    value = parse_quantity(text)
+    # An unreadable quantity parses as 0. Replacing the zeros tells it from a true 0.
+    if not value and not parse_quantity(text.replace("0", "1")):
+        return f"{quote(text)} is not a quantity, such as 8, 500m or 64Gi"
+    if name in _VENDORS and not (value == int(value) <= MAX_GPUS_PER_NODE):
+        return f"must be a whole number of GPUs, up to {MAX_GPUS_PER_NODE}, not {quote(text)}"
+    if name in _VENDORS and parse_quantity(limit) not in (0, value):
+        return f"must equal the limit, {limit}"
+    if value and name not in _VENDORS and is_gpu_resource(name):
+        return f"Spanloom gives out only whole GPUs; ask for {join_words(_VENDORS)}"
+    return None
