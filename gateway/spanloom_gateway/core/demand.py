@@ -1,4 +1,4 @@
-"""A job reduced to what decides where it can run. Jobs with equal demands succeed and fail together."""
+"""A job reduced to what decides where it can run, so that equal demands can share a search."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -15,7 +15,7 @@ from spanloom_schemas.values import to_milli
 DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
 Sizes = tuple[tuple[Dimension, int], ...]  # in rank order: the first changes fastest
 
-_MAX_SHARED = 4096
+_MAX_CACHED = 4096
 
 
 class Demand(Struct, frozen=True, cache_hash=True):
@@ -35,34 +35,34 @@ class Demand(Struct, frozen=True, cache_hash=True):
     model: Model | None
     local_nics: bool
     machine: Machine | None = None
-    sole_tenant: str = ""  # of an exclusive job. Others name no tenant, so that tenants share searches.
-    # These narrow the search for a while. They have no say in whether the job must or may span.
+    sole_tenant: str = ""  # set only for an exclusive job, so that other jobs share searches
+    # Temporary limits on the search. They do not change whether the job must or may span.
     excluded_clusters: tuple[str, ...] = ()
     excluded_nodes: tuple[tuple[str, str], ...] = ()
     excluded_variants: tuple[tuple[str, int], ...] = ()  # (model, workers)
 
 
 def replica_gpus(spec: JobSpec) -> int:
-    """The step by which an elastic job shrinks."""
+    """Returns the GPUs of one data-parallel replica, the step by which an elastic job shrinks."""
     shape = spec.parallelism
     return shape.tensor * shape.context * shape.expert * shape.pipeline
 
 
 def parallel_sizes(spec: JobSpec, gpus: int) -> Sizes:
-    """The job's dimensions in rank order, when it runs on this many GPUs."""
+    """Returns the job's dimensions and their sizes in rank order, when it runs on this many GPUs."""
     return _in_rank_order(spec.parallelism, (gpus or spec.workers or 1) // replica_gpus(spec))
 
 
-@lru_cache(maxsize=_MAX_SHARED)
+@lru_cache(maxsize=_MAX_CACHED)
 def _in_rank_order(shape: Parallelism, data: int) -> Sizes:
     order = dict.fromkeys((*shape.order, *DIMENSIONS))
     return tuple((name, data if name == "data" else getattr(shape, name)) for name in order)
 
 
-def worker_sizes(demand: Demand, most_gpus: int) -> Iterator[int]:
-    """Largest first: those that divide the job evenly and cut no tensor group askew."""
+def worker_sizes(demand: Demand, max_gpus: int) -> Iterator[int]:
+    """Yields, largest first, the GPUs per worker that divide the job and align with its tensor groups."""
     tensor = dict(demand.sizes)["tensor"]
-    for size in range(most_gpus, 0, -1):
+    for size in range(max_gpus, 0, -1):
         if demand.gpus % size == 0 and (size % tensor == 0 or tensor % size == 0):
             yield size
 
@@ -71,25 +71,21 @@ def host_resources(spec: JobSpec) -> HostResources:
     return _in_milli(spec.per_worker)
 
 
-@lru_cache(maxsize=_MAX_SHARED)
-def _in_milli(each: PerWorker) -> HostResources:
-    host = (to_milli(each.cpus), to_milli(each.memory_gib), to_milli(each.rdma_gbps))
+@lru_cache(maxsize=_MAX_CACHED)
+def _in_milli(per_worker: PerWorker) -> HostResources:
+    host = (to_milli(per_worker.cpus), to_milli(per_worker.memory_gib), to_milli(per_worker.rdma_gbps))
     return host if any(host) else NO_HOST_RESOURCES
 
 
 def demand_of(
-    spec: JobSpec,
-    vendor: Vendor | None,
-    tenant_clusters: tuple[str, ...],
-    config: RegionConfig,
-    tenant: str,
+    spec: JobSpec, vendor: Vendor | None, tenant_clusters: tuple[str, ...], config: RegionConfig, tenant: str
 ) -> Demand:
     clusters = tenant_clusters
     if spec.clusters is not None:
         clusters = tuple(cluster for cluster in clusters if cluster in spec.clusters)
     for name in spec.storage:
-        reach = next((volume.claims for volume in config.storage if volume.name == name), ())
-        clusters = tuple(cluster for cluster in clusters if cluster in reach)
+        with_volume = next((volume.claims for volume in config.storage if volume.name == name), ())
+        clusters = tuple(cluster for cluster in clusters if cluster in with_volume)
     demand = Demand(
         gpus=spec.gpus,
         workers=None if spec.gpus else spec.workers or 1,
@@ -107,12 +103,12 @@ def demand_of(
         model=spec.model,
         local_nics=spec.local_nics,
         machine=spec.machine,
-        sole_tenant=tenant if spec.exclusive and spec.slice is None else "",  # or its slice sees to that
+        sole_tenant=tenant if spec.exclusive and spec.slice is None else "",  # or its slice is
     )
-    return _shared(demand)
+    return _interned(demand)
 
 
-@lru_cache(maxsize=_MAX_SHARED)
-def _shared(demand: Demand) -> Demand:
-    """Equal demands are one object, which a look-up recognises without comparing its fields."""
+@lru_cache(maxsize=_MAX_CACHED)
+def _interned(demand: Demand) -> Demand:
+    """Returns one object for equal demands, so that look-ups match by identity without comparing fields."""
     return demand

@@ -15,7 +15,7 @@ _COMMON_NODE_GPUS = 8
 
 
 def sizes_of(spec: JobSpec) -> Sequence[int]:
-    """In GPUs, ascending. The last is the full size, and the only one unless the job is elastic."""
+    """Returns the job's sizes in GPUs, ascending. A job that is not elastic has only its full size."""
     if spec.min_gpus is None:
         return (spec.gpus,)
     if spec.sizes:
@@ -24,32 +24,32 @@ def sizes_of(spec: JobSpec) -> Sequence[int]:
     step = lcm(replica, spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else 1))
     sizes = range(-(-spec.min_gpus // step) * step, spec.gpus + 1, step)
     batch = spec.model and spec.model.global_batch
-    return _dividing(sizes, replica, batch) if batch else sizes
+    return _sizes_dividing_batch(sizes, replica, batch) if batch else sizes
 
 
 @lru_cache(maxsize=256)
-def _dividing(sizes: range, replica_gpus: int, batch: int) -> tuple[int, ...]:
+def _sizes_dividing_batch(sizes: range, replica_gpus: int, batch: int) -> tuple[int, ...]:
     return (*(size for size in sizes[:-1] if batch % (size // replica_gpus) == 0), sizes[-1])
 
 
-def sizes_to_try(sizes: Sequence[int], least: int, most: int) -> Iterator[int]:
-    """Downwards, in ever longer strides, and always ending with the smallest: each costs a search."""
-    first, at = bisect_right(sizes, least - 1), bisect_right(sizes, most) - 1
+def sizes_to_try(sizes: Sequence[int], min_gpus: int, max_gpus: int) -> Iterator[int]:
+    """Yields sizes downwards in growing strides, since each costs a search. The smallest is always last."""
+    first, index = bisect_right(sizes, min_gpus - 1), bisect_right(sizes, max_gpus) - 1
     tried = 0
-    while at > first:
-        yield sizes[at]
+    while index > first:
+        yield sizes[index]
         tried += 1
-        below = sizes[at] - 1
+        below = sizes[index] - 1
         if tried >= _SIZES_TRIED_IN_TURN:
             stride = _COMMON_NODE_GPUS << (tried - _SIZES_TRIED_IN_TURN) // _SIZES_TRIED_IN_TURN
             below -= below % stride
-        at = max(bisect_right(sizes, below) - 1, first)
-    if at == first:
+        index = max(bisect_right(sizes, below) - 1, first)
+    if index == first:
         yield sizes[first]
 
 
 def resized(demand: Demand, gpus: int) -> Demand:
-    """The same job with more or fewer data-parallel replicas."""
+    """Returns the demand with its data-parallel size scaled to this many GPUs."""
     if gpus == demand.gpus:
         return demand
     sizes = tuple(

@@ -1,89 +1,85 @@
-"""From chosen domains to a node and devices for each worker, in rank order."""
+"""Maps each worker to a node and devices in the selected domains, so that groups stay close together."""
 
 from collections.abc import Sequence
+from itertools import groupby, islice
 
 from msgspec.structs import replace
 
 from spanloom_gateway.core.placement.grid import Layout
-from spanloom_gateway.core.placement.ranks import in_layout_order
-from spanloom_gateway.core.placement.seats import deal_devices, seat_workers
-from spanloom_gateway.core.placement.selection.domains import (
-    Selection,
-    lowest_depth_holding,
-    select,
-    select_in,
-)
-from spanloom_gateway.core.placement.selection.packing import divide
+from spanloom_gateway.core.placement.selection import domains, switched_groups
+from spanloom_gateway.core.placement.selection.devices import assign_devices
+from spanloom_gateway.core.placement.selection.domains import Selection, divide, lowest_depth_holding
 from spanloom_gateway.core.placement.selection.spanning import choose_span
-from spanloom_gateway.core.placement.selection.switched_groups import (
-    has_switched_groups,
-    most_joined,
-    slots_by_group,
-)
 from spanloom_gateway.core.placement.variants import Site, Variant
+from spanloom_gateway.core.topology.bits import pick
 from spanloom_gateway.core.topology.capacity import CapacityIndex
+from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
-from spanloom_gateway.core.topology.shape import WorkerShape
+from spanloom_gateway.core.topology.shape import SLOTS, WorkerShape
+from spanloom_gateway.core.topology.tree import DomainTree
 from spanloom_schemas.log.gang import Devices
 
-WorkerMap = tuple[Sequence[Node], Sequence[Devices]]
+WorkerMap = tuple[Sequence[Node], Sequence[Devices]]  # of each worker, in rank order
+Chain = list[tuple[Site, CapacityIndex]]  # the clusters of a span, in order
+_NodesByLeaf = dict[int, Sequence[Node]]  # a node is listed once for each of its workers, adjacently
+# Workers that make no whole group of the largest unit yet: first the loose ones, then groups of each unit.
+_Tiers = list[list[Node]]
+_Ancestors = tuple[int, ...]
 
 
 def map_workers(variant: Variant, layout: Layout, parts: list[tuple[Site, Selection]]) -> WorkerMap:
-    seated = [(selection.counts.tree, seat_workers(site.cluster, selection)) for site, selection in parts]
-    nodes = in_layout_order(seated, layout.units, share_nodes=variant.whole_node is None)
-    return in_rank_order(variant, layout, parts[0][1].counts.shape, nodes)
+    by_leaf = [(chosen.capacity.tree, _nodes_by_leaf(site.cluster, chosen)) for site, chosen in parts]
+    nodes = _in_layout_order(by_leaf, layout.units, share_nodes=variant.whole_node is None)
+    return in_rank_order(variant, layout, parts[0][1].capacity.shape, nodes)
 
 
-def seat_across(variant: Variant, layout: Layout, chain: list[tuple[Site, CapacityIndex]]) -> WorkerMap:
-    shares = divide({counts: counts.total for _, counts in chain}, variant.workers, layout.units)
-    parts = [
-        (site, select(counts, shares[counts], lowest_depth_holding(counts, shares[counts]), layout.units))
-        for site, counts in chain
-    ]
+def map_across_clusters(variant: Variant, chain: Chain, layout: Layout) -> WorkerMap:
+    shares = divide({capacity: capacity.total for _, capacity in chain}, variant.workers, layout.units)
+    parts = []
+    for site, capacity in chain:
+        depth = lowest_depth_holding(capacity, shares[capacity])
+        parts.append((site, domains.select(capacity, shares[capacity], depth, layout.units)))
     return map_workers(variant, layout, parts)
 
 
-def seat_in_groups(
-    variant: Variant, site: Site, counts: CapacityIndex, chain: list[int], layout: Layout
+def map_in_groups(
+    variant: Variant, site: Site, capacity: CapacityIndex, chain: list[int], layout: Layout
 ) -> WorkerMap:
-    """The chain is of domains of the widest level."""
-    return map_workers(variant, layout, [(site, _select_in_groups(counts, chain, variant.workers, layout))])
+    """Maps a gang onto a chain of dragonfly groups, given as domains of the widest level."""
+    return map_workers(variant, layout, [(site, _select_in_groups(capacity, chain, variant.workers, layout))])
 
 
-def seat_where_joined(
-    federation: Federation, variant: Variant, chain: list[tuple[Site, CapacityIndex]]
-) -> WorkerMap | None:
-    """Across clusters, and in each only in groups that the free ports can join."""
+def map_in_joinable_groups(federation: Federation, variant: Variant, chain: Chain) -> WorkerMap | None:
+    """Maps a gang across clusters, using only the groups in each that free ports can join."""
     layout, mbps = variant.layout, variant.spine_mbps
-    most = {
-        counts: most_joined(federation, site.cluster, counts, mbps, as_built=False) for site, counts in chain
+    joinable = {
+        capacity: switched_groups.max_joinable(federation, site.cluster, capacity, mbps, as_built=False)
+        for site, capacity in chain
     }
-    if sum(most.values()) < variant.workers:
+    if sum(joinable.values()) < variant.workers:
         return None
-    shares, parts = divide(most, variant.workers, layout.units), []
-    for site, counts in chain:
-        share, depth = shares[counts], lowest_depth_holding(counts, shares[counts])
-        if depth or not has_switched_groups(federation, site.cluster):
-            parts.append((site, select(counts, share, depth, layout.units)))
+    shares, parts = divide(joinable, variant.workers, layout.units), []
+    for site, capacity in chain:
+        share, depth = shares[capacity], lowest_depth_holding(capacity, shares[capacity])
+        if depth or not switched_groups.has_switched_groups(federation, site.cluster):
+            parts.append((site, domains.select(capacity, share, depth, layout.units)))
             continue
-        slots = slots_by_group(site.cluster, counts)
+        slots = switched_groups.slots_by_group(site.cluster, capacity)
         if (span := choose_span(federation.spine, slots, share, mbps, as_built=False)) is None:
             return None
-        groups = [list(slots).index(offer.cluster) for offer in span.chain]
-        parts.append((site, _select_in_groups(counts, groups, share, layout)))
+        parts.append((site, _select_in_groups(capacity, span.positions_in(slots), share, layout)))
     return map_workers(variant, layout, parts)
 
 
-def _select_in_groups(counts: CapacityIndex, chain: list[int], workers: int, layout: Layout) -> Selection:
-    shares = divide({group: counts.slots[1][group] for group in chain}, workers, layout.units)
-    parts = [select_in(counts, 1, group, share, layout.units) for group, share in shares.items()]
+def _select_in_groups(capacity: CapacityIndex, chain: list[int], workers: int, layout: Layout) -> Selection:
+    shares = divide({group: capacity.slots[1][group] for group in chain}, workers, layout.units)
+    parts = [domains.select_in(capacity, 1, group, share, layout.units) for group, share in shares.items()]
     return replace(parts[0], leaves=[leaf for part in parts for leaf in part.leaves])
 
 
 def in_rank_order(variant: Variant, layout: Layout, shape: WorkerShape, nodes: Sequence[Node]) -> WorkerMap:
-    """Gives devices to workers that are in the layout's order."""
+    """Assigns devices to workers listed in the layout's order, and returns them in rank order."""
     devices = devices_for(variant, shape, nodes)
     if layout.reorder is None:
         return nodes, devices
@@ -91,4 +87,95 @@ def in_rank_order(variant: Variant, layout: Layout, shape: WorkerShape, nodes: S
 
 
 def devices_for(variant: Variant, shape: WorkerShape, nodes: Sequence[Node]) -> list[Devices]:
-    return [variant.whole_node] * len(nodes) if variant.whole_node else deal_devices(nodes, shape)
+    return [variant.whole_node] * len(nodes) if variant.whole_node else assign_devices(nodes, shape)
+
+
+def _nodes_by_leaf(cluster: Cluster, selection: Selection) -> _NodesByLeaf:
+    capacity = selection.capacity
+    if selection.only_node is not None:
+        ((leaf, workers),) = selection.leaves
+        return {leaf: [cluster.leaves[leaf].nodes[selection.only_node]] * workers}
+    by_leaf: _NodesByLeaf = {}
+    leaves, nodes_by_fit = cluster.leaves, capacity.nodes_by_fit
+    # Large gangs take whole nodes that are all alike, and then there is nothing to choose between.
+    fit = min(capacity.leaves_by_fit)
+    all_alike = len(capacity.leaves_by_fit) == 1 and fit & SLOTS == 1
+    for leaf, workers in selection.leaves:
+        nodes = leaves[leaf].nodes
+        if not all_alike:
+            amounts = domains.select_nodes(capacity, leaf, workers)
+            by_leaf[leaf] = [nodes[position] for position, count in amounts for _ in range(count)]
+        elif workers == len(nodes):
+            by_leaf[leaf] = nodes
+        else:
+            by_leaf[leaf] = [*islice(pick(nodes, nodes_by_fit[leaf][fit]), workers)]
+    return by_leaf
+
+
+def _in_layout_order(
+    parts: list[tuple[DomainTree, _NodesByLeaf]], units: tuple[int, ...], share_nodes: bool
+) -> list[Node]:
+    """Orders workers so that each domain keeps its whole groups and passes the rest to its parent."""
+    ordered: list[Node] = []
+    largest = units[-1] if units else 1
+    in_region: _Tiers = [[] for _ in units]
+    for tree, leaves in parts:
+        # The leftover workers of each domain on the path to the last leaf that had any.
+        pending: list[_Tiers] = [in_region]
+        path: _Ancestors = ()
+        for leaf, nodes in leaves.items():
+            if not (len(nodes) % largest or (share_nodes and units)):
+                ordered += nodes
+                continue
+            ancestors = tree.ancestors[leaf]
+            if ancestors != path:
+                _change_path(pending, path, ancestors, units, ordered)
+                path = ancestors
+            if share_nodes:
+                in_leaf: _Tiers = [[] for _ in units]
+                for _, on_node in groupby(nodes):
+                    _add_workers(in_leaf, list(on_node), units, ordered)
+                _pass_up(in_leaf, pending[-1], units, ordered)
+            else:
+                _add_workers(pending[-1], nodes, units, ordered)
+        _change_path(pending, path, (), units, ordered)
+    return ordered
+
+
+def _change_path(
+    pending: list[_Tiers], before: _Ancestors, after: _Ancestors, units: tuple[int, ...], ordered: list[Node]
+) -> None:
+    """Passes up the leftovers of the domains on one path, and starts those of the next."""
+    depth = len(before)
+    while depth and before[:depth] != after[:depth]:
+        _pass_up(pending.pop(), pending[-1], units, ordered)
+        depth -= 1
+    for _ in after[depth:]:
+        pending.append([[] for _ in units])
+
+
+def _add_workers(tiers: _Tiers, nodes: Sequence[Node], units: tuple[int, ...], ordered: list[Node]) -> None:
+    """Adds workers that share a node or leaf. They form their own groups, the largest first."""
+    start, size, above = 0, len(nodes), ordered
+    for tier in range(len(units) - 1, -1, -1):
+        end = size - size % units[tier]
+        above += nodes[start:end]
+        start, above = end, tiers[tier]
+    above += nodes[start:]
+    _promote(tiers, units, ordered)
+
+
+def _pass_up(child: _Tiers, parent: _Tiers, units: tuple[int, ...], ordered: list[Node]) -> None:
+    if any(child):
+        for tier, nodes in enumerate(child):
+            parent[tier] += nodes
+        _promote(parent, units, ordered)
+
+
+def _promote(tiers: _Tiers, units: tuple[int, ...], ordered: list[Node]) -> None:
+    """Moves each tier's complete groups to the next tier, and from the last tier to `ordered`."""
+    for tier, unit in enumerate(units):
+        nodes = tiers[tier]
+        if whole := len(nodes) - len(nodes) % unit:
+            (tiers[tier + 1] if tier + 1 < len(units) else ordered).extend(nodes[:whole])
+            del nodes[:whole]

@@ -1,4 +1,4 @@
-"""The ways in which a demand could run on the hardware as built: which model, and how many workers."""
+"""The ways in which a demand could run on the hardware as built: which GPU model, and how many workers."""
 
 from collections.abc import Iterator
 
@@ -6,12 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, worker_sizes
+from spanloom_gateway.core.placement.selection import switched_groups
 from spanloom_gateway.core.placement.selection.spanning import choose_span
-from spanloom_gateway.core.placement.selection.switched_groups import (
-    has_switched_groups,
-    most_joined,
-    slots_by_group,
-)
+from spanloom_gateway.core.placement.selection.switched_groups import has_switched_groups, max_joinable
 from spanloom_gateway.core.placement.variants import Site, Variant, variant_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
@@ -28,6 +25,7 @@ class Options(Struct, frozen=True):
 
 
 def options_for(federation: Federation, demand: Demand) -> Options:
+    """Returns the demand's variants. It depends only on the hardware, so `Federation.cached` keeps it."""
     clusters = [cluster for name, cluster in federation.clusters.items() if name in demand.clusters]
     considered: list[Variant] = []
     for model, widths in _node_widths(clusters, demand).items():
@@ -42,12 +40,11 @@ def options_for(federation: Federation, demand: Demand) -> Options:
     else:
         may_span = demand.within in (None, "region")
         spanning = [variant for variant in considered if may_span and _could_span(federation, variant)]
-    return Options(
-        _unshunned(local, demand), _unshunned(spanning, demand), considered, bool(local or spanning)
-    )
+    could_fit = bool(local or spanning)
+    return Options(_not_excluded(local, demand), _not_excluded(spanning, demand), considered, could_fit)
 
 
-def _unshunned(variants: list[Variant], demand: Demand) -> list[Variant]:
+def _not_excluded(variants: list[Variant], demand: Demand) -> list[Variant]:
     return [
         replace(variant, sites=sites)
         for variant in variants
@@ -56,7 +53,7 @@ def _unshunned(variants: list[Variant], demand: Demand) -> list[Variant]:
     ]
 
 
-def suits(demand: Demand, profile: Profile) -> bool:
+def accepts_profile(demand: Demand, profile: Profile) -> bool:
     return (
         demand.vendor in (None, profile.vendor)
         and (demand.models is None or profile.model in demand.models)
@@ -68,31 +65,28 @@ def suits(demand: Demand, profile: Profile) -> bool:
 def _could_hold(federation: Federation, variant: Variant, site: Site) -> bool:
     if not (site.holds_all_if_empty and has_switched_groups(federation, site.cluster)):
         return site.holds_all_if_empty
-    slots = slots_by_group(site.cluster, site.cluster.capacity_if_empty(site.shape))
+    slots = switched_groups.slots_by_group(site.cluster, site.cluster.capacity_if_empty(site.shape))
     return max(slots.values()) >= variant.workers or bool(
         choose_span(federation.spine, slots, variant.workers, variant.spine_mbps, as_built=True)
     )
 
 
 def _could_span(federation: Federation, variant: Variant) -> bool:
-    slots = {site.cluster.name: site.slots_if_empty for site in variant.sites}
-    for site in (site for site in variant.sites if has_switched_groups(federation, site.cluster)):
-        counts = site.cluster.capacity_if_empty(site.shape)
-        slots[site.cluster.name] = most_joined(
-            federation, site.cluster, counts, variant.spine_mbps, as_built=True
-        )
-    return (
-        choose_span(federation.spine, slots, variant.workers, variant.spine_mbps, as_built=True) is not None
-    )
+    slots, mbps = {site.cluster.name: site.slots_if_empty for site in variant.sites}, variant.spine_mbps
+    for site in variant.sites:
+        if has_switched_groups(federation, site.cluster):
+            empty = site.cluster.capacity_if_empty(site.shape)
+            slots[site.cluster.name] = max_joinable(federation, site.cluster, empty, mbps, as_built=True)
+    return bool(choose_span(federation.spine, slots, variant.workers, mbps, as_built=True))
 
 
 def _node_widths(clusters: list[Cluster], demand: Demand) -> dict[str, list[int]]:
-    """For each model that the job accepts, the numbers of GPUs that its nodes have, largest first."""
+    """Returns the GPUs per node, largest first, of each model that the job accepts."""
     if not demand.gpus:
         return {"": [0]}
     widths: dict[str, set[int]] = {}
     for kind in (kind for cluster in clusters for kind in cluster.types if kind.gpus):
-        if suits(demand, kind.profile):
+        if accepts_profile(demand, kind.profile):
             widths.setdefault(kind.profile.model, set()).add(kind.gpus)
     return {model: sorted(widths[model], reverse=True) for model in sorted(widths)}
 
@@ -100,7 +94,7 @@ def _node_widths(clusters: list[Cluster], demand: Demand) -> dict[str, list[int]
 def _variants(
     federation: Federation, clusters: list[Cluster], demand: Demand, model: str, widths: list[int]
 ) -> Iterator[Variant]:
-    """One variant for each size of worker that this model's nodes call for."""
+    """Yields one variant for each size of worker that this model's nodes call for."""
     if demand.gpus_per_worker or not demand.gpus:
         if variant := variant_of(clusters, demand, model, demand.gpus_per_worker or 0, _ANY_NODE):
             yield variant
@@ -109,8 +103,8 @@ def _variants(
     for width in widths:
         by_size.setdefault(next(worker_sizes(demand, width)), []).append(width)
     local = spanning = False
-    for size, own in by_size.items():
-        if variant := variant_of(clusters, demand, model, size, range(own[-1], own[0] + 1)):
+    for size, size_widths in by_size.items():
+        if variant := variant_of(clusters, demand, model, size, range(size_widths[-1], size_widths[0] + 1)):
             local = local or any(site.holds_all_if_empty for site in variant.sites)
             spanning = spanning or (len(by_size) > 1 and _could_span(federation, variant))
             yield variant

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
-_MAX_PICKED_OFF = 64  # one at a time, which copies the whole mask for each
+_MAX_BITS_LOOPED = 64  # the loop copies the whole mask for each bit
 _DIGITS_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
 
 
@@ -21,13 +21,13 @@ def lowest(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 
 
-def members(mask: int, most: int | None = None) -> list[int]:
-    """The lowest `most` members, or all of them, in ascending order."""
-    wanted = mask.bit_count() if most is None else min(most, mask.bit_count())
-    if wanted > _MAX_PICKED_OFF:
-        return [*islice(pick(count(), mask), wanted)]
+def members(mask: int, limit: int | None = None) -> list[int]:
+    """Returns the set bits' indices in ascending order, at most `limit` of them."""
+    size = mask.bit_count() if limit is None else min(limit, mask.bit_count())
+    if size > _MAX_BITS_LOOPED:
+        return [*islice(pick(count(), mask), size)]
     found = []
-    for _ in range(wanted):
+    for _ in range(size):
         rest = mask & (mask - 1)
         found.append((mask ^ rest).bit_length() - 1)
         mask = rest
@@ -35,12 +35,12 @@ def members(mask: int, most: int | None = None) -> list[int]:
 
 
 def pick(values: Iterable[_Value], mask: int) -> Iterator[_Value]:
-    """Those whose places are members."""
+    """Yields the values whose positions are set in the mask."""
     return compress(values, bin(mask)[:1:-1].encode().translate(_DIGITS_TO_FLAGS))
 
 
 def toggle(masks: dict[_Key, int], key: _Key, bit: int) -> None:
-    """Flip a bit of one entry. An empty mask has no entry, so that the keys say what is present."""
+    """Flips bits in one entry. An empty mask loses its entry, so the keys show what is present."""
     if mask := masks.get(key, 0) ^ bit:
         masks[key] = mask
     else:

@@ -1,4 +1,4 @@
-"""One cluster's nodes, filed by leaf and by room, and the indexes over them."""
+"""One cluster: its nodes, its tree of domains, and a capacity index for each worker shape."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,60 +7,60 @@ from itertools import islice
 
 from spanloom_gateway.core.topology.bits import toggle
 from spanloom_gateway.core.topology.capacity import CapacityIndex
-from spanloom_gateway.core.topology.fabric import Fabric
 from spanloom_gateway.core.topology.node import Availability, Leaf, Node, NodeType, node_type
+from spanloom_gateway.core.topology.routing import Routing
 from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_gateway.core.topology.tree import DomainTree, build_tree, with_whole_racks
 from spanloom_schemas.spec.hardware import Health, Inventory
 
-# An index that is dropped is built again from the leaves when it is next wanted.
+# An evicted index is rebuilt from the leaves when it is next needed.
 _MAX_INDEXES = 64
 _MAX_INDEXES_KEPT_FRESH = 8
 
 
 class Cluster:
-    """Built anew from each changed inventory. It takes over the nodes of the one before, bookings and all."""
+    """One version of a cluster's inventory. It takes over the previous version's nodes and bookings."""
 
-    def __init__(self, name: str, inventory: Inventory, before: "Cluster | None" = None) -> None:
+    def __init__(self, name: str, inventory: Inventory, previous: "Cluster | None" = None) -> None:
         self.name = name
         self.inventory = inventory
         self.tree = build_tree(inventory)
-        self.nodes: dict[str, Node] = before.nodes if before else {}  # all that were ever reported
-        self.degraded_nodes: set[Node] = before.degraded_nodes if before else set()
-        self._touched: set[int] = set()
+        self.nodes: dict[str, Node] = previous.nodes if previous else {}  # all that were ever reported
+        self.degraded_nodes: set[Node] = previous.degraded_nodes if previous else set()  # unhealthy or closed
+        self._changed: set[int] = set()  # leaves, since the indexes were last marked stale
         self._indexes: dict[WorkerShape, CapacityIndex] = {}
         self._empty_indexes: dict[WorkerShape, CapacityIndex] = {}
-        self.leaves = [Leaf(index, groups, self._touched) for index, groups in enumerate(self.tree.groups)]
+        self.leaves = [Leaf(index, groups, self._changed) for index, groups in enumerate(self.tree.groups)]
         self.types = Counter[NodeType]()
-        self._rooms = [leaf.nodes_by_availability for leaf in self.leaves]
-        self._empty_rooms: list[dict[Availability, int]] = [{} for _ in self.leaves]
-        self._file_nodes()
+        self._availability = [leaf.nodes_by_availability for leaf in self.leaves]
+        self._empty_availability: list[dict[Availability, int]] = [{} for _ in self.leaves]
+        self._attach_nodes()
 
     @cached_property
     def rack_tree(self) -> DomainTree:
-        """For jobs that are bound to a level which NVLink domains cross."""
+        """The tree with racks kept whole, for jobs bound to a level that NVLink domains cross."""
         return with_whole_racks(self.inventory, self.tree)
 
     @cached_property
-    def wires(self) -> Fabric:
-        return Fabric(self.name, self.inventory)
+    def routing(self) -> Routing:
+        return Routing(self.name, self.inventory)
 
-    def _file_nodes(self) -> None:
-        for known in self.nodes.values():
-            known.leaf = None
+    def _attach_nodes(self) -> None:
+        for node in self.nodes.values():
+            node.leaf = None
         used = {(group.profile, group.nvlink_domain is not None) for group in self.inventory.groups}
         types = {key: node_type(self.inventory.profiles[key[0]], key[1]) for key in used}
         for leaf, groups in zip(self.leaves, self.tree.groups, strict=True):
             for group in groups:
-                kind = types[group.profile, group.nvlink_domain is not None]
-                if nodes := self._adopt(leaf, group.names, kind):
+                group_type = types[group.profile, group.nvlink_domain is not None]
+                if nodes := self._adopt(leaf, group.names, group_type):
                     mask = ((1 << len(nodes)) - 1) << len(leaf.nodes)
-                    toggle(self._empty_rooms[leaf.index], kind.empty_availability, mask)
-                    self.types[kind] += len(nodes)
+                    toggle(self._empty_availability[leaf.index], group_type.empty_availability, mask)
+                    self.types[group_type] += len(nodes)
                     leaf.add(nodes)
 
     def _adopt(self, leaf: Leaf, names: Iterable[str], kind: NodeType) -> list[Node]:
-        """A name that is reported twice counts once."""
+        """Attaches the named nodes to a leaf and returns them. A name reported twice counts once."""
         nodes = []
         for name in names:
             node = self.nodes.get(name) or self.nodes.setdefault(name, Node(self.name, name, kind))
@@ -80,38 +80,35 @@ class Cluster:
             self.degraded_nodes.discard(node)
 
     def capacity(self, shape: WorkerShape) -> CapacityIndex:
-        """What is free now."""
-        if self._touched:
+        """Returns the index of what is free now for workers of this shape."""
+        if self._changed:
             self._mark_stale()
-        counts = self._indexes.get(shape) or self._new_index(self._indexes, self._rooms, shape)
-        if counts.stale:
-            counts.refresh()
-        return counts
+        capacity = self._indexes.get(shape) or self._new_index(shape, if_empty=False)
+        if capacity.stale:
+            capacity.refresh()
+        return capacity
 
     def refresh_indexes(self) -> None:
-        """Count now what the next search would otherwise have to. For when there is nothing else to do."""
-        if self._touched:
+        """Updates the newest indexes while the gateway is idle, so the next search need not."""
+        if self._changed:
             self._mark_stale()
-        for counts in islice(reversed(self._indexes.values()), _MAX_INDEXES_KEPT_FRESH):
-            if counts.stale:
-                counts.refresh()
+        for capacity in islice(reversed(self._indexes.values()), _MAX_INDEXES_KEPT_FRESH):
+            if capacity.stale:
+                capacity.refresh()
 
     def _mark_stale(self) -> None:
-        for counts in self._indexes.values():
-            counts.stale |= self._touched
-        self._touched.clear()
+        for capacity in self._indexes.values():
+            capacity.stale |= self._changed
+        self._changed.clear()
 
     def capacity_if_empty(self, shape: WorkerShape) -> CapacityIndex:
-        """What would be free with nothing running and everything healthy."""
-        return self._empty_indexes.get(shape) or self._new_index(
-            self._empty_indexes, self._empty_rooms, shape
-        )
+        """Returns the index of what would be free with nothing running and everything healthy."""
+        return self._empty_indexes.get(shape) or self._new_index(shape, if_empty=True)
 
-    def _new_index(
-        self, kept: dict[WorkerShape, CapacityIndex], rooms: list[dict[Availability, int]], shape: WorkerShape
-    ) -> CapacityIndex:
-        if len(kept) >= _MAX_INDEXES:
-            del kept[next(iter(kept))]
-        counts = kept[shape] = CapacityIndex(self.rack_tree if shape.whole_racks else self.tree, rooms, shape)
-        counts.refresh()
-        return counts
+    def _new_index(self, shape: WorkerShape, *, if_empty: bool) -> CapacityIndex:
+        indexes = self._empty_indexes if if_empty else self._indexes
+        if len(indexes) >= _MAX_INDEXES:
+            del indexes[next(iter(indexes))]
+        by_leaf = self._empty_availability if if_empty else self._availability
+        indexes[shape] = CapacityIndex(self.rack_tree if shape.whole_racks else self.tree, by_leaf, shape)
+        return indexes[shape]

@@ -1,4 +1,4 @@
-"""What a placement occupies, in the terms of the index."""
+"""The GPUs, host resources and spine bandwidth that a placement occupies."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Set
@@ -15,7 +15,7 @@ from spanloom_schemas.values import to_milli
 
 
 class NodeAllocation(Struct, frozen=True, eq=False):
-    """What a gang holds in one cluster: a node and a mask of GPUs for each worker."""
+    """A gang's part in one cluster: a node and a mask of GPUs for each worker."""
 
     nodes: list[Node]
     gpus: list[int]
@@ -39,6 +39,7 @@ class NodeAllocation(Struct, frozen=True, eq=False):
             node.release(gpus, self.host, self.sole_tenant)
 
     def broken_node(self) -> Node | None:
+        """Returns the first node that can no longer run its worker, if any."""
         for node, gpus in self:
             if not node.can_run(gpus):
                 return node
@@ -48,13 +49,9 @@ class NodeAllocation(Struct, frozen=True, eq=False):
         return {node for node, gpus in self if node.is_overbooked(gpus, self.host)}
 
     def only(self, workers: list[int]) -> "NodeAllocation":
-        gpu_count = self.gpu_count // len(self.nodes) * len(workers)
-        return replace(
-            self,
-            nodes=[self.nodes[at] for at in workers],
-            gpus=[self.gpus[at] for at in workers],
-            gpu_count=gpu_count,
-        )
+        """Returns the allocation of just these workers."""
+        nodes, gpus = [self.nodes[worker] for worker in workers], [self.gpus[worker] for worker in workers]
+        return replace(self, nodes=nodes, gpus=gpus, gpu_count=self.gpu_count // len(self.nodes) * len(nodes))
 
 
 class LinkAllocation(Struct, frozen=True, eq=False):
@@ -69,8 +66,8 @@ class LinkAllocation(Struct, frozen=True, eq=False):
             link.reserve(-mbps)
 
     def overbooked_links(self) -> set[Link]:
-        """With those that draw on the same ports, since leaving any of them may make the room."""
-        return {rival for link in self.mbps if link.free_mbps < 0 for rival in link.rivals()}
+        """Returns the overbooked links and those that share their ports, since any may free a port."""
+        return {other for link in self.mbps if link.free_mbps < 0 for other in link.competing_links()}
 
 
 class Footprint(Struct, frozen=True):
@@ -79,52 +76,52 @@ class Footprint(Struct, frozen=True):
 
     @property
     def gpus(self) -> int:
-        return sum([holds.gpu_count for holds in self.nodes.values()])
+        return sum([allocation.gpu_count for allocation in self.nodes.values()])
 
     def gpus_in(self, clusters: Collection[str]) -> int:
-        return sum([holds.gpu_count for cluster, holds in self.nodes.items() if cluster in clusters])
+        return sum([held.gpu_count for cluster, held in self.nodes.items() if cluster in clusters])
 
     def take(self) -> None:
         self.links.take()
-        for holds in self.nodes.values():
-            holds.take()
+        for allocation in self.nodes.values():
+            allocation.take()
 
     def release(self) -> None:
         self.links.release()
-        for holds in self.nodes.values():
-            holds.release()
+        for allocation in self.nodes.values():
+            allocation.release()
 
     def all_nodes(self) -> set[Node]:
-        return {node for holds in self.nodes.values() for node in holds.nodes}
+        return {node for allocation in self.nodes.values() for node in allocation.nodes}
 
     def touches(self, nodes: Set[Node], links: Set[Link]) -> bool:
-        on_nodes = any(not nodes.isdisjoint(holds.nodes) for holds in self.nodes.values())
-        return on_nodes or any(not links.isdisjoint(link.rivals()) for link in self.links.mbps)
+        on_nodes = any(not nodes.isdisjoint(allocation.nodes) for allocation in self.nodes.values())
+        return on_nodes or any(not links.isdisjoint(link.competing_links()) for link in self.links.mbps)
 
     def split(self, gpus: int) -> tuple["Footprint", "Footprint"]:
-        """Neighbouring workers with at least this many GPUs, with the links; and the other workers."""
+        """Splits off adjacent workers with at least `gpus` GPUs, which keep the links, from the rest."""
         first, rest = {}, {}
-        for cluster, holds in sorted(self.nodes.items(), key=lambda part: -part[1].gpu_count):
-            places = [(node.leaf.index if node.leaf else 0, node.position) for node in holds.nodes]
-            workers = sorted(range(len(places)), key=places.__getitem__)
-            count = max(-(-gpus * len(workers) // holds.gpu_count), 0)
+        for cluster, allocation in sorted(self.nodes.items(), key=lambda part: -part[1].gpu_count):
+            positions = [(node.leaf.index if node.leaf else 0, node.position) for node in allocation.nodes]
+            workers = sorted(range(len(positions)), key=positions.__getitem__)
+            count = max(-(-gpus * len(workers) // allocation.gpu_count), 0)
             if workers[:count]:
-                first[cluster] = holds.only(workers[:count])
+                first[cluster] = allocation.only(workers[:count])
             if workers[count:]:
-                rest[cluster] = holds.only(workers[count:])
-            gpus -= holds.gpu_count
+                rest[cluster] = allocation.only(workers[count:])
+            gpus -= allocation.gpu_count
         return Footprint(first, self.links), Footprint(rest, LinkAllocation({}))
 
 
 def footprint_of(federation: Federation, placement: Placement, host: HostResources) -> Footprint:
-    """Nodes and links are never forgotten, so whatever a decision named is still there to look up."""
+    """Resolves a placement's names. Nodes and links are never deleted, so this cannot fail."""
     masks = [mask_of(devices.gpus) for devices in placement.devices]
     nodes = {}
     for part in placement.parts:
-        known = federation.clusters[part.cluster].nodes
+        by_name = federation.clusters[part.cluster].nodes
         nodes[part.cluster] = NodeAllocation(
-            nodes=[known[name] for name in part.nodes],
-            gpus=[masks[at] for at in part.devices],
+            nodes=[by_name[name] for name in part.nodes],
+            gpus=[masks[index] for index in part.devices],
             host=host,
             gpu_count=len(part.nodes) * masks[0].bit_count(),
             pool=(part.cluster, placement.model),

@@ -1,10 +1,11 @@
-"""How many workers of one shape fit in a node's room, and how well."""
+"""How many workers of one shape fit on a node, and how well the node suits them."""
 
+from functools import lru_cache
 from typing import Final
 
 from msgspec import Struct
 
-from spanloom_gateway.core.topology.nics import gpus_with_local_nics
+from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.node import (
     CLOSED,
     IDLE,
@@ -19,15 +20,15 @@ from spanloom_schemas.spec.job import MAX_WORKERS
 
 
 class WorkerShape(Struct, frozen=True, cache_hash=True):
-    """All that the index needs to know of a job, in one cluster. Jobs of any size can share one."""
+    """What a job's workers need of one cluster. It keys the index, and jobs of any size can share one."""
 
     model: str | None  # None: any node, for workers with no GPUs
     gpus: int
     host: HostResources
     min_hbm_gib: float
-    node_gpus: range  # the sizes of node that it may use
+    node_gpus: range  # the GPU counts of the nodes that it may use
     island_gpus: int  # GPUs come from each island in multiples of this
-    multiples: tuple[int, ...]  # workers come from each domain in multiples of this: by depth, then a node's
+    multiples: tuple[int, ...]  # each domain takes workers in multiples of this: by depth, then for a node
     throttled_too: bool = False
     local_nics: bool = False  # only GPUs that reach enough NICs without crossing sockets
     rails: int = -1  # a mask of the GPU indices that it may use
@@ -35,12 +36,19 @@ class WorkerShape(Struct, frozen=True, cache_hash=True):
     machine: Machine | None = None
     sole_tenant: str = SHARED
 
+    def island_gpus_on(self, kind: NodeType) -> int:
+        """Returns the multiple of GPUs to take from each island. An NVLink domain's is in `multiples`."""
+        return 1 if kind.in_nvlink_domain else self.island_gpus
 
-# How well a room suits the shape, packed into an integer because the index compares and hashes these all
-# the time. From the top: throttled, harm to the fabric, islands and sockets that one worker touches, free
-# GPUs, and workers that fit. So the least fit is the best node for a small job, and 0 holds no worker.
+    def usable_gpus(self, kind: NodeType) -> int:
+        return self.rails & (gpus_with_local_nics(kind, self.gpus, self.host[2]) if self.local_nics else -1)
+
+
+# How well a node suits a shape, packed into an integer because the index compares and hashes it often.
+# From the high bits: throttled, island penalty, islands and sockets that one worker touches, free
+# GPUs, and slots. So the lowest fit is the best node for a small job, and 0 means that no worker fits.
 Fit = int
-SLOTS: Final = 0xFFFF  # a mask
+SLOTS: Final = 0xFFFF  # masks the slots of a fit
 THROTTLED_FIT: Final = 1 << 48
 
 _FILLS_ISLANDS, _USES_PCIE, _USES_BROKEN_ISLAND, _BREAKS_ISLAND, _SLOWS_TENSOR_GROUP = range(5)
@@ -57,32 +65,21 @@ def accepts(shape: WorkerShape, kind: NodeType) -> bool:
     )
 
 
-def island_gpus_in_node(shape: WorkerShape, kind: NodeType) -> int:
-    """A node of an NVLink domain is all one island, whose multiple is kept at the domain's own depth."""
-    return 1 if kind.in_nvlink_domain else shape.island_gpus
-
-
-def usable_gpus(shape: WorkerShape, kind: NodeType) -> int:
-    if shape.local_nics:
-        return shape.rails & gpus_with_local_nics(kind, shape.gpus, shape.host[2])
-    return shape.rails
-
-
-def fit_of(shape: WorkerShape, room: Availability) -> Fit:
-    kind, free, *host_free, condition, use = room
+def fit_of(shape: WorkerShape, availability: Availability) -> Fit:
+    kind, free, *host_free, condition, occupancy = availability
     if (
         condition == CLOSED
         or (condition == THROTTLED and not shape.throttled_too)
-        or use not in (IDLE, shape.sole_tenant)
+        or occupancy not in (IDLE, shape.sole_tenant)
         or not accepts(shape, kind)
     ):
         return 0
-    by_host = [left // each for left, each in zip(host_free, shape.host, strict=True) if each]
+    by_host = [available // needed for available, needed in zip(host_free, shape.host, strict=True) if needed]
     slots = min([MAX_WORKERS, *by_host])
     multiple = shape.multiples[-1]
-    allowed = free & usable_gpus(shape, kind)
+    allowed = free & shape.usable_gpus(kind)
     if shape.gpus:
-        group = island_gpus_in_node(shape, kind)
+        group = shape.island_gpus_on(kind)
         usable = sum((allowed & island).bit_count() // group * group for island in kind.islands)
         slots = min(slots, usable // shape.gpus)
         multiple = max(multiple, group // shape.gpus)
@@ -90,12 +87,12 @@ def fit_of(shape: WorkerShape, room: Availability) -> Fit:
     if slots <= 0:
         return 0
     if shape.gpus:
-        harm = _harm(shape, kind, free)
+        penalty = _island_penalty(shape, kind, free)
         islands = _fewest_to_cover(kind.islands, allowed, shape.gpus)
         sockets = _fewest_to_cover(kind.sockets, allowed, shape.gpus)
-    else:  # host resources beside GPUs are the last to give away, for GPU jobs will need them
-        harm, islands, sockets = int(kind.gpus > 0), 0, 0
-    quality = bytes((condition == THROTTLED, harm, islands, sockets, free.bit_count()))
+    else:  # GPU nodes come last, because GPU jobs will need their CPUs and memory
+        penalty, islands, sockets = int(kind.gpus > 0), 0, 0
+    quality = bytes((condition == THROTTLED, penalty, islands, sockets, free.bit_count()))
     return int.from_bytes(quality) << 16 | slots
 
 
@@ -108,7 +105,8 @@ def _fewest_to_cover(groups: list[int], free: int, gpus: int) -> int:
     return count
 
 
-def _harm(shape: WorkerShape, kind: NodeType, free: int) -> int:
+def _island_penalty(shape: WorkerShape, kind: NodeType, free: int) -> int:
+    """Ranks how badly one worker would use the node's islands. Lower is better."""
     if not kind.has_islands:
         return _SLOWS_TENSOR_GROUP if shape.island_gpus > 1 else _USES_PCIE
     holders = [island for island in kind.islands if (free & island).bit_count() >= shape.gpus]
@@ -116,3 +114,14 @@ def _harm(shape: WorkerShape, kind: NodeType, free: int) -> int:
     if shape.gpus in whole_sizes or shape.gpus == kind.gpus:
         return _FILLS_ISLANDS if shape.gpus > 1 else _USES_PCIE
     return _BREAKS_ISLAND if len(whole_sizes) == len(holders) else _USES_BROKEN_ISLAND
+
+
+@lru_cache(maxsize=4096)
+def gpus_with_local_nics(kind: NodeType, gpus_per_worker: int, rdma_mbps: int) -> int:
+    """Returns the GPUs on which a worker finds all the NICs that it needs on its own sockets."""
+    by_nic = [kind.local_gpus(nic) for nic in kind.profile.wiring.nics]
+    needed = max(1, kind.nics_needed(rdma_mbps))
+    min_sockets = -(-gpus_per_worker // max((gpus.bit_count() for gpus in by_nic if gpus), default=1))
+    return mask_of(
+        gpu for gpu in range(kind.gpus) if min_sockets * sum(gpus >> gpu & 1 for gpus in by_nic) >= needed
+    )

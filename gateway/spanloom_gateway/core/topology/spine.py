@@ -16,7 +16,7 @@ from spanloom_schemas.values import to_milli
 
 @dataclass(unsafe_hash=True)
 class Ports:
-    """One end's on one switch. Its links draw on them, so what one reserves the others cannot have."""
+    """The ports that one cluster or group has on one optical switch. Its links there share them."""
 
     switch: str
     end: str
@@ -26,15 +26,16 @@ class Ports:
 
 
 class Link:
-    """Rates are Mb/s in each direction. A link that is withdrawn stays, with no capacity.
+    """A link between two clusters or groups. Rates are in Mb/s for each direction.
 
-    Every two ends of a switch have one. Its capacity is what it would have with all their ports.
+    A removed link stays, with no capacity. Every two ends of a switch have a link, whose capacity is
+    what it would have with all their ports.
     """
 
     def __init__(self, between: tuple[str, str]) -> None:
         self.between = between
         self.built_mbps = 0
-        self.working_mbps = 0  # now, less the traffic of others
+        self.working_mbps = 0  # the current capacity, less traffic from outside Spanloom
         self.reserved_mbps = 0
         self.latency_us: float = 0
         self.stale = False
@@ -51,18 +52,18 @@ class Link:
         return self.circuits_for(self.reserved_mbps + mbps) - self.circuits_for(self.reserved_mbps)
 
     def reserve(self, mbps: int) -> None:
-        """A negative rate gives back."""
+        """Reserves bandwidth and the ports that it takes. A negative rate releases them."""
         for ports in self.ports:
             ports.used += self.circuits_added_by(mbps)
         self.reserved_mbps += mbps
 
-    def rivals(self) -> set["Link"]:
-        """The links whose reservations take from this one's room, itself among them."""
+    def competing_links(self) -> set["Link"]:
+        """Returns this link and those that share its ports."""
         return {self, *(link for ports in self.ports for link in ports.links)}
 
     @property
     def joined_mbps(self) -> int:
-        """What joins its ends now, which on a switch is the circuits that its reservations take."""
+        """The bandwidth between the ends now. On a switch, that is of the circuits in use."""
         return self.circuits_for(self.reserved_mbps) * self.port_mbps if self.ports else self.working_mbps
 
     @property
@@ -75,12 +76,12 @@ class Link:
 
 
 def have_ports(wanted_mbps: Mapping[Link, int], *, as_built: bool) -> bool:
-    """Whether links that each have room also have it together."""
+    """Returns whether the switches have enough ports for all these reservations together."""
     wanted = Counter[Ports]()
     for link, mbps in wanted_mbps.items():
         for ports in link.ports:
             wanted[ports] += link.circuits_for(mbps) if as_built else link.circuits_added_by(mbps)
-    return all(more + (0 if as_built else ports.used) <= ports.count for ports, more in wanted.items())
+    return all(count + (0 if as_built else ports.used) <= ports.count for ports, count in wanted.items())
 
 
 def _working_gbps(end: SpineLink, built_gbps: float) -> float:
@@ -101,26 +102,26 @@ class Spine:
         return self.links.get((one, other) if one < other else (other, one))
 
     def report(self, cluster: str, links: Iterable[SpineLink]) -> None:
-        """Take one end's word on all its links. Where the two ends disagree, the worse holds."""
+        """Replaces one cluster's report of its links. Where two ends disagree, the worse value is used."""
         self.reports[cluster] = {link.peer: link for link in links if link.peer != cluster}
         for peer in self.reports[cluster]:
             self.add(cluster, peer)
         for link in self.links.values():
             if cluster in link.between:
-                self._settle(link)
+                self._update_rates(link)
 
     def apply(self, links: Iterable[AppliedLink] | None, switches: Iterable[Switch]) -> None:
-        """The operator's word on what is built overrides the edges'. None withdraws it."""
+        """Sets the configured switches and links, which override the edges' reports unless they are None."""
         self._applied = None if links is None else {self.add(*link.between): link for link in links}
         self.ports, self.switched_clusters = [], set()
         for link in self.links.values():
             link.switch, link.ports, link.port_mbps = None, (), 0
         for switch in switches:
-            self._plug_in(switch)
+            self._add_switch(switch)
         for link in self.links.values():
-            self._settle(link)
+            self._update_rates(link)
 
-    def _plug_in(self, switch: Switch) -> None:
+    def _add_switch(self, switch: Switch) -> None:
         ends = [Ports(switch.name, end, count) for end, count in sorted(switch.ports_by_end.items())]
         self.ports += ends
         if switch.cluster:
@@ -144,7 +145,7 @@ class Spine:
             self._vertices[cluster] = self._graph.add_node(cluster)
         return self._vertices[cluster]
 
-    def _settle(self, link: Link) -> None:
+    def _update_rates(self, link: Link) -> None:
         if link.switch:
             link.built_mbps = link.working_mbps = min(ports.count for ports in link.ports) * link.port_mbps
             link.latency_us, link.stale = link.switch.latency_us, False
@@ -171,10 +172,10 @@ class Spine:
         link.latency_us = max(end.latency_us for end in ends)
         link.stale = any(end.stale for end in ends)
 
-    def route(self, one: str, other: str, has_room: Callable[[Link], bool]) -> list[Link] | None:
-        """The path with the fewest links, then the least latency, among the links that have room."""
+    def route(self, one: str, other: str, is_usable: Callable[[Link], bool]) -> list[Link] | None:
+        """Returns the path of usable links with the fewest hops and then the least latency, if any."""
         direct = self.link(one, other)
-        if direct is not None and has_room(direct):
+        if direct is not None and is_usable(direct):
             return [direct]
         if one not in self._vertices or other not in self._vertices:
             return None
@@ -183,17 +184,17 @@ class Spine:
             self._graph,
             source,
             target,
-            weight_fn=lambda link: 1 + link.latency_us / 1e9 if has_room(link) else inf,
+            weight_fn=lambda link: 1 + link.latency_us / 1e9 if is_usable(link) else inf,
         )
         if target not in paths:
             return None
         links = [self._graph.get_edge_data(*hop) for hop in pairwise(paths[target])]
-        return links if all(map(has_room, links)) else None
+        return links if all(map(is_usable, links)) else None
 
-    def connected_groups(self, has_room: Callable[[Link], bool]) -> list[set[str]]:
-        """The sets of clusters that can reach each other over links that have room."""
+    def connected_groups(self, is_usable: Callable[[Link], bool]) -> list[set[str]]:
+        """Returns the sets of clusters that can reach each other over usable links."""
         usable = self._graph.copy()
         for edge, (_, _, link) in self._graph.edge_index_map().items():
-            if not has_room(link):
+            if not is_usable(link):
                 usable.remove_edge_from_index(edge)
         return [{usable[vertex] for vertex in group} for group in rustworkx.connected_components(usable)]

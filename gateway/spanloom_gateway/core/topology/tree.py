@@ -23,51 +23,51 @@ class DomainTree(Struct, frozen=True):
     ancestors: list[tuple[int, ...]]  # of each leaf, by depth
 
     def depth_of(self, level: str) -> int | None:
-        """A node lies one below the leaves."""
+        """Returns a level's depth, or None if the tree lacks it. Nodes are one below the leaves."""
         if level == "node":
             return len(self.levels)
-        return next((depth for depth, own in enumerate(self.levels) if own.name == level), None)
+        return next((depth for depth, candidate in enumerate(self.levels) if candidate.name == level), None)
 
     def levels_cut_by_islands(self) -> list[str]:
-        """Those that NVLink domains cross. This tree holds their domains piece by piece."""
+        """Returns the levels that NVLink domains cross, whose domains this tree splits up."""
         depth = self.depth_of("island")
         return [] if depth is None else [level.name for level in self.levels[depth + 1 :]]
 
 
 def build_tree(inventory: Inventory) -> DomainTree:
-    """NVLink domains become a level, `island`, in which a parent's other nodes share one nameless domain."""
-    island_at = _levels_above_islands(inventory)
+    """Builds the tree. NVLink domains form a level, `island`, where other nodes share a nameless one."""
+    levels_above = _levels_above_islands(inventory)
     by_path: dict[Path, list[NodeGroup]] = defaultdict(list)
     for group in inventory.groups:
-        by_path[_path(group, island_at)].append(group)
+        by_path[_path(group, levels_above)].append(group)
     first_seen: dict[Path, int] = {}
 
     def siblings_together(path: Path) -> list[int]:
-        return [first_seen.setdefault(path[: at + 1], len(first_seen)) for at in range(len(path))]
+        return [first_seen.setdefault(path[: depth + 1], len(first_seen)) for depth in range(len(path))]
 
-    return _tree(inventory, [by_path[path] for path in sorted(by_path, key=siblings_together)], island_at)
+    return _tree(inventory, [by_path[path] for path in sorted(by_path, key=siblings_together)], levels_above)
 
 
 def with_whole_racks(inventory: Inventory, tree: DomainTree) -> DomainTree:
-    """The same leaves, with every declared domain whole and the NVLink domains in pieces beneath them."""
+    """Returns a tree of the same leaves that keeps declared domains whole and splits NVLink domains."""
     return _tree(inventory, tree.groups, len(inventory.levels))
 
 
-def _path(group: NodeGroup, island_at: int | None) -> Path:
-    if island_at is None:
+def _path(group: NodeGroup, levels_above: int | None) -> Path:
+    if levels_above is None:
         return group.path
-    return (*group.path[:island_at], group.nvlink_domain or "", *group.path[island_at:])
+    return (*group.path[:levels_above], group.nvlink_domain or "", *group.path[levels_above:])
 
 
-def _tree(inventory: Inventory, leaves: list[list[NodeGroup]], island_at: int | None) -> DomainTree:
+def _tree(inventory: Inventory, leaves: list[list[NodeGroup]], levels_above: int | None) -> DomainTree:
     names = ["cluster", *inventory.levels]
     heights = list(range(2 * len(names), 0, -2))
-    if island_at is not None:
-        names.insert(island_at + 1, "island")
-        heights.insert(island_at + 1, heights[island_at] - 1)
+    if levels_above is not None:
+        names.insert(levels_above + 1, "island")
+        heights.insert(levels_above + 1, heights[levels_above] - 1)
     if len(names) == 1 and not leaves:  # a cluster with no levels is its own leaf, even when empty
         return DomainTree([Level("cluster", [()], [0], [0])], [*heights, 0], [[]], [()])
-    leaf_paths = [_path(groups[0], island_at) for groups in leaves]
+    leaf_paths = [_path(groups[0], levels_above) for groups in leaves]
     levels = [Level("cluster", [()], [0], [0])]
     ancestors: list[tuple[int, ...]] = [()]
     for depth, name in enumerate(names[1:], start=1):
@@ -83,7 +83,7 @@ def _tree(inventory: Inventory, leaves: list[list[NodeGroup]], island_at: int | 
 
 
 def _levels_above_islands(inventory: Inventory) -> int | None:
-    """How many of the declared levels no NVLink domain crosses, or None if there are no such domains."""
+    """Returns how many declared levels no NVLink domain crosses, or None if there is no such domain."""
     first_paths: dict[str, Path] = {}
     shared = len(inventory.levels)
     for group in inventory.groups:

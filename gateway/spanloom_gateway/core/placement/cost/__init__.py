@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The cost model: estimates the communication time of a training step on a placement."""

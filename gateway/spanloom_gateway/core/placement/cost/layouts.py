@@ -1,64 +1,63 @@
-"""Which layouts of a job are worth weighing, when the work allowed does not cover them all."""
+"""Chooses the layouts of a job to compare, when the bound on work does not cover them all."""
 
 from collections.abc import Collection
 from functools import cache
+from itertools import permutations
 from math import prod
 
-from spanloom_gateway.core.placement.cost.model import MAX_WORK, least_work
+from spanloom_gateway.core.placement.cost.model import MAX_WORK, min_work
 from spanloom_gateway.core.placement.cost.traffic import Flow, Traffic
-from spanloom_gateway.core.placement.grid import Axis, Layout, layout_of, other_orders
+from spanloom_gateway.core.placement.grid import Axis, Layout, layout_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_schemas.spec.job import Dimension
 
 _Order = tuple[Axis, ...]
+_TILE_SIDES = (2, 3, 4, 8, 16)
 
 
-def layouts_to_weigh(
+def candidate_layouts(
     traffic: Traffic, default: Layout, bound: Collection[Dimension], cluster: Cluster, shape: WorkerShape
 ) -> tuple[list[Layout], float]:
-    """Also gives the bytes that cross the spine in a step, if it cuts the axis that carries least."""
-    orders, workers = [default.axes, *other_orders(default, bound)], prod(axis.size for axis in default.axes)
+    """Returns the layouts to compare, and the bytes per step across the cheapest cut for the spine."""
+    orders, workers = [default.axes, *_other_orders(default, bound)], prod(axis.size for axis in default.axes)
     bytes_across = cache(traffic.bytes_across)
-    most = max(1, MAX_WORK // least_work(traffic.flows, workers))
-    if len(orders) > most:
-        empty = cluster.capacity_if_empty(shape)
+    limit = max(1, MAX_WORK // min_work(traffic.flows, workers))
+    if len(orders) > limit:
+        empty, oversubscription = cluster.capacity_if_empty(shape), cluster.routing.oversubscription
         levels = [
-            (
-                empty.total / sum(map(int.bit_count, domains.values())),
-                cluster.wires.oversubscription(level.name),
-            )
+            (empty.total / sum(map(int.bit_count, domains.values())), oversubscription(level.name))
             for level, domains in zip(empty.tree.levels[1:], empty.domains_by_slots[1:], strict=True)
         ]
-        if empty.tree.depth_of("island") is None:  # or else only what leaves an island takes the NICs
+        if empty.tree.depth_of("island") is None:  # with NVLink domains, only what leaves one takes the NICs
             levels.append((1, 1))
         orders.sort(key=lambda order: _guess_cost(traffic, order, levels))
-        # One is for the spine, which the gang may have to cross. It goes first if the gang must.
+        # Keep the best layout for crossing the spine. It goes first if the gang must cross.
         narrowest_cut = min(orders, key=lambda order: bytes_across(order[-1]))
-        at = 0 if workers > empty.total else min(orders.index(narrowest_cut), max(1, most - 1))
+        index = 0 if workers > empty.total else min(orders.index(narrowest_cut), max(1, limit - 1))
         orders.remove(narrowest_cut)
-        orders.insert(at, narrowest_cut)
-        del orders[most:]
+        orders.insert(index, narrowest_cut)
+        del orders[limit:]
     layouts = [default if order == default.axes else layout_of(order) for order in orders]
     return layouts, min(bytes_across(order[-1]) for order in orders)
 
 
 def _guess_cost(traffic: Traffic, order: _Order, levels: list[tuple[float, float]]) -> tuple[float, float]:
-    """The flows' loads on their fullest links, and then how much of them leaves domains at all.
+    """Estimates the flows' peak link loads, and then how much of their traffic leaves domains.
 
-    Each level is given by the workers in one of its domains, and its oversubscription.
+    Each level is given as the workers in one of its domains, and its oversubscription.
     """
-    fullest = exposed = 0.0
+    peak = exposed = 0.0
     for flow in traffic.flows:
         sent = flow.output_bytes * flow.outputs
         shares = [(_share_leaving(flow, order, workers), ratio) for workers, ratio in levels]
-        fullest += sent * max([share * ratio for share, ratio in shares])
+        peak += sent * max([share * ratio for share, ratio in shares])
         exposed += sent * sum([share**2 for share, _ in shares])
-    return fullest, exposed
+    return peak, exposed
 
 
 def _share_leaving(flow: Flow, order: _Order, domain_workers: float) -> float:
-    """Of the flow's edges, if each domain held this many consecutive places of the layout."""
+    """Returns the share of a flow's edges that leave a domain of this many consecutive workers."""
     steps, apart = [], 1
     for axis in order:
         if not axis.dimensions.isdisjoint(flow.dimensions):
@@ -72,3 +71,22 @@ def _share_leaving(flow: Flow, order: _Order, domain_workers: float) -> float:
         share += leaving / laps
         laps *= size
     return min(share, 1)
+
+
+def _other_orders(layout: Layout, bound: Collection[Dimension]) -> list[tuple[Axis, ...]]:
+    """Returns the other orders of the unbound axes, and then tilings of the longest two.
+
+    A tiling puts part of one axis before the other and the rest after it. A rack then holds a
+    rectangle of the grid, so neither axis sends all its traffic through the uplinks.
+    """
+    fixed = max(
+        (index + 1 for index, axis in enumerate(layout.axes) if axis.dimensions & set(bound)), default=0
+    )
+    inner, free = layout.axes[:fixed], layout.axes[fixed:]
+    orders = list(permutations(free))[1:]
+    for cut, whole in permutations(sorted(free, key=lambda axis: axis.size)[-2:], 2):
+        others = [axis for axis in free if axis not in (cut, whole)]
+        for size in (size for size in _TILE_SIDES if size < cut.size and cut.size % size == 0):
+            rest = Axis(cut.dimensions, cut.size // size, cut.stride * size)
+            orders.append((*others, Axis(cut.dimensions, size, cut.stride), whole, rest))
+    return [(*inner, *order) for order in orders]

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Explains a placement or a miss. `wording` writes the sentences, from facts that name no tenant or job."""

@@ -1,7 +1,7 @@
-"""The least changes to a job that would make it fit, each to one key."""
+"""The smallest changes to a job that would make it fit, each to one key of its file."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from math import lcm, prod
 
@@ -18,40 +18,42 @@ from spanloom_schemas.values import from_milli
 HOST_KEYS = ("cpus", "memory_gib", "rdma_gbps")
 
 Fits = Callable[[Demand], bool]
-_Changes = Iterator[tuple[str, Demand]]  # as a job file would say them, the nearest first
+_Changes = Iterable[tuple[str, Demand]]  # each in the syntax of a job file, the smallest first
 
 
-def nearest_requests(federation: Federation, demand: Demand, fits: Fits) -> list[str]:
+def suggest_changes(federation: Federation, demand: Demand, fits: Fits) -> list[str]:
+    """Returns, for each key that has one, the smallest change with which the job fits."""
     clusters = [cluster for name, cluster in federation.clusters.items() if name in demand.clusters]
-    by_key = [
+    changes_by_key: list[_Changes] = [
         _other_accelerators(clusters, demand),
         _wider_bounds(clusters, demand),
-        *(_wider_group_bounds(clusters, demand, at) for at in range(len(demand.groups_within))),
+        *(_wider_group_bounds(clusters, demand, index) for index in range(len(demand.groups_within))),
         _smaller_tensor_groups(demand),
         _smaller_workers(clusters, demand),
-        *(_less_of_the_host(clusters, demand, at) for at, wanted in enumerate(demand.host) if wanted),
-        iter([("local_nics: false", replace(demand, local_nics=False))] if demand.local_nics else []),
-        _any_nodes(demand),
-        _less_of_the_spine(federation, demand),
+        *(_less_per_worker(clusters, demand, index) for index, wanted in enumerate(demand.host) if wanted),
+        [("local_nics: false", replace(demand, local_nics=False))] if demand.local_nics else [],
+        _other_node_choices(demand),
+        _less_spine_bandwidth(federation, demand),
         _fewer_replicas(federation, demand, fits),
     ]
-    found = (next((text for text, changed in changes if fits(changed)), None) for changes in by_key)
+    found = (next((text for text, changed in changes if fits(changed)), None) for changes in changes_by_key)
     return [text for text in found if text]
 
 
 def _other_accelerators(clusters: list[Cluster], demand: Demand) -> _Changes:
     profiles = [kind.profile for cluster in clusters for kind in cluster.types if kind.gpus]
-    models = {own.model.casefold(): own.model for own in profiles}
+    models = {profile.model.casefold(): profile.model for profile in profiles}
     if demand.models and models:
-        for like in get_close_matches(demand.models[0].casefold(), models, n=len(models), cutoff=0):
-            yield f"accelerator.models: [{models[like]}]", replace(demand, models=(models[like],))
-    for vendor in sorted({own.vendor for own in profiles if own.vendor}) if demand.vendor else ():
+        for match in get_close_matches(demand.models[0].casefold(), models, n=len(models), cutoff=0):
+            yield f"accelerator.models: [{models[match]}]", replace(demand, models=(models[match],))
+    for vendor in sorted({profile.vendor for profile in profiles if profile.vendor}) if demand.vendor else ():
         yield f"accelerator.vendor: {vendor}", replace(demand, vendor=vendor)
-    for hbm_gib in sorted({own.hbm_gib for own in profiles if own.hbm_gib < demand.min_hbm_gib})[::-1]:
+    smaller = {profile.hbm_gib for profile in profiles if profile.hbm_gib < demand.min_hbm_gib}
+    for hbm_gib in sorted(smaller, reverse=True):
         yield f"accelerator.min_hbm_gib: {hbm_gib:g}", replace(demand, min_hbm_gib=hbm_gib)
 
 
-def _any_nodes(demand: Demand) -> _Changes:
+def _other_node_choices(demand: Demand) -> _Changes:
     if demand.sole_tenant:
         yield "exclusive: false", replace(demand, sole_tenant="")
     if demand.machine:
@@ -60,10 +62,10 @@ def _any_nodes(demand: Demand) -> _Changes:
 
 
 def _other_levels(clusters: list[Cluster], level: str | None) -> list[str]:
-    """From the narrowest. A node may be wider than an island or narrower, so each is tried for the other."""
-    heights = {"island": -1, "node": 0} | {
-        name: at + 1 for cluster in clusters for at, name in enumerate(reversed(cluster.inventory.levels))
-    }
+    """Returns the levels to try, narrowest first. A node and an island may each be the wider."""
+    heights = {"island": -1, "node": 0}
+    for cluster in clusters:
+        heights |= {name: height for height, name in enumerate(reversed(cluster.inventory.levels), 1)}
     levels = [*sorted(heights, key=heights.__getitem__), "cluster", "region"]
     if level == "node":
         return [other for other in levels if other != level]
@@ -75,11 +77,11 @@ def _wider_bounds(clusters: list[Cluster], demand: Demand) -> _Changes:
         yield f"within: {level}", replace(demand, within=level)
 
 
-def _wider_group_bounds(clusters: list[Cluster], demand: Demand, at: int) -> _Changes:
+def _wider_group_bounds(clusters: list[Cluster], demand: Demand, index: int) -> _Changes:
     bounds = demand.groups_within
-    dimension, bound = bounds[at]
+    dimension, bound = bounds[index]
     for level in _other_levels(clusters, bound):
-        widened = (*bounds[:at], (dimension, level), *bounds[at + 1 :])
+        widened = (*bounds[:index], (dimension, level), *bounds[index + 1 :])
         yield f"groups_within.{dimension}: {level}", replace(demand, groups_within=widened)
 
 
@@ -91,11 +93,9 @@ def _smaller_tensor_groups(demand: Demand) -> _Changes:
     tensor, data = (dict(demand.sizes)[name] for name in ("tensor", "data"))
     for size in range(min(tensor // 2, 2 * MAX_GPUS_PER_NODE), 0, -1):
         if tensor % size == 0:
-            sizes = _with_sizes(demand, tensor=size, data=data * tensor // size)
-            yield (
-                f"parallelism.tensor: {size} with data {data * tensor // size}",
-                replace(demand, sizes=sizes),
-            )
+            replicas = data * tensor // size
+            sizes = _with_sizes(demand, tensor=size, data=replicas)
+            yield f"parallelism.tensor: {size} with data {replicas}", replace(demand, sizes=sizes)
 
 
 def _smaller_workers(clusters: list[Cluster], demand: Demand) -> _Changes:
@@ -105,20 +105,21 @@ def _smaller_workers(clusters: list[Cluster], demand: Demand) -> _Changes:
             yield f"gpus_per_worker: {size}", replace(demand, gpus_per_worker=size)
 
 
-def _less_of_the_host(clusters: list[Cluster], demand: Demand, at: int) -> _Changes:
-    """A whole node's, or its GPUs' share of it."""
+def _less_per_worker(clusters: list[Cluster], demand: Demand, resource: int) -> _Changes:
+    """Yields smaller amounts of one host resource: a whole node's, or the worker's GPUs' share."""
     kinds = {kind for cluster in clusters for kind in cluster.types}
     gpus = demand.gpus_per_worker or demand.gpus
-    amounts = {kind.host[at] for kind in kinds} | {
-        kind.host[at] * gpus // kind.gpus for kind in kinds if 0 < gpus < kind.gpus
-    }
-    for amount in sorted((amount for amount in amounts if amount < demand.host[at]), reverse=True):
-        cpus, memory, rdma = (amount if key == at else own for key, own in enumerate(demand.host))
-        yield f"per_worker.{HOST_KEYS[at]}: {from_milli(amount)}", replace(demand, host=(cpus, memory, rdma))
+    amounts = {kind.host[resource] for kind in kinds}
+    amounts |= {kind.host[resource] * gpus // kind.gpus for kind in kinds if 0 < gpus < kind.gpus}
+    for amount in sorted((amount for amount in amounts if amount < demand.host[resource]), reverse=True):
+        cpus, memory, rdma = (amount if key == resource else wanted for key, wanted in enumerate(demand.host))
+        changed = replace(demand, host=(cpus, memory, rdma))
+        yield f"per_worker.{HOST_KEYS[resource]}: {from_milli(amount)}", changed
 
 
-def _less_of_the_spine(federation: Federation, demand: Demand) -> _Changes:
-    asked = max((own.spine_mbps for own in federation.cached(options_for, demand).considered), default=0)
+def _less_spine_bandwidth(federation: Federation, demand: Demand) -> _Changes:
+    variants = federation.cached(options_for, demand).considered
+    asked = max((variant.spine_mbps for variant in variants), default=0)
     links = federation.spine.links.values()
     rates = {mbps for link in links for mbps in (link.built_mbps, link.free_mbps, link.free_mbps // 2)}
     # In the middle of a chain, an end has half of its ports for each neighbour.
@@ -128,7 +129,7 @@ def _less_of_the_spine(federation: Federation, demand: Demand) -> _Changes:
 
 
 def _fewer_replicas(federation: Federation, demand: Demand, fits: Fits) -> _Changes:
-    """In whole workers of today's size, among which what fits is always below what does not."""
+    """Yields smaller sizes. It bisects over whole workers, where fewer always fit if more do."""
     ranks = prod(size for _, size in demand.sizes)
     replica = ranks // dict(demand.sizes)["data"]
     widths = [kind.gpus for kind in federation.node_types() if kind.gpus]

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Chooses among feasible placements by their estimated cost, within a bound on work."""

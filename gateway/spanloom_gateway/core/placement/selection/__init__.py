@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Picks hardware at each scale: clusters, switched groups, domains and nodes, and a node's devices."""

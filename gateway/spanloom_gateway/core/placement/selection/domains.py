@@ -2,116 +2,116 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
+from itertools import repeat
+from operator import itemgetter, mul
+from typing import TypeVar
 
 from msgspec import Struct
 
-from spanloom_gateway.core.placement.selection.packing import (
-    Amounts,
-    Bins,
-    count_fewest,
-    rounded_down,
-    share_out,
-    tighten,
-)
-from spanloom_gateway.core.topology.bits import lowest
+from spanloom_gateway.core.topology.bits import lowest, members
 from spanloom_gateway.core.topology.capacity import CapacityIndex
 from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT, Fit
 
 _MAX_DOMAINS_COMPARED = 8
 
+_Key = TypeVar("_Key")
+# A bin is a domain or a node, and its size is its free slots.
+Bins = list[tuple[int, int]]  # (size, mask of the bins of that size), in ascending order of size
+Amounts = list[tuple[int, int]]  # (bin, workers), in the order of the bins
+
 
 class Selection(Struct, frozen=True):
-    counts: CapacityIndex
+    capacity: CapacityIndex
     depth: int  # of the domain that holds the workers
-    spare_slots: int  # that this leaves in the domain
+    spare_slots: int  # left free in that domain
     leaves: Amounts  # the workers for each leaf
-    only_node: int | None = None  # its place in its leaf, if one node holds them all
+    only_node: int | None = None  # the node's position in its leaf, if one node holds them all
     fit: Fit = 0  # of that node
 
 
-def lowest_depth_holding(counts: CapacityIndex, workers: int) -> int:
-    """The depth of the smallest kind of domain with room for workers that the cluster has room for."""
-    depth = len(counts.slots) - 1
+def lowest_depth_holding(capacity: CapacityIndex, workers: int) -> int:
+    """Returns the greatest depth at which one domain holds the workers. The cluster must hold them."""
+    depth = len(capacity.slots) - 1
     if workers == 1:
         return depth + 1
-    if max(counts.domains_by_slots[depth]) >= workers:
-        return depth + (counts.most_per_node() >= workers)
+    if max(capacity.domains_by_slots[depth]) >= workers:
+        return depth + (capacity.max_per_node() >= workers)
     depth -= 1
-    while max(counts.domains_by_slots[depth]) < workers:
+    while max(capacity.domains_by_slots[depth]) < workers:
         depth -= 1
     return depth
 
 
-def select(counts: CapacityIndex, workers: int, depth: int, units: tuple[int, ...]) -> Selection:
-    """The best domain at this depth that holds the workers. `units` are group sizes to keep in one leaf."""
-    if depth == len(counts.slots):
-        return _select_node(counts, workers)
-    holders = holders_of(counts.domains_by_slots[depth], workers)
-    best = select_in(counts, depth, next(holders), workers, units)
+def select(capacity: CapacityIndex, workers: int, depth: int, units: tuple[int, ...]) -> Selection:
+    """Picks the best domain at this depth, and leaves in it. `units` are group sizes to keep in a leaf."""
+    if depth == len(capacity.slots):
+        return _select_node(capacity, workers)
+    domains = holders_of(capacity.domains_by_slots[depth], workers)
+    best = select_in(capacity, depth, next(domains), workers, units)
     if not depth:
         return best
-    largest = [*map(max, counts.domains_by_slots[depth + 1 :]), counts.most_per_node()]
-    least_spread, best_spread = [-(-workers // size) for size in largest], _spread_to_nodes(best, workers)
-    while best_spread != least_spread and (domain := next(holders, None)) is not None:
-        selection = select_in(counts, depth, domain, workers, units)
+    largest = [*map(max, capacity.domains_by_slots[depth + 1 :]), capacity.max_per_node()]
+    min_spread, best_spread = [-(-workers // size) for size in largest], _spread_to_nodes(best, workers)
+    while best_spread != min_spread and (domain := next(domains, None)) is not None:
+        selection = select_in(capacity, depth, domain, workers, units)
         if (spread := _spread_to_nodes(selection, workers)) < best_spread:
             best, best_spread = selection, spread
     return best
 
 
 def select_in(
-    counts: CapacityIndex, depth: int, domain: int, workers: int, units: tuple[int, ...]
+    capacity: CapacityIndex, depth: int, domain: int, workers: int, units: tuple[int, ...]
 ) -> Selection:
-    leaves = _fill(counts, depth, [domain], workers, units)
-    if counts.shape.whole_racks:  # only there are siblings not numbered side by side
-        leaves.sort(key=lambda leaf: counts.tree.ancestors[leaf[0]])
-    return Selection(counts, depth, counts.slots[depth][domain] - workers, leaves)
+    leaves = _fill(capacity, depth, [domain], workers, units)
+    if capacity.shape.whole_racks:  # in that tree, siblings are not numbered side by side
+        leaves.sort(key=lambda leaf: capacity.tree.ancestors[leaf[0]])
+    return Selection(capacity, depth, capacity.slots[depth][domain] - workers, leaves)
 
 
 def rank_of(selection: Selection, workers: int) -> tuple[int, ...]:
-    """Lower is better, between clusters and models too."""
-    counts = selection.counts
+    """Returns a sort key, lowest best, that also compares between clusters and models."""
+    capacity = selection.capacity
     if selection.only_node is not None:
-        return (0, selection.fit, counts.slots[-1][selection.leaves[0][0]], counts.total)
-    height = counts.tree.heights[selection.depth]
+        return (0, selection.fit, capacity.slots[-1][selection.leaves[0][0]], capacity.total)
+    height = capacity.tree.heights[selection.depth]
     return (height, *_spread_to_nodes(selection, workers), selection.spare_slots)
 
 
-def select_nodes(counts: CapacityIndex, leaf: int, workers: int) -> Amounts:
-    """The fewest nodes of a leaf, with the workers for each. Throttled nodes make up only what is missing."""
-    nodes_by_fit = counts.nodes_by_fit[leaf]
+def select_nodes(capacity: CapacityIndex, leaf: int, workers: int) -> Amounts:
+    """Picks the fewest nodes of a leaf, with the workers for each. Throttled nodes are used last."""
+    nodes_by_fit = capacity.nodes_by_fit[leaf]
     if len(nodes_by_fit) == 1:
         ((fit, nodes),) = nodes_by_fit.items()
-        return share_out([(fit & SLOTS, nodes)], [-(-workers // (fit & SLOTS))], workers)
+        return _fill_bins([(fit & SLOTS, nodes)], [-(-workers // (fit & SLOTS))], workers)
     amounts: Amounts = []
     for throttled in (False, True):
         # Bins are taken from the end, so among equal sizes the best fit goes last.
         fits = sorted((fit for fit in nodes_by_fit if (fit >= THROTTLED_FIT) == throttled), reverse=True)
-        bins = sorted(((fit & SLOTS, nodes_by_fit[fit]) for fit in fits), key=lambda one: one[0])
-        here = min(workers, sum(size * nodes.bit_count() for size, nodes in bins))
-        if here and (taken := count_fewest(bins, here)):
-            amounts += share_out(bins, tighten(bins, taken, here), here)
-            workers -= here
+        bins = sorted(((fit & SLOTS, nodes_by_fit[fit]) for fit in fits), key=itemgetter(0))
+        count = min(workers, sum(size * nodes.bit_count() for size, nodes in bins))
+        if count and (taken := _fewest_bins(bins, count)):
+            amounts += _fill_bins(bins, _tighten(bins, taken, count), count)
+            workers -= count
     return amounts
 
 
-def _select_node(counts: CapacityIndex, workers: int) -> Selection:
-    """The node that harms the fabric least, in the leaf that is most used."""
-    fits = counts.leaves_by_fit
+def _select_node(capacity: CapacityIndex, workers: int) -> Selection:
+    """Picks the node with the best fit, in the leaf that has the fewest slots free."""
+    fits = capacity.leaves_by_fit
     fit = min(fits if workers == 1 else [fit for fit in fits if fit & SLOTS >= workers])
-    leaves, by_slots = fits[fit], counts.domains_by_slots[-1]
+    leaves, by_slots = fits[fit], capacity.domains_by_slots[-1]
     if leaves & (leaves - 1):
         for slots in sorted(by_slots):
-            if fullest := by_slots[slots] & leaves:
-                leaves = fullest
+            if most_used := by_slots[slots] & leaves:
+                leaves = most_used
                 break
     leaf = lowest(leaves)
-    node = lowest(counts.nodes_by_fit[leaf][fit])
-    return Selection(counts, len(counts.slots), (fit & SLOTS) - workers, [(leaf, workers)], node, fit)
+    node = lowest(capacity.nodes_by_fit[leaf][fit])
+    return Selection(capacity, len(capacity.slots), (fit & SLOTS) - workers, [(leaf, workers)], node, fit)
 
 
 def holders_of(domains_by_slots: dict[int, int], workers: int) -> Iterator[int]:
-    """The tightest few domains that hold the workers, and the roomiest, which is the least broken up."""
+    """Yields the tightest few domains that hold the workers, and then the one with the most slots."""
     left, sizes = _MAX_DOMAINS_COMPARED, sorted(domains_by_slots)
     for slots in sizes[bisect_left(sizes, workers) :]:
         domains = domains_by_slots[slots]
@@ -124,59 +124,125 @@ def holders_of(domains_by_slots: dict[int, int], workers: int) -> Iterator[int]:
 
 
 def _fill(
-    counts: CapacityIndex, depth: int, domains: list[int], workers: int, units: tuple[int, ...]
+    capacity: CapacityIndex, depth: int, domains: list[int], workers: int, units: tuple[int, ...]
 ) -> Amounts:
-    """Spread the workers over the fewest leaves beneath these domains."""
-    leaf_depth = len(counts.slots) - 1
+    """Spreads the workers over the fewest leaves beneath these domains."""
+    leaf_depth = len(capacity.slots) - 1
     if depth == leaf_depth:
         return [(domains[0], workers)]
-    children = sum(map(counts.tree.levels[depth].children.__getitem__, domains))
-    bins = [
-        (slots, own) for slots, mask in counts.domains_by_slots[depth + 1].items() if (own := mask & children)
-    ]
+    children = sum(map(capacity.tree.levels[depth].children.__getitem__, domains))
+    by_slots = capacity.domains_by_slots[depth + 1]
+    bins = [(slots, child_mask) for slots, mask in by_slots.items() if (child_mask := mask & children)]
     bins.sort()
-    taken = count_fewest(bins, workers)
+    taken = _fewest_bins(bins, workers)
     assert taken is not None, "a domain's slots are at most the sum of its children's"
     if depth + 1 == leaf_depth:
         return _fill_leaves(bins, taken, workers, units)
-    # The tightest fit is best unless its children are so broken up that the roomiest need fewer.
-    roomiest = _fill_children(counts, depth + 1, share_out(bins, taken, workers), units)
-    if taken[0] == bins[0][1].bit_count() or (tight := tighten(bins, taken, workers)) == taken:
-        return roomiest
-    tightest = _fill_children(counts, depth + 1, share_out(bins, tight, workers), units)
-    return min(tightest, roomiest, key=lambda leaves: _spread(counts, depth, leaves))
+    # The tightest domains are best, unless they are so fragmented that the largest need fewer children.
+    in_largest = _fill_children(capacity, depth + 1, _fill_bins(bins, taken, workers), units)
+    if taken[0] == bins[0][1].bit_count() or (tight := _tighten(bins, taken, workers)) == taken:
+        return in_largest
+    in_tightest = _fill_children(capacity, depth + 1, _fill_bins(bins, tight, workers), units)
+    return min(in_tightest, in_largest, key=lambda leaves: _spread(capacity, depth, leaves))
 
 
-def _fill_children(counts: CapacityIndex, depth: int, children: Amounts, units: tuple[int, ...]) -> Amounts:
-    if counts.shape.multiples[depth] == 1:
-        # No bound holds each child to its share, so the best leaves of them all compete.
+def _fill_children(capacity: CapacityIndex, depth: int, children: Amounts, units: tuple[int, ...]) -> Amounts:
+    if capacity.shape.multiples[depth] == 1:
+        # No bound fixes each child's share, so the leaves of all the children compete.
         shares = dict(children)
-        return _fill(counts, depth, list(shares), sum(shares.values()), units)
-    return [leaf for child, share in children for leaf in _fill(counts, depth, [child], share, units)]
+        return _fill(capacity, depth, list(shares), sum(shares.values()), units)
+    return [leaf for child, share in children for leaf in _fill(capacity, depth, [child], share, units)]
 
 
 def _fill_leaves(bins: Bins, taken: list[int], workers: int, units: tuple[int, ...]) -> Amounts:
-    """Each leaf gets whole groups, of the largest unit for which that takes no more leaves."""
+    """Gives each leaf whole groups of the largest unit for which that takes no more leaves."""
     for unit in reversed(units):
-        whole = rounded_down(bins, unit)
-        if workers % unit == 0 and (aligned := count_fewest(whole, workers)) and sum(aligned) == sum(taken):
+        whole = _rounded_down(bins, unit)
+        if workers % unit == 0 and (aligned := _fewest_bins(whole, workers)) and sum(aligned) == sum(taken):
             bins, taken = whole, aligned
             break
-    return share_out(bins, tighten(bins, taken, workers), workers)
+    return _fill_bins(bins, _tighten(bins, taken, workers), workers)
 
 
 def _spread_to_nodes(selection: Selection, workers: int) -> list[int]:
-    counts, leaves = selection.counts, selection.leaves
-    if counts.most_per_node() > 1:
-        workers = sum(len(select_nodes(counts, *leaf)) for leaf in leaves)
-    return [*_spread(counts, selection.depth, leaves), workers]
+    capacity, leaves = selection.capacity, selection.leaves
+    if capacity.max_per_node() > 1:
+        workers = sum(len(select_nodes(capacity, *leaf)) for leaf in leaves)
+    return [*_spread(capacity, selection.depth, leaves), workers]
 
 
-def _spread(counts: CapacityIndex, depth: int, leaves: Amounts) -> list[int]:
-    """How many domains the leaves touch at each depth below this one."""
+def _spread(capacity: CapacityIndex, depth: int, leaves: Amounts) -> list[int]:
+    """Counts the domains that the leaves touch at each depth below this one."""
     touched: Collection[int] = dict(leaves)
     spread = []
-    for level in counts.tree.levels[:depth:-1]:
+    for level in capacity.tree.levels[:depth:-1]:
         spread.append(len(touched))
         touched = set(map(level.parents.__getitem__, touched))
     return spread[::-1]
+
+
+def _fewest_bins(bins: Bins, need: int) -> list[int] | None:
+    """Returns how many bins of each size to take, preferring the largest. None if they are too few."""
+    index = len(bins)
+    taken = [0] * index
+    while index:
+        index -= 1
+        size, mask = bins[index]
+        count = mask.bit_count()
+        if count * size >= need:
+            taken[index] = -(-need // size)
+            return taken
+        taken[index] = count
+        need -= count * size
+    return None
+
+
+def _tighten(bins: Bins, taken: list[int], need: int) -> list[int]:
+    """Swaps taken bins for smaller ones while the need is still covered, to leave large ones whole."""
+    slack = sum(map(mul, taken, map(itemgetter(0), bins))) - need
+    if not slack:
+        return taken
+    taken = taken.copy()
+    untaken: list[int] = []  # the smaller sizes that have bins left
+    for index, (size, mask) in enumerate(bins):
+        for smaller in untaken if taken[index] else ():
+            saved = size - bins[smaller][0]
+            if 0 < saved <= slack:
+                swaps = min(taken[index], bins[smaller][1].bit_count() - taken[smaller], slack // saved)
+                taken[index] -= swaps
+                taken[smaller] += swaps
+                slack -= swaps * saved
+        if taken[index] < mask.bit_count():
+            untaken.append(index)
+    return taken
+
+
+def _fill_bins(bins: Bins, taken: list[int], need: int) -> Amounts:
+    """Fills the taken bins. Only a largest one is left part empty, where the remainder is of most use."""
+    amounts: Amounts = []
+    for index, count in enumerate(taken):
+        if count:
+            size, mask = bins[index]
+            amounts += zip(members(mask, count), repeat(size))
+            need -= size * count
+    if need:
+        amounts[-1] = (amounts[-1][0], size + need)
+    amounts.sort()
+    return amounts
+
+
+def _rounded_down(bins: Bins, unit: int) -> Bins:
+    """Rounds the bins' sizes down to whole units. Of equal ones, the tightest will be taken first."""
+    whole = [(size - size % unit, mask) for size, mask in reversed(bins) if size >= unit]
+    return sorted(whole, key=itemgetter(0))
+
+
+def divide(slots: dict[_Key, int], need: int, units: tuple[int, ...]) -> dict[_Key, int]:
+    """Returns each bin's share, in whole groups if possible, so that only the outer axis is cut."""
+    for unit in (*reversed(units), 1):
+        shares = {key: size - size % unit for key, size in slots.items()}
+        if (excess := sum(shares.values()) - need) >= 0:
+            break
+    # Every bin is needed, so the excess is less than any share. It comes off the largest.
+    shares[max(shares, key=shares.__getitem__)] -= excess
+    return shares

@@ -1,4 +1,4 @@
-"""Dragonfly groups that only circuits join. A gang spans them much as it would span clusters."""
+"""Dragonfly groups that only optical circuits join. A gang spans them much as it spans clusters."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -17,68 +17,66 @@ from spanloom_schemas.values import from_milli, to_milli
 
 
 def has_switched_groups(federation: Federation, cluster: Cluster) -> bool:
-    """NVLink domains that cross the widest level leave it no groups to speak of."""
+    """Returns whether circuits join the cluster's groups, and no NVLink domain crosses a group."""
     if cluster.name not in federation.spine.switched_clusters:
         return False
     return any(cluster.tree.depth_of(widest) == 1 for widest in cluster.inventory.levels[:1])
 
 
 def group_of(federation: Federation, node: Node) -> str | None:
-    """As links name it. None unless its cluster's groups are switched."""
+    """Returns the node's group as links name it, or None if its cluster's groups are not switched."""
     cluster = federation.clusters[node.cluster]
     if node.leaf is None or not has_switched_groups(federation, cluster):
         return None
     return group_end(cluster.name, node.leaf.path[0])
 
 
-def slots_by_group(cluster: Cluster, counts: CapacityIndex) -> dict[str, int]:
-    """In the order of the tree's domains."""
-    paths = counts.tree.levels[1].paths
-    return {
-        group_end(cluster.name, path[0]): slots for path, slots in zip(paths, counts.slots[1], strict=True)
-    }
+def slots_by_group(cluster: Cluster, capacity: CapacityIndex) -> dict[str, int]:
+    """Returns each group's free slots, in the order of the tree's domains."""
+    ends = (group_end(cluster.name, path[0]) for path in capacity.tree.levels[1].paths)
+    return dict(zip(ends, capacity.slots[1], strict=True))
 
 
-def most_joined(
-    federation: Federation, cluster: Cluster, counts: CapacityIndex, mbps: int, *, as_built: bool
+def max_joinable(
+    federation: Federation, cluster: Cluster, capacity: CapacityIndex, mbps: int, *, as_built: bool
 ) -> int:
-    """The most workers that the cluster has room for, in groups that its ports can join."""
+    """Returns the most workers that the cluster can hold in groups that its ports can join."""
     if not has_switched_groups(federation, cluster):
-        return counts.total
-    slots = slots_by_group(cluster, counts)
+        return capacity.total
+    slots = slots_by_group(cluster, capacity)
     in_one = max(slots.values())
 
     def is_too_many(workers: int) -> bool:
         return choose_span(federation.spine, slots, workers, mbps, as_built=as_built) is None
 
-    return in_one + bisect_left(range(in_one + 1, counts.total + 1), True, key=is_too_many)
+    return in_one + bisect_left(range(in_one + 1, capacity.total + 1), True, key=is_too_many)
 
 
 def group_links(federation: Federation, nodes: Iterable[Node], mbps: int) -> dict[Link, int] | None:
-    """What to reserve so that each group of these nodes reaches the next. None if the ports are lacking."""
+    """Returns the Mb/s to reserve to chain these nodes' groups, or None if there are too few ports."""
     held: dict[Link, int] = {}
     for chain in (chain for chain in _groups_by_cluster(federation, nodes).values() if len(chain) > 1):
-        if (own := route_chain(federation.spine, chain, mbps)) is None:
+        if (links := route_chain(federation.spine, chain, mbps)) is None:
             return None
-        held |= own
+        held |= links
     return held
 
 
 def spine_after_resize(
-    federation: Federation, demand: Demand, before: Placement, nodes: Sequence[Node]
+    federation: Federation, demand: Demand, previous: Placement, nodes: Sequence[Node]
 ) -> tuple[SpineHold, ...] | None:
-    """For a slice that now has these nodes, in no new cluster. None if a new group cannot be joined.
+    """Returns a resized slice's spine reservations, or None if a new group cannot be joined.
 
-    It keeps the links that it had, since its jobs go on using them.
+    The nodes must be in no new cluster. The slice keeps its links, since its jobs go on using them.
     """
     spine = federation.spine
     by_cluster: dict[str | None, list[SpineHold]] = defaultdict(list)
-    for hold in before.spine:
+    for hold in previous.spine:
         switch = spine.links[hold.between].switch
         by_cluster[switch.cluster if switch else None].append(hold)
     clusters = list({node.cluster for node in nodes})
     holds = _without_dead_ends(by_cluster[None], clusters) if len(clusters) > 1 else []
-    mbps = to_milli(before.spine_gbps) or demand.spine_mbps or demand.default_spine_mbps
+    mbps = to_milli(previous.spine_gbps) or demand.spine_mbps or demand.default_spine_mbps
     added: dict[Link, int] = {}
     for cluster, groups in _groups_by_cluster(federation, nodes).items():
         holds += (kept := _without_dead_ends(by_cluster[cluster], groups))
@@ -94,16 +92,16 @@ def spine_after_resize(
 
 
 def _groups_by_cluster(federation: Federation, nodes: Iterable[Node]) -> dict[str, list[str]]:
-    """In the order of their first nodes."""
+    """Returns the nodes' switched groups by cluster, in the order of their first nodes."""
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for node in nodes if federation.spine.switched_clusters else ():
         if group := group_of(federation, node):
             groups[node.cluster][group] = None
-    return {cluster: list(own) for cluster, own in groups.items()}
+    return {cluster: list(names) for cluster, names in groups.items()}
 
 
 def _without_dead_ends(holds: list[SpineHold], groups: list[str]) -> list[SpineHold]:
-    """A cluster or group that the slice has left stays on the route if it lies between two that remain."""
+    """Drops the links to ends that the slice has left, unless they lie between ends that remain."""
     while True:
         links_at = Counter(end for hold in holds for end in hold.between)
         kept = [hold for hold in holds if all(end in groups or links_at[end] > 1 for end in hold.between)]
