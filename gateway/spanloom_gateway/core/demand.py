@@ -80,6 +80,7 @@ def _in_milli(per_worker: PerWorker) -> HostResources:
 def demand_of(
     spec: JobSpec, vendor: Vendor | None, tenant_clusters: tuple[str, ...], config: RegionConfig, tenant: str
 ) -> Demand:
+    """Returns a job's demand, limited to the clusters that its tenant and its storage allow."""
     clusters = tenant_clusters
     if spec.clusters is not None:
         clusters = tuple(cluster for cluster in clusters if cluster in spec.clusters)

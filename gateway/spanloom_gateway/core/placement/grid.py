@@ -108,6 +108,7 @@ def locations_of_groups(
 
 
 def layout_of(ordered: Sequence[Axis]) -> Layout:
+    """Returns the layout with the axes in this order, the innermost first."""
     strides = {axis: prod(inner.size for inner in ordered[:index]) for index, axis in enumerate(ordered)}
     units = tuple(strides[axis] for axis in ordered[1:])
     in_rank_order = sorted(ordered, key=lambda axis: axis.stride)

@@ -29,6 +29,7 @@ _Ancestors = tuple[int, ...]
 
 
 def map_workers(variant: Variant, layout: Layout, parts: list[tuple[Site, Selection]]) -> WorkerMap:
+    """Returns each worker's node and devices, given what was selected in each cluster."""
     by_leaf = [(chosen.capacity.tree, _nodes_by_leaf(site.cluster, chosen)) for site, chosen in parts]
     nodes = _in_layout_order(by_leaf, layout.units, share_nodes=variant.whole_node is None)
     return in_rank_order(variant, layout, parts[0][1].capacity.shape, nodes)

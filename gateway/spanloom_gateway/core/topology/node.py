@@ -113,6 +113,7 @@ class Node:
         self.availability = self.type.empty_availability
 
     def take(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
+        """Books one worker. Its GPUs may still be held by a gang that is stopping."""
         if sole_tenant:
             self.sole_tenants += (sole_tenant,)
         else:

@@ -66,6 +66,7 @@ def accepts(shape: WorkerShape, kind: NodeType) -> bool:
 
 
 def fit_of(shape: WorkerShape, availability: Availability) -> Fit:
+    """Returns the shape's `Fit` on a node with this availability."""
     kind, free, *host_free, condition, occupancy = availability
     if (
         condition == CLOSED

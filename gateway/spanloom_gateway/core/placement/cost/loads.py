@@ -77,6 +77,7 @@ class LoadModel:
         self._endpoints: dict[tuple[object, int], _Endpoint] = {}
 
     def locate(self, nodes: Sequence[Node], devices: Sequence[Devices]) -> Attachment:
+        """Groups the workers into hosts, and finds each host's NIC bandwidth and endpoint."""
         workers = [*map(_ports_of, [node.type for node in nodes], devices)]
         nics = dict.fromkeys(nodes, 0)
         gpus = nics.copy()

@@ -57,6 +57,7 @@ class CostModel:
         return self.work + self._last_work > MAX_WORK
 
     def time(self, flows: Sequence[Flow], nodes: Sequence[Node], devices: Sequence[Devices]) -> list[Timing]:
+        """Returns the timing of each flow, for workers on these nodes and devices in rank order."""
         gang = self._load_model.locate(nodes, devices)
         loads = [self._load_model.load(flow, gang) for flow in flows]
         self._last_work = min_work(flows, len(nodes)) + sum([load.hops for load in loads])

@@ -20,6 +20,7 @@ _MAX_STARTS_IMPROVED = 2
 def cheapest_in_one_cluster(
     model: CostModel, demand: Demand, feasible_sites: list[FeasibleSite]
 ) -> tuple[Variant, WorkerMap]:
+    """Scores the sites' candidates, improves the best few, and returns the cheapest."""
     candidates = [candidate for feasible in feasible_sites for candidate in candidates_in(feasible)]
     scored = _score_candidates(model, demand, candidates)
     best, chosen = _best_candidate(scored)

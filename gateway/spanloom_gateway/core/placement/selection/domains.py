@@ -62,6 +62,7 @@ def select(capacity: CapacityIndex, workers: int, depth: int, units: tuple[int, 
 def select_in(
     capacity: CapacityIndex, depth: int, domain: int, workers: int, units: tuple[int, ...]
 ) -> Selection:
+    """Picks the fewest leaves for the workers inside one given domain."""
     leaves = _fill(capacity, depth, [domain], workers, units)
     if capacity.shape.whole_racks:  # in that tree, siblings are not numbered side by side
         leaves.sort(key=lambda leaf: capacity.tree.ancestors[leaf[0]])

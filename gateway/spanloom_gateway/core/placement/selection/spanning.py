@@ -131,6 +131,7 @@ class _Router(Struct, frozen=True):
     as_built: bool
 
     def chains(self, chosen: tuple[Member, ...]) -> Iterator[tuple[Member, ...]]:
+        """Yields orders of the members: all of a few, or else by nearest neighbour from each."""
         if len(chosen) <= _MAX_CLUSTERS_PERMUTED:
             # A chain and its reverse cross the same links.
             yield from (chain for chain in permutations(chosen) if chain[0].cluster < chain[-1].cluster)
@@ -167,6 +168,7 @@ class _Router(Struct, frozen=True):
         return True
 
     def reserve(self, chain: tuple[Member, ...]) -> Span | None:
+        """Routes between a chain's neighbours and returns the span, if it fits. It books nothing."""
         held: dict[Link, int] = {}
 
         def is_usable(link: Link) -> bool:
