@@ -18,7 +18,7 @@ MAX_GRACE_S = 40
 
 
 def random_shape(rng, depth=3):
-    """A tree as nested lists, in which a leaf is an empty one."""
+    """Returns a tree as nested lists, in which a leaf is an empty one."""
     return [
         random_shape(rng, depth - 1) if depth > 1 and rng.random() < 0.35 else []
         for _ in range(rng.randint(1, 3) + (depth == 3))
@@ -26,16 +26,16 @@ def random_shape(rng, depth=3):
 
 
 def random_tenants(rng, shape, pool):
-    """Floors are carved out of `pool`, so that children never promise more than their parent."""
+    """Returns tenants whose floors come out of `pool`, so that children never exceed their parent."""
     tenants, left = [], dict(pool)
     for at, below in enumerate(shape):
         floor = {}
         if rng.random() < 0.6:
-            floor = {key: rng.randint(0, most // 4) * 4 for key, most in left.items() if rng.random() < 0.6}
+            floor = {key: rng.randint(0, limit // 4) * 4 for key, limit in left.items() if rng.random() < 0.6}
         if "gpus" in floor:
             floor["gpus"] = max(floor["gpus"], sum(floor[key] for key in floor if key.startswith("gpus/")))
         floor = {key: min(amount, left[key]) for key, amount in floor.items()}
-        left = {key: most - floor.get(key, 0) for key, most in left.items()}
+        left = {key: limit - floor.get(key, 0) for key, limit in left.items()}
         ceiling = {}
         if rng.random() < 0.2:
             key = rng.choice(["gpus", "gpus", "gpus", "gpus/H100", "cpus", "spine_gbps"])
@@ -85,7 +85,7 @@ def random_entry(rng, name, tenant):
 
 
 class Day:
-    """A region, and what befalls it until `LAST_INPUT_S`. Half of the jobs never finish."""
+    """A region, and its inputs until `LAST_INPUT_S`. Half of the jobs never finish."""
 
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -96,7 +96,7 @@ class Day:
         }
         self._shape = random_shape(rng)
         self._pool = {"gpus": 24 * len(names), "gpus/H100": 12 * len(names), "cpus": 64 * len(names)}
-        self._pool = {key: most for key, most in self._pool.items() if key == "gpus" or rng.random() < 0.3}
+        self._pool = {key: limit for key, limit in self._pool.items() if key == "gpus" or rng.random() < 0.3}
         spine = {ends: rng.choice([100, 200]) for ends in ("ab", "bc") if ends[1] in names}
         self.region = region(spine, **halls, **self._random_rules())
         self.leaves = list(leaf_paths(self.region.config.tenants))
@@ -114,13 +114,13 @@ class Day:
         return replace(self.region.config, **self._random_rules())
 
     def set_on(self, world):
-        for each in self.entries:
-            world.workload.add(each.job.name, each)
-            world.clock.at(each.at_s, partial(_ask, world, Submit(ACTOR, each.job.name, each.job)))
+        for arrival in self.entries:
+            world.workload.add(arrival.job.name, arrival)
+            world.clock.at(arrival.at_s, partial(_ask, world, Submit(ACTOR, arrival.job.name, arrival.job)))
         for _ in range(self.rng.choice([0, 3, 10])):
-            world.clock.at(self.rng.randrange(LAST_INPUT_S), self._random_upset(world))
+            world.clock.at(self.rng.randrange(LAST_INPUT_S), self._random_disruption(world))
 
-    def _random_upset(self, world):
+    def _random_disruption(self, world):
         rng = self.rng
         cluster = rng.choice(self.region.config.clusters)
         hardware = self.region.hardware[cluster]

@@ -1,4 +1,4 @@
-"""Small seeded cases, and the best placement for each, found by trying every node in every rank order.
+"""Small seeded cases, and the best placement for size, found by trying every node in every rank order.
 
 It shares the cost model with the engine, and nothing else: it reads no index and knows no layouts.
 """
@@ -17,7 +17,7 @@ from spanloom_gateway.core.placement.cost.traffic import traffic_of
 from spanloom_gateway.core.placement.search import Choice
 from spanloom_schemas.log.gang import Devices
 from tests.support.fabrics import occupy, search, with_network
-from tests.support.placement_rules import check_placement, keeps_bounds
+from tests.support.placement_rules import bounds_check, check_placement
 from tests.support.regions import RecordedWorld, hall, job, rack, region
 
 FAMILIES = ("tree", "clos", "rails", "dragonfly", "torus", "nvlink", "spanning")
@@ -38,38 +38,40 @@ def judge(seed):
     where, world, spec = small_case(random.Random(seed), family)
     federation, choice = world.state.federation, search(world, spec)
     flows = traffic_of(spec.model, parallel_sizes(spec, spec.gpus), spec.gpus_per_worker).flows
+    local = CostModel(federation, {})
+    spanning = CostModel(federation, dict.fromkeys(federation.spine.links.values(), _SPINE_GBPS * 1000))
 
     def cost(nodes, devices):
-        spans = len({node.cluster for node in nodes}) > 1
-        held = dict.fromkeys(federation.spine.links.values(), _SPINE_GBPS * 1000) if spans else {}
-        timings = CostModel(federation, held).time(flows, nodes, devices)
+        model = spanning if len({node.cluster for node in nodes}) > 1 else local
+        timings = model.time(flows, nodes, devices)
         crossing = (timing for timing, flow in zip(timings, flows, strict=True) if flow.groups)
         return sum(timing.seconds for timing in timings), sum(timing.seconds for timing in crossing)
 
-    best = min((cost(*seating) for seating in every_placement(where, world, spec)), default=None)
+    best = min((cost(*mapping) for mapping in every_placement(where, world, spec)), default=None)
     if best is None or not isinstance(choice, Choice):
         return Verdict(family, best is not None, isinstance(choice, Choice))
     check_placement(where, spec, choice.as_placement())
-    own = cost(choice.nodes, choice.devices)
-    return Verdict(family, True, True, own[0] / best[0] - 1, own[1] / best[1] - 1)
+    chosen = cost(choice.nodes, choice.devices)
+    return Verdict(family, True, True, chosen[0] / best[0] - 1, chosen[1] / best[1] - 1)
 
 
 def every_placement(where, world, spec):
-    """The nodes and devices of each worker. Of nodes that are alike and in one rack, one stands for all."""
+    """Returns every valid mapping of workers. Of nodes that are alike and in one rack, one stands for all."""
     size, workers = spec.gpus_per_worker, spec.gpus // spec.gpus_per_worker
-    seats = {name: list(_seats(cluster, size)) for name, cluster in world.state.clusters.items()}
+    slots = {name: list(_slots(cluster, size)) for name, cluster in world.state.clusters.items()}
     could_stay = any(
         sum(kind.gpus // size * count for kind, count in cluster.types.items()) >= workers
         for cluster in world.state.clusters.values()
     )
-    stays = [each for own in seats.values() for each in _orders(own, workers, where, spec)]
+    keeps_bounds = bounds_check(where, spec)
+    stays = [order for free in slots.values() for order in _orders(free, workers, keeps_bounds)]
     if stays or spec.within not in (None, "region") or (could_stay and spec.within is None):
         return stays
-    return _orders([seat for own in seats.values() for seat in own], workers, where, spec)
+    return _orders([slot for free in slots.values() for slot in free], workers, keeps_bounds)
 
 
-def _seats(cluster, size):
-    """Each aligned run of free GPUs, with its nearest NICs and what tells its node from others."""
+def _slots(cluster, size):
+    """Yields each aligned run of free GPUs, with its nearest NICs and what tells its node from others."""
     is_torus = cluster.inventory.network and cluster.inventory.network.torus
     for group in cluster.inventory.groups:
         wiring = cluster.inventory.profiles[group.profile].wiring
@@ -82,26 +84,28 @@ def _seats(cluster, size):
                     yield node, Devices(gpus, nics), likeness
 
 
-def _orders(seats, workers, where, spec, taken=()):
+def _orders(slots, workers, keeps_bounds, taken=()):
     if len(taken) == workers:
         ranks = [(node.cluster, node.name, gpu) for node, devices, _ in taken for gpu in devices.gpus]
-        if keeps_bounds(where, spec, ranks):
+        if keeps_bounds(ranks):
             yield [node for node, *_ in taken], [devices for _, devices, _ in taken]
         return
     used, tried = {node for node, *_ in taken}, set()
-    for seat in seats:
-        node, devices, likeness = seat
+    for slot in slots:
+        node, devices, likeness = slot
         key = (node if node in used else likeness, devices.gpus)
         if key not in tried:
             tried.add(key)
             yield from _orders(
-                [each for each in seats if each is not seat], workers, where, spec, (*taken, seat)
+                [other for other in slots if other is not slot], workers, keeps_bounds, (*taken, slot)
             )
 
 
 def small_case(rng, family):
-    each = 4 if family in ("rails", "nvlink") or rng.random() < 0.15 else 8
-    grid = rng.choice([own for own in _GRIDS if 2 < prod(own) <= 4 or (each == 8 and family != "torus")] * 2)
+    size = 4 if family in ("rails", "nvlink") or rng.random() < 0.15 else 8
+    grid = rng.choice(
+        [grid for grid in _GRIDS if 2 < prod(grid) <= 4 or (size == 8 and family != "torus")] * 2
+    )
     if family == "nvlink":
         grid = rng.choice(_GRIDS)
     halls = {name: _hall(rng, name, family) for name in ("ab" if family == "spanning" else "a")}
@@ -109,12 +113,12 @@ def small_case(rng, family):
     world = RecordedWorld(where)
     nodes = [node for cluster in world.state.clusters.values() for node in cluster.nodes.values()]
     halves = [
-        (node.name, range(first, first + each)) for node in nodes for first in range(0, node.type.gpus, each)
+        (node.name, range(first, first + size)) for node in nodes for first in range(0, node.type.gpus, size)
     ]
     free = min(len(halves), prod(grid) + rng.choice([-1, 0, 1, 1, 2, 2, 3]), 8)
     for name, gpus in rng.sample(halves, len(halves) - free):
         occupy(world, name, gpus=gpus)
-    return where, world, _job(rng, family, each, grid)
+    return where, world, _job(rng, family, size, grid)
 
 
 def _hall(rng, name, family):
@@ -144,12 +148,12 @@ def _hall(rng, name, family):
     return with_network(inventory, oversubscription=ratios, sharp=rng.random() < 0.2)
 
 
-def _job(rng, family, each, grid):
+def _job(rng, family, size, grid):
     outer = rng.sample(["data", "pipeline", "data", "pipeline", "context", "expert"], len(grid))
     sizes = Counter(dict.fromkeys(("tensor", "context", "expert", "data", "pipeline"), 1))
-    for dimension, size in zip(outer, grid, strict=True):
-        sizes[dimension] *= size
-    sizes[rng.choice(["tensor", "tensor", "data"])] *= each
+    for dimension, side in zip(outer, grid, strict=True):
+        sizes[dimension] *= side
+    sizes[rng.choice(["tensor", "tensor", "data"])] *= size
     if family == "nvlink" and sizes["data"] % 2 == 0 and sizes["tensor"] > 1 and rng.random() < 0.5:
         sizes["data"], sizes["tensor"] = sizes["data"] // 2, 2 * sizes["tensor"]
     order = (
@@ -167,4 +171,4 @@ def _job(rng, family, each, grid):
     )
     spec = job("j", prod(sizes.values()), parallelism={**sizes, "order": order}, model=model, **bound)
     within = "region" if family == "spanning" else rng.choice([None] * 7 + ["block"])
-    return replace(spec, gpus_per_worker=each, within=within, spine_gbps=_SPINE_GBPS)
+    return replace(spec, gpus_per_worker=size, within=within, spine_gbps=_SPINE_GBPS)

@@ -15,7 +15,7 @@ HEAVY_ACTIVATIONS = {"parameters": 10**9, "layers": 16, "hidden": 2048, "global_
 
 
 def with_network(inventory, **keys):
-    """The keys of a cluster's `network`."""
+    """Returns the inventory with a `network` of these keys."""
     return replace(inventory, network=msgspec.convert(keys, Network))
 
 

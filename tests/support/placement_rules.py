@@ -1,8 +1,10 @@
 """The promises that every placement keeps, checked from the job file and the inventories alone."""
 
 from collections import Counter, defaultdict
+from functools import cache
 from itertools import combinations
 from math import prod
+from operator import itemgetter
 
 from spanloom_gateway.core.views import workers_of
 
@@ -19,34 +21,38 @@ def check_placement(where, spec, placement):
     for worker in workers:
         inventory, group = sites[worker.cluster, worker.node]
         _check_worker(spec, placement.model, worker, inventory.profiles[group.profile])
-    assert keeps_bounds(where, spec, ranks)
+    assert bounds_check(where, spec)(ranks)
     if spec.spine_gbps or not spec.model:
         _check_spine(spec.spine_gbps or where.config.policy.default_spine_gbps, placement)
     else:
         _check_spine(placement.spine_gbps, placement)
 
 
-def keeps_bounds(where, spec, ranks):
-    """Each rank is a cluster, a node and a GPU."""
-    sites = _sites(where)
+def bounds_check(where, spec):
+    """Returns a function that says whether ranks, each a cluster, a node and a GPU, keep the job's bounds."""
+    sites, ranks = _sites(where), range(spec.gpus or spec.workers or 1)
     bounds = [*spec.groups_within.items(), *([("tensor", "island")] if spec.gpus else [])]
     groups = [(level, group) for dimension, level in bounds for group in groups_of(spec, ranks, dimension)]
-    return all(
-        len({_domain(*sites[rank[:2]], level, rank) for rank in group}) == 1
-        for level, group in [(spec.within or "region", ranks), *groups]
-    )
+    groups = [(spec.within or "region", ranks), *groups]
+
+    @cache
+    def is_in_one(level, members):
+        return len({_domain(*sites[rank[:2]], level, rank) for rank in members}) == 1
+
+    groups = [(level, itemgetter(*group)) for level, group in groups if level != "region" and len(group) > 1]
+    return lambda placed: all(is_in_one(level, members_of(placed)) for level, members_of in groups)
 
 
 def groups_of(spec, ranks, dimension):
-    """The groups of one dimension. A rank's number has a digit for each, the first of `order` lowest."""
+    """Returns the groups of one dimension. A rank has a digit for each, the first of `order` lowest."""
     shape = spec.parallelism
     sizes = {name: getattr(shape, name) for name in ("tensor", "context", "expert", "pipeline")}
     sizes["data"] = len(ranks) // prod(sizes.values())
     order = [*shape.order, *(name for name in _MEGATRON_ORDER if name not in shape.order)]
     stride = prod(sizes[name] for name in order[: order.index(dimension)])
     groups = defaultdict(list)
-    for at, rank in enumerate(ranks):
-        groups[at % stride, at // (stride * sizes[dimension])].append(rank)
+    for number, rank in enumerate(ranks):
+        groups[number % stride, number // (stride * sizes[dimension])].append(rank)
     return list(groups.values())
 
 
@@ -82,7 +88,7 @@ def _domain(inventory, group, level, rank):
 
 
 def _check_spine(gbps, placement):
-    """However the clusters are cut in two, with workers on both sides, the job holds enough across."""
+    """Checks that the job holds enough bandwidth across every cut that has workers on both sides."""
     used = {part.cluster for part in placement.parts}
     assert bool(placement.spine) == (len(used) > 1)
     assert max(Counter(hold.between for hold in placement.spine).values(), default=1) == 1

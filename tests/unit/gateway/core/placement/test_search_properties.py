@@ -64,7 +64,7 @@ def test_every_placement_keeps_every_promise(batch):
 
 
 @pytest.mark.parametrize("batch", range(3))
-def test_weighing_on_any_network_keeps_every_promise_and_loses_no_placement(batch):
+def test_comparing_costs_on_any_network_keeps_every_promise_and_loses_no_placement(batch):
     rng, seen = random.Random(batch), Counter()
     for _ in range(15):
         where = random_region(rng)

@@ -46,16 +46,16 @@ def workers_that_fit(node, shape):
     return max(most // step * step, 0)
 
 
-def check_counts(cluster, shape):
-    counts, levels = cluster.capacity(shape), cluster.tree.levels
+def check_capacity(cluster, shape):
+    capacity, levels = cluster.capacity(shape), cluster.tree.levels
     sums, leaves_by_fit = Counter(), Counter()
     for leaf in cluster.leaves:
         fitting = {1 << node.position: workers_that_fit(node, shape) for node in leaf.nodes}
-        by_fit = counts.nodes_by_fit[leaf.index]
+        by_fit = capacity.nodes_by_fit[leaf.index]
         assert {bit: sum(fit & SLOTS for fit in by_fit if by_fit[fit] & bit) for bit in fitting} == fitting
         leaves_by_fit.update(dict.fromkeys(by_fit, 1 << leaf.index))
         sums[levels[-1].paths[leaf.index]] = sum(fitting.values())
-    assert counts.leaves_by_fit == dict(leaves_by_fit)
+    assert capacity.leaves_by_fit == dict(leaves_by_fit)
     for depth in reversed(range(len(levels))):
         multiple, above, buckets = shape.multiples[depth], Counter(), Counter()
         slots = [sums[path] // multiple * multiple for path in levels[depth].paths]
@@ -63,10 +63,10 @@ def check_counts(cluster, shape):
             above[path[:-1]] += own
             buckets[own] += 1 << domain
         del buckets[0]
-        assert counts.slots[depth] == slots
-        assert counts.domains_by_slots[depth] == dict(buckets)
+        assert capacity.slots[depth] == slots
+        assert capacity.domains_by_slots[depth] == dict(buckets)
         sums = above
-    assert counts.total == slots[0]
+    assert capacity.total == slots[0]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -91,7 +91,7 @@ def test_every_count_equals_a_recount_under_bookings_faults_and_new_inventories(
         else:
             cluster = Cluster("a", random_hall(rng, "a"), cluster)
             shapes = [random_shape(rng, cluster) for _ in range(4)]
-        check_counts(cluster, rng.choice(shapes))  # the others fall behind, and must catch up
+        check_capacity(cluster, rng.choice(shapes))  # the others fall behind, and must catch up
 
 
 def test_an_index_that_was_dropped_for_newer_ones_is_right_when_it_returns():

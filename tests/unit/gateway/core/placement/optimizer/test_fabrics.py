@@ -64,7 +64,7 @@ def test_of_places_with_as_many_racks_the_narrowest_groups_beat_the_tightest_fit
 
 
 @pytest.mark.parametrize(("workers", "layouts"), [(16, 24), (2048, 3)])
-def test_a_large_gang_is_weighed_in_fewer_layouts(workers, layouts):
+def test_a_large_gang_is_compared_in_fewer_layouts(workers, layouts):
     state = RecordedWorld(region(a=[32] * 64)).state
     shape = {"tensor": 8, "context": 2, "expert": 2, "pipeline": 2}
     demand = resolve(state, job("j", 8 * workers, parallelism=shape, model=HEAVY_GRADIENTS)).demand
@@ -231,14 +231,14 @@ def thin_hall(racks):
 
 
 @pytest.mark.parametrize(("gpus", "gpus_per_worker"), [(64, 4), (1024, 8), (16_384, 8)])
-def test_weighing_stops_at_its_allowance_of_work(gpus, gpus_per_worker):
+def test_comparing_costs_stops_at_its_allowance_of_work(gpus, gpus_per_worker):
     world = RecordedWorld(region(a=thin_hall(160)))
     shape = {"tensor": 2, "context": 4, "expert": 2, "pipeline": 2}
     spec = job("j", gpus, gpus_per_worker=gpus_per_worker, parallelism=shape, model=HEAVY_GRADIENTS)
     assert MAX_WORK / 4 < search(world, spec).work < 1.1 * MAX_WORK
 
 
-def test_a_gang_too_large_to_weigh_still_gets_a_layout_that_spares_the_uplinks():
+def test_a_gang_too_large_to_compare_still_gets_a_layout_that_spares_the_uplinks():
     world = RecordedWorld(region(a=thin_hall(256)))
     keys = {"parallelism": {"tensor": 8, "pipeline": 16}, "model": HEAVY_GRADIENTS | {"global_batch": 4096}}
     times_s = []
@@ -250,7 +250,7 @@ def test_a_gang_too_large_to_weigh_still_gets_a_layout_that_spares_the_uplinks()
     assert times_s[0] < 0.9 * min(times_s[1:])
 
 
-def test_a_round_ends_once_weighing_has_taken_its_share_and_the_next_goes_on():
+def test_a_round_ends_once_comparing_has_taken_its_share_and_the_next_goes_on():
     world = RecordedWorld(region(a=thin_hall(64)))
     for name in "abcdef":
         world.command(Submit(ACTOR, name, job(name, 1024, parallelism=GRID, model=HEAVY_GRADIENTS)))
