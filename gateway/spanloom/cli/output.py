@@ -1,4 +1,4 @@
-"""Prints text, tables, JSON and progress bars. All output passes through here, to have controls escaped."""
+"""Prints text, tables, JSON and progress bars, with control characters in names and logs escaped."""
 
 import re
 import shutil

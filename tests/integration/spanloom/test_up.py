@@ -57,8 +57,8 @@ def test_sigkill_leaves_no_process_and_a_restart_restores_the_state(user, small)
     user.submit(name="waiter", gpus=24)
     runs = user.wait_for("holder", "running")["runs"]
     user.wait_for("sleeper", "running")
+    eventually(lambda: ["sleep", "600"] in [process.cmdline() for process in family(up)])
     processes = family(up)
-    assert ["sleep", "600"] in [process.cmdline() for process in processes]
 
     up.kill()
     user.up("--data", "data", port=port)

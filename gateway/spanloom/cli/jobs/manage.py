@@ -108,7 +108,7 @@ def _change(
     for target in found:
         try:
             recorded = client.call(method, job_path(target), JobRecord, change)
-        except RefusalError as error:  # one that has just ended must not stop the others' change
+        except RefusalError as error:  # a job that has just ended must not block the others
             refusals.append(str(error))
             continue
         # The answer comes before the round that acts on the change, so it may still show the old state.

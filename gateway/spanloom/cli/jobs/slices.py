@@ -1,4 +1,4 @@
-"""`slice create`, `list`, `resize` and `delete`."""
+"""`slice create`, `list`, `resize` and `delete`: manage slices, which are standing sets of GPUs."""
 
 import time
 from typing import get_args

@@ -74,17 +74,11 @@ class JobSet(Object, frozen=True):
         jobs = {f"{_JOBS}[{i}].template": job for i, job in enumerate(spec.replicated_jobs) if job.replicas}
         if not jobs:
             raise InputError("it has no pods", place=_JOBS)
-        pod_sets = [
-            _with_identity(_pod_set(job, place, notes), job, name, spec) for place, job in jobs.items()
-        ]
+        pod_sets = [_label_pods(_pod_set(job, place, notes), job, name, spec) for place, job in jobs.items()]
         specs = [job.template.spec for job in jobs.values()]
         # Each restart of the set gives its Jobs their own retries afresh.
-        tries = (spec.failure_policy.max_restarts + 1) * (
-            max(job_spec.backoff_limit for job_spec in specs) + 1
-        )
-        limits_s = [
-            job_spec.active_deadline_seconds for job_spec in specs if job_spec.active_deadline_seconds
-        ]
+        tries = (spec.failure_policy.max_restarts + 1) * (max(job.backoff_limit for job in specs) + 1)
+        limits_s = [job.active_deadline_seconds for job in specs if job.active_deadline_seconds]
         settings = {"retries": min(tries - 1, _MAX_RETRIES), "time_limit_s": min(limits_s, default=None)}
         first_host, domain = f"{name}-{pod_sets[0].name}-0-0", self._job_domain(jobs, notes)
         return Workload(pod_sets, first_host, settings, spec.suspend, group_domain=domain)
@@ -112,11 +106,9 @@ def _pod_set(job: _ReplicatedJob, place: str, notes: list[Note]) -> PodSet:
     return replace(pods, group_size=spec.pods_at_once)
 
 
-def _with_identity(pods: PodSet, job: _ReplicatedJob, name: str, spec: _Spec) -> PodSet:
-    subdomain, jobs = (
-        spec.network.subdomain or name,
-        str(sum(other.replicas for other in spec.replicated_jobs)),
-    )
+def _label_pods(pods: PodSet, job: _ReplicatedJob, name: str, spec: _Spec) -> PodSet:
+    subdomain = spec.network.subdomain or name
+    jobs = str(sum(other.replicas for other in spec.replicated_jobs))
     values = {
         "jobset-name": name,
         "jobset-uid": JOB_ID,
@@ -132,9 +124,8 @@ def _with_identity(pods: PodSet, job: _ReplicatedJob, name: str, spec: _Spec) ->
         "job-group-index": _GLOBAL_INDEX,
     }
     if coordinator := spec.coordinator:
-        values["coordinator"] = (
-            f"{name}-{coordinator.replicated_job}-{coordinator.job_index}-{coordinator.pod_index}.{subdomain}"
-        )
+        host = f"{name}-{coordinator.replicated_job}-{coordinator.job_index}-{coordinator.pod_index}"
+        values["coordinator"] = f"{host}.{subdomain}"
         pods = with_containers(pods, lambda container: _inline_coordinator(container, values["coordinator"]))
     labels = {f"{_PREFIX}{key}": value for key, value in values.items()}
     pods = with_identity(pods, labels, labels, **({"subdomain": subdomain} if spec.network.has_names else {}))

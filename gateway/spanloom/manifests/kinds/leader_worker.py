@@ -90,7 +90,7 @@ class LeaderWorkerSet(Object, frozen=True):
             pod_sets.append(read_pod_set("worker", group.size - 1, group.worker_template, place, notes))
         settings = {"kind": "service", "replicas": spec.replicas, "rollout": _rollout(spec, notes)}
         return Workload(
-            [_with_identity(pods, name, spec) for pods in pod_sets],
+            [_label_pods(pods, name, spec) for pods in pod_sets],
             None,  # each replica has a leader of its own
             settings | _serving(pod_sets[0], notes),
             at_once=spec.replicas,
@@ -98,7 +98,7 @@ class LeaderWorkerSet(Object, frozen=True):
         )
 
 
-def _with_identity(pods: PodSet, name: str, spec: _Spec) -> PodSet:
+def _label_pods(pods: PodSet, name: str, spec: _Spec) -> PodSet:
     leader, size = f"{name}-{_REPLICA}", str(spec.leader_worker_template.size)
     labels = {"name": name, "group-index": _REPLICA, "worker-index": WORKER, "group-key": JOB_ID}
     annotations = {"size": size} | ({} if pods.name == "leader" else {"leader-name": leader})

@@ -81,7 +81,7 @@ class PyTorchJob(Object, frozen=True):
         variables = _variables(spec, pod_sets, is_fixed=not settings.get("min_gpus"))
         first = pod_sets[0].name
         named = [
-            with_variables(_with_identity(pods, name, first), variables, override=True) for pods in pod_sets
+            with_variables(_label_pods(pods, name, first), variables, override=True) for pods in pod_sets
         ]
         return Workload(named, f"{name}-{first}-0", settings, policy.suspend)
 
@@ -104,7 +104,7 @@ def _pod_sets(spec: _Spec, notes: list[Note]) -> list[PodSet]:
     return [found[role] for role in _ROLES if role in found]
 
 
-def _with_identity(pods: PodSet, job: str, first_role: str) -> PodSet:
+def _label_pods(pods: PodSet, job: str, first_role: str) -> PodSet:
     labels = {"job-name": job, "replica-type": pods.name, "replica-index": ROLE_INDEX}
     labels |= {"operator-name": "pytorchjob-controller"}
     if pods.name == first_role == "master":

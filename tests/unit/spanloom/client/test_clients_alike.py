@@ -110,7 +110,7 @@ def test_a_closed_port_is_told_from_a_server_that_says_nothing(kind, listens, co
             port.listen()
         url = f"http://127.0.0.1:{port.getsockname()[1]}"
         with (
-            client_of(kind, url, "secret", timeout_s=0.1, retries=0) as client,
+            client_of(kind, url, "secret", timeout_s=0.1 if listens else 60, retries=0) as client,
             pytest.raises(spanloom.UnavailableError, match=url) as caught,
         ):
             client.region()
