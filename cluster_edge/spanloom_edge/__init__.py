@@ -1,1 +1,1 @@
-"""A cluster's edge: it reports what the cluster has and runs what the gateway assigns."""
+"""A cluster's agent: it reports the cluster's hardware and health, and runs what the gateway assigns."""

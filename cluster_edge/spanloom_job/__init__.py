@@ -1,4 +1,4 @@
-"""Lets a job hear a checkpoint request and answer it. It needs only the standard library."""
+"""Lets a job receive a checkpoint request and acknowledge it. It needs only the standard library."""
 
 from spanloom_job._checkpoints import Checkpoints
 

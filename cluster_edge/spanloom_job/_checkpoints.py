@@ -1,4 +1,4 @@
-"""The package's one public class."""
+"""A job's side of the checkpoint handshake."""
 
 import os
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Checkpoints:
         if self._reporter:
             self._reporter.close()
         if self._ranks and error is None:  # after an error, the other ranks may never come
-            self._ranks.leave()
+            self._ranks.close()
 
     @property
     def resume_from(self) -> str | None:
@@ -46,31 +46,31 @@ class Checkpoints:
         return os.environ.get("SPANLOOM_RESUME_FROM") or None
 
     def requested(self) -> bool:
-        """Whether to save and stop. Call it once a step on every rank: it turns true on all at once."""
+        """Returns whether to save and stop. Call it once a step on every rank: all get True at one step."""
         if self._ranks and not self._requested:
-            self._requested = self._ranks.any_heard(bool(self._listener and self._listener.heard))
+            self._requested = self._ranks.any_requested(bool(self._listener and self._listener.requested))
         return self._requested
 
     def report(self, path: str | os.PathLike[str], step: int | None = None) -> None:
-        """Says that a routine checkpoint is durable. It returns at once, and any thread may call it."""
+        """Reports that a routine checkpoint is durable. It returns at once, and any thread may call it."""
         saved = _describe(path, step)
         if self._reporter:
             self._reporter.send_later(saved)
 
     def acknowledge(self, path: str | os.PathLike[str], step: int | None = None) -> None:
-        """Says that the requested checkpoint is durable. From then on the workers may be killed.
+        """Reports that the requested checkpoint is durable. From then on the workers may be killed.
 
         Call it on every rank: nothing is sent until all have. Raises OSError if it cannot be delivered.
         """
         saved = _describe(path, step)
         if self._ranks:
-            self._ranks.meet()
+            self._ranks.barrier()
         if self._reporter:
             self._reporter.send_final(saved)
 
 
 def _describe(path: str | os.PathLike[str], step: int | None) -> dict[str, object]:
-    """Checked outside Spanloom too, so that a mistake shows before the job is submitted."""
+    """Validates a checkpoint and returns its report. It runs outside Spanloom too, to show mistakes."""
     if not (text := os.fsdecode(path)):
         raise ValueError("a checkpoint's path cannot be empty")
     if step is not None and step < 0:

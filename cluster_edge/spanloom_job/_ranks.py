@@ -1,4 +1,4 @@
-"""How a job's ranks agree on the step at which they stop."""
+"""Lets a job's ranks agree on the step at which they stop."""
 
 import os
 import sys
@@ -10,18 +10,18 @@ class Ranks(Protocol):
     listens: bool
     reports: bool
 
-    def any_heard(self, heard: bool) -> bool:
-        """Gives every rank the same answer at the same call."""
+    def any_requested(self, requested: bool) -> bool:
+        """Returns whether any rank has seen the request. All ranks get the same answer at the same call."""
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Returns once every rank has called it."""
 
-    def leave(self) -> None: ...
+    def close(self) -> None: ...
 
 
 def find_ranks(agree: Callable[[bool], bool] | None) -> Ranks:
     if agree:
-        return _OwnRanks(agree)
+        return _CallbackRanks(agree)
     # Never imported here: a job that uses it has done so already.
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
@@ -31,33 +31,33 @@ def find_ranks(agree: Callable[[bool], bool] | None) -> Ranks:
             "this job's ranks cannot agree on a step: "
             "call torch.distributed.init_process_group first, or give Checkpoints an `agree`"
         )
-    return _OwnRanks(bool)
+    return _CallbackRanks(bool)
 
 
 def _has_peers() -> bool:
-    """WORLD_SIZE counts GPUs, which one process may drive alone, unless a launcher has given it a RANK."""
+    """Returns whether other processes share the job. WORLD_SIZE alone counts GPUs, and one may drive all."""
     is_one_of_many_ranks = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     return is_one_of_many_ranks or os.environ.get("PET_NNODES", "1") != "1"
 
 
-class _OwnRanks:
+class _CallbackRanks:
     listens = reports = True
 
     def __init__(self, agree: Callable[[bool], bool]) -> None:
         self._agree = agree
 
-    def any_heard(self, heard: bool) -> bool:
-        return bool(self._agree(heard))
+    def any_requested(self, requested: bool) -> bool:
+        return bool(self._agree(requested))
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self._agree(True)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         pass
 
 
 class _TorchRanks:
-    """Each call starts a vote and reads the one before, so a step never waits for the network or a GPU."""
+    """Agrees over torch.distributed. Each call starts a vote and reads the last, so a step never waits."""
 
     def __init__(self, torch: Any) -> None:
         self._distributed = torch.distributed
@@ -68,19 +68,19 @@ class _TorchRanks:
         self.listens = os.environ.get("LOCAL_RANK", "0") == "0"  # one connection for each worker
         self.reports = self._distributed.get_rank() == 0
 
-    def any_heard(self, heard: bool) -> bool:
+    def any_requested(self, requested: bool) -> bool:
         self._finish_vote()
         if self._flag.item():
             return True
-        self._flag.fill_(heard)
+        self._flag.fill_(requested)
         self._vote = self._distributed.all_reduce(self._flag, group=self._group, async_op=True)
         return False
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self._finish_vote()
         self._distributed.barrier(self._group)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         self._finish_vote()
         if self._distributed.is_initialized():
             self._distributed.destroy_process_group(self._group)

@@ -1,4 +1,4 @@
-"""Talks to the checkpoint URL from threads of its own, so that training never waits for it."""
+"""Calls the checkpoint URL from background threads, so that training never waits for it."""
 
 import http.client
 import json
@@ -14,7 +14,7 @@ _ANSWER_WITHIN_S = 5
 _RETRY_AFTER_S = 0.5
 _GIVE_UP_AFTER_S = 120  # outlasts an edge's restart
 _LAST_REPORT_S = 10
-_PASSING_ERRORS = (OSError, http.client.HTTPException, ValueError)
+_TRANSIENT_ERRORS = (OSError, http.client.HTTPException, ValueError)
 
 _logger = logging.getLogger("spanloom_job")
 # The URL is a secret, and inside the cluster, so the environment's proxies are not for it.
@@ -22,10 +22,10 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Listener:
-    """Polls until the request comes or it is closed, however long the URL is out of reach."""
+    """Polls for the checkpoint request until it comes or the listener is closed, through any outage."""
 
     def __init__(self, url: str) -> None:
-        self.heard = False
+        self.requested = False
         self._url = f"{url}?wait_s={_POLL_WAIT_S}"
         self._closed = threading.Event()
         threading.Thread(target=self._listen, name="spanloom-listener", daemon=True).start()
@@ -35,11 +35,13 @@ class Listener:
 
     def _listen(self) -> None:
         reachable = True
-        while not (self.heard or self._closed.is_set()):
+        while not (self.requested or self._closed.is_set()):
             try:
-                self.heard = _call(self._url, None, _POLL_WAIT_S + _ANSWER_WITHIN_S).get("requested") is True
+                self.requested = (
+                    _call(self._url, None, _POLL_WAIT_S + _ANSWER_WITHIN_S).get("requested") is True
+                )
                 reachable = True
-            except _PASSING_ERRORS as error:
+            except _TRANSIENT_ERRORS as error:
                 if reachable and not self._closed.is_set():
                     _logger.warning("cannot reach the checkpoint URL, and will keep trying: %s", error)
                 reachable = False
@@ -47,7 +49,7 @@ class Listener:
 
 
 class Reporter:
-    """The last path to arrive is the one resumed from, so a report never overtakes a newer one."""
+    """Sends checkpoint reports in order, since a job resumes from the last path to arrive."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -103,7 +105,7 @@ class Reporter:
     def _try(self, body: dict[str, object]) -> Exception | None:
         try:
             _call(self._url, json.dumps(body).encode(), _ANSWER_WITHIN_S)
-        except _PASSING_ERRORS as error:
+        except _TRANSIENT_ERRORS as error:
             return error
         return None
 
@@ -119,5 +121,5 @@ def _call(url: str, body: bytes | None, timeout_s: float) -> dict[str, Any]:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """A 404 is not one: an edge that has just restarted may not know the run yet."""
+    """Returns whether a retry is pointless. A 404 is retried: a restarted edge may not know the run yet."""
     return isinstance(error, urllib.error.HTTPError) and error.code in (400, 413)

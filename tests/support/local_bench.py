@@ -19,7 +19,7 @@ class Bench:
 
     def emit(self, effects):
         for effect in effects:
-            (self.backend.carry_out if isinstance(effect, Instruction) else self.observed.append)(effect)
+            (self.backend.execute if isinstance(effect, Instruction) else self.observed.append)(effect)
 
     def want(self, step, of=None, job="j", **fields):
         wanted = part(job, step, of) if of else replace(self.parts[job], step=step)

@@ -1,1 +1,1 @@
-"""The places where workers run."""
+"""The backends, which run workers: as pods in Kubernetes, or as processes on this machine."""

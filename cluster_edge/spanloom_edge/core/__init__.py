@@ -1,1 +1,1 @@
-"""Reconciles what is wanted with what is observed, with no I/O, clock or randomness."""
+"""The edge's logic, with no I/O, clock or randomness. The simulator runs this same code."""

@@ -1,4 +1,4 @@
-"""The variables that tell a worker who it is, where its peers are and what it is pinned to."""
+"""A worker's environment variables, which both backends set: its rank, peers, devices, role and ports."""
 
 import math
 import re
@@ -10,21 +10,21 @@ from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import role_position
 from spanloom_schemas.wire.assignments import Gang, Part, Program
 
-# The edge's own pins would narrow or renumber the worker's: HIP, for one, also obeys CUDA's variable.
-_PINS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_IB_HCA")
+# Inherited values would hide or renumber the worker's devices. HIP also obeys CUDA's variable.
+_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_IB_HCA")
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:
-    """What a worker may keep of the edge's environment, which can hold the operator's token."""
+    """Returns the edge's variables that a worker may inherit. The rest can hold the operator's token."""
     return {
         name: value
         for name, value in environment.items()
-        if not name.startswith(("SPANLOOM_", "PET_", "OTEL_")) and name not in _PINS
+        if not name.startswith(("SPANLOOM_", "PET_", "OTEL_")) and name not in _DEVICE_VARIABLES
     }
 
 
 def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url: str) -> dict[str, str]:
-    """For the worker in this row of the part's columns, on a node of this vendor."""
+    """Returns the variables of the worker in `row` of the part's placement, on a node of this vendor."""
     gang = part.gang
     worker, devices = gang.placed.workers[row], gang.devices[gang.placed.devices[row]]
     ranks = max(len(devices.gpus), 1)
@@ -35,10 +35,10 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
         "PET_NNODES": gang.workers,
         "PET_NPROC_PER_NODE": ranks,
         "PET_SHUTDOWN_TIMEOUT": math.ceil(gang.grace_s),  # or torchrun kills its ranks 30 s after SIGTERM
-        **job_variables(part),
+        **_job_variables(part),
         "SPANLOOM_CHECKPOINT_URL": checkpoint_url,
         **{f"SPANLOOM_{dimension.upper()}": size for dimension, size in gang.sizes.items()},
-        **_pins(devices, vendor),
+        **_device_variables(devices, vendor),
     }
     if part.rendezvous is not None:
         variables["MASTER_ADDR"] = variables["PET_MASTER_ADDR"] = part.rendezvous.address
@@ -50,27 +50,25 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
     return {name: str(value) for name, value in variables.items()}
 
 
-def _pins(devices: Devices, vendor: Vendor | None) -> dict[str, str]:
-    pins = {"SPANLOOM_CPUS": devices.cpus}
+def _device_variables(devices: Devices, vendor: Vendor | None) -> dict[str, str]:
+    variables = {"SPANLOOM_CPUS": devices.cpus}
     gpus = ",".join(map(str, devices.gpus))  # empty hides them all, as a worker with none needs
     if vendor != "amd":
         # CUDA's own order is fastest first, but the wiring numbers GPUs as nvidia-smi does.
-        pins |= {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        variables |= {"CUDA_VISIBLE_DEVICES": gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if vendor != "nvidia":
-        pins["ROCR_VISIBLE_DEVICES"] = gpus
+        variables["ROCR_VISIBLE_DEVICES"] = gpus
     # A dump that names no NIC gives labels such as NIC0, which would match no device.
     if devices.nics and not any(re.fullmatch(r"NIC\d+", nic) for nic in devices.nics):
-        pins["NCCL_IB_HCA"] = "=" + ",".join(devices.nics)  # without `=`, mlx5_1 also matches mlx5_11
-    return pins
+        variables["NCCL_IB_HCA"] = "=" + ",".join(devices.nics)  # without `=`, mlx5_1 also matches mlx5_11
+    return variables
 
-
-Json = dict[str, Any]
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 
 def role_variables(part: Part, worker: int) -> dict[str, str]:
-    """Who a worker is, in the terms of its role. Empty for a job with no roles."""
+    """Returns the variables that give a worker's role and its index in it. Empty for a job with no roles."""
     program = part.gang.program
     if not (program and program.roles):
         return {}
@@ -83,11 +81,11 @@ def role_variables(part: Part, worker: int) -> dict[str, str]:
         "SPANLOOM_GROUP": seat.gang_group,
         "SPANLOOM_EARLIER_ATTEMPTS": part.attempt.number - 1,
     }
-    return job_variables(part) | {name: str(value) for name, value in variables.items()}
+    return _job_variables(part) | {name: str(value) for name, value in variables.items()}
 
 
-def job_variables(part: Part) -> dict[str, str]:
-    """Which job this is, and which try."""
+def _job_variables(part: Part) -> dict[str, str]:
+    """Returns the variables that identify the job, its attempt, and its array or replica index."""
     variables: dict[str, object] = {
         "SPANLOOM_JOB_ID": part.attempt.job,
         "SPANLOOM_ATTEMPT": part.attempt.number,
@@ -99,21 +97,21 @@ def job_variables(part: Part) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def template_of(program: Program | None, worker: int) -> Json | None:
+def template_of(program: Program | None, worker: int) -> dict[str, Any] | None:
     if program and program.roles:
         return role_position(program.roles, worker).role.template
     return program.template if program else None
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """As the kubelet does: `$(NAME)` stays as it is unless NAME is known, and `$$` is one `$`."""
+    """Expands `$(NAME)` as the kubelet does: an unknown name is left alone, and `$$` becomes `$`."""
     return _REFERENCE.sub(lambda found: variables.get(found[1], found[0]) if found[1] else "$", text)
 
 
-def fill(texts: Mapping[str, str], identity: Mapping[str, str]) -> dict[str, str]:
-    """For labels and the like, where Kubernetes expands nothing and `$$` is no escape."""
+def fill(texts: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Expands `$(NAME)` in the values of labels or annotations, where `$$` is not an escape."""
     return {
-        key: _REFERENCE.sub(lambda found: identity.get(found[1], found[0]), text)
+        key: _REFERENCE.sub(lambda found: variables.get(found[1], found[0]), text)
         for key, text in texts.items()
     }
 
@@ -122,7 +120,7 @@ ADDRESS_VARIABLE = "SPANLOOM_ADDRESS"
 
 
 def ports_of(gang: Gang) -> dict[str, int]:
-    """A gang that has any is checked for readiness, and drains where another would be signalled."""
+    """Returns a replica's serving ports. A gang with any is probed for readiness, and drains to stop."""
     return gang.serving.ports if gang.serving else {}
 
 

@@ -1,7 +1,7 @@
-"""What the core asks of a backend.
+"""The instructions that the reconciler gives a backend.
 
-A backend answers through the reconciler's report methods. An instruction can cross a part's end on its
-way, so a backend ignores any but `Hold` and `Adopt` for a part that it no longer has.
+A backend answers through the reconciler's report methods. A part may end while an instruction is queued, so a
+backend ignores all but `Hold` and `Adopt` for a part that it no longer has.
 """
 
 from msgspec import Struct
@@ -12,34 +12,34 @@ from spanloom_schemas.wire.assignments import Part
 
 
 class Hold(Struct, frozen=True):
-    """Set aside what the part needs, but run nothing. Answer `held` or `refused`."""
+    """Reserves the part's resources, and runs nothing. The backend answers `held` or `refused`."""
 
     part: Part
 
 
 class Start(Struct, frozen=True):
-    """Run a held part. Answer `started` once every worker runs, and `ended` once all are gone."""
+    """Runs a held part. The backend answers `started` once all workers run, and `ended` once all exit."""
 
     part: Part
 
 
 class Adopt(Struct, frozen=True):
-    """Find a part that an earlier life of this edge held. Answer `started`, or `ended` with `lost`."""
+    """Takes over a part from before the edge restarted. The backend answers `started` or `ended`."""
 
     part: Part
 
 
 class RequestCheckpoint(Struct, frozen=True):
-    """Ask the workers to save and exit. The gateway keeps the time, and a `Stop` follows when it is up."""
+    """Asks the workers to save and exit. The gateway times the grace period, and a `Stop` follows it."""
 
     part: Part
 
 
 class Stop(Struct, frozen=True):
-    """End the part, whether it runs or is only held. Answer `ended` once nothing is left of it."""
+    """Ends a held or running part. The backend answers `ended` once nothing is left of it."""
 
     attempt: AttemptId
-    at_once: bool  # the workers have had their grace
+    at_once: bool  # the grace period is already over
 
 
 Instruction = Hold | Start | Adopt | RequestCheckpoint | Stop

@@ -1,4 +1,4 @@
-"""Turns a cluster's hardware into observations that each fit a message."""
+"""Splits a cluster's hardware report into observations that each fit a message."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _CHUNK_BYTES = MAX_MESSAGE_BYTES // 4
 
 
 def report_hardware(cluster: str, hardware: ClusterHardware) -> list[Observation]:
-    """Each chunk carries the profiles of its own groups. Nodes keep their order, but a group may be split."""
+    """Returns the inventory's chunks, then the spine report. Each chunk has its own groups' profiles."""
     chunks = list(_chunks(hardware.inventory))
     reports = (InventoryReported(cluster, chunk, index, len(chunks)) for index, chunk in enumerate(chunks))
     return [*reports, SpineReported(cluster, hardware.links)]
@@ -38,7 +38,7 @@ def _chunks(inventory: Inventory) -> Iterator[Inventory]:
 
 
 def _pieces(group: NodeGroup) -> Iterator[tuple[NodeGroup, int]]:
-    """The group, halved until each piece is small enough, with each piece's size in bytes."""
+    """Halves the group until each piece fits a chunk. Yields each piece with its size in bytes."""
     size, half = len(msgspec.json.encode(group)), len(group.names) // 2
     if size <= _CHUNK_BYTES or not half:
         yield group, size

@@ -1,5 +1,1 @@
-"""Watches a cluster's health and its links, and reports what changes."""
-
-from spanloom_edge.monitor.monitor import Monitor
-
-__all__ = ["Monitor"]
+"""Collects health and link readings from the configured sources, and reports the changes."""

@@ -1,4 +1,4 @@
-"""The probe between two edges: a few small UDP datagrams, sent back as they came."""
+"""Measures latency and loss between two edges with a UDP echo."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,14 @@ import time
 from typing import Any
 
 from spanloom_edge.monitor.fetch import ReadError
-from spanloom_edge.monitor.tally import Tally
+from spanloom_edge.monitor.sources import SourceStats
 from spanloom_schemas.spec.telemetry import host_and_port
 
-# An answer differs from a question, so that two edges cannot be set echoing each other.
-_QUESTION, _ANSWER = b"spanloom?", b"spanloom!"
+# A reply differs from a request, so that two edges cannot be set echoing each other.
+_PING, _PONG = b"spanloom?", b"spanloom!"
 _NONCE_BYTES = 16
 _DATAGRAMS = 10
-_PATIENCE_S = 1
+_REPLY_TIMEOUT_S = 1
 
 
 class _Responder(asyncio.DatagramProtocol):
@@ -24,11 +24,11 @@ class _Responder(asyncio.DatagramProtocol):
         self.transport = transport
 
     def datagram_received(self, data: bytes, address: tuple[str | Any, int]) -> None:
-        if data.startswith(_QUESTION) and len(data) == len(_QUESTION) + _NONCE_BYTES:
-            self.transport.sendto(_ANSWER + data.removeprefix(_QUESTION), address)
+        if data.startswith(_PING) and len(data) == len(_PING) + _NONCE_BYTES:
+            self.transport.sendto(_PONG + data.removeprefix(_PING), address)
 
 
-class _Asker(asyncio.DatagramProtocol):
+class _Prober(asyncio.DatagramProtocol):
     def __init__(self) -> None:
         self.expected = b""
         self.answered = asyncio.Event()
@@ -38,11 +38,11 @@ class _Asker(asyncio.DatagramProtocol):
             self.answered.set()
 
 
-async def answer(address: str, tally: Tally, retry_s: float) -> None:
-    """Runs until cancelled. A port that is taken is tried again, since no job should stop for that."""
+async def serve(address: str, stats: SourceStats, retry_s: float) -> None:
+    """Echoes probes until cancelled. If the port is taken it retries, since that should stop no job."""
     transport = None
     while transport is None:
-        with tally.reading():
+        with stats.count_read():
             transport = await _listen(address)
         if transport is None:
             await asyncio.sleep(retry_s)
@@ -59,24 +59,26 @@ async def _listen(address: str) -> asyncio.DatagramTransport:
 
 
 async def probe(address: str, timeout_s: float) -> dict[str, float]:
-    """Latency is half of the quickest round trip, since the slower ones waited for a busy edge."""
+    """Returns the latency and loss to a peer. Latency is half of the fastest round trip."""
     loop = asyncio.get_running_loop()
     try:
         async with asyncio.timeout(timeout_s):
-            transport, asker = await loop.create_datagram_endpoint(_Asker, remote_addr=host_and_port(address))
+            transport, prober = await loop.create_datagram_endpoint(
+                _Prober, remote_addr=host_and_port(address)
+            )
     except (OSError, UnicodeError) as error:
         raise ReadError("unreachable", f"cannot reach {address}: {error}") from None
     trips_s = []
     with contextlib.closing(transport):
         for _ in range(_DATAGRAMS):
             nonce = secrets.token_bytes(_NONCE_BYTES)
-            asker.expected = _ANSWER + nonce
-            asker.answered.clear()
+            prober.expected = _PONG + nonce
+            prober.answered.clear()
             sent_s = time.perf_counter()
-            transport.sendto(_QUESTION + nonce)
+            transport.sendto(_PING + nonce)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(_PATIENCE_S, timeout_s / _DATAGRAMS)):
-                    await asker.answered.wait()
+                async with asyncio.timeout(min(_REPLY_TIMEOUT_S, timeout_s / _DATAGRAMS)):
+                    await prober.answered.wait()
                 trips_s.append(time.perf_counter() - sent_s)
     if not trips_s:
         raise ReadError("unreachable", f"no answer from {address}; check the peer's `probe_listen`")

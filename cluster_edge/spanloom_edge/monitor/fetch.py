@@ -1,4 +1,4 @@
-"""Gets a source's bytes from a URL, a command or a file, within a bound on time and on size."""
+"""Fetches a source's bytes from a URL, a command or a file, with limits on time and size."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,13 @@ from pathlib import Path
 
 import aiohttp
 
-from spanloom_edge.waiting import at_most
+from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.spec.telemetry import Prometheus, Telemetry
 from spanloom_schemas.wire.monitor import ReadFailure
 
 _CHUNK_BYTES = 256 * 1024
-_MAX_COMPLAINT_BYTES = 300
-_DYING_S = 1
+_MAX_ERROR_BYTES = 300
+_KILL_WAIT_S = 1
 
 
 class ReadError(Exception):
@@ -29,7 +29,7 @@ class ReadError(Exception):
 class Fetcher:
     def __init__(self, http: aiohttp.ClientSession, telemetry: Telemetry) -> None:
         self._http, self._telemetry = http, telemetry
-        self._most_bytes = int(telemetry.most_mib * 2**20)
+        self._max_bytes = int(telemetry.most_mib * 2**20)
 
     async def url(self, url: str) -> bytes:
         return await self._get(url, {}, {"Accept": "text/plain"})
@@ -42,7 +42,7 @@ class Fetcher:
         return await self._get(f"{prometheus.url.rstrip('/')}/api/v1/query", {"query": query}, headers)
 
     async def command(self, arguments: Sequence[str]) -> bytes:
-        with self._plain_errors():
+        with self._as_read_errors():
             process = await asyncio.create_subprocess_exec(
                 *arguments,
                 stdin=asyncio.subprocess.DEVNULL,
@@ -61,20 +61,20 @@ class Fetcher:
             raise ReadError("unreachable", f"{arguments[0]} exited with {status}")
         return output
 
-    async def file(self, path: str, most_age_s: float | None = None) -> bytes:
-        with self._plain_errors():
+    async def file(self, path: str, max_age_s: float | None = None) -> bytes:
+        with self._as_read_errors():
             async with asyncio.timeout(self._telemetry.timeout_s):
-                return await asyncio.to_thread(self._read_file, Path(path), most_age_s)
+                return await asyncio.to_thread(self._read_file, Path(path), max_age_s)
 
     async def _get(self, url: str, query: Mapping[str, str], headers: Mapping[str, str]) -> bytes:
-        with self._plain_errors():
+        with self._as_read_errors():
             async with (
                 asyncio.timeout(self._telemetry.timeout_s),
                 self._http.get(url, params=query, headers=headers, allow_redirects=False) as response,
             ):
                 if response.status != 200:
-                    complaint = (await response.content.read(_MAX_COMPLAINT_BYTES)).decode(errors="replace")
-                    raise ReadError("unreachable", f"HTTP {response.status} {complaint}".strip())
+                    body = (await response.content.read(_MAX_ERROR_BYTES)).decode(errors="replace")
+                    raise ReadError("unreachable", f"HTTP {response.status} {body}".strip())
                 return await self._read(response.content)
 
     async def _read(self, stream: asyncio.StreamReader | aiohttp.StreamReader) -> bytes:
@@ -84,23 +84,23 @@ class Fetcher:
             self._check_size(len(data))
         return bytes(data)
 
-    def _read_file(self, path: Path, most_age_s: float | None) -> bytes:
+    def _read_file(self, path: Path, max_age_s: float | None) -> bytes:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe or /dev/kmsg would block its thread for ever
             raise ReadError("unreachable", f"{path} is not a plain file; read it with a command")
-        if most_age_s is not None and time.time() - status.st_mtime > most_age_s:
-            raise ReadError("empty", f"{path} has not been written for {most_age_s:g} s")
+        if max_age_s is not None and time.time() - status.st_mtime > max_age_s:
+            raise ReadError("empty", f"{path} has not been written for {max_age_s:g} s")
         with path.open("rb") as file:
-            data = file.read(min(status.st_size + _CHUNK_BYTES, self._most_bytes + 1))
+            data = file.read(min(status.st_size + _CHUNK_BYTES, self._max_bytes + 1))
         self._check_size(len(data))
         return data
 
     def _check_size(self, size: int) -> None:
-        if size > self._most_bytes:
+        if size > self._max_bytes:
             raise ReadError("huge", f"more than `most_mib`, {self._telemetry.most_mib:g} MiB")
 
     @contextlib.contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def _as_read_errors(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
@@ -114,7 +114,7 @@ class Fetcher:
 
 
 async def _kill(process: asyncio.subprocess.Process) -> None:
-    """With its children. One that is stuck in a broken driver may never die, so the wait is short."""
+    """Kills a process group. The wait is short, as a process stuck in a broken driver may never exit."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-    await at_most(_DYING_S, process.communicate())
+    await wait_up_to(_KILL_WAIT_S, process.communicate())

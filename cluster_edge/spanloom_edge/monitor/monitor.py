@@ -1,4 +1,4 @@
-"""Joins the sources of readings to the judges, and the judges to the log."""
+"""Runs the health sources on a schedule, reports the changes, and answers the gateway's health requests."""
 
 import asyncio
 import itertools
@@ -13,15 +13,15 @@ from typing import Any
 import aiohttp
 import msgspec
 from nats.aio.client import Client
+from nats.aio.subscription import Subscription
 
 from spanloom_edge.core.health.cluster import ClusterHealth
 from spanloom_edge.core.health.readings import Reading
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher
-from spanloom_edge.monitor.sources import nodes_of, read_health
+from spanloom_edge.monitor.sources import SourceStats, nodes_of, read_health
 from spanloom_edge.monitor.spine import SpineMonitor
-from spanloom_edge.monitor.tally import Tally
-from spanloom_edge.probes import node_conditions
+from spanloom_edge.probes.health import node_conditions
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log import packing
 from spanloom_schemas.log.observations import Observation
@@ -29,62 +29,57 @@ from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, SpineLink
 from spanloom_schemas.spec.telemetry import Source, Telemetry
 from spanloom_schemas.wire.monitor import Fault, MonitorReply, MonitorRequest, Target
-from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 _log = logging.getLogger(__name__)
 
-_READS_AT_ONCE = 32  # of each source
+_MAX_CONCURRENT_READS = 32  # of each source
 _SETTLED_AFTER_S = 5  # by when a report is in the gateway's state, unless it was lost
 _MAX_DEVICES_BYTES = MAX_MESSAGE_BYTES // 2
 _EPOCH_S = time.time() - time.monotonic()
 
 
 def _now_s() -> float:
-    """Unix time that never jumps."""
+    """Returns Unix time that is unaffected by later changes to the system clock."""
     return _EPOCH_S + time.monotonic()
 
 
 class Monitor:
-    """Follows the hardware's inventory. Its links and its telemetry are read once."""
+    """A cluster's health monitor. It follows changes to the inventory, but not to links or telemetry."""
 
     def __init__(
-        self,
-        subjects: Subjects,
-        cluster: str,
-        hardware: Callable[[], ClusterHardware],
-        emit: Callable[[list[Observation]], None],
+        self, cluster: str, hardware: Callable[[], ClusterHardware], emit: Callable[[list[Observation]], None]
     ) -> None:
-        self._subjects, self._cluster, self._hardware, self._emit = subjects, cluster, hardware, emit
+        self._cluster, self._hardware, self._emit = cluster, hardware, emit
         self._telemetry = telemetry = hardware().telemetry or Telemetry()
-        self._judge = ClusterHealth(cluster, telemetry)
+        self._health = ClusterHealth(cluster, telemetry)
         self._spine = SpineMonitor(cluster, telemetry, hardware().links, _now_s)
         self._sources = [
-            (source, Tally(cluster, f"sources[{index}]")) for index, source in enumerate(telemetry.sources)
+            (source, SourceStats(cluster, f"sources[{index}]"))
+            for index, source in enumerate(telemetry.sources)
         ]
-        self._listener = Tally(cluster, "probe_listen")
+        self._echo_stats = SourceStats(cluster, "probe_listen")
         self._inventory: Inventory | None = None
         self._conditions: dict[str, Reading] = {}
         self._reported_s = -math.inf
 
     async def run(self) -> None:
-        """Runs until cancelled, with or without NATS."""
+        """Reads the sources until cancelled, whether or not NATS is connected."""
         # Each source bounds its own reads, and a shared pool would let a slow one starve the rest.
         http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
         async with http, asyncio.TaskGroup() as group:
             fetcher = Fetcher(http, self._telemetry)
             if address := self._telemetry.probe_listen:
-                group.create_task(echo.answer(address, self._listener, self._telemetry.every_s))
+                group.create_task(echo.serve(address, self._echo_stats, self._telemetry.every_s))
             group.create_task(self._repeat(self._review_conditions))
             group.create_task(self._repeat(partial(self._read_links, fetcher)))
-            for source, tally in self._sources:
+            for source, stats in self._sources:
                 # A kernel log names PCI addresses, which the other sources must first tie to GPUs.
                 delay_s = self._telemetry.every_s if source.format == "kernel" else 0
-                group.create_task(self._repeat(partial(self._read_source, fetcher, source, tally), delay_s))
+                group.create_task(self._repeat(partial(self._read_source, fetcher, source, stats), delay_s))
 
-    async def serve(self, client: Client) -> None:
-        """A duty for `stay_connected`."""
-        subscription = await client.subscribe(monitor_subject(self._subjects, self._cluster))
-        async for message in subscription.messages:
+    async def serve(self, client: Client, requests: Subscription) -> None:
+        """Answers the requests that arrive on a subscription to the cluster's monitor subject."""
+        async for message in requests.messages:
             try:
                 request = msgspec.json.decode(packing.unpack(message.data), type=MonitorRequest)
             except (ValueError, RecursionError, zlib.error) as error:
@@ -96,13 +91,13 @@ class Monitor:
                 await client.publish(message.reply, msgspec.json.encode(reply))
 
     def note_conditions(self, node: str, conditions: list[dict[str, Any]]) -> None:
-        """Takes a Kubernetes node's `status.conditions`, as the API gives them."""
+        """Records a Kubernetes node's `status.conditions`, as the API gives them."""
         self._follow_inventory()
         self._conditions[node] = reading = node_conditions.parse(conditions, node)
-        self._report(self._judge.observe("conditions", [reading], _now_s()))
+        self._report(self._health.observe("conditions", [reading], _now_s()))
 
     def links(self) -> tuple[SpineLink, ...]:
-        """The links as last reported, for a repeated hardware report."""
+        """Returns the links as last reported, for a repeated hardware report."""
         return self._spine.links
 
     async def _repeat(self, step: Callable[[], Awaitable[None]], delay_s: float = 0) -> None:
@@ -114,36 +109,36 @@ class Monitor:
             delay_s = due_s - _now_s()
 
     async def _review_conditions(self) -> None:
-        """Kubernetes tells only of changes, but a verdict also depends on how long a condition lasts."""
-        self._report(self._judge.observe("conditions", self._conditions.values(), _now_s()))
+        """Records the node conditions again, since a verdict depends on how long a condition lasts."""
+        self._report(self._health.observe("conditions", self._conditions.values(), _now_s()))
 
     async def _read_links(self, fetcher: Fetcher) -> None:
         self._report(await self._spine.read(fetcher))
 
-    async def _read_source(self, fetcher: Fetcher, source: Source, tally: Tally) -> None:
-        nodes: Sequence[str | None] = nodes_of(source, self._judge.nodes) if source.is_per_node else [None]
-        tally.keep_only(nodes)
+    async def _read_source(self, fetcher: Fetcher, source: Source, stats: SourceStats) -> None:
+        nodes: Sequence[str | None] = nodes_of(source, self._health.nodes) if source.is_per_node else [None]
+        stats.keep_only(nodes)
         waiting = iter(nodes)
 
         async def read_some() -> None:
             for node in waiting:
-                with tally.reading(node):
-                    readings = await read_health(fetcher, self._telemetry, source, node, self._judge.nodes)
+                with stats.count_read(node):
+                    readings = await read_health(fetcher, self._telemetry, source, node, self._health.nodes)
                     self._follow_inventory()
                     if node and source.format == "kernel":
-                        self._report(self._judge.observe_kernel(node, readings, _now_s()))
+                        self._report(self._health.observe_kernel(node, readings, _now_s()))
                     else:
-                        self._report(self._judge.observe(tally.name, readings, _now_s()))
+                        self._report(self._health.observe(stats.name, readings, _now_s()))
 
         async with asyncio.TaskGroup() as group:
-            for _ in nodes[:_READS_AT_ONCE]:
+            for _ in nodes[:_MAX_CONCURRENT_READS]:
                 group.create_task(read_some())
 
     def _follow_inventory(self) -> None:
         if (inventory := self._hardware().inventory) is not self._inventory:
-            self._inventory, before = inventory, self._judge.nodes
-            self._judge.set_inventory(inventory, _now_s())
-            for name in before.keys() - self._judge.nodes.keys():
+            self._inventory, before = inventory, self._health.nodes
+            self._health.set_inventory(inventory, _now_s())
+            for name in before.keys() - self._health.nodes.keys():
                 self._conditions.pop(name, None)
 
     def _report(self, observations: Sequence[Observation]) -> None:
@@ -154,18 +149,18 @@ class Monitor:
     def _answer(self, request: MonitorRequest) -> MonitorReply:
         self._follow_inventory()
         logged, settled = request.logged, _now_s() - self._reported_s > _SETTLED_AFTER_S
-        self._report(self._judge.reconcile(logged.verdicts, settled=settled))
+        self._report(self._health.reconcile(logged.verdicts, settled=settled))
         self._spine.note_reserved(logged.reserved_gbps)
         if settled:
             self._report(self._spine.reconcile(logged.links))
         try:
             if target := request.inject or request.repair:
-                self._report(self._obey(target, request.actor))
+                self._report(self._inject_or_repair(target, request.actor))
         except InputError as error:
             return MonitorReply(error=str(error))
         return self._status()
 
-    def _obey(self, target: Target, actor: str) -> Sequence[Observation]:
+    def _inject_or_repair(self, target: Target, actor: str) -> Sequence[Observation]:
         fault = target if isinstance(target, Fault) else None
         _log.info("edge %s: %s %s %s", self._cluster, actor, "injects" if fault else "repairs", target)
         if target.spine:
@@ -173,21 +168,21 @@ class Monitor:
             return self._spine.inject(peer, fault.gbps if fault else None)
         node, device = target.node or "", target.nic or target.gpu
         if fault:
-            return self._judge.inject(node, device, fault.health, actor, _now_s())
-        return self._judge.repair(node, device, _now_s())
+            return self._health.inject(node, device, fault.health, actor, _now_s())
+        return self._health.repair(node, device, _now_s())
 
     def _status(self) -> MonitorReply:
-        devices = [*self._judge.nics(), *self._judge.unheard(self._watched(), _now_s())]
+        devices = [*self._health.unhealthy_nics(), *self._health.stale_gpus(self._watched(), _now_s())]
         sizes = itertools.accumulate(len(msgspec.json.encode(device)) + 1 for device in devices)
         fit = sum(size <= _MAX_DEVICES_BYTES for size in sizes)
-        tallies = [tally for _, tally in self._sources] + list(self._spine.tallies.values())
+        counters = [counter for _, counter in self._sources] + list(self._spine.stats.values())
         if self._telemetry.probe_listen:
-            tallies.append(self._listener)
-        sources = [tally.view() for tally in tallies]
+            counters.append(self._echo_stats)
+        sources = [counter.view() for counter in counters]
         return MonitorReply(devices[:fit], len(devices) - fit, sources, self._spine.stepped_s)
 
     def _watched(self) -> Iterator[str]:
-        """The nodes whose GPUs some source should measure."""
+        """Yields the nodes whose GPUs some source should measure."""
         sources = (source for source, _ in self._sources if source.format != "kernel")
-        covered = {name for source in sources for name in nodes_of(source, self._judge.nodes)}
-        return (name for name in self._judge.nodes if name in covered)
+        covered = {name for source in sources for name in nodes_of(source, self._health.nodes)}
+        return (name for name in self._health.nodes if name in covered)

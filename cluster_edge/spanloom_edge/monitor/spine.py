@@ -1,13 +1,12 @@
-"""Reads one cluster's links, and reports their steps."""
+"""Reads a cluster's spine links, and reports their significant changes."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
 
-from spanloom_edge.core.health.links import LinkWatch
+from spanloom_edge.core.health.links import LinkTracker
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher, ReadError
-from spanloom_edge.monitor.sources import read_number
-from spanloom_edge.monitor.tally import Tally
+from spanloom_edge.monitor.sources import SourceStats, read_number
 from spanloom_schemas.errors import InputError, describe_unknown
 from spanloom_schemas.log.observations import SpineReported
 from spanloom_schemas.spec.hardware import SpineLink
@@ -16,14 +15,14 @@ from spanloom_schemas.spec.telemetry import LinkSources, Telemetry
 
 class SpineMonitor:
     def __init__(
-        self, cluster: str, telemetry: Telemetry, built: Iterable[SpineLink], clock: Callable[[], float]
+        self, cluster: str, telemetry: Telemetry, nominal: Iterable[SpineLink], clock: Callable[[], float]
     ) -> None:
         self._cluster, self._telemetry, self._clock = cluster, telemetry, clock
-        self._watches = {link.peer: LinkWatch(link, telemetry, clock()) for link in built}
-        self.links = tuple(watch.link for watch in self._watches.values())  # as last reported
-        self.stepped_s = dict.fromkeys(self._watches, clock())
-        self.tallies = {
-            (peer, key): Tally(cluster, f"links.{peer}.{key}")
+        self._trackers = {link.peer: LinkTracker(link, telemetry, clock()) for link in nominal}
+        self.links = tuple(tracker.link for tracker in self._trackers.values())  # as last reported
+        self.stepped_s = dict.fromkeys(self._trackers, clock())
+        self.stats = {
+            (peer, key): SourceStats(cluster, f"links.{peer}.{key}")
             for peer, sources in telemetry.links.items()
             for key in (*sources.queries, *(["probe"] if sources.probe else []))
         }
@@ -33,15 +32,15 @@ class SpineMonitor:
         return self._report()
 
     def inject(self, peer: str, gbps: float | None) -> list[SpineReported]:
-        """None undoes it."""
-        if peer not in self._watches:
+        """Caps a link's bandwidth to simulate a fault. None removes the cap."""
+        if peer not in self._trackers:
             raise InputError(f"cluster {self._cluster} has no link to {peer}")
-        self._watches[peer].injected_gbps = gbps
+        self._trackers[peer].injected_gbps = gbps
         return self._report()
 
     def note_reserved(self, reserved_gbps: Mapping[str, float]) -> None:
-        for peer, watch in self._watches.items():
-            watch.note_reserved(reserved_gbps.get(peer, 0), self._clock())
+        for peer, tracker in self._trackers.items():
+            tracker.note_reserved(reserved_gbps.get(peer, 0), self._clock())
 
     def reconcile(self, logged: Iterable[SpineLink]) -> list[SpineReported]:
         return [] if set(logged) == set(self.links) else [SpineReported(self._cluster, self.links)]
@@ -49,24 +48,24 @@ class SpineMonitor:
     async def _read_link(self, fetcher: Fetcher, peer: str, sources: LinkSources) -> None:
         values: dict[str, float] = {}
         if sources.probe:
-            with self.tallies[peer, "probe"].reading():
+            with self.stats[peer, "probe"].count_read():
                 self._require(peer)
                 values |= await echo.probe(sources.probe, self._telemetry.timeout_s)
         # A switch sees the path that jobs take, so its figures replace the probe's.
         for key, query in sources.queries.items():
             values.pop(key, None)
-            with self.tallies[peer, key].reading():
+            with self.stats[peer, key].count_read():
                 self._require(peer)
                 values[key] = await read_number(fetcher, self._telemetry, query)
-        if peer in self._watches:
-            self._watches[peer].observe(values, self._clock())
+        if peer in self._trackers:
+            self._trackers[peer].observe(values, self._clock())
 
     def _require(self, peer: str) -> None:
-        if peer not in self._watches:
-            raise ReadError("unreachable", describe_unknown("link to", peer, self._watches))
+        if peer not in self._trackers:
+            raise ReadError("unreachable", describe_unknown("link to", peer, self._trackers))
 
     def _report(self) -> list[SpineReported]:
-        before, self.links = self.links, tuple(watch.link for watch in self._watches.values())
+        before, self.links = self.links, tuple(tracker.link for tracker in self._trackers.values())
         stepped = [link.peer for link in self.links if link not in before]
         self.stepped_s |= dict.fromkeys(stepped, self._clock())
         return [SpineReported(self._cluster, self.links)] if stepped else []

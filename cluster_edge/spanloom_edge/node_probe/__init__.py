@@ -1,1 +1,1 @@
-"""Runs on every node, to tell the edge what no label does: how the GPUs and NICs are wired."""
+"""The per-node probe, which reports what no label does: how a node's GPUs and NICs are wired."""

@@ -1,4 +1,4 @@
-"""Keeps a node's report in an annotation on the Node, where the edge sees it with no further rights."""
+"""Publishes a node's report as an annotation on its Node, which the edge already watches."""
 
 import asyncio
 import logging
@@ -12,13 +12,13 @@ from spanloom_schemas.spec.edge import PROBE_ANNOTATION
 
 _log = logging.getLogger(__name__)
 
-_SURVEY_EVERY_S = 300
+_REPORT_EVERY_S = 300
 _RETRY_S = 15  # the driver often comes up after the probe
 
 
 async def publish_forever(node: str, sysfs: Path, kubeconfig: Path | None) -> None:
-    """Runs until cancelled. It writes every time, since it may not read; an equal write changes nothing."""
-    last_news = ""
+    """Writes the report periodically until cancelled. It may not read Nodes, so it never compares first."""
+    last_message = ""
     async with connect(kubeconfig) as api:
         while True:
             try:
@@ -26,11 +26,11 @@ async def publish_forever(node: str, sysfs: Path, kubeconfig: Path | None) -> No
                 annotations = {PROBE_ANNOTATION: msgspec.json.encode(report).decode()}
                 await api.call("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": annotations}})
             except (ProbeError, ApiError) as error:
-                level, news, pause_s = logging.WARNING, f"keeps its last report: {error}", _RETRY_S
+                level, message, pause_s = logging.WARNING, f"keeps its last report: {error}", _RETRY_S
             else:
-                news = f"has {report.wiring.gpus} GPUs and {len(report.wiring.nics)} NICs"
-                level, pause_s = logging.INFO, _SURVEY_EVERY_S
-            if news != last_news:
-                last_news = news
-                _log.log(level, "node %s %s", node, news)
+                message = f"has {report.wiring.gpus} GPUs and {len(report.wiring.nics)} NICs"
+                level, pause_s = logging.INFO, _REPORT_EVERY_S
+            if message != last_message:
+                last_message = message
+                _log.log(level, "node %s %s", node, message)
             await asyncio.sleep(pause_s)

@@ -1,4 +1,4 @@
-"""One node's report: the vendor's tool says what it can, and sysfs the rest."""
+"""Collects one node's report from the GPU vendor's tools, and fills the gaps from sysfs."""
 
 import csv
 import shlex
@@ -23,7 +23,7 @@ _AMD_TOPOLOGY = (("amd-smi", "topology"), ("rocm-smi", "--showtopo"))
 
 
 class ProbeError(Exception):
-    """No report can be trusted now, so the last one should stand."""
+    """No reliable report can be made now, so the last one should stay."""
 
 
 def collect_report(sysfs: Path) -> NodeReport:
@@ -55,7 +55,7 @@ def _nvidia() -> NodeReport:
         wiring,
         "nvidia",
         products[0],
-        min(map(_whole, memory)),
+        min(map(_int_or_zero, memory)),
         tuple(address.lower()[-12:] for address in addresses),  # the kernel's domain has four digits
         uuids,
         tuple(gpu for gpu, mode in enumerate(mig) if mode == "Enabled"),
@@ -76,7 +76,7 @@ def _amd(gpus: Mapping[str, PciDevice]) -> NodeReport:
         wiring,
         "amd",
         first.read("product_name") or AMD_PRODUCTS.get(first.read("device").removeprefix("0x"), ""),
-        min(_whole(gpu.read("mem_info_vram_total")) for gpu in devices) // 2**20,
+        min(_int_or_zero(gpu.read("mem_info_vram_total")) for gpu in devices) // 2**20,
         tuple(gpus),
         all_known(f"GPU-{serial}" if (serial := gpu.read("unique_id")) else None for gpu in devices) or (),
         partitioned,
@@ -100,7 +100,7 @@ def _with_pci_tree(wiring: Wiring, gpus: Sequence[PciDevice]) -> Wiring:
 
 
 def _nics(wiring: Wiring, gpus: Sequence[PciDevice] | None, ports: Mapping[str, Port]) -> tuple[Nic, ...]:
-    """Only those nearest to some GPU: the others serve storage or management."""
+    """Returns the NICs that are nearest to some GPU. The others serve storage or management."""
     if not wiring.gpus:
         return tuple(map(Nic, ports))
     distances = {nic.name: nic.distances for nic in wiring.nics if nic.distances}
@@ -125,10 +125,10 @@ def _run(*command: str) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProbeError(f"`{shlex.join(command)}` did not run: {error}") from None
     if done.returncode:
-        said = (done.stderr or done.stdout).strip()[:300]
-        raise ProbeError(f"`{shlex.join(command)}` exited with {done.returncode}: {said}")
+        output = (done.stderr or done.stdout).strip()[:300]
+        raise ProbeError(f"`{shlex.join(command)}` exited with {done.returncode}: {output}")
     return done.stdout
 
 
-def _whole(text: str) -> int:
+def _int_or_zero(text: str) -> int:
     return int(text) if text.isascii() and text.isdigit() else 0

@@ -1,4 +1,4 @@
-"""GPUs, RDMA NICs and a hypervisor as the kernel shows them. Reading these files needs no privilege."""
+"""Reads GPUs, RDMA NICs and the hypervisor from sysfs, which needs no privilege."""
 
 import re
 from pathlib import Path
@@ -25,7 +25,7 @@ class PciDevice(Struct, frozen=True):
 
     @property
     def route(self) -> tuple[str, ...]:
-        """From the host bridge down to the device."""
+        """The PCI addresses from the host bridge down to the device."""
         parts = self.folder.parts
         return next((parts[at:] for at, part in enumerate(parts) if _ROOT.fullmatch(part)), parts[-1:])
 
@@ -36,7 +36,7 @@ class Port(Struct, frozen=True):
 
 
 def find_gpus(sysfs: Path) -> tuple[Vendor | None, dict[str, PciDevice]]:
-    """By PCI address, in order. Beside NVIDIA cards, an AMD device is the host's own graphics."""
+    """Returns the vendor and the GPUs by PCI address. An AMD device beside NVIDIA cards is ignored."""
     found: dict[Vendor, dict[str, PciDevice]] = {}
     for link in sorted((sysfs / "bus/pci/devices").glob("*")):
         vendor = _VENDORS.get(_read(link / "vendor"))
@@ -46,7 +46,7 @@ def find_gpus(sysfs: Path) -> tuple[Vendor | None, dict[str, PciDevice]]:
 
 
 def find_nics(sysfs: Path) -> dict[str, Port]:
-    """Those that are hardware and have a port up, by name."""
+    """Returns the hardware RDMA NICs that have an active port, by name."""
     nics = {}
     for folder in (sysfs / "class/infiniband").glob("*"):
         up = [port for port in folder.glob("ports/*") if _read(port / "state").endswith("ACTIVE")]
@@ -56,7 +56,7 @@ def find_nics(sysfs: Path) -> dict[str, Port]:
 
 
 def find_machine(sysfs: Path) -> Machine | None:
-    """Only an x86 processor says so itself. On others, firmware can give a guest away, but not a host."""
+    """Returns whether this is a virtual machine. Off x86, firmware can identify a guest but not a host."""
     processor = _read(sysfs / "devices/system/cpu/modalias")
     if processor.startswith("cpu:type:x86"):
         return "virtual" if _HYPERVISOR_FEATURE in processor.split(",") else "bare_metal"
@@ -84,7 +84,7 @@ def _gbps(port: Path) -> float:
 
 
 def _read(path: Path) -> str:
-    """Which attributes exist, and which can be read, depends on the driver and its version."""
+    """Returns a sysfs attribute, or "" if this driver does not have it or does not let it be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

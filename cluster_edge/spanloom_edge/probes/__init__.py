@@ -1,1 +1,1 @@
-"""Pure parsers, one per dump format."""
+"""Pure parsers for the dumps of hardware tools, one for each format."""

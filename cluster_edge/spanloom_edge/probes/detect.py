@@ -1,11 +1,12 @@
-"""Reads a dump of any known format. Errors name the line; the caller knows the file."""
+"""Detects the format of a wiring or fabric dump and parses it. Errors name the line, but not the file."""
 
 import re
 from collections.abc import Callable
 
-from spanloom_edge.probes import amd_smi, ibnetdiscover, nccl_xml, nvidia_smi, rocm_smi, slurm_topology
+from spanloom_edge.probes.fabric import ibnetdiscover, slurm_topology
 from spanloom_edge.probes.fabric.tree import Fabric
 from spanloom_edge.probes.text import clean
+from spanloom_edge.probes.wiring import amd, nccl_xml, nvidia_smi
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import Wiring
 
@@ -18,10 +19,10 @@ _FORMATS: tuple[tuple[re.Pattern[str], Callable[[str], Wiring | Fabric]], ...] =
     (ibnetdiscover.RECORDS_SIGNATURE, ibnetdiscover.parse_records),
     (ibnetdiscover.PORTS_SIGNATURE, ibnetdiscover.parse_ports),
     (nccl_xml.SIGNATURE, nccl_xml.parse),
-    (rocm_smi.JSON_SIGNATURE, rocm_smi.parse_json),
-    (rocm_smi.TEXT_SIGNATURE, rocm_smi.parse_text),
-    (amd_smi.JSON_SIGNATURE, amd_smi.parse_json),
-    (amd_smi.TEXT_SIGNATURE, amd_smi.parse_text),
+    (amd.ROCM_SMI_JSON, amd.parse_rocm_smi_json),
+    (amd.ROCM_SMI_TEXT, amd.parse_rocm_smi_text),
+    (amd.AMD_SMI_JSON, amd.parse_amd_smi_json),
+    (amd.AMD_SMI_TEXT, amd.parse_amd_smi_text),
     (nvidia_smi.SIGNATURE, nvidia_smi.parse),
 )
 

@@ -1,4 +1,4 @@
-"""A dump's text without the marks of the terminal that it was copied from."""
+"""Cleans a dump's text of terminal escape codes, and splits it into numbered lines."""
 
 import re
 from collections.abc import Iterator
@@ -27,12 +27,12 @@ class Line(NamedTuple):
 
 
 def clean(text: str) -> str:
-    """Keeps the lines where they are, so that an error's line number holds for the file."""
+    """Removes terminal codes and normalises line endings, without changing any line's number."""
     return re.sub(r"\r*\n|\r", "\n", _TERMINAL_CODE.sub("", text)).replace("\xa0", " ")
 
 
 def filled_lines(text: str) -> Iterator[Line]:
-    """The lines that are not blank, stripped."""
+    """Yields the non-blank lines, stripped."""
     for number, line in enumerate(text.split("\n"), start=1):
         if stripped := line.strip():
             yield Line(number, stripped)

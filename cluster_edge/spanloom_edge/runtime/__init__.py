@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Runs the core as a service: its NATS connection, its clock, and what the backends share."""

@@ -1,4 +1,4 @@
-"""What the service needs of a backend, and what the backends share."""
+"""The interface between the edge and a backend."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -10,14 +10,14 @@ from spanloom_schemas.log.observations import PartOutcome
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
-# A backend calls one of the reconciler's report methods and passes on what it returns. It may do so from
-# inside `carry_out`: what follows from the report waits its turn.
+# A backend passes on what a report method of the reconciler returns. It may do so from inside
+# `execute`, in which case the new effects are queued.
 Emit = Callable[[Effects], None]
 
 MAX_LOG_REPLY_BYTES = MAX_MESSAGE_BYTES // 2  # base64 adds a third
 
 
-class Ending(Struct, frozen=True):
+class PartResult(Struct, frozen=True):
     outcome: PartOutcome
     message: str = ""
     worker: int | None = None  # that the message is about
@@ -29,7 +29,7 @@ class Backend(Protocol):
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    def carry_out(self, instruction: Instruction) -> None:
-        """Must not block: slow work goes on in a task of the backend's own."""
+    def execute(self, instruction: Instruction) -> None:
+        """Starts on an instruction without blocking. Slow work continues in the backend's own tasks."""
 
     async def read_log(self, request: LogRequest) -> LogReply: ...

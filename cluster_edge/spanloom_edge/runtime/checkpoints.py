@@ -1,4 +1,4 @@
-"""The checkpoint URL, at which a run hears that it must save, and says what it has saved."""
+"""Serves the checkpoint URLs, at which a run polls for a request to save and reports what it has saved."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_edge.runtime.backend import Emit
-from spanloom_edge.waiting import at_most
+from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.parsing.documents import parse_json
@@ -25,7 +25,7 @@ _MAX_BODY_BYTES = 64 * 1024
 
 
 class Saved(Document, frozen=True):
-    """The body of a POST. The path comes back in a variable, which cannot hold a NUL."""
+    """The body of a POST. The path is later passed in an environment variable, so it cannot hold a NUL."""
 
     path: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=4096)] | None = None
     step: Count | None = None
@@ -37,14 +37,14 @@ class Saved(Document, frozen=True):
 
 
 class Channel:
-    """What lies behind one part's URL."""
+    """The state behind one part's checkpoint URL."""
 
     def __init__(self, url: str, attempt: AttemptId) -> None:
         self.url, self.attempt = url, attempt
         self.polled = False
-        self.told = False  # a worker knows of the request, so a clean exit may be its answer
+        self.notified = False  # a worker has seen the request, so a clean exit may be its answer
         self._save_by_s: float | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def secret(self) -> str:
@@ -56,31 +56,31 @@ class Channel:
 
     def request(self, seconds_left: float) -> None:
         self._save_by_s = time.monotonic() + seconds_left
-        self._news.set()
+        self._changed.set()
 
     def close(self) -> None:
-        self._news.set()
+        self._changed.set()
 
     async def poll(self, wait_s: float) -> None:
         self.polled = True
-        await at_most(wait_s, self._news.wait())
+        await wait_up_to(wait_s, self._changed.wait())
 
-    def tell(self) -> dict[str, object]:
+    def respond(self) -> dict[str, object]:
         if self._save_by_s is None:
             return {"requested": False, "seconds_left": None}
-        self.told = True
+        self.notified = True
         return {"requested": True, "seconds_left": round(max(self._save_by_s - time.monotonic(), 0), 3)}
 
 
 class CheckpointServer:
     def __init__(self, core: Reconciler, emit: Emit, advertise: Advertise | None = None) -> None:
-        """Without an address to advertise it takes any port on loopback, and its URLs die with it."""
+        """With nothing to advertise, it listens on any loopback port, and its URLs end with the process."""
         self._core, self._emit, self._advertise = core, emit, advertise
         # Until the edge has adopted its runs, an unknown URL may be a good one.
         self.knows_every_run = advertise is None
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
-        app.router.add_route("*", "/checkpoint/{secret}", self._answer)
-        # An access log would hold the secrets. A poller that hangs up must not count as told.
+        app.router.add_route("*", "/checkpoint/{secret}", self._handle)
+        # An access log would hold the secrets. A poller that hangs up must not count as notified.
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         self._channels: dict[str, Channel] = {}  # by secret
 
@@ -93,12 +93,12 @@ class CheckpointServer:
         await self._runner.cleanup()
 
     def open(self, attempt: AttemptId, secret: str | None = None) -> Channel:
-        """`secret` brings back a URL that an earlier life of the edge gave out."""
+        """Opens a part's URL. Passing `secret` reopens a URL from before the edge restarted."""
         secret = secret or secrets.token_urlsafe(24)
         channel = self._channels[secret] = Channel(self._url(secret), attempt)
         return channel
 
-    def retire(self, channel: Channel) -> None:
+    def close_channel(self, channel: Channel) -> None:
         del self._channels[channel.secret]
         channel.close()
 
@@ -107,7 +107,7 @@ class CheckpointServer:
         port = self._runner.addresses[0][1]
         return f"http://{f'[{host}]' if ':' in host else host}:{port}/checkpoint/{secret}"
 
-    async def _answer(self, request: web.Request) -> web.Response:
+    async def _handle(self, request: web.Request) -> web.Response:
         secret = request.match_info["secret"]
         if channel := self._channels.get(secret):
             try:
@@ -125,7 +125,7 @@ class CheckpointServer:
             except web.HTTPRequestEntityTooLarge:
                 return _problem(413, f"the body is over {_MAX_BODY_BYTES} bytes")
             if secret in self._channels:
-                return web.json_response(channel.tell())
+                return web.json_response(channel.respond())
         if not self.knows_every_run:
             return _problem(503, "the edge is starting: try again")
         return _problem(404, "this is not the checkpoint URL of any live run")

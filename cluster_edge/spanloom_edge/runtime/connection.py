@@ -1,4 +1,4 @@
-"""A connection to NATS that comes back, whatever ended it."""
+"""Keeps a connection to NATS open, and restarts the tasks that use it when it has to be replaced."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,18 @@ _log = logging.getLogger(__name__)
 _RECONNECT_AFTER_S = 1
 _PING_EVERY_S = 5  # the default of two minutes would leave a dead connection unnoticed for six
 
-Duty = Callable[[Client], Coroutine[Any, Any, None]]
+ClientTask = Callable[[Client], Coroutine[Any, Any, None]]
+Setup = Callable[[Client, asyncio.TaskGroup], Coroutine[Any, Any, None]]
 
 
-async def stay_connected(url: str, name: str, duties: Sequence[Duty]) -> None:
-    """Runs until cancelled. The client mends a broken connection itself, but after most errors that the
-    server sends it closes for good: then the duties are cancelled, and begin again with a new client."""
+async def stay_connected(
+    url: str, name: str, tasks: Sequence[ClientTask], setup: Setup | None = None
+) -> None:
+    """Runs `setup` to its end and then the tasks, on each new client, until cancelled.
+
+    A client reconnects by itself, but closes for good after most server errors, and is then replaced.
+    NATS handles a connection's commands in order, so what `setup` subscribes to precedes any publish.
+    """
     last_error = ""
 
     async def on_error(error: Exception) -> None:
@@ -33,23 +39,27 @@ async def stay_connected(url: str, name: str, duties: Sequence[Duty]) -> None:
     while True:
         client = Client()
         try:
-            await _serve(client, url, name, on_error, duties)
+            closed = await _connect(client, url, name, on_error)
+            async with asyncio.TaskGroup() as group:
+                if setup:
+                    await setup(client, group)
+                for task in tasks:
+                    group.create_task(task(client))
+                await closed.wait()
+                raise nats.errors.Error(f"the connection was closed ({client.last_error})")
         except* nats.errors.Error as errors:
             await on_error(errors.exceptions[0])
         finally:
-            # The client trips over its own missing parts if it is closed before it has ever connected.
+            # Closing a client that has never connected raises arbitrary errors.
             with contextlib.suppress(Exception):
                 await client.close()
         await asyncio.sleep(_RECONNECT_AFTER_S)
 
 
-async def _serve(
-    client: Client,
-    url: str,
-    name: str,
-    on_error: Callable[[Exception], Coroutine[Any, Any, None]],
-    duties: Sequence[Duty],
-) -> None:
+async def _connect(
+    client: Client, url: str, name: str, on_error: Callable[[Exception], Coroutine[Any, Any, None]]
+) -> asyncio.Event:
+    """Connects the client. Returns an event that is set once it has closed for good."""
     closed = asyncio.Event()
 
     async def on_closed() -> None:
@@ -67,8 +77,4 @@ async def _serve(
         )
     except nats.errors.Error as error:  # it retries all but a URL that it cannot read
         raise InputError(f"{error}: expected nats://HOST:PORT", place="--nats-url") from error
-    async with asyncio.TaskGroup() as group:
-        for duty in duties:
-            group.create_task(duty(client))
-        await closed.wait()
-        raise nats.errors.Error(f"the connection was closed ({client.last_error})")
+    return closed

@@ -1,4 +1,4 @@
-"""The live edge: it joins the core to NATS, to the clock and to a backend."""
+"""The running edge, which connects the reconciler to NATS, the clock and a backend."""
 
 import asyncio
 import contextlib
@@ -13,28 +13,29 @@ import msgspec
 from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from spanloom_edge.core.instructions import Instruction
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.reconciler import Reconciler
-from spanloom_edge.monitor import Monitor
+from spanloom_edge.monitor.monitor import Monitor
 from spanloom_edge.runtime.backend import Backend
 from spanloom_edge.runtime.connection import stay_connected
 from spanloom_edge.runtime.heartbeats import Heartbeats
 from spanloom_edge.runtime.outbox import Outbox
 from spanloom_edge.runtime.tracing import PartSpans
-from spanloom_edge.waiting import at_most
+from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.log import packing
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory
 from spanloom_schemas.values import Message
 from spanloom_schemas.wire.assignments import Assignments, LogReply, LogRequest
-from spanloom_schemas.wire.subjects import Subjects
+from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 _log = logging.getLogger(__name__)
 
 _TICK_S = 1  # leases run for a minute or more
-_LAST_WORDS_S = 1
+_FLUSH_TIMEOUT_S = 1
 _MAX_LOG_READS = 16  # at once, so that one slow node does not hold up every reader
 _MALFORMED = (ValueError, RecursionError, zlib.error)
 
@@ -59,42 +60,34 @@ class Edge:
             subjects.heartbeats(cluster), session, self.core, self._failures.put_nowait
         )
         self.outbox = Outbox(subjects.observations(cluster), session, self._heartbeats.note_stored)
-        self.monitor = Monitor(subjects, cluster, lambda: self._hardware, self.emit)
+        self.monitor = Monitor(cluster, lambda: self._hardware, self.emit)
         self._spans = PartSpans(cluster)
         self._report_hardware()
 
     async def serve(self, nats_url: str, backend: Backend) -> None:
-        """Runs until cancelled."""
+        """Runs the edge with this backend until cancelled."""
         self._backend = backend
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._spans.exported())
             # The tasks outlive the backend, so that the log hears how its workers ended.
             tasks: list[asyncio.Task[None]] = []
             stack.push_async_callback(_cancel, tasks)
-            stack.push_async_callback(self._say_last_words)
+            stack.push_async_callback(self._flush_outbox)
             await stack.enter_async_context(backend)
-            duties = (
-                self._take_assignments,
-                self._serve_logs,
-                self.outbox.deliver,
-                self._heartbeats.send,
-                self.monitor.serve,
-            )
-            connected = stay_connected(nats_url, f"edge {self._cluster}", duties)
-            tasks += map(
-                asyncio.create_task,
-                (connected, self._keep_time(), self.monitor.run(), self._end_on_failure()),
-            )
+            publishers = (self.outbox.deliver, self._heartbeats.send)
+            connected = stay_connected(nats_url, f"edge {self._cluster}", publishers, self._subscribe)
+            loops = (connected, self._tick(), self.monitor.run(), self._end_on_failure())
+            tasks += map(asyncio.create_task, loops)
             crashed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             crashed.pop().result()
 
-    def change_inventory(self, inventory: Inventory) -> None:
+    def set_inventory(self, inventory: Inventory) -> None:
         self._hardware = replace(self._hardware, inventory=inventory)
-        self.core.install(inventory)
+        self.core.set_inventory(inventory)
         self._report_hardware()
 
     def emit(self, effects: Iterable[Observation | Instruction]) -> None:
-        """An effect stays at the head while it is carried out, so that a nested call only queues."""
+        """Publishes observations and executes instructions in order. A nested call only queues them."""
         waiting = self._effects
         nested = bool(waiting)
         waiting.extend(effects)
@@ -104,10 +97,10 @@ class Edge:
                 self.outbox.add(self._spans.stamp(effect))
             else:
                 self._spans.note_instruction(effect)
-                self._backend.carry_out(effect)
+                self._backend.execute(effect)
             waiting.popleft()
 
-    async def _keep_time(self) -> None:
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
             self.emit(self.core.tick(time.monotonic()))
@@ -115,11 +108,16 @@ class Edge:
     async def _end_on_failure(self) -> None:
         raise await self._failures.get()
 
-    async def _take_assignments(self, client: Client) -> None:
+    async def _subscribe(self, client: Client, group: asyncio.TaskGroup) -> None:
+        """Subscribes to all that the gateway sends, which it may do as soon as the edge publishes."""
         # With a callback, since the client's iterator starts a task for every message.
-        await client.subscribe(self._subjects.assignments(self._cluster), cb=self._take_message)
+        await client.subscribe(self._subjects.assignments(self._cluster), cb=self._on_assignments)
+        log_requests = await client.subscribe(self._subjects.worker_logs(self._cluster))
+        health_requests = await client.subscribe(monitor_subject(self._subjects, self._cluster))
+        group.create_task(self._serve_logs(client, log_requests))
+        group.create_task(self.monitor.serve(client, health_requests))
 
-    async def _take_message(self, message: Msg) -> None:
+    async def _on_assignments(self, message: Msg) -> None:
         try:
             assignments = _decode_assignments(message.data)
         except _MALFORMED as error:
@@ -130,15 +128,13 @@ class Edge:
         except Exception as error:
             self._failures.put_nowait(error)
 
-    async def _serve_logs(self, client: Client) -> None:
-        subscription = await client.subscribe(self._subjects.worker_logs(self._cluster))
-        turns = asyncio.Semaphore(_MAX_LOG_READS)
+    async def _serve_logs(self, client: Client, requests: Subscription) -> None:
+        slots = asyncio.Semaphore(_MAX_LOG_READS)
         async with asyncio.TaskGroup() as reads:
-            async for message in subscription.messages:
-                await turns.acquire()
-                reads.create_task(self._serve_log(client, message)).add_done_callback(
-                    lambda _: turns.release()
-                )
+            async for message in requests.messages:
+                await slots.acquire()
+                read = reads.create_task(self._serve_log(client, message))
+                read.add_done_callback(lambda _: slots.release())
 
     async def _serve_log(self, client: Client, message: Msg) -> None:
         try:
@@ -151,29 +147,29 @@ class Edge:
         if message.reply:
             await client.publish(message.reply, msgspec.json.encode(reply))
 
-    async def _say_last_words(self) -> None:
-        """What is left unsaid is safe: the edge's next life reports those parts lost."""
+    async def _flush_outbox(self) -> None:
+        """Briefly waits for the outbox. Anything unsent is safe: the next edge reports those parts lost."""
         if self._heartbeats.reported is not None:
-            await at_most(_LAST_WORDS_S, self.outbox.emptied())
+            await wait_up_to(_FLUSH_TIMEOUT_S, self.outbox.emptied())
 
     def _assign(self, assignments: Assignments) -> None:
         core = self.core
-        version, doubt, log_changes = core.version, core.doubt, core.log_changes
+        version, divergence, log_changes = core.version, core.divergence, core.log_changes
         effects = core.assign(assignments, time.monotonic())
         if core.log_changes != log_changes:
             _log.info("edge %s follows the gateway to another or a restored log", self._cluster)
             self._report_hardware()
-        if core.doubt not in (None, doubt):
+        if core.divergence not in (None, divergence):
             _log.warning(
                 "edge %s stops nothing and takes no work until its parts end or it is restarted, because %s",
                 self._cluster,
-                core.doubt,
+                core.divergence,
             )
         if core.version is None and version is not None:
-            self._heartbeats.hasten()
+            self._heartbeats.send_now()
         self.emit(effects)
-        for notice in self.on_assigned:
-            notice()
+        for callback in self.on_assigned:
+            callback()
 
     def _report_hardware(self) -> None:
         hardware = replace(self._hardware, links=self.monitor.links())

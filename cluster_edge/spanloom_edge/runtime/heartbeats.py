@@ -1,4 +1,4 @@
-"""Tells the gateway that the edge is alive and how far it has got, and hears its answers."""
+"""Sends heartbeats with the edge's version of the assignments, and records the gateway's answers."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from spanloom_edge.core.reconcile.reconciler import Reconciler
-from spanloom_edge.waiting import at_most
+from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.observations import ObservationBatch, SpineReported
 from spanloom_schemas.wire.assignments import HEARTBEAT_INTERVAL_S, Heartbeat
@@ -23,18 +23,18 @@ class Heartbeats:
         self.reported: int | None = None  # the log sequence of the hardware report
         self._due = asyncio.Event()
 
-    def hasten(self) -> None:
+    def send_now(self) -> None:
         self._due.set()
 
     def note_stored(self, batch: ObservationBatch, sequence: int) -> None:
         if SpineReported in map(type, batch.events):  # the report's last event
             self.reported = sequence
-            self.hasten()
+            self.send_now()
 
     async def send(self, client: Client) -> None:
-        """Each reply subject ends in the time of sending, so that a late answer confirms only that."""
+        """Sends heartbeats until cancelled. A reply's subject carries the send time that it confirms."""
         core, inbox = self._core, client.new_inbox()
-        await client.subscribe(f"{inbox}.*", cb=self._take_answer)
+        await client.subscribe(f"{inbox}.*", cb=self._on_answer)
         while True:
             self._due.clear()
             if self.reported is not None and client.is_connected:
@@ -43,10 +43,10 @@ class Heartbeats:
                 )
                 reply = f"{inbox}.{int(time.monotonic() * 1000)}"
                 await client.publish(self._subject, msgspec.json.encode(heartbeat), reply)
-            await at_most(HEARTBEAT_INTERVAL_S, self._due.wait())
+            await wait_up_to(HEARTBEAT_INTERVAL_S, self._due.wait())
 
-    async def _take_answer(self, message: Msg) -> None:
-        if message.headers:  # the server's own word that nobody listens
+    async def _on_answer(self, message: Msg) -> None:
+        if message.headers:  # the server's "no responders" status
             return
         if message.data:
             self._fail(InputError(message.data.decode(errors="replace")))

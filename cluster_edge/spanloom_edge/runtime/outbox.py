@@ -1,4 +1,4 @@
-"""Observations on their way to the log: in order, in batches, one in flight, and never given up."""
+"""Publishes observations to the log in order, in batches, one batch at a time, retrying without limit."""
 
 import asyncio
 import itertools
@@ -17,13 +17,13 @@ from spanloom_schemas.log.packing import FORMAT_VERSION, MAX_MESSAGE_BYTES
 _log = logging.getLogger(__name__)
 
 _MAX_BATCH_BYTES = MAX_MESSAGE_BYTES // 2
-_MAX_BATCH_EVENTS = 256  # the gateway applies a batch without giving way
+_MAX_BATCH_EVENTS = 256  # the gateway applies a batch without yielding
 _ACK_TIMEOUT_S = 3
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 0.5
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.02, 0.5
 _WARN_AFTER_S = 10  # at start-up the stream often appears a moment after the edge
 # A part makes only a handful of observations, except for checkpoints and readiness. Past this backlog, a
 # part's newer one replaces its older one, so an outage of any length fits in memory.
-_LONG_BACKLOG = 4096
+_MAX_BACKLOG = 4096
 
 
 class Outbox:
@@ -37,7 +37,7 @@ class Outbox:
         self._busy, self._idle = asyncio.Event(), asyncio.Event()
 
     def add(self, observation: Observation) -> None:
-        if len(self._waiting) >= _LONG_BACKLOG and (key := _replacement_key(observation)):
+        if len(self._waiting) >= _MAX_BACKLOG and (key := _replacement_key(observation)):
             self._waiting.pop(key, None)
             self._waiting[key] = observation
         else:
@@ -49,7 +49,7 @@ class Outbox:
         await self._idle.wait()
 
     async def deliver(self, client: Client) -> None:
-        """Runs until cancelled."""
+        """Publishes the queued observations until cancelled."""
         while True:
             if self._in_flight is None and not self._waiting:
                 self._idle.set()
@@ -86,7 +86,7 @@ class Outbox:
                         error,
                     )
             await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LAST_RETRY_S)
+            pause_s = min(2 * pause_s, _MAX_RETRY_S)
 
 
 def _replacement_key(observation: Observation) -> Hashable | None:

@@ -1,4 +1,4 @@
-"""Adds this edge's work to each job's trace: a span for every phase of a part."""
+"""Adds the edge's work to each job's trace, with a span for each phase of a part."""
 
 import contextlib
 from collections.abc import Iterator
@@ -46,15 +46,15 @@ class PartSpans:
                 self._begin(_PHASES[type(instruction)], instruction.part)
         elif name := _PHASES.get(type(instruction)):
             attempt = instruction.attempt if isinstance(instruction, Stop) else instruction.part.attempt
-            if phase := self._phases.get(attempt):  # an instruction can cross its part's end
+            if phase := self._phases.get(attempt):  # the part may have ended already
                 self._begin(name, phase.part)
 
     def stamp(self, report: Observation) -> Observation:
-        """Names the phase that a report ends, so that the gateway's span for it can be that one's child."""
+        """Ends the part's current span, and adds it to the report as the parent of the gateway's span."""
         if not (self._phases and isinstance(report, _Report) and (phase := self._phases.get(report.attempt))):
             return report
-        if fault := _fault_in(report):
-            phase.span.set_status(trace.StatusCode.ERROR, fault)
+        if code := _error_code(report):
+            phase.span.set_status(trace.StatusCode.ERROR, code)
         if isinstance(report, PartRefused | PartEnded):
             self._phases.pop(report.attempt).span.end()
         else:
@@ -74,8 +74,8 @@ class PartSpans:
         self._phases[part.attempt] = _Phase(part, span)
 
 
-def _fault_in(report: _Report) -> str:
-    """Codes only, since a message may quote the job's command."""
+def _error_code(report: _Report) -> str:
+    """Returns the report's error code, if any. Messages are left out, as they may quote the job's command."""
     if isinstance(report, PartRefused):
         return report.reason.code
     return report.outcome if isinstance(report, PartEnded) and report.outcome in ("failed", "lost") else ""

@@ -1,1 +1,1 @@
-"""Runs gangs as pods in a Kubernetes cluster."""
+"""The Kubernetes backend, which runs gangs as pods. `pods.builder` builds them."""

@@ -1,4 +1,4 @@
-"""Carries out the core's instructions with pods."""
+"""Executes the reconciler's instructions with pods, through one controller for each part."""
 
 import asyncio
 import logging
@@ -6,14 +6,14 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, assert_never
 
-from spanloom_edge.backends.kubernetes import network
 from spanloom_edge.backends.kubernetes.client.api import Api, ApiError
-from spanloom_edge.backends.kubernetes.logs import Logs
-from spanloom_edge.backends.kubernetes.part import PodPart, Surroundings
-from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
+from spanloom_edge.backends.kubernetes.controllers.context import Context
+from spanloom_edge.backends.kubernetes.controllers.logs import LogReader
+from spanloom_edge.backends.kubernetes.controllers.network import NetworkController
+from spanloom_edge.backends.kubernetes.controllers.orphans import OrphanCollector
+from spanloom_edge.backends.kubernetes.controllers.part import PartController
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
-from spanloom_edge.backends.kubernetes.strays import Sweeper
-from spanloom_edge.backends.kubernetes.upkeep import Upkeep
 from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
 from spanloom_edge.runtime.checkpoints import CheckpointServer
@@ -23,33 +23,34 @@ from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Step
 
 _log = logging.getLogger(__name__)
 
-_SWEEP_EVERY_S = 1
+_COLLECT_EVERY_S = 1
 _WITHDRAW_S = 20  # of the 30 that a pod has by default after SIGTERM
 
 
 class KubernetesBackend:
-    """Use it in `async with`, which on leaving removes the gated pods and lets the others run."""
+    """Runs parts as pods. Use it in `async with`, which on exit removes gated pods and leaves the others."""
 
-    def __init__(self, api: Api, around: Surroundings) -> None:
-        self._api, self._around, self._core, self._emit = api, around, around.core, around.emit
-        self._cluster = around.cluster
-        self._checkpoints = CheckpointServer(around.core, around.emit, around.config.advertise)
-        self._logs, self._sweeper, self._upkeep = Logs(api), Sweeper(around), Upkeep(api, around)
-        self._parts: dict[AttemptId, PodPart] = {}
+    def __init__(self, api: Api, context: Context) -> None:
+        self._api, self._context, self._core, self._emit = api, context, context.core, context.emit
+        self._cache = context.cache
+        self._checkpoints = CheckpointServer(context.core, context.emit, context.config.advertise)
+        self._logs, self._orphans = LogReader(api), OrphanCollector(context)
+        self._network = NetworkController(api, context)
+        self._parts: dict[AttemptId, PartController] = {}
         self._slices: set[AttemptId] = set()  # which have no pods
         self._tasks: set[asyncio.Task[None]] = set()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = False
-        self._cluster.on_hold_changed = lambda hold: self._wake(hold.attempt)
+        self._cache.on_pod_set_changed = lambda pod_set: self._wake(pod_set.attempt)
 
     async def __aenter__(self) -> None:
         try:
             await self._checkpoints.start()
         except OSError as error:
             raise InputError(f"cannot listen there: {error.strerror}", place="advertise") from error
-        self._spawn(self._keep_house())
-        if self._around.config.mode != "observe":
-            self._spawn(self._upkeep.run())
+        self._spawn(self._collect_garbage())
+        if self._context.config.mode != "observe":
+            self._spawn(self._network.run())
 
     async def __aexit__(self, *_: object) -> None:
         self._closing = True
@@ -60,18 +61,18 @@ class KubernetesBackend:
         await self._checkpoints.close()
         try:
             async with asyncio.timeout(_WITHDRAW_S):
-                await self._around.writer.settled()
-                await remove_gated(self._api, self._around.config, self._around.writer)
+                await self._context.writer.wait_for_writes()
+                await remove_gated(self._api, self._context.config, self._context.writer)
         except (ApiError, TimeoutError) as error:
             _log.warning("may leave gated pods for the next edge to remove: %s", str(error) or "time ran out")
 
     async def crashed(self) -> None:
-        """Raises what a task of the backend's has raised. The next life of the edge adopts the pods."""
+        """Raises the error of the first background task to fail. The next edge process adopts the pods."""
         await self._crash
 
-    def carry_out(self, instruction: Instruction) -> None:
+    def execute(self, instruction: Instruction) -> None:
         if self._closing:
-            return  # the next life of this edge is given the same assignments
+            return  # the next edge process gets the same assignments
         match instruction:
             case Hold(part):
                 self._hold(part)
@@ -82,42 +83,41 @@ class KubernetesBackend:
                 self._emit(self._core.ended(attempt, "stopped"))
             case Adopt(part):
                 self._adopt(part)
-            case Start(part) if live := self._parts.get(part.attempt):
-                live.start()
-            case RequestCheckpoint(part) if live := self._parts.get(part.attempt):
-                live.request_checkpoint(part.seconds_left or 0, part.polls)
-            case Stop(attempt, at_once) if live := self._parts.get(attempt):
-                live.stop(at_once)
+            case Start(part) if controller := self._parts.get(part.attempt):
+                controller.start()
+            case RequestCheckpoint(part) if controller := self._parts.get(part.attempt):
+                controller.request_checkpoint(part.seconds_left or 0, part.polls)
+            case Stop(attempt, at_once) if controller := self._parts.get(attempt):
+                controller.stop(at_once)
             case Start() | RequestCheckpoint() | Stop():
                 pass
             case _:
                 assert_never(instruction)
 
-    def notice_assignments(self) -> None:
-        """A rendezvous, or a change in a slice's peers, comes with no instruction."""
+    def on_assigned(self) -> None:
+        """Wakes the controllers, since a rendezvous or a slice's new peers come with no instruction."""
         if self._slices:
-            self._upkeep.wake()
+            self._network.wake()
         if self._core.position and not self._checkpoints.knows_every_run:
             self._checkpoints.knows_every_run = True
-            self._cluster.mark_stale(self._cluster.nodes)  # the pods that were not adopted are now foreign
-        for live in self._parts.values():
-            if live.awaits_rendezvous:
-                live.wake()
+            self._cache.mark_stale(self._cache.nodes)  # the pods that were not adopted are now foreign
+        for controller in self._parts.values():
+            if controller.awaits_rendezvous:
+                controller.wake()
 
-    def is_booked(self, hold: identity.PodSet) -> bool:
-        """By the gateway, as far as the edge knows."""
-        live = self._parts.get(hold.attempt)
-        return self._core.position is None or (live is not None and live.hold == hold)
+    def is_booked(self, pod_set: identity.PodSet) -> bool:
+        """Returns whether the gateway books these pods' GPUs, as far as the edge knows."""
+        controller = self._parts.get(pod_set.attempt)
+        return self._core.position is None or (controller is not None and controller.pod_set == pod_set)
 
     async def read_log(self, request: LogRequest) -> LogReply:
-        live = self._parts.get(request.attempt)
-        hold = live.hold if live else self._best_hold(request.attempt)
-        return await self._logs.read(
-            request, self._cluster.holds.get(hold, {}).get(request.worker) if hold else None
-        )
+        controller = self._parts.get(request.attempt)
+        pod_set = controller.pod_set if controller else self._best_pod_set(request.attempt)
+        workers = self._cache.pod_sets.get(pod_set, {}) if pod_set else {}
+        return await self._logs.read(request, workers.get(request.worker))
 
     def _hold(self, part: Part) -> None:
-        admitted = admission.admit(part.gang, self._around.config, self._cluster.nodes)
+        admitted = admission.admit(part.gang, self._context.config, self._cache.nodes)
         if isinstance(admitted, Refusal):
             self._refuse(part.attempt, admitted)
         elif part.gang.is_slice:
@@ -127,7 +127,7 @@ class KubernetesBackend:
             self._hold_pods(part, admitted)
 
     async def _hold_slice(self, part: Part, namespace: str) -> None:
-        refusal = await self._upkeep.provide(part, namespace) if part.attempt in self._slices else None
+        refusal = await self._network.ensure(part, namespace) if part.attempt in self._slices else None
         if refusal:
             self._forget_slice(part.attempt)
             self._refuse(part.attempt, refusal)
@@ -136,103 +136,93 @@ class KubernetesBackend:
 
     def _start_slice(self, part: Part) -> None:
         self._slices.add(part.attempt)
-        if namespace := identity.namespace_of(part.gang.tenant, self._around.config.namespaces):
-            self._upkeep.keep(part, namespace)
+        if namespace := identity.namespace_of(part.gang.tenant, self._context.config.namespaces):
+            self._network.track(part, namespace)
         self._emit(self._core.started(part.attempt))
 
     def _forget_slice(self, attempt: AttemptId) -> None:
         self._slices.discard(attempt)
-        self._upkeep.drop(attempt)
+        self._network.untrack(attempt)
 
     def _hold_pods(self, part: Part, namespace: str) -> None:
-        config, nodes, position = self._around.config, self._cluster.nodes, self._core.position
+        """Builds the part's gated pods, and starts the controller that creates and then runs them."""
+        config, nodes, position = self._context.config, self._cache.nodes, self._core.position
         assert position is not None
         channel = self._checkpoints.open(part.attempt)
-        stem = identity.stem(part.gang.name, secrets.token_hex(4))
-        hold = identity.PodSet(
-            config.region,
-            config.cluster,
-            part.attempt,
-            position,
-            namespace,
-            stem,
-            channel.secret,
-            part.gang.lost_after_s,
-        )
-        blueprint = builder.BuildContext(part, hold, channel.url, config)
+        prefix = identity.name_prefix(part.gang.name, secrets.token_hex(4))
+        origin = config.region, config.cluster, part.attempt, position
+        pod_set = identity.PodSet(*origin, namespace, prefix, channel.secret, part.gang.lost_after_s)
+        shared = builder.BuildContext(part, pod_set, channel.url, config)
+        placed = part.gang.placed
         manifests = [
-            network.connect(
-                builder.build_pod(blueprint, row, nodes[node]), part.gang, part.gang.placed.workers[row]
-            )
-            for row, node in enumerate(part.gang.placed.nodes)
+            network.with_networking(builder.build_pod(shared, row, nodes[node]), part.gang, worker)
+            for row, (worker, node) in enumerate(zip(placed.workers, placed.nodes, strict=True))
         ]
-        rendezvous = builder.host_rendezvous(blueprint, nodes[part.gang.placed.nodes[0]])
-        live = self._parts[part.attempt] = PodPart(self._around, part, hold, channel)
+        rendezvous = builder.host_rendezvous(shared, nodes[placed.nodes[0]])
+        controller = self._parts[part.attempt] = PartController(self._context, part, pod_set, channel)
 
         async def hold_and_run() -> None:
-            if refusal := await self._upkeep.provide(part, namespace) or await live.create(
-                manifests, rendezvous
-            ):
-                await live.clear()
-                self._forget(live)
+            refusal = await self._network.ensure(part, namespace)
+            if refusal := refusal or await controller.create(manifests, rendezvous):
+                await controller.clear()
+                self._forget(controller)
                 self._refuse(part.attempt, refusal)
             else:
-                await self._see_through(live)
+                await self._supervise(controller)
 
         self._spawn(hold_and_run())
 
     def _adopt(self, part: Part) -> None:
-        hold = self._best_hold(part.attempt)
-        if hold is None:
+        pod_set = self._best_pod_set(part.attempt)
+        if pod_set is None:
             self._emit(self._core.ended(part.attempt, "lost", "its pods were gone when its edge came back"))
             return
-        channel = self._checkpoints.open(part.attempt, hold.secret)
-        channel.told = part.step is Step.CHECKPOINT  # perhaps, and then a clean exit is not the job's end
-        live = self._parts[part.attempt] = PodPart(self._around, part, hold, channel)
-        self._upkeep.keep(part, hold.namespace)
-        live.start()
-        self._spawn(self._see_through(live))
+        channel = self._checkpoints.open(part.attempt, pod_set.secret)
+        # The workers may have seen the request already, and then a clean exit does not finish the job.
+        channel.notified = part.step is Step.CHECKPOINT
+        controller = self._parts[part.attempt] = PartController(self._context, part, pod_set, channel)
+        self._network.track(part, pod_set.namespace)
+        controller.start()
+        self._spawn(self._supervise(controller))
 
-    def _best_hold(self, attempt: AttemptId) -> identity.PodSet | None:
-        """Of several sets of pods, the one that was released, or else the one that is not being removed."""
+    def _best_pod_set(self, attempt: AttemptId) -> identity.PodSet | None:
+        """Returns the attempt's pod set with the most released pods, then the most pods, then the newest."""
 
-        def standing(hold: identity.PodSet) -> tuple[int, int, str]:
-            theirs = [worker.pod for worker in self._cluster.holds[hold].values()]
-            released = sum(not identity.is_gated(pod) for pod in theirs)
-            return released, len(theirs), theirs[0].metadata.creation_timestamp
+        def rank(pod_set: identity.PodSet) -> tuple[int, int, str]:
+            pods = [worker.pod for worker in self._cache.pod_sets[pod_set].values()]
+            released = sum(not identity.is_gated(pod) for pod in pods)
+            return released, len(pods), pods[0].metadata.creation_timestamp
 
-        return max(
-            (hold for hold in self._cluster.holds if hold.attempt == attempt), key=standing, default=None
-        )
+        candidates = (pod_set for pod_set in self._cache.pod_sets if pod_set.attempt == attempt)
+        return max(candidates, key=rank, default=None)
 
-    async def _see_through(self, live: PodPart) -> None:
-        ending = await live.run()
-        exit_codes = await live.clear()
-        self._forget(live)
-        self._emit(
-            self._core.ended(live.hold.attempt, ending.outcome, ending.message, exit_codes, ending.worker)
-        )
+    async def _supervise(self, controller: PartController) -> None:
+        result = await controller.run()
+        exit_codes = await controller.clear()
+        self._forget(controller)
+        attempt = controller.pod_set.attempt
+        self._emit(self._core.ended(attempt, result.outcome, result.message, exit_codes, result.worker))
 
     def _refuse(self, attempt: AttemptId, refusal: Refusal) -> None:
         self._emit(self._core.refused(attempt, refusal.reason, refusal.nodes, refusal.lasting))
 
-    def _forget(self, live: PodPart) -> None:
-        del self._parts[live.hold.attempt]
-        self._upkeep.drop(live.hold.attempt)
-        self._checkpoints.retire(live.channel)
-        self._cluster.mark_stale(live.part.gang.placed.nodes)
+    def _forget(self, controller: PartController) -> None:
+        del self._parts[controller.pod_set.attempt]
+        self._network.untrack(controller.pod_set.attempt)
+        self._checkpoints.close_channel(controller.channel)
+        self._cache.mark_stale(controller.part.gang.placed.nodes)
 
     def _wake(self, attempt: AttemptId) -> None:
-        if live := self._parts.get(attempt):
-            live.wake()
+        if controller := self._parts.get(attempt):
+            controller.wake()
 
-    async def _keep_house(self) -> None:
+    async def _collect_garbage(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_EVERY_S)
+            await asyncio.sleep(_COLLECT_EVERY_S)
             self._logs.close_idle()
-            if self._around.config.mode != "observe":
+            if self._context.config.mode != "observe":
                 try:
-                    await self._sweeper.sweep({live.hold for live in self._parts.values()})
+                    await self._orphans.collect({controller.pod_set for controller in self._parts.values()})
                 except ApiError as error:
                     _log.warning("cannot remove stray pods, and keeps trying: %s", error)
 

@@ -1,4 +1,4 @@
-"""Every change that the edge makes to its cluster."""
+"""Makes the edge's changes to pods, claims, Services and NetworkPolicies."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -7,12 +7,11 @@ from typing import TypeVar
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Status
+from spanloom_edge.backends.kubernetes.client.api import DRA, Api, ApiError, Status
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.cluster import DRA
-from spanloom_edge.backends.kubernetes.network import SERVICES
 from spanloom_edge.backends.kubernetes.pods.builder import Manifests, release_patch
 from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet
+from spanloom_edge.backends.kubernetes.pods.network import SERVICES
 from spanloom_schemas.log.gang import Rendezvous
 
 T = TypeVar("T")
@@ -21,51 +20,55 @@ _MAX_IN_FLIGHT = 32
 
 
 class Writer:
-    """Each method may be called again after an error. `may_write` is asked at the last moment."""
+    """Writes to the API server, checking `may_write` before each request. Every method is safe to retry."""
 
     def __init__(self, api: Api, may_write: Callable[[], bool]) -> None:
         self._api, self._may_write = api, may_write
-        self._turns = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._slots = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._in_flight: set[asyncio.Task[bytes]] = set()
 
-    async def create(self, hold: PodSet, manifests: Manifests) -> None:
-        made = await self._write("POST", _pods(hold), manifests.pod, fieldValidation="Strict")
+    async def create(self, pod_set: PodSet, manifests: Manifests) -> None:
+        created = await self._write("POST", _pods(pod_set), manifests.pod, fieldValidation="Strict")
         if manifests.claim:
-            await self._write("POST", _claims(hold), _owned(manifests.claim, made))
+            await self._write("POST", _claims(pod_set), _owned(manifests.claim, created))
         if manifests.peers:
-            await self._share_service(hold, _owned(manifests.peers, made))
+            await self._share_service(pod_set, _owned(manifests.peers, created))
 
-    async def release(self, hold: PodSet, worker: int, rendezvous: Rendezvous | None) -> None:
-        await self._change("PATCH", pod_path(hold, worker), release_patch(rendezvous))
+    async def release(self, pod_set: PodSet, worker: int, rendezvous: Rendezvous | None) -> None:
+        await self._write_if_exists("PATCH", pod_path(pod_set, worker), release_patch(rendezvous))
 
-    async def drain(self, hold: PodSet) -> None:
-        await self._change("PATCH", pod_path(hold, 0), {"metadata": {"labels": {SERVING_LABEL: "false"}}})
+    async def drain(self, pod_set: PodSet) -> None:
+        await self._write_if_exists(
+            "PATCH", pod_path(pod_set, 0), {"metadata": {"labels": {SERVING_LABEL: "false"}}}
+        )
 
-    async def delete_pod(self, hold: PodSet, worker: int, grace_s: int) -> None:
+    async def delete_pod(self, pod_set: PodSet, worker: int, grace_s: int) -> None:
         # With no grace at all the pod would vanish while its processes still had the GPUs.
-        await self._change("DELETE", pod_path(hold, worker), {"gracePeriodSeconds": max(grace_s, 1)})
+        await self._write_if_exists(
+            "DELETE", pod_path(pod_set, worker), {"gracePeriodSeconds": max(grace_s, 1)}
+        )
 
-    async def delete_claim(self, hold: PodSet, worker: int) -> None:
-        await self._change("DELETE", f"{_claims(hold)}/{hold.pod_name(worker)}", None)
+    async def delete_claim(self, pod_set: PodSet, worker: int) -> None:
+        await self._write_if_exists("DELETE", f"{_claims(pod_set)}/{pod_set.pod_name(worker)}", None)
 
     async def add(self, collection: str, manifest: Json) -> None:
         await self._write("POST", collection, manifest)
 
-    async def amend(self, path: str, spec: Json) -> None:
+    async def patch_spec(self, path: str, spec: Json) -> None:
         if "ports" in spec:  # a Service's would be merged with those that it has
             spec = spec | {"ports": [*spec["ports"], {"$patch": "replace"}]}
         await self._write("PATCH", path, {"spec": spec})
 
     async def remove(self, path: str) -> None:
-        await self._change("DELETE", path, None)
+        await self._write_if_exists("DELETE", path, None)
 
-    async def settled(self) -> None:
-        """Waits for the writes of cancelled callers, which may land all the same."""
+    async def wait_for_writes(self) -> None:
+        """Waits for the writes of cancelled callers, which may still take effect."""
         await asyncio.gather(*self._in_flight, return_exceptions=True)
 
-    async def _share_service(self, hold: PodSet, service: Json) -> None:
-        """An earlier run's Service gains an owner. One that is not ours is left to do the job."""
-        services, metadata = SERVICES.format(hold.namespace), service["metadata"]
+    async def _share_service(self, pod_set: PodSet, service: Json) -> None:
+        """Creates a headless Service, or adds an owner to an earlier run's. Another's is left alone."""
+        services, metadata = SERVICES.format(pod_set.namespace), service["metadata"]
         try:
             await self._write("POST", services, service)
         except ApiError as error:
@@ -76,15 +79,15 @@ class Writer:
             if metadata["labels"].items() <= found.get("labels", {}).items():
                 await self._write("PATCH", path, {"metadata": metadata | {"uid": found["uid"]}})
 
-    async def _change(self, method: str, path: str, body: Json | None) -> None:
+    async def _write_if_exists(self, method: str, path: str, body: Json | None) -> None:
         try:
             await self._write(method, path, body)
         except ApiError as error:
-            if error.status.code != HTTPStatus.NOT_FOUND:  # of which the mirror will tell
+            if error.status.code != HTTPStatus.NOT_FOUND:  # the informer will report the deletion
                 raise
 
     async def _write(self, method: str, path: str, body: Json | None, **query: object) -> bytes:
-        async with self._turns:
+        async with self._slots:
             if not self._may_write():
                 raise ApiError(Status(HTTPStatus.LOCKED, "the edge only observes, or has lost its Lease"))
             call = asyncio.create_task(self._api.call(method, path, body, **query))
@@ -94,7 +97,7 @@ class Writer:
 
 
 async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
-    """Many at once. After an error it begins no more, waits for those under way, and raises it."""
+    """Runs `act` on the items concurrently. An error stops new calls, and is raised once the rest end."""
     waiting, errors = iter(items), list[ApiError]()
 
     async def work() -> None:
@@ -112,19 +115,19 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) ->
 
 
 def _owned(manifest: Json, pod: bytes) -> Json:
-    """So that it goes with its pod, even while no edge is running."""
+    """Returns the manifest with the pod as its owner, so that Kubernetes deletes it with the pod."""
     metadata = msgspec.json.decode(pod)["metadata"]
     owner = {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
 
 
-def pod_path(hold: PodSet, worker: int) -> str:
-    return f"{_pods(hold)}/{hold.pod_name(worker)}"
+def pod_path(pod_set: PodSet, worker: int) -> str:
+    return f"{_pods(pod_set)}/{pod_set.pod_name(worker)}"
 
 
-def _pods(hold: PodSet) -> str:
-    return f"/api/v1/namespaces/{hold.namespace}/pods"
+def _pods(pod_set: PodSet) -> str:
+    return f"/api/v1/namespaces/{pod_set.namespace}/pods"
 
 
-def _claims(hold: PodSet) -> str:
-    return f"{DRA}/namespaces/{hold.namespace}/resourceclaims"
+def _claims(pod_set: PodSet) -> str:
+    return f"{DRA}/namespaces/{pod_set.namespace}/resourceclaims"

@@ -1,4 +1,4 @@
-"""Carries out the core's instructions with processes on this machine."""
+"""Executes the reconciler's instructions with processes on this machine."""
 
 import asyncio
 import os
@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import assert_never
 
-from spanloom_edge.backends.local import containers, logs, readiness, refusals
-from spanloom_edge.backends.local.ports import Ports
-from spanloom_edge.backends.local.run import Launch, Run
-from spanloom_edge.backends.local.worker import Nursery
+from spanloom_edge.backends.local import containers, logs
+from spanloom_edge.backends.local.network import Ports, probe_readiness
+from spanloom_edge.backends.local.run import ForkServer, Launch, Run
 from spanloom_edge.core.environment import (
     ADDRESS_VARIABLE,
     inheritable,
@@ -21,20 +20,21 @@ from spanloom_edge.core.environment import (
 )
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
 from spanloom_edge.core.reconcile.reconciler import Reconciler
-from spanloom_edge.runtime.backend import Emit, Ending
+from spanloom_edge.runtime.backend import Emit, PartResult
 from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import Inventory
-from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part
+from spanloom_schemas.spec.job import SecretRef
+from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Program
 
 _PRUNE_EVERY_S = 600
 
 
 class LocalBackend:
-    """Use it in `async with`, which on leaving stops every worker."""
+    """Runs parts as local processes. Use it in `async with`, which stops every worker on exit."""
 
     def __init__(
         self, core: Reconciler, emit: Emit, inventory: Inventory, data: Path, max_processes: int
@@ -47,8 +47,8 @@ class LocalBackend:
             for node in group.names
         }
         self._checkpoints = CheckpointServer(core, emit)
-        self._ports, self._nursery = Ports(), Nursery()
-        # Of each part with a program, from its hold on: its workers, each with the ports that it serves.
+        self._ports, self._fork_server = Ports(), ForkServer()
+        # For each held or running part with a program: each worker's serving ports.
         self._workers: dict[AttemptId, dict[int, dict[str, int]]] = {}
         self._runs: dict[AttemptId, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -68,14 +68,14 @@ class LocalBackend:
         for run in self._runs.values():
             run.stop("lost", "its edge was shut down")
         await asyncio.gather(*self._tasks)
-        await self._nursery.close()
+        await self._fork_server.close()
         for attempt in self._workers:
             self._ports.release(attempt)
         await self._checkpoints.close()
 
-    def carry_out(self, instruction: Instruction) -> None:
+    def execute(self, instruction: Instruction) -> None:
         if self._closing:
-            return  # the next life of this edge is given the same assignments
+            return  # the next edge process gets the same assignments
         match instruction:
             case Hold(part):
                 self._hold(part)
@@ -84,15 +84,17 @@ class LocalBackend:
             case Start(part):
                 self._start(part)
             case Adopt(part):
-                self._end(part.attempt, Ending("lost", "its edge restarted, and workers die with their edge"))
+                self._end(
+                    part.attempt, PartResult("lost", "its edge restarted, and workers die with their edge")
+                )
             case RequestCheckpoint(part) if run := self._runs.get(part.attempt):
                 run.request_checkpoint(part.seconds_left or 0, part.polls or bool(ports_of(part.gang)))
             case Stop(attempt, at_once) if run := self._runs.get(attempt):
                 run.stop("stopped", at_once=at_once)
             case RequestCheckpoint(part):
-                self._end(part.attempt, Ending("stopped"))
+                self._end(part.attempt, PartResult("stopped"))
             case Stop(attempt):
-                self._end(attempt, Ending("stopped"))
+                self._end(attempt, PartResult("stopped"))
             case _:
                 assert_never(instruction)
 
@@ -103,9 +105,9 @@ class LocalBackend:
         attempt, program, workers = part.attempt, part.gang.program, part.gang.placed.workers
         if program is None:
             self._emit(self._core.held(attempt))
-        elif reason := refusals.never(program, len(workers), self._max_processes):
+        elif reason := _permanent_refusal(program, len(workers), self._max_processes):
             self._emit(self._core.refused(attempt, reason, lasting=True))
-        elif reason := refusals.not_now(
+        elif reason := _capacity_refusal(
             len(workers), sum(map(len, self._workers.values())), self._max_processes
         ):
             self._emit(self._core.refused(attempt, reason))
@@ -132,8 +134,8 @@ class LocalBackend:
         attempt = part.attempt
         channel = self._checkpoints.open(attempt)
         self._ports.hand_over(attempt)
-        run = self._runs[attempt] = Run(self._nursery, list(self._launches(part, channel.url)), channel)
-        task = asyncio.create_task(self._see_through(part, run, channel))
+        run = self._runs[attempt] = Run(self._fork_server, list(self._launches(part, channel.url)), channel)
+        task = asyncio.create_task(self._supervise(part, run, channel))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -142,24 +144,24 @@ class LocalBackend:
         assert program is not None
         shared = inheritable(os.environ) | {name: str(value) for name, value in program.env.items()}
         for row, (worker, node) in enumerate(zip(placed.workers, placed.nodes, strict=True)):
-            given = shared | worker_variables(part, row, self._vendors[node], checkpoint_url)
+            base_env = shared | worker_variables(part, row, self._vendors[node], checkpoint_url)
             if ports := self._workers[part.attempt][worker]:
-                given |= port_variables(ports) | {ADDRESS_VARIABLE: LOOPBACK}
-            command, environment = containers.command_and_environment(part, worker, given)
+                base_env |= port_variables(ports) | {ADDRESS_VARIABLE: LOOPBACK}
+            command, environment = containers.command_and_environment(part, worker, base_env)
             yield Launch(worker, command, environment, logs.log_path(self._logs, part.attempt, worker))
 
-    async def _see_through(self, part: Part, run: Run, channel: Channel) -> None:
+    async def _supervise(self, part: Part, run: Run, channel: Channel) -> None:
         attempt, checks = part.attempt, asyncio.create_task(self._check_readiness(part))
-        ending = await run.to_the_end(on_started=lambda: self._emit(self._core.started(attempt)))
+        result = await run.wait(on_started=lambda: self._emit(self._core.started(attempt)))
         checks.cancel()
-        self._checkpoints.retire(channel)
+        self._checkpoints.close_channel(channel)
         logs.note_end(self._logs, attempt)
-        self._end(attempt, ending)
+        self._end(attempt, result)
 
     async def _check_readiness(self, part: Part) -> None:
         serving = part.gang.serving
         if serving and serving.readiness and (ports := self._workers[part.attempt].get(0)):
-            await readiness.watch(
+            await probe_readiness(
                 Endpoint(LOOPBACK, ports),
                 serving.readiness,
                 lambda endpoint: self._emit(self._core.ready(part.attempt, endpoint)),
@@ -170,10 +172,40 @@ class LocalBackend:
             await asyncio.to_thread(logs.prune, self._logs, list(self._runs), time.time())
             await asyncio.sleep(_PRUNE_EVERY_S)
 
-    def _end(self, attempt: AttemptId, ending: Ending) -> None:
+    def _end(self, attempt: AttemptId, result: PartResult) -> None:
         self._runs.pop(attempt, None)
         if self._workers.pop(attempt, None):
             self._ports.release(attempt)
         self._emit(
-            self._core.ended(attempt, ending.outcome, ending.message, ending.exit_codes, ending.worker)
+            self._core.ended(attempt, result.outcome, result.message, result.exit_codes, result.worker)
         )
+
+
+def _permanent_refusal(program: Program, processes: int, max_processes: int) -> Reason | None:
+    """Returns why this backend can never run the program, if so."""
+    if message := containers.why_roles_unsupported(program):
+        return Reason("unsupported", message)
+    if program.command is None and not program.roles:
+        message = "the local backend cannot run an image or a pod template: give the job a `command`"
+        return Reason("unsupported", message)
+    if any(isinstance(value, SecretRef) for value in program.env.values()):
+        # The variable goes unnamed: `env` is private, and a reason cannot be redacted.
+        return Reason("unsupported", "the local backend cannot read secrets: give `env` only plain values")
+    if processes > max_processes:
+        return Reason(
+            "too_many_processes",
+            f"the job needs {processes} processes in this cluster, and its local backend runs at most "
+            f"{max_processes}: raise `--most-processes`, or leave `command` out to only hold the GPUs",
+        )
+    return None
+
+
+def _capacity_refusal(processes: int, in_use: int, max_processes: int) -> Reason | None:
+    """Returns why the processes do not fit under the limit now, if so."""
+    if processes + in_use <= max_processes:
+        return None
+    return Reason(
+        "processes_busy",
+        f"the job needs {processes} processes in this cluster, and other jobs have {in_use} of the "
+        f"{max_processes} that `--most-processes` allows",
+    )

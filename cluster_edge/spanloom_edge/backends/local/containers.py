@@ -12,7 +12,7 @@ from spanloom_schemas.wire.assignments import Part, Program
 
 
 class _Shape(Struct, frozen=True, rename="camel"):
-    """The little of a pod template that means something to a process."""
+    """The fields of a pod template that apply to a plain process."""
 
 
 class _Field(_Shape, frozen=True):
@@ -55,7 +55,7 @@ class _Template(_Shape, frozen=True):
 
 
 def why_roles_unsupported(program: Program) -> str | None:
-    """Why some role cannot run here. It quotes nothing, since roles are private."""
+    """Returns why some role cannot run as a process, if any. It quotes nothing, since roles are private."""
     for role in program.roles:
         try:
             container = msgspec.convert(role.template, _Template).worker
@@ -69,19 +69,19 @@ def why_roles_unsupported(program: Program) -> str | None:
 
 
 def command_and_environment(
-    part: Part, worker: int, given: Mapping[str, str]
+    part: Part, worker: int, base_env: Mapping[str, str]
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """A worker's command and environment. `given` is the environment that it would have with no role."""
+    """Returns a worker's command and environment. `base_env` is its environment without a role."""
     program = part.gang.program
     assert program is not None
     if not program.roles:
-        return program.command or (), dict(given)
+        return program.command or (), dict(base_env)
     template = msgspec.convert(template_of(program, worker), _Template)
-    identity, address = role_variables(part, worker), given.get("MASTER_ADDR", "")
+    identity, address = role_variables(part, worker), base_env.get("MASTER_ADDR", "")
     fields = {"status.podIP": address, "status.hostIP": address}
     for kind, texts in msgspec.structs.asdict(template.metadata).items():
         fields |= {f"metadata.{kind}['{key}']": text for key, text in fill(texts, identity).items()}
-    variables = {**given, **identity, MASTER_ADDRESS: address}
+    variables = {**base_env, **identity, MASTER_ADDRESS: address}
     for variable in template.worker.env:
         if variable.name not in program.env and not variable.name.startswith("SPANLOOM_"):
             source = variable.value_from and variable.value_from.field_ref

@@ -1,4 +1,4 @@
-"""Where workers' output is kept, for how long, and how it is read back."""
+"""Stores, reads and prunes the log files of local workers."""
 
 import contextlib
 import os
@@ -33,18 +33,18 @@ def read_log(folder: Path, request: LogRequest) -> LogReply:
 
 
 def note_end(folder: Path, attempt: AttemptId) -> None:
-    """So that the log of a run that had long been quiet is kept as long as any."""
+    """Touches the run's folder, so that retention counts from its end and not from its last output."""
     with contextlib.suppress(OSError):
         os.utime(_run_folder(folder, attempt))
 
 
 def prune(folder: Path, running: Iterable[AttemptId], now_s: float) -> None:
-    """Deletes the logs of ended runs that are old, or that newer ones crowd out."""
+    """Deletes the logs of ended runs that are too old, or beyond the limit on total size."""
     ended = []
     for run in set(folder.glob("*.*.*")) - {_run_folder(folder, attempt) for attempt in running}:
         with contextlib.suppress(OSError):
             stats = [path.stat() for path in (run, *run.iterdir())]
-            ended.append((max(each.st_mtime for each in stats), sum(each.st_size for each in stats), run))
+            ended.append((max(stat.st_mtime for stat in stats), sum(stat.st_size for stat in stats), run))
     newer_bytes = 0
     for changed_s, size, run in sorted(ended, reverse=True):
         if now_s > changed_s + _KEEP_S or newer_bytes > _MAX_KEPT_BYTES:

@@ -1,17 +1,130 @@
-"""One part's workers, from their launch to the verdict on how they ended."""
+"""Launches one part's worker processes under their supervisors, signals them, and collects the result."""
 
 import asyncio
+import contextlib
+import json
+import os
 import signal
-from collections.abc import Callable, Sequence
+import socket
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_edge.backends.local.worker import KeeperLostError, Nursery, StartError, Worker
-from spanloom_edge.runtime.backend import Ending
+from spanloom_edge.backends.local import supervisor
+from spanloom_edge.runtime.backend import PartResult
 from spanloom_edge.runtime.checkpoints import Channel
 from spanloom_schemas.log.observations import PartOutcome
+
+
+class StartError(Exception):
+    """The command cannot be run."""
+
+
+class SupervisorLostError(Exception):
+    """Something other than the edge killed the worker's supervisor."""
+
+
+class ForkServer:
+    """The process that forks supervisors. It starts when first needed, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._process: asyncio.subprocess.Process | None = None
+        self._socket: socket.socket | None = None
+        self._starting = asyncio.Lock()
+
+    async def fork_supervisor(self, *streams: BinaryIO) -> None:
+        files = [stream.fileno() for stream in streams]
+        server = await self._socket_other_than(None)
+        try:
+            await asyncio.to_thread(socket.send_fds, server, [b"."], files)
+        except OSError:
+            await asyncio.to_thread(socket.send_fds, await self._socket_other_than(server), [b"."], files)
+
+    async def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        if self._process:
+            await self._process.wait()
+
+    async def _socket_other_than(self, broken: socket.socket | None) -> socket.socket:
+        async with self._starting:
+            if self._socket is None or self._socket is broken:
+                await self.close()
+                self._socket, child_end = socket.socketpair()
+                with child_end:
+                    self._process = await asyncio.create_subprocess_exec(
+                        *(sys.executable, "-I", "-S", supervisor.__file__),
+                        stdin=child_end.fileno(),
+                        stdout=asyncio.subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
+            return self._socket
+
+
+class Worker:
+    """The edge's handle on one worker, through the pipes to its supervisor."""
+
+    def __init__(self, requests: asyncio.WriteTransport, answers: asyncio.StreamReader) -> None:
+        self._requests, self._answers = requests, answers
+        self._group: int | None = None
+
+    @classmethod
+    async def launch(
+        cls, fork_server: ForkServer, command: Sequence[str], environment: Mapping[str, str], log: Path
+    ) -> Self:
+        with contextlib.ExitStack() as child_end, contextlib.ExitStack() as parent_end:
+            stdin, stdin_writer = _pipe(reader_in=child_end, writer_in=parent_end)
+            stdout_reader, stdout = _pipe(reader_in=parent_end, writer_in=child_end)
+            await fork_server.fork_supervisor(stdin, stdout, child_end.enter_context(log.open("wb")))
+            parent_end.pop_all()
+        loop, answers = asyncio.get_running_loop(), asyncio.StreamReader()
+        await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(answers), stdout_reader)
+        requests, _ = await loop.connect_write_pipe(asyncio.Protocol, stdin_writer)
+        # Unlike msgspec, json carries the surrogates that stand for undecodable bytes in an environment.
+        requests.write(json.dumps([command, environment]).encode() + b"\n")
+        return cls(requests, answers)
+
+    async def running(self) -> None:
+        answer = await self._next_answer()
+        if "error" in answer:
+            await self._close_supervisor()
+            raise StartError(answer["error"])
+        self._group = answer["pid"]
+
+    async def exit_code(self) -> int:
+        """Returns the exit code, negative for a signal, once the worker and its descendants are gone."""
+        answer = await self._next_answer()
+        await self._close_supervisor()
+        return int(answer["code"])
+
+    def terminate(self) -> None:
+        if not self._requests.is_closing():
+            self._requests.write(b"\n")
+
+    def kill(self) -> None:
+        self._requests.close()
+
+    async def _next_answer(self) -> dict[str, Any]:
+        if line := await self._answers.readline():
+            return dict(json.loads(line))
+        if self._group is not None:
+            supervisor.signal_group(self._group, signal.SIGKILL)
+        await self._close_supervisor()
+        raise SupervisorLostError
+
+    async def _close_supervisor(self) -> None:
+        self._requests.close()
+        await self._answers.read()  # which ends when the supervisor exits
+
+
+def _pipe(*, reader_in: contextlib.ExitStack, writer_in: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
+    reader, writer = os.pipe()
+    return reader_in.enter_context(os.fdopen(reader, "rb")), writer_in.enter_context(os.fdopen(writer, "wb"))
+
 
 _KILL_AFTER_S = 5
 
@@ -24,24 +137,24 @@ class Launch(Struct, frozen=True):
 
 
 class Run:
-    def __init__(self, nursery: Nursery, launches: Sequence[Launch], channel: Channel) -> None:
-        self._nursery, self._launches, self._channel = nursery, launches, channel
+    def __init__(self, fork_server: ForkServer, launches: Sequence[Launch], channel: Channel) -> None:
+        self._fork_server, self._launches, self._channel = fork_server, launches, channel
         self._workers: list[Worker] = []
         self._running = 0
         self._exit_codes: dict[int, int] = {}
-        self._verdict: Ending | None = None  # the first cause wins, since later ones follow from it
+        self._result: PartResult | None = None  # the first cause wins, since later ones follow from it
         self._signal: signal.Signals | None = None  # the strongest sent so far
         self._kill_timer: asyncio.TimerHandle | None = None
 
-    async def to_the_end(self, on_started: Callable[[], None]) -> Ending:
+    async def wait(self, on_started: Callable[[], None]) -> PartResult:
         async with asyncio.TaskGroup() as watchers:
             for launch in self._launches:
                 if self._signal is None and (worker := await self._launch(launch)):
                     watchers.create_task(self._watch(launch.worker, worker, on_started))
         if self._kill_timer:
             self._kill_timer.cancel()
-        verdict = self._verdict or Ending("finished" if self._ran_its_course() else "stopped")
-        return replace(verdict, exit_codes=tuple(sorted(self._exit_codes.items())))
+        result = self._result or PartResult("finished" if self._finished_normally() else "stopped")
+        return replace(result, exit_codes=tuple(sorted(self._exit_codes.items())))
 
     def request_checkpoint(self, seconds_left: float, needs_no_signal: bool) -> None:
         self._channel.request(seconds_left)
@@ -49,20 +162,20 @@ class Run:
             self._send(signal.SIGTERM)
 
     def stop(self, outcome: PartOutcome, message: str = "", *, at_once: bool = False) -> None:
-        self._verdict = self._verdict or Ending(outcome, message)
+        self._result = self._result or PartResult(outcome, message)
         self._send(signal.SIGKILL if at_once else signal.SIGTERM)
         if self._kill_timer is None:
             loop = asyncio.get_running_loop()
             self._kill_timer = loop.call_later(_KILL_AFTER_S, self._send, signal.SIGKILL)
 
     def _fail(self, worker: int, cause: str) -> None:
-        self._verdict = self._verdict or Ending("failed", f"worker {worker} {cause}", worker)
+        self._result = self._result or PartResult("failed", f"worker {worker} {cause}", worker)
         self.stop("failed")
 
     async def _launch(self, launch: Launch) -> Worker | None:
         try:
             launch.log.parent.mkdir(parents=True, exist_ok=True)
-            worker = await Worker.launch(self._nursery, launch.command, launch.environment, launch.log)
+            worker = await Worker.launch(self._fork_server, launch.command, launch.environment, launch.log)
         except OSError as error:
             self.stop("failed", f"the edge could not launch worker {launch.worker}: {error}")
             return None
@@ -80,15 +193,15 @@ class Run:
         except StartError as error:
             # A command is private and this message cannot be redacted, so only the worker's log names it.
             self._fail(index, f"could not start its command: {error}")
-        except KeeperLostError:
+        except SupervisorLostError:
             self.stop("lost", f"the process that watched over worker {index} was killed")
         else:
             # During a checkpoint the others may still be saving, and torchrun exits with 1 even on success.
             if code != 0 and not self._channel.requested:
                 self._fail(index, _describe_exit(code))
 
-    def _ran_its_course(self) -> bool:
-        return self._signal is None and not self._channel.told and not any(self._exit_codes.values())
+    def _finished_normally(self) -> bool:
+        return self._signal is None and not self._channel.notified and not any(self._exit_codes.values())
 
     def _send(self, number: signal.Signals) -> None:
         if self._signal not in (number, signal.SIGKILL):

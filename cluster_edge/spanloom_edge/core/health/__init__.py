@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Turns device and link readings into health changes for the log."""

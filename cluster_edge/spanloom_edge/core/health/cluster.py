@@ -1,4 +1,4 @@
-"""A cluster's health: readings in, and out only the transitions that the log lacks."""
+"""Tracks the health of a cluster's nodes: takes readings, and returns the changes that the log lacks."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,10 +17,10 @@ class ClusterHealth:
         self.nodes: dict[str, NodeHealth] = {}
         self._cluster, self._rules, self._stale_after_s = cluster, telemetry.rules, telemetry.stale_after_s
         self._drained: set[str] = set()
-        self._held_back: dict[str, None] = {}  # by the drain limit, oldest first
+        self._drain_limited: dict[str, None] = {}  # nodes that the drain limit keeps in use, oldest first
 
     def set_inventory(self, inventory: Inventory, now_s: float) -> None:
-        """A node that is new or rewired starts afresh, and `reconcile` gives it back its verdicts."""
+        """Follows a new inventory. A new or rewired node starts healthy until `reconcile` restores it."""
         before, self.nodes = self.nodes, {}
         for group in inventory.groups:
             wiring = inventory.profiles[group.profile].wiring
@@ -29,7 +29,7 @@ class ClusterHealth:
                 self.nodes[name] = before[name] if same else NodeHealth(wiring, self._rules, now_s)
         kept = {name for name, node in self.nodes.items() if before.get(name) is node}
         self._drained &= kept
-        self._held_back = {name: None for name in self._held_back if name in kept}
+        self._drain_limited = {name: None for name in self._drain_limited if name in kept}
 
     def observe(self, source: str, readings: Iterable[Reading], now_s: float) -> list[HealthChanged]:
         changed = {
@@ -40,27 +40,27 @@ class ClusterHealth:
         return self._report(changed)
 
     def observe_kernel(self, name: str, logged: Iterable[Reading], now_s: float) -> list[HealthChanged]:
-        """A node's whole kernel log, which also clears the GPUs that it does not mention."""
+        """Records a node's whole kernel log, which also clears the GPUs that it does not mention."""
         if (node := self.nodes.get(name)) is None:
             return []
-        changes = [node.observe("kernel", reading, now_s) for reading in node.locate(logged)]
+        changes = [node.observe("kernel", reading, now_s) for reading in node.split_kernel_log(logged)]
         return self._report([name] if any(changes) else [])
 
     def inject(
         self, name: str, device: Device, health: Health, actor: str, now_s: float
     ) -> list[HealthChanged]:
-        self._owner(name, device).inject(device, health, actor, now_s)
+        self._node_with(name, device).inject(device, health, actor, now_s)
         return self._report([name])
 
     def repair(self, name: str, device: Device, now_s: float) -> list[HealthChanged]:
-        """Ends an injected fault and any wait for recovery. What the readings still show stays."""
-        self._owner(name, device).repair(device, now_s, now_s - self._stale_after_s)
+        """Clears an injected fault and any recovery delay. Problems that fresh readings show remain."""
+        self._node_with(name, device).repair(device, now_s, now_s - self._stale_after_s)
         return self._report([name])
 
     def reconcile(self, logged: Iterable[HealthChanged], *, settled: bool) -> list[HealthChanged]:
-        """Adopts what an earlier life left in the log, and says again what the log has lost.
+        """Adopts verdicts logged before the edge restarted, and repeats those that the log has lost.
 
-        `settled` means that the log has had time to take all that this life has reported.
+        `settled` means that the log has had time to store all that this process has reported.
         """
         in_log: dict[str, Verdicts] = {}
         for event in logged:
@@ -71,40 +71,40 @@ class ClusterHealth:
             in_log.setdefault(event.node, {})[event.gpu] = verdict
             if event.gpu not in node.known:
                 node.adopt(event.gpu, verdict)
-                node.told[event.gpu] = verdict
+                node.reported[event.gpu] = verdict
                 if verdict.drains and node.needs_draining:
                     self._drained.add(event.node)
-        names = [name for name, node in self.nodes.items() if node.told or name in in_log]
+        names = [name for name, node in self.nodes.items() if node.reported or name in in_log]
         if settled:
             for name in names:
-                self.nodes[name].told = in_log.get(name, {})
+                self.nodes[name].reported = in_log.get(name, {})
         return self._report(names)
 
-    def nics(self) -> Iterator[DeviceView]:
-        """Those that are not healthy. The log knows of a NIC only through its GPUs."""
+    def unhealthy_nics(self) -> Iterator[DeviceView]:
+        """Yields the unhealthy NICs. The log records a NIC's health only through its GPUs."""
         for name, node in self.nodes.items():
             for nic in node.wiring.nics:
                 device = node.devices[nic.name]
                 if device.verdict.severity or device.injected.severity:
-                    own = worst((device.verdict, device.injected))
+                    verdict = worst((device.verdict, device.injected))
                     yield DeviceView(
-                        self._cluster, name, None, nic.name, own.health, own.since_s, own.reasons
+                        self._cluster, name, None, nic.name, verdict.health, verdict.since_s, verdict.reasons
                     )
 
-    def unheard(self, names: Iterable[str], now_s: float) -> Iterator[DeviceView]:
-        """The GPUs of these nodes that have no fresh reading: a whole node, if none of its GPUs has."""
+    def stale_gpus(self, names: Iterable[str], now_s: float) -> Iterator[DeviceView]:
+        """Yields the GPUs of these nodes that have no fresh reading, or the whole node if none has one."""
         for name in names:
             node, silent = self.nodes[name], dict[int | None, float]()
             for gpu in range(node.wiring.gpus):
-                heard_s = node.devices[gpu].heard_s
-                if heard_s is None or now_s - heard_s > self._stale_after_s:
-                    silent[gpu] = node.watched_since_s if heard_s is None else heard_s
+                last_reading_s = node.devices[gpu].last_reading_s
+                if last_reading_s is None or now_s - last_reading_s > self._stale_after_s:
+                    silent[gpu] = node.watched_since_s if last_reading_s is None else last_reading_s
             if silent and len(silent) == node.wiring.gpus:
                 silent = {None: max(silent.values())}
             for key, since_s in silent.items():
                 yield DeviceView(self._cluster, name, key, None, "unknown", since_s, ("no usable reading",))
 
-    def _owner(self, name: str, device: Device) -> NodeHealth:
+    def _node_with(self, name: str, device: Device) -> NodeHealth:
         if (node := self.nodes.get(name)) is None:
             raise InputError(describe_unknown("node", name, self.nodes))
         if isinstance(device, str) and device not in node.devices:
@@ -114,34 +114,35 @@ class ClusterHealth:
         return node
 
     def _report(self, names: Iterable[str]) -> list[HealthChanged]:
+        """Applies the drain limit, and returns the health changes of these nodes and of any newly drained."""
         due = dict.fromkeys(names)
         for name in due:
             needs_draining = self.nodes[name].needs_draining
             if not needs_draining:
                 self._drained.discard(name)
             if needs_draining and name not in self._drained:
-                self._held_back[name] = None
+                self._drain_limited[name] = None
             else:
-                self._held_back.pop(name, None)
+                self._drain_limited.pop(name, None)
         rules = self._rules
         limit = max(rules.most_drained_nodes, len(self.nodes) * rules.most_drained_percent // 100)
-        while self._held_back and len(self._drained) < limit:
-            name = next(iter(self._held_back))
-            del self._held_back[name]
+        while self._drain_limited and len(self._drained) < limit:
+            name = next(iter(self._drain_limited))
+            del self._drain_limited[name]
             self._drained.add(name)
             due[name] = None
         return [event for name in due for event in self._transitions(name)]
 
     def _transitions(self, name: str) -> Iterator[HealthChanged]:
         node = self.nodes[name]
-        verdicts = node.verdicts(held_back=name in self._held_back)
-        told, node.told = node.told, verdicts
+        verdicts = node.verdicts(drain_limited=name in self._drain_limited)
+        reported, node.reported = node.reported, verdicts
         for key in (None, *range(node.wiring.gpus)):
             verdict = verdicts.get(key, HEALTHY)
-            if verdict.health != told.get(key, HEALTHY).health:
+            if verdict.health != reported.get(key, HEALTHY).health:
                 node.known.add(key)
                 yield HealthChanged(
                     self._cluster, name, verdict.health, key, verdict.reasons, verdict.since_s
                 )
                 if key is None:
-                    told = {}  # the node's event replaced its GPUs' verdicts, so they are said again
+                    reported = {}  # the node's event replaced its GPUs' verdicts, so they are said again

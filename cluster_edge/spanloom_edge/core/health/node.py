@@ -1,21 +1,129 @@
-"""One node's devices, and the verdicts on it and on its GPUs that the log should hold."""
+"""Tracks the health of one node and its devices over time, with debouncing and recovery delays."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_edge.core.health.device import DeviceHealth
 from spanloom_edge.core.health.readings import Device, Reading, Signal
-from spanloom_edge.core.health.rules import HEALTHY, Verdict, worst
+from spanloom_edge.core.health.rules import HEALTHY, Verdict, evaluate, finding, hourly_limits, worst
 from spanloom_schemas.spec.hardware import Health, Wiring
 from spanloom_schemas.spec.telemetry import Rules
 
-Verdicts = dict[int | None, Verdict]  # that are not healthy, by GPU; None is the node
+_HOUR_S = 3600
+
+
+class _Counter(Struct):
+    """A leaky bucket that measures a counter's rate, however unevenly the counter is sampled."""
+
+    total: float
+    at_s: float
+    excess: float = 0
+
+    def is_rising(self, total: float, now_s: float, per_hour: float) -> bool:
+        added = max(total - self.total, 0)  # a counter that falls was reset
+        leaked = per_hour * (now_s - self.at_s) / _HOUR_S
+        self.excess = min(max(self.excess - leaked, 0) + added, 2 * per_hour)
+        self.total, self.at_s = total, now_s
+        return self.excess > per_hour
+
+
+class _Debounce(Struct):
+    """Debounces a signal. Bad readings add their time, and good ones subtract half of theirs."""
+
+    at_s: float
+    weight_s: float = 0
+    confirmed: Verdict = HEALTHY
+
+
+class DeviceHealth:
+    """One device's verdict. A problem stands until its own signal clears, so missing data changes nothing."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.verdict = HEALTHY
+        self.injected = HEALTHY
+        self.last_reading_s: float | None = None
+        self._rules = rules
+        self._debounces: dict[Signal, _Debounce] = {}
+        self._counters: dict[tuple[str, Signal], _Counter] = {}  # two sources' totals need not agree
+        self._better_since_s: float | None = None
+
+    def observe(self, source: str, reading: Reading, now_s: float) -> Verdict:
+        """Records a reading and returns the verdict that the evidence now supports, to pass to `settle`."""
+        if reading.kernel_xids is None:  # a quiet kernel log must not hide that an exporter has died
+            self.last_reading_s = now_s
+        for signal, found in (evaluate(reading, self._rules) | self._rates(source, reading, now_s)).items():
+            if found is not HEALTHY or signal in self._debounces:
+                self._debounce(signal, found, now_s)
+        return self._evidence()
+
+    def settle(self, evidence: Verdict, now_s: float, recovery_s: float) -> None:
+        """Updates the verdict: at once if the evidence is worse, and after `recovery_s` if it is better."""
+        if evidence.severity < self.verdict.severity:
+            if self._better_since_s is None:
+                self._better_since_s = now_s
+            if now_s - self._better_since_s < recovery_s:
+                return
+        self._better_since_s = None
+        if evidence.health != self.verdict.health:
+            self.verdict = replace(evidence, since_s=now_s)
+
+    def adopt(self, signal: Signal, verdict: Verdict) -> None:
+        """Restores one signal's verdict, as logged before the edge restarted."""
+        self.verdict = worst((self.verdict, verdict))
+        # Undated, so that a repair does not take it for a fresh reading.
+        self._debounces[signal] = _Debounce(-math.inf, self._rules.confirm_s, verdict)
+
+    def repair(self, now_s: float, fresh_since_s: float) -> None:
+        """Clears injected faults, counters, and all evidence older than `fresh_since_s`."""
+        self.injected = HEALTHY
+        self._debounces = {
+            key: state for key, state in self._debounces.items() if state.at_s >= fresh_since_s
+        }
+        self._counters.clear()
+        self.settle(self._evidence(), now_s, recovery_s=0)
+
+    def _evidence(self) -> Verdict:
+        return worst(state.confirmed for state in self._debounces.values()) if self._debounces else HEALTHY
+
+    def _rates(self, source: str, reading: Reading, now_s: float) -> dict[Signal, Verdict]:
+        found = {}
+        for signal, limit in hourly_limits(self._rules).items():
+            if (total := reading.values.get(signal)) is None:
+                continue
+            if (counter := self._counters.get((source, signal))) is None:
+                self._counters[source, signal] = _Counter(total, now_s)
+            elif counter.is_rising(total, now_s, limit):
+                found[signal] = finding("throttled", signal, f"more than {limit:g} an hour")
+            else:
+                found[signal] = HEALTHY
+        return found
+
+    def _debounce(self, signal: Signal, found: Verdict, now_s: float) -> None:
+        confirm_s = self._rules.confirm_s
+        debounce = self._debounces.setdefault(signal, _Debounce(now_s))
+        # One reading after a long silence must not count for all of it.
+        elapsed_s = min(now_s - debounce.at_s, confirm_s / 2)
+        debounce.at_s = now_s
+        if found is HEALTHY:
+            debounce.weight_s -= elapsed_s / 2
+            debounce.confirmed = HEALTHY
+            if debounce.weight_s <= -confirm_s / 2:
+                del self._debounces[signal]
+            return
+        debounce.weight_s = min(max(debounce.weight_s, 0) + elapsed_s, confirm_s)
+        # A fault counts at once, except on a port, which may only be retraining.
+        if debounce.weight_s >= confirm_s or (found.drains and signal is not Signal.PORT_ACTIVE):
+            debounce.confirmed = found
+
+
+Verdicts = dict[int | None, Verdict]  # the unhealthy ones, by GPU; the key None is the node
 
 _INJECTED = "injected"
-_HELD_BACK = "drain_limit: it would be drained, but too many nodes are already"
-_REASON = re.compile(r"(?:NIC (?P<nic>.+?) )?(?P<own>(?P<signal>\w+): .*)")
+_DRAIN_LIMITED = "drain_limit: it would be drained, but too many nodes are already"
+_REASON = re.compile(r"(?:NIC (?P<nic>.+?) )?(?P<reason>(?P<signal>\w+): .*)")
 _SIGNALS = {signal.value: signal for signal in Signal}
 _MAX_DOUBLINGS = 32
 
@@ -26,14 +134,14 @@ class NodeHealth:
         self.watched_since_s = now_s
         names: list[Device] = [None, *range(wiring.gpus), *(nic.name for nic in wiring.nics)]
         self.devices = {name: DeviceHealth(rules) for name in names}
-        self.told: Verdicts = {}  # what the log holds, or soon will
-        self.known: set[int | None] = set()  # whose verdict in the log, if any, is from this life or adopted
+        self.reported: Verdicts = {}  # what the log holds, or soon will
+        self.known: set[int | None] = set()  # keys whose logged verdict this process wrote or adopted
         self._rules = rules
         self._gpu_at: dict[str, Device] = {}  # by PCI address
         self._failures: dict[Health, tuple[int, float]] = {}  # how many, and when the last began
 
     def observe(self, source: str, reading: Reading, now_s: float) -> bool:
-        """Whether a verdict changed. Devices that the inventory does not list are of no concern."""
+        """Records a reading and returns whether a verdict changed. Unlisted devices are ignored."""
         device = self.devices.get(reading.device)
         if device is None or not reading.usable:
             return False
@@ -44,11 +152,11 @@ class NodeHealth:
             evidence = self._count_failure(evidence, now_s)
         elif not before.severity:
             return False
-        device.settle(evidence, now_s, self._stay_out_s(before.health))
+        device.settle(evidence, now_s, self._recovery_s(before.health))
         return device.verdict is not before
 
-    def locate(self, logged: Iterable[Reading]) -> list[Reading]:
-        """A kernel log as a reading of each GPU. An address that no other source gave counts for the node."""
+    def split_kernel_log(self, logged: Iterable[Reading]) -> list[Reading]:
+        """Splits a kernel log into a reading for each GPU. An unknown PCI address counts against the node."""
         codes: dict[Device, tuple[int, ...]] = dict.fromkeys((None, *range(self.wiring.gpus)), ())
         for reading in logged:
             codes[self._gpu_at.get(reading.bus or "")] += reading.kernel_xids or ()
@@ -58,15 +166,18 @@ class NodeHealth:
         self.devices[device].injected = Verdict(health, (f"{_INJECTED}: by {actor}",), now_s)
 
     def repair(self, device: Device, now_s: float, fresh_since_s: float) -> None:
-        """Of the node, it covers every device."""
+        """Repairs one device, or all of them if `device` is None."""
         for name in self.devices if device is None else (device,):
             self.devices[name].repair(now_s, fresh_since_s)
 
     def adopt(self, gpu: int | None, logged: Verdict) -> None:
-        """Gives each reason back to the device and the signal that it came from."""
+        """Restores a logged verdict, giving each reason to the device and signal that it names."""
         self.known.add(gpu)
         for match in filter(None, map(_REASON.fullmatch, logged.reasons)):
-            device, verdict = self.devices.get(match["nic"] or gpu), replace(logged, reasons=(match["own"],))
+            device, verdict = (
+                self.devices.get(match["nic"] or gpu),
+                replace(logged, reasons=(match["reason"],)),
+            )
             if device is not None and match["signal"] == _INJECTED:
                 device.injected = verdict
             elif device is not None and match["signal"] in _SIGNALS:
@@ -74,30 +185,30 @@ class NodeHealth:
 
     @property
     def needs_draining(self) -> bool:
-        """By its readings alone: what an operator injects is not the work of a bad sensor."""
-        sensed = self._through_nics({name: device.verdict for name, device in self.devices.items()})
-        return any(verdict.drains for verdict in sensed.values())
+        """Whether the readings alone call for a drain. Injected faults are exempt from the drain limit."""
+        measured = self._combine_with_nics({name: device.verdict for name, device in self.devices.items()})
+        return any(verdict.drains for verdict in measured.values())
 
-    def verdicts(self, *, held_back: bool) -> Verdicts:
-        own = {}
+    def verdicts(self, *, drain_limited: bool) -> Verdicts:
+        by_device = {}
         for name, device in self.devices.items():
-            sensed = device.verdict
-            if held_back and sensed.drains:
-                sensed = Verdict("throttled", (*sensed.reasons, _HELD_BACK), sensed.since_s)
-            own[name] = worst((sensed, device.injected))
-        return self._through_nics(own)
+            measured = device.verdict
+            if drain_limited and measured.drains:
+                measured = Verdict("throttled", (*measured.reasons, _DRAIN_LIMITED), measured.since_s)
+            by_device[name] = worst((measured, device.injected))
+        return self._combine_with_nics(by_device)
 
-    def _through_nics(self, own: Mapping[Device, Verdict]) -> Verdicts:
-        """A GPU is no better than the best of its nearest NICs."""
-        verdicts: Verdicts = {None: own[None]}
+    def _combine_with_nics(self, by_device: Mapping[Device, Verdict]) -> Verdicts:
+        """Returns the unhealthy verdicts, with each GPU no healthier than the best of its nearest NICs."""
+        verdicts: Verdicts = {None: by_device[None]}
         for gpu in range(self.wiring.gpus):
-            nics = [_of_nic(nic.name, own[nic.name]) for nic in self.wiring.nics if gpu in nic.gpus]
+            nics = [_of_nic(nic.name, by_device[nic.name]) for nic in self.wiring.nics if gpu in nic.gpus]
             best = min(nics, key=lambda verdict: verdict.severity, default=HEALTHY)
-            verdicts[gpu] = worst((own[gpu], *(nic for nic in nics if nic.health == best.health)))
+            verdicts[gpu] = worst((by_device[gpu], *(nic for nic in nics if nic.health == best.health)))
         return {key: verdict for key, verdict in verdicts.items() if verdict.severity}
 
     def _count_failure(self, evidence: Verdict, now_s: float) -> Verdict:
-        """Devices that fail together count once."""
+        """Counts a failure, and notes a repeat in the verdict. Devices that fail together count once."""
         count, last_s = self._failures.get(evidence.health, (0, now_s))
         if now_s - last_s > self._rules.forget_s:
             count = 0
@@ -106,11 +217,11 @@ class NodeHealth:
         self._failures[evidence.health] = count, now_s
         if count == 1:
             return evidence
-        stay_out_s = self._stay_out_s(evidence.health)
-        note = f"repeated: {count} times on this node, so it needs {stay_out_s:g} s of good readings"
+        recovery_s = self._recovery_s(evidence.health)
+        note = f"repeated: {count} times on this node, so it needs {recovery_s:g} s of good readings"
         return replace(evidence, reasons=(*evidence.reasons, note))
 
-    def _stay_out_s(self, health: Health) -> float:
+    def _recovery_s(self, health: Health) -> float:
         count = self._failures.get(health, (1, 0))[0]
         if health == "down" and count == 1:
             return 0  # every node is down once, when it joins or reboots

@@ -1,4 +1,4 @@
-"""What a source says about one device, in the same terms whatever its format."""
+"""One source's measurements of one device, in terms common to all formats."""
 
 from enum import StrEnum, auto
 
@@ -8,7 +8,7 @@ Device = int | str | None  # a GPU's index, a NIC's name, or the node itself
 
 
 class Signal(StrEnum):
-    """A reason begins with its signal's name, by which a restarted edge knows what would clear it."""
+    """A kind of measurement. Each logged reason starts with one, so a restarted edge knows what clears it."""
 
     UNCORRECTED_ERRORS = auto()  # since the driver was loaded, not over the GPU's life
     REMAP_FAILED = auto()
@@ -20,13 +20,13 @@ class Signal(StrEnum):
     MEMORY_TEMPERATURE = auto()
     THERMAL_MARGIN = auto()  # degrees below the GPU's own slowdown threshold
     PORT_ACTIVE = auto()
-    # Counters, whose totals mean nothing.
+    # Counters: only their rates matter.
     CORRECTED_ERRORS = auto()
     PCIE_REPLAYS = auto()
     NVLINK_ERRORS = auto()
     RECEIVE_ERRORS = auto()
     LINK_DOWNS = auto()
-    # Lists, which have fields of their own.
+    # Lists, each kept in its own field of `Reading`.
     XID = auto()
     KERNEL_XIDS = auto()
     CONDITIONS = auto()

@@ -1,4 +1,4 @@
-"""The rules: what one reading says is wrong, with no memory of earlier ones."""
+"""The stateless health rules: the verdicts that follow from a single reading."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -30,7 +30,7 @@ _CONDITIONS: dict[str, Health] = {
 # Idling and the power cap lower the clocks too, and are normal.
 _SLOWDOWNS = {0x8: "hardware", 0x20: "thermal (driver)", 0x40: "thermal (hardware)", 0x80: "power brake"}
 
-# What each signal means when it is bad, when that is, and the evidence to give.
+# For each signal: the health that a bad value means, the test for one, and the reason's text.
 _THRESHOLDS: dict[Signal, tuple[Health, Callable[[float, Rules], bool], str]] = {
     Signal.UNCORRECTED_ERRORS: ("faulty", lambda value, _: value > 0, "{:.0f} since the driver was loaded"),
     Signal.REMAP_FAILED: ("faulty", lambda value, _: value > 0, "a row of memory could not be replaced"),
@@ -62,19 +62,19 @@ HEALTHY = Verdict("healthy")
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """With the reasons of all that are as bad, and the earliest of their times."""
-    unwell = [verdict for verdict in verdicts if verdict.severity]
-    if not unwell:
+    """Returns the most severe verdict. Tied verdicts pool their reasons and keep the earliest time."""
+    unhealthy = [verdict for verdict in verdicts if verdict.severity]
+    if not unhealthy:
         return HEALTHY
-    health = max(unwell, key=lambda verdict: verdict.severity).health
-    tied = [verdict for verdict in unwell if verdict.health == health]
+    health = max(unhealthy, key=lambda verdict: verdict.severity).health
+    tied = [verdict for verdict in unhealthy if verdict.health == health]
     reasons = dict.fromkeys(reason for verdict in tied for reason in verdict.reasons)
     times_s = [verdict.since_s for verdict in tied if verdict.since_s is not None]
     return Verdict(health, tuple(reasons), min(times_s, default=None))
 
 
 def hourly_limits(rules: Rules) -> dict[Signal, float]:
-    """For each counter."""
+    """Returns the highest healthy rate of each counter, per hour."""
     return {
         Signal.CORRECTED_ERRORS: rules.corrected_errors_per_hour,
         Signal.PCIE_REPLAYS: rules.link_errors_per_hour,
@@ -89,29 +89,30 @@ def finding(health: Health, signal: Signal, evidence: str) -> Verdict:
 
 
 def evaluate(reading: Reading, rules: Rules) -> dict[Signal, Verdict]:
-    """A signal that says nothing either way is left out, as every counter is."""
-    found = {}
+    """Returns a verdict for each signal that one reading can decide, which excludes the counters."""
+    verdicts = {}
     for signal, value in reading.values.items():
-        if (verdict := _judge(signal, value, rules)) is not None:
-            found[signal] = verdict
+        if (verdict := _evaluate_value(signal, value, rules)) is not None:
+            verdicts[signal] = verdict
     if reading.last_xids is not None:
         verdict = worst(_xid(Signal.XID, code, rules) for code in reading.last_xids if code)
         # A fatal XID is often followed by those of the programs that it killed, which must not clear it.
         if verdict.severity or not any(reading.last_xids):
-            found[Signal.XID] = verdict
+            verdicts[Signal.XID] = verdict
     if reading.kernel_xids is not None:
-        found[Signal.KERNEL_XIDS] = worst(
+        verdicts[Signal.KERNEL_XIDS] = worst(
             _xid(Signal.KERNEL_XIDS, code, rules) for code in reading.kernel_xids
         )
     if reading.conditions is not None:
         table: Mapping[str, Health] = {**_CONDITIONS, **rules.conditions}
-        found[Signal.CONDITIONS] = worst(
-            finding(table.get(each, "healthy"), Signal.CONDITIONS, each) for each in reading.conditions
+        verdicts[Signal.CONDITIONS] = worst(
+            finding(table.get(condition, "healthy"), Signal.CONDITIONS, condition)
+            for condition in reading.conditions
         )
-    return found
+    return verdicts
 
 
-def _judge(signal: Signal, value: float, rules: Rules) -> Verdict | None:
+def _evaluate_value(signal: Signal, value: float, rules: Rules) -> Verdict | None:
     if signal is Signal.SLOWDOWN:
         causes = [cause for bit, cause in _SLOWDOWNS.items() if int(value) & bit]
         return finding("throttled", signal, ", ".join(causes)) if causes else HEALTHY

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Reconciles the gateway's assignments with what the backend runs. Start at `reconciler`."""

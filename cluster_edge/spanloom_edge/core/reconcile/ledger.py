@@ -1,4 +1,4 @@
-"""The edge's own account of which GPUs are taken, so that a stale gateway cannot book one twice."""
+"""The edge's record of which GPUs are booked, so that a stale gateway cannot book one twice."""
 
 from collections import defaultdict
 from functools import lru_cache
@@ -10,21 +10,21 @@ from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Inventory
 from spanloom_schemas.wire.assignments import Gang
 
 
-class Nesting(Struct, frozen=True, gc=False):
-    """Where a part stands among slices."""
+class SliceScope(Struct, frozen=True, gc=False):
+    """The slice that a part belongs to, if any, and whether the part is that slice itself."""
 
     slice: str | None
     is_slice: bool
 
-    def may_overlap(self, other: "Nesting") -> bool:
-        """A slice overlaps its jobs, and its own next attempt. Its jobs do not overlap each other."""
+    def may_overlap(self, other: "SliceScope") -> bool:
+        """Returns whether two parts may share GPUs: a slice may with its jobs and its own next attempt."""
         return self.slice is not None and self.slice == other.slice and (self.is_slice or other.is_slice)
 
 
 class Booking(Struct, frozen=True, gc=False):
-    nesting: Nesting
+    scope: SliceScope
     taken: list[tuple[str, int]]  # (node, mask of its GPUs)
-    faults: dict[str, Reason]  # by node, for each that could not give all that was asked
+    conflicts: dict[str, Reason]  # by node, where some GPU could not be booked
 
     def by_node(self) -> dict[str, int]:
         masks: dict[str, int] = {}
@@ -35,42 +35,42 @@ class Booking(Struct, frozen=True, gc=False):
 
 class Ledger:
     def __init__(self, inventory: Inventory) -> None:
-        self._taken: defaultdict[str, list[tuple[Nesting, int]]] = defaultdict(list)  # each worker's, by node
-        self.install(inventory)
+        self._taken: defaultdict[str, list[tuple[SliceScope, int]]] = defaultdict(list)  # masks, by node
+        self.set_inventory(inventory)
 
-    def install(self, inventory: Inventory) -> None:
-        """What is taken stays taken, even on a node that leaves the inventory and comes back."""
+    def set_inventory(self, inventory: Inventory) -> None:
+        """Records which GPUs exist. Bookings stay, even on a node that leaves and comes back."""
         self._installed: dict[str, int] = {}
         for group in inventory.groups:
             gpus = inventory.profiles[group.profile].wiring.gpus
             self._installed.update(dict.fromkeys(group.names, (1 << gpus) - 1))
 
     def book(self, gang: Gang) -> Booking:
-        """Takes as much of the gang's share as is free. To have all or nothing, release a faulty booking."""
+        """Books whichever of the gang's GPUs are free, and lists the conflicts for the rest."""
         masks = [_mask(devices.gpus) for devices in gang.devices]
-        nesting = Nesting(gang.slice, gang.is_slice)
-        taken, faults = [], {}
+        scope = SliceScope(gang.slice, gang.is_slice)
+        taken, conflicts = [], {}
         for node, devices in zip(gang.placed.nodes, gang.placed.devices, strict=True):
-            wanted, free = masks[devices], self._free(node, nesting)
+            wanted, free = masks[devices], self._free(node, scope)
             if node not in self._installed or wanted & ~free:
-                faults[node] = self._fault(node, wanted, free)
+                conflicts[node] = self._conflict(node, wanted, free)
             if free & wanted:
-                self._taken[node].append((nesting, free & wanted))
+                self._taken[node].append((scope, free & wanted))
                 taken.append((node, free & wanted))
-        return Booking(nesting, taken, faults)
+        return Booking(scope, taken, conflicts)
 
     def release(self, booking: Booking) -> None:
         for node, mask in booking.taken:
-            self._taken[node].remove((booking.nesting, mask))
+            self._taken[node].remove((booking.scope, mask))
 
-    def _free(self, node: str, nesting: Nesting) -> int:
+    def _free(self, node: str, scope: SliceScope) -> int:
         free = self._installed.get(node, 0)
         for other, mask in self._taken.get(node, ()):
-            if not nesting.may_overlap(other):
+            if not scope.may_overlap(other):
                 free &= ~mask
         return free
 
-    def _fault(self, node: str, wanted: int, free: int) -> Reason:
+    def _conflict(self, node: str, wanted: int, free: int) -> Reason:
         installed = self._installed.get(node)
         if installed is None:
             return Reason("unknown_node", f"the cluster has no node {node}")
@@ -82,5 +82,5 @@ class Ledger:
 
 @lru_cache(maxsize=1024)
 def _mask(gpus: tuple[int, ...]) -> int:
-    """An index that no node could have becomes the one bit that no node has."""
+    """Returns the GPUs as a bit mask. An impossible index sets a bit that no node has."""
     return sum({1 << (gpu if 0 <= gpu < MAX_GPUS_PER_NODE else MAX_GPUS_PER_NODE) for gpu in gpus})

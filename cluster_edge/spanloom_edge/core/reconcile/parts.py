@@ -1,4 +1,4 @@
-"""When the edge last knew that the gateway counted it as heard, which decides when `lost_after_s` is up."""
+"""The state machine of one held or running part, and the timeouts that end it: its lease and lost contact."""
 
 import heapq
 import math
@@ -24,25 +24,27 @@ from spanloom_schemas.wire.assignments import HEARTBEAT_INTERVAL_S, Part, Step
 
 CUT_OFF = "the edge was cut off from the gateway for the job's `lost_after_s`"
 
-# The rest of `lost_after_s`, and the time that the gateway takes to notice silence, are the margin.
+# The rest of `lost_after_s`, plus the gateway's time to notice silence, is the safety margin.
 _CUT_OFF_SHARE = 0.9
-_LEAST_CUT_OFF_S = 3 * HEARTBEAT_INTERVAL_S
+_MIN_CUT_OFF_S = 3 * HEARTBEAT_INTERVAL_S
 
 
-class Contact:
+class GatewayContact:
+    """When the gateway last answered a heartbeat, which decides when a job's `lost_after_s` is up."""
+
     def __init__(self) -> None:
         self.now_s: float = 0
-        self.confirmed_s: float | None = None  # in this life of the edge
+        self.confirmed_s: float | None = None  # by this process
         self._since_s = self._earliest_cut_off_s = math.inf
 
     def confirm(self, sent_s: float) -> None:
         self.confirmed_s = self._since_s = max(sent_s, self.confirmed_s or sent_s)
-        self._earliest_cut_off_s = self._since_s + _LEAST_CUT_OFF_S
+        self._earliest_cut_off_s = self._since_s + _MIN_CUT_OFF_S
 
-    def recall(self, confirmed_s: float, now_s: float) -> None:
-        """From the edge's last life. This one still gets a moment to be answered."""
+    def restore(self, confirmed_s: float, now_s: float) -> None:
+        """Restores the last contact from before a restart, and allows a short time for a new answer."""
         if self.confirmed_s is None:
-            self._since_s, self._earliest_cut_off_s = confirmed_s, now_s + _LEAST_CUT_OFF_S
+            self._since_s, self._earliest_cut_off_s = confirmed_s, now_s + _MIN_CUT_OFF_S
 
     def is_cut_off(self, lost_after_s: float | None) -> bool:
         if lost_after_s is None:
@@ -51,7 +53,7 @@ class Contact:
 
 
 class Phase(IntEnum):
-    """The last thing asked of the backend, or for HELD, heard from it."""
+    """The last instruction given to the backend, or for HELD, its answer."""
 
     HOLDING = auto()
     HELD = auto()
@@ -61,15 +63,17 @@ class Phase(IntEnum):
 
 
 class LivePart(Struct, gc=False):
+    """A held or running part. Its methods return the next instructions, and the reports that are new."""
+
     cluster: str
-    part: Part  # the gateway's latest word
+    part: Part  # as the gateway last sent it
     booking: Booking
     phase: Phase
     hold: str = ""
     has_started: bool = False
     has_polled: bool = False
-    lost_because: str | None = None  # the edge stopped it of its own accord
-    standing: dict[type, Observation] = field(default_factory=dict)  # the last report of each lasting kind
+    lost_because: str | None = None  # set if the edge itself stopped it
+    last_reports: dict[type, Observation] = field(default_factory=dict)  # readiness and addresses
 
     @property
     def awaits_commit(self) -> bool:
@@ -79,13 +83,15 @@ class LivePart(Struct, gc=False):
     def runs(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.SAVING)
 
-    def follow(self, part: Part, contact: Contact) -> Effects:
+    def follow(self, part: Part, contact: GatewayContact) -> Effects:
+        """Takes the gateway's new version of the part, ignoring one from an earlier step."""
         before = self.part.step
         if part.step >= before:
             self.part = part
         return self.advance(contact) if part.step > before else []
 
-    def advance(self, contact: Contact) -> Effects:
+    def advance(self, contact: GatewayContact) -> Effects:
+        """Returns the instruction that takes the part from its phase towards the step that is wanted."""
         part = self.part
         if part.step is Step.RUN and self.phase is Phase.HELD:
             if part.hold not in ("", self.hold):  # or a deposed gateway could start an attempt again
@@ -102,7 +108,7 @@ class LivePart(Struct, gc=False):
         return self.stop() if part.step > Step.RUN else []
 
     def give_up(self, why: str) -> Effects:
-        """A part that runs is killed at once: the gateway may soon start its job elsewhere."""
+        """Stops the part as lost. A running one is killed at once, as its job may soon start elsewhere."""
         self.lost_because = why
         if self.phase is Phase.RUNNING:
             self.phase = Phase.SAVING
@@ -112,7 +118,7 @@ class LivePart(Struct, gc=False):
         before, self.phase = self.phase, Phase.STOPPING
         return [] if before is Phase.STOPPING else [Stop(self.part.attempt, before is Phase.SAVING)]
 
-    def held(self, rendezvous: Rendezvous | None, contact: Contact) -> Effects:
+    def held(self, rendezvous: Rendezvous | None, contact: GatewayContact) -> Effects:
         if self.phase is not Phase.HOLDING:
             return []
         self.phase = Phase.HELD
@@ -131,39 +137,41 @@ class LivePart(Struct, gc=False):
         return [CheckpointPolled(self.cluster, self.part.attempt)]
 
     def if_new(self, report: ReadinessChanged | AddressesFound) -> Effects:
-        if self.standing.get(type(report)) == report:
+        if self.last_reports.get(type(report)) == report:
             return []
-        self.standing[type(report)] = report
+        self.last_reports[type(report)] = report
         return [report]
 
-    def retell(self) -> Effects:
-        """An archive may end between a commit and this news, and the gateway would wait for it in vain."""
-        news = ((PartStarted, self.has_started), (CheckpointPolled, self.has_polled))
-        told = (kind(self.cluster, self.part.attempt) for kind, was_told in news if was_told)
-        return [*told, *self.standing.values()]
+    def repeat_reports(self) -> Effects:
+        """Repeats the part's reports, which a restored log may have lost and the gateway would wait for."""
+        kinds = ((PartStarted, self.has_started), (CheckpointPolled, self.has_polled))
+        reports = (kind(self.cluster, self.part.attempt) for kind, was_sent in kinds if was_sent)
+        return [*reports, *self.last_reports.values()]
 
 
 # A commit made at the gateway's last moment must still find the hold, even across a failover.
 _MARGIN_S = 60
 
 
-class Leases:
+class HoldLeases:
+    """The expiry time of each hold, so that a gateway that never commits cannot keep GPUs for ever."""
+
     def __init__(self, live: Mapping[AttemptId, LivePart]) -> None:
         self._live = live
-        self._heap: list[tuple[float, AttemptId]] = []  # spent ones drop lazily
+        self._heap: list[tuple[float, AttemptId]] = []  # obsolete entries are dropped lazily
 
     def grant(self, part: Part, now_s: float) -> None:
-        self._drop_spent()
+        self._drop_obsolete()
         heapq.heappush(self._heap, (now_s + max(part.seconds_left or 0, 0) + _MARGIN_S, part.attempt))
 
-    def next_end_s(self) -> float | None:
-        self._drop_spent()
+    def next_expiry_s(self) -> float | None:
+        self._drop_obsolete()
         return self._heap[0][0] if self._heap else None
 
-    def take_ended(self, now_s: float) -> Iterator[LivePart]:
-        while (end_s := self.next_end_s()) is not None and end_s <= now_s:
+    def pop_expired(self, now_s: float) -> Iterator[LivePart]:
+        while (end_s := self.next_expiry_s()) is not None and end_s <= now_s:
             yield self._live[heapq.heappop(self._heap)[1]]
 
-    def _drop_spent(self) -> None:
+    def _drop_obsolete(self) -> None:
         while self._heap and not ((live := self._live.get(self._heap[0][1])) and live.awaits_commit):
             heapq.heappop(self._heap)

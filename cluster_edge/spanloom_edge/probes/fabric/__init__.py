@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Parsers for dumps of a cluster's switches, which give each host's place in the network."""

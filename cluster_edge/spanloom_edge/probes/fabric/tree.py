@@ -1,10 +1,10 @@
-"""A cluster's network as a tree of domains, made from switches that need not form a tree."""
+"""Builds a cluster's tree of network domains from switches that need not form a tree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from spanloom_edge.probes.groups import connected, strongly_connected
+from spanloom_edge.probes.graph import connected, strongly_connected
 from spanloom_schemas.errors import InputError, first_few
 
 Link = tuple[str, str]  # a switch, and a switch below it
@@ -18,13 +18,13 @@ class Fabric:
     levels: tuple[str, ...]  # widest first
     paths: dict[str, tuple[str, ...]]  # each host's domain at each level
     leaves: int  # the switches or blocks that hold hosts
-    notes: tuple[str, ...]  # what the dump left open and a rule settled
+    notes: tuple[str, ...]  # assumptions made where the dump was ambiguous
 
 
 def build_fabric(
     hosts: Mapping[str, Collection[str]], links: Collection[Link], notes: Iterable[str], lowest: str = "rack"
 ) -> Fabric:
-    """`hosts` gives each host's leaves. `links` must have no cycle: see `downward_links`."""
+    """Builds the tree from each host's leaf switches. `links` must have no cycle: see `downward_links`."""
     leaves_of = {host: frozenset(leaves) for host, leaves in hosts.items()}
     leaves = frozenset().union(*leaves_of.values())
     rack_of = _racks(leaves_of.values())
@@ -37,11 +37,11 @@ def build_fabric(
         tiers.pop()
 
     notes = list(notes)
-    if several := [host for host, own in leaves_of.items() if len(own) > 1]:
+    if multi := [host for host, uplinks in leaves_of.items() if len(uplinks) > 1]:
         notes.append(
-            f"Hosts under several leaves share a {lowest} with those under the same ones: {first_few(several)}."
+            f"Hosts under several leaves share a {lowest} with those under the same ones: {first_few(multi)}."
         )
-    if moved := [host for host, own in leaves_of.items() if rack_of[own] != own]:
+    if moved := [host for host, uplinks in leaves_of.items() if rack_of[uplinks] != uplinks]:
         notes.append(
             f"Hosts with a leaf more or fewer than their neighbours join their {lowest}: {first_few(moved)}."
         )
@@ -56,14 +56,14 @@ def build_fabric(
     paths = {rack: tuple(tier[rack] for tier in reversed(tiers)) for rack in racks}
     return Fabric(
         levels=tuple(reversed(names[: len(tiers)])),
-        paths={host: paths[rack_of[own]] for host, own in leaves_of.items()},
+        paths={host: paths[rack_of[uplinks]] for host, uplinks in leaves_of.items()},
         leaves=len(leaves),
         notes=tuple(notes),
     )
 
 
 def downward_links(leaves: Iterable[str], links: Collection[Link]) -> list[Link]:
-    """Breaks every cycle: inside one, a link stays only if it leads nearer to the hosts."""
+    """Returns the links with no cycles. Inside a cycle, only links that lead nearer to the hosts stay."""
     above = _switches_above(links)
     steps = dict.fromkeys(leaves, 0)
     reached = list(steps)
@@ -88,25 +88,25 @@ def _switches_above(links: Iterable[Link]) -> defaultdict[str, list[str]]:
 
 
 def _racks(leaf_sets: Iterable[_Leaves]) -> dict[_Leaves, _Leaves]:
-    """The rack of each set of leaves, itself a set of leaves.
+    """Maps each host's set of leaves to its rack, which is also a set of leaves.
 
-    The commonest sets found the racks. A host with a dead cable or an extra one then joins its
-    neighbours, and cannot merge two racks into one.
+    The commonest sets become racks first, so a host with a dead or an extra cable joins its neighbours and
+    cannot merge two racks.
     """
     counts = Counter(leaf_sets)
     racks_at: dict[str, list[_Leaves]] = defaultdict(list)
     rack_of = {}
-    for own in sorted(counts, key=lambda own: (-counts[own], len(own), sorted(own))):
-        alike = (rack for leaf in sorted(own) for rack in racks_at[leaf] if rack < own or own < rack)
-        rack_of[own] = next(alike, own)
-        if rack_of[own] == own:
-            for leaf in own:
-                racks_at[leaf].append(own)
+    for leaves in sorted(counts, key=lambda leaves: (-counts[leaves], len(leaves), sorted(leaves))):
+        alike = (rack for leaf in sorted(leaves) for rack in racks_at[leaf] if rack < leaves or leaves < rack)
+        rack_of[leaves] = next(alike, leaves)
+        if rack_of[leaves] == leaves:
+            for leaf in leaves:
+                racks_at[leaf].append(leaves)
     return rack_of
 
 
 def _heights(leaves: _Leaves, links: Iterable[Link]) -> dict[str, int]:
-    """The longest way down to a leaf, as in Slurm, for each switch that has hosts below it."""
+    """Returns the longest distance down to a leaf, as in Slurm, for each switch with hosts below it."""
     above = _switches_above(links)
     heights: dict[str, int] = {}
     switches = set(leaves)
@@ -133,7 +133,7 @@ def _rack_names(racks: Iterable[_Leaves]) -> dict[_Leaves, str]:
 def _domains(
     racks: Collection[_Leaves], links: Iterable[Link], heights: Mapping[str, int], level: int
 ) -> dict[_Leaves, str]:
-    """Racks share a domain if switches no higher than `level` join them. Its top switches name it."""
+    """Maps each rack to its domain: the racks joined by switches up to `level`, named for the top ones."""
     joins = [(min(rack), leaf) for rack in racks for leaf in rack]
     joins += [(high, low) for high, low in links if low in heights and heights[high] <= level]
     names: dict[str, str] = {}
@@ -144,5 +144,5 @@ def _domains(
 
 
 def _name(switches: Collection[str]) -> str:
-    """`leaf1`, or `leaf1+3` for that switch and three more."""
+    """Returns a name for a set of switches: `leaf1`, or `leaf1+3` for that switch and three more."""
     return min(switches) + (f"+{len(switches) - 1}" if len(switches) > 1 else "")

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Parsers for metrics, logs and tool output, which give health readings."""

@@ -1,11 +1,10 @@
-"""Reads a health dump of any known format."""
+"""Detects the format of a health dump and parses it."""
 
 from msgspec.structs import replace
 
 from spanloom_edge.core.health.readings import Reading
-from spanloom_edge.probes import kernel_log, nvidia_smi_query
-from spanloom_edge.probes.health import exporters
-from spanloom_edge.probes.metrics import Labels
+from spanloom_edge.probes.health import exporters, kernel_log, nvidia_smi_query
+from spanloom_edge.probes.health.prometheus import Labels
 from spanloom_edge.probes.text import clean
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.telemetry import Telemetry
@@ -14,7 +13,7 @@ _NODE_LABELS = Telemetry().node_labels
 
 
 def parse_health(text: str) -> list[Reading] | None:
-    """One reading for each device, in order. None if the text is no health dump."""
+    """Returns one reading for each device, in order, or None if the text is not a health dump."""
     text = clean(text)
     if nvidia_smi_query.SIGNATURE.search(text):
         readings = nvidia_smi_query.parse(text, None)
@@ -28,7 +27,7 @@ def parse_health(text: str) -> list[Reading] | None:
         return None
     if not readings:
         raise InputError("the health dump identifies no GPU and no NIC", place="line 1")
-    return sorted(readings, key=lambda each: (each.node or "", isinstance(each.device, str), each.device))
+    return sorted(readings, key=lambda item: (item.node or "", isinstance(item.device, str), item.device))
 
 
 def _node_of(labels: Labels) -> str | None:

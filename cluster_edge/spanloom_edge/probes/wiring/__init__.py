@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Parsers for dumps of one node, which give the links between its GPUs, NICs and CPUs."""

@@ -1,9 +1,9 @@
-"""What the parsers of node dumps have in common."""
+"""Helpers that the parsers of node dumps share to build a `Wiring`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from spanloom_edge.probes.groups import connected
+from spanloom_edge.probes.graph import connected
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Distance, Nic
 
@@ -20,14 +20,14 @@ def matrix(gpus: int, cell: Callable[[int, int], _T]) -> tuple[tuple[_T, ...], .
 
 
 def all_known(values: Iterable[_T | None]) -> tuple[_T, ...] | None:
-    """A value for every GPU, or None if any is missing."""
+    """Returns the values as a tuple, or None if any is None."""
     listed = list(values)
     known = tuple(value for value in listed if value is not None)
     return known if len(known) == len(listed) else None
 
 
 def numa_node(text: str) -> int | None:
-    """Tools write `-1`, `N/A` or a range for a GPU that has no single NUMA node."""
+    """Parses a NUMA node's number. Returns None for `-1`, `N/A` or a range, which mean no single node."""
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 4 else None
 
 
@@ -37,7 +37,7 @@ def find_islands(gpus: int, joined: Callable[[int, int], object]) -> tuple[tuple
 
 
 def place_nics(distances: Mapping[str, tuple[Distance, ...]]) -> tuple[Nic, ...]:
-    """NICs with their nearest GPUs, from each NIC's distance to each GPU."""
+    """Returns the NICs with their nearest GPUs, given each NIC's distance to each GPU."""
     best = [min(to_gpu) for to_gpu in zip(*distances.values(), strict=True)]
     return tuple(
         Nic(name, tuple(gpu for gpu, distance in enumerate(row) if distance == best[gpu]), row)

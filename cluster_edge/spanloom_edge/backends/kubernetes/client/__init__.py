@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""A thin client for the Kubernetes API: requests, informers, and the object fields that the edge reads."""

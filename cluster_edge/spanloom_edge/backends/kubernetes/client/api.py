@@ -1,4 +1,4 @@
-"""Raw calls to the API server. kubernetes-asyncio's models are eight times slower than msgspec."""
+"""Makes raw calls to the API server. kubernetes-asyncio's models are eight times slower than msgspec."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,19 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import aiohttp
 import msgspec
 from kubernetes_asyncio import client, config
 
+from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.parsing.documents import read_text
 
+DRA = "/apis/resource.k8s.io/v1"
 _TIMEOUT_S = 30
-_BUSY_PAUSES_S = (0.25, 1, 2)
+_BACKOFF_S = (0.25, 1, 2)
 _MAX_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
 
 
@@ -57,15 +60,14 @@ class Api:
         return await self.call("GET", path, None, **query)
 
     async def call(self, method: str, path: str, body: object, **query: object) -> bytes:
-        """A PATCH is a strategic merge patch."""
+        """Sends a request and returns the response's body. A PATCH is a strategic merge patch."""
+        timeout = aiohttp.ClientTimeout(_TIMEOUT_S)
         with as_api_errors():
-            async with await self._open(
-                method, path, body, query, aiohttp.ClientTimeout(_TIMEOUT_S)
-            ) as reply:
+            async with await self._open(method, path, body, query, timeout) as reply:
                 return await reply.read()
 
     async def stream(self, path: str, quiet_s: float | None, **query: object) -> aiohttp.ClientResponse:
-        """The caller closes the response, and reads it under `as_api_errors`."""
+        """Opens a streaming GET. The caller reads the response under `as_api_errors`, and closes it."""
         timeout = aiohttp.ClientTimeout(connect=_TIMEOUT_S, sock_read=quiet_s)
         with as_api_errors():
             return await self._open("GET", path, None, query, timeout)
@@ -74,7 +76,7 @@ class Api:
         self, method: str, path: str, body: object, query: dict[str, object], limits: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
-        pauses_s = iter(_BUSY_PAUSES_S)
+        pauses_s = iter(_BACKOFF_S)
         while True:
             response: aiohttp.ClientResponse = await self._client.call_api(
                 path,
@@ -104,16 +106,15 @@ def _status(code: int, text: str) -> Status:
 
 @contextlib.asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
-    """With no file it uses the pod's service account, and never `~/.kube/config` or another default."""
+    """Connects with the kubeconfig, or else the pod's service account. It never uses a default file."""
     settings = client.Configuration()
     settings.connection_pool_maxsize = _MAX_CONNECTIONS
     if kubeconfig is None:
         try:
             config.load_incluster_config(settings)
         except config.ConfigException as error:
-            raise InputError(
-                f"this is not a pod with a service account, so give --kubeconfig: {error}"
-            ) from None
+            message = f"this is not a pod with a service account, so give --kubeconfig: {error}"
+            raise InputError(message) from None
     else:
         await _load(kubeconfig, settings)
     try:
@@ -135,3 +136,34 @@ async def _load(kubeconfig: Path, settings: client.Configuration) -> None:
         raise InputError(f"is not a usable kubeconfig: {cause}", source=str(kubeconfig)) from None
     if not settings.host:
         raise InputError("its current context names no server", source=str(kubeconfig))
+
+
+T = TypeVar("T")
+
+_PAGE_SIZE = 500
+
+
+class Page(msgspec.Struct, Generic[T]):
+    metadata: Json
+    items: list[T] | None = None
+
+
+async def pages(api: Api, path: str, kind: type[Page[T]], **query: object) -> AsyncIterator[Page[T]]:
+    token = ""
+    while True:
+        body = await api.get(path, limit=_PAGE_SIZE, **{"continue": token}, **query)
+        with as_api_errors():
+            page = msgspec.json.decode(body, type=kind)
+        yield page
+        if not (token := page.metadata.get("continue", "")):
+            return
+
+
+async def list_all(api: Api, path: str, **query: object) -> list[Json]:
+    """Lists all objects of a kind. A kind that the server does not serve has none."""
+    try:
+        return [item async for page in pages(api, path, Page[Json], **query) for item in page.items or ()]
+    except ApiError as error:
+        if error.status.code == HTTPStatus.NOT_FOUND:
+            return []
+        raise

@@ -1,4 +1,4 @@
-"""The fields that the edge reads of pods and claims. It mirrors every pod, so it keeps nothing else."""
+"""The fields of pods and claims that the edge reads. It caches every pod, so it drops the rest."""
 
 from typing import Any
 
@@ -86,7 +86,7 @@ class Pod(_Object, frozen=True):
 
     @property
     def has_ended(self) -> bool:
-        """Its processes are gone, and it holds nothing on its node."""
+        """Whether the pod's processes are gone, so that it holds nothing on its node."""
         return self.status.phase in ("Succeeded", "Failed")
 
     def condition(self, kind: str, status: str) -> Condition | None:
@@ -118,6 +118,6 @@ class Claim(_Object, frozen=True):
 
     @property
     def devices(self) -> set[tuple[str, str, str]]:
-        """Each as its driver, its pool and its name."""
+        """The allocated devices, each as its driver, pool and name."""
         results = self.status.allocation.devices.results
-        return {(each.driver, each.pool, each.device) for each in results if not each.admin_access}
+        return {(item.driver, item.pool, item.device) for item in results if not item.admin_access}

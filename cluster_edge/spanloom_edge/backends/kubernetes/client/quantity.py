@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""Parses Kubernetes resource quantities."""
 
 import re
 from functools import lru_cache
@@ -19,7 +19,7 @@ Quantity = str | int | float
 
 @lru_cache(maxsize=4096)
 def parse_quantity(quantity: Quantity) -> float:
-    """The number that `1500m` or `80Gi` stands for. Anything negative or unreadable is none."""
+    """Returns the number that `1500m` or `80Gi` stands for, or 0 if it is negative or unreadable."""
     match = _QUANTITY.fullmatch(str(quantity))
     if match is None:
         return 0

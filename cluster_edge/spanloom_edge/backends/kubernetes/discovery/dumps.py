@@ -1,6 +1,6 @@
-"""Reads what people save from a cluster: `kubectl get` and `describe` output, and lists of labels.
+"""Reads saved `kubectl get` and `kubectl describe` output, and lists of labels, as input to discovery.
 
-A fragment, such as slices with no Node, is completed to a ready node, so that it too can be shown.
+A fragment, such as ResourceSlices with no Node, is completed to a ready node.
 """
 
 import json
@@ -13,8 +13,7 @@ import msgspec
 import yaml
 
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.discovery.gpus import GPU_RESOURCES
-from spanloom_edge.backends.kubernetes.discovery.labels import read_labels
+from spanloom_edge.backends.kubernetes.discovery.gpus import GPU_RESOURCES, read_labels
 from spanloom_edge.backends.kubernetes.discovery.objects import Node, ResourceSlice
 from spanloom_edge.backends.kubernetes.discovery.slices import GPU_DRIVERS, NIC_DRIVER
 from spanloom_schemas.errors import InputError
@@ -28,31 +27,31 @@ _HEADING = re.compile(r"^[ \t]*([A-Z][A-Za-z ]*):", re.MULTILINE)
 _READY = [{"type": "Ready", "status": "True"}]
 
 
-class Saved(msgspec.Struct):
+class ClusterDump(msgspec.Struct):
     nodes: dict[str, Json] = msgspec.field(default_factory=dict)  # by name: a later file's replaces it
     slices: list[Json] = msgspec.field(default_factory=list)
     completed: set[str] = msgspec.field(default_factory=set)  # the nodes whose status is assumed
 
 
-def read_dumps(paths: Sequence[Path]) -> Saved:
-    saved = Saved()
+def read_dumps(paths: Sequence[Path]) -> ClusterDump:
+    dump = ClusterDump()
     for path in paths:
         try:
             objects = list(_objects("\n".join(read_text(path).splitlines()), path.stem))
             if not objects:
                 raise InputError(f"has no Nodes, ResourceSlices or labels; {_EXPECTED}")
-            for index, each in enumerate(objects):
-                _add(saved, each, f"object {index + 1}")
+            for index, item in enumerate(objects):
+                _add(dump, item, f"object {index + 1}")
         except InputError as error:
             raise error.within(str(path)) from None
-    for name in {each["spec"].get("nodeName") for each in saved.slices} - {"", None} - saved.nodes.keys():
-        saved.nodes[name] = _node(name, {})
-    for name, node in saved.nodes.items():
+    for name in {item["spec"].get("nodeName") for item in dump.slices} - {"", None} - dump.nodes.keys():
+        dump.nodes[name] = _node(name, {})
+    for name, node in dump.nodes.items():
         if not node["status"]["conditions"]:
-            has_slices = any(each["spec"].get("nodeName") == name for each in saved.slices)
+            has_slices = any(item["spec"].get("nodeName") == name for item in dump.slices)
             _complete(node, has_slices)
-            saved.completed.add(name)
-    return saved
+            dump.completed.add(name)
+    return dump
 
 
 def _objects(text: str, name: str) -> Iterator[Json]:
@@ -71,7 +70,7 @@ def _documents(text: str) -> list[Any]:
         if text.lstrip().startswith("{") and '"' in text:
             return [json.loads(text)]
         # Every scalar stays text: `007` and `no` are a label's value as much as any other word.
-        return [each for each in yaml.load_all(text, yaml.BaseLoader) if each]
+        return [item for item in yaml.load_all(text, yaml.BaseLoader) if item]
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON: {error.msg}", place=f"line {error.lineno}") from None
     except yaml.MarkedYAMLError as error:
@@ -119,21 +118,21 @@ def _node(name: str, labels: Json) -> Json:
     return {"kind": "Node", "metadata": metadata, "status": {"allocatable": {}, "conditions": []}}
 
 
-def _add(saved: Saved, item: Json, place: str) -> None:
+def _add(dump: ClusterDump, item: Json, place: str) -> None:
     try:
         if item["kind"] == "Node":
             node = msgspec.convert(item, Node, strict=False)
-            saved.nodes[node.metadata.name] = msgspec.to_builtins(node)
+            dump.nodes[node.metadata.name] = msgspec.to_builtins(node)
         else:
-            saved.slices.append(
-                msgspec.to_builtins(msgspec.convert(_named(item), ResourceSlice, strict=False))
+            dump.slices.append(
+                msgspec.to_builtins(msgspec.convert(_with_driver(item), ResourceSlice, strict=False))
             )
     except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise InputError(str(error).replace("`$.", "`"), place=place) from None
 
 
-def _named(item: Json) -> Json:
-    """Documentation often cuts a slice short, but its name is NODE-DRIVER-SUFFIX."""
+def _with_driver(item: Json) -> Json:
+    """Fills in a truncated ResourceSlice's driver and node from its name, which is NODE-DRIVER-SUFFIX."""
     metadata, spec = item.get("metadata"), item.get("spec")
     if isinstance(metadata, dict) and isinstance(spec, dict) and "driver" not in spec:
         for driver in (*GPU_DRIVERS, NIC_DRIVER):

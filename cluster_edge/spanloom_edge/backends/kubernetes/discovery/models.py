@@ -1,4 +1,4 @@
-"""Short model names, and what is known of each model."""
+"""Shortens GPU product names, and lists the known specifications of each model."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _NOISE = re.compile(
     r"NVIDIA|TESLA|GEFORCE|QUADRO|AMD|RADEON|INSTINCT|GPU|GENERATION|BLACKWELL|SERVER|EDITION|SHARED|\d+GB"
 )
 # Drivers report what is left after ECC and their own reserve, but users ask for the figure on the box.
-_LEAST_USABLE_SHARE = 0.9
+_MIN_USABLE_SHARE = 0.9
 
 
 class Model(Struct, frozen=True):
@@ -67,7 +67,7 @@ AMD_PRODUCTS = {
 
 @lru_cache(maxsize=1024)
 def short_name(product: str) -> str:
-    """`H100` for `NVIDIA H100 80GB HBM3`, `NVIDIA-H100-PCIe` and `nvidia-h100-mega-80gb` alike."""
+    """Returns the model, such as `H100` for `NVIDIA H100 80GB HBM3` or `nvidia-h100-mega-80gb`."""
     words = [word for word in _words(product) if not _NOISE.fullmatch(word)]
     return next(filter(_DATACENTRE_MODEL.fullmatch, words), "-".join(words))[:63]
 
@@ -85,7 +85,7 @@ def nominal_hbm_gib(product: str, reported_mib: float) -> int:
     if short_name(product) == "GH200":  # its name gives the CPU's memory
         in_name = 0
     nominal, reported = in_name or described(product).hbm_gib, math.ceil(reported_mib / 1024)
-    return nominal if not reported or nominal * _LEAST_USABLE_SHARE <= reported <= nominal else reported
+    return nominal if not reported or nominal * _MIN_USABLE_SHARE <= reported <= nominal else reported
 
 
 def _words(product: str) -> list[str]:

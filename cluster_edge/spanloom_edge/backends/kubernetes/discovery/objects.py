@@ -1,4 +1,4 @@
-"""The parts of Nodes and ResourceSlices that discovery reads."""
+"""The fields of Nodes and ResourceSlices that discovery reads."""
 
 from msgspec import Struct, field
 

@@ -1,4 +1,4 @@
-"""The GPUs and RDMA NICs that DRA drivers publish."""
+"""Reads the GPUs and RDMA NICs that DRA drivers publish in ResourceSlices."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.client.quantity import parse_quantity
-from spanloom_edge.backends.kubernetes.discovery.found import Claimable
 from spanloom_edge.backends.kubernetes.discovery.objects import Attribute, Device, ResourceSlice, SliceSpec
+from spanloom_edge.backends.kubernetes.discovery.results import Claimable
 from spanloom_schemas.spec.hardware import Vendor
 
 GPU_DRIVERS: dict[str, Vendor] = {"gpu.nvidia.com": "nvidia", "gpu.amd.com": "amd"}
@@ -21,8 +21,8 @@ _GPU_IDENTITIES = ("uuid", *_ADDRESSES)
 _ABSENT = Attribute()
 
 
-class Published:
-    """One device of a slice."""
+class PublishedDevice:
+    """One device of a ResourceSlice."""
 
     __slots__ = ("_body", "address", "driver", "name", "numa", "pcie_root", "pool", "taints")
 
@@ -37,7 +37,7 @@ class Published:
         self.numa = numa if numa is not None and 0 <= numa < 2**16 else None
 
     def attribute(self, name: str) -> Attribute:
-        """A name with no domain is in the driver's, which a slice may also spell out."""
+        """Returns an attribute, which a slice may name with or without the driver's domain."""
         attributes = self._body.attributes
         return attributes.get(name) or attributes.get(f"{self.driver}/{name}", _ABSENT)
 
@@ -50,34 +50,36 @@ class Published:
 
 
 class NodeDevices(Struct, frozen=True):
-    gpus: tuple[Published, ...] = ()  # the whole ones, in PCI order, which is how the vendors number them
-    nics: tuple[Published, ...] = ()
+    gpus: tuple[
+        PublishedDevice, ...
+    ] = ()  # the whole ones, in PCI order, which is how the vendors number them
+    nics: tuple[PublishedDevice, ...] = ()
     split_by: str | None = None  # some GPUs are published in parts
     unusable: str | None = None  # why a claim on these devices may not be met
 
 
 def devices_by_node(slices: Iterable[ResourceSlice]) -> dict[str, NodeDevices]:
     pools: dict[tuple[str, str, str], list[SliceSpec]] = defaultdict(list)
-    for spec in (each.spec for each in slices):
+    for spec in (item.spec for item in slices):
         if spec.driver in GPU_DRIVERS or spec.driver == NIC_DRIVER:
             pools[spec.node_name, spec.driver, spec.pool.name].append(spec)
     current: dict[str, list[list[SliceSpec]]] = defaultdict(list)
     for key in sorted(pools):
         newest = max(spec.pool.generation for spec in pools[key])
         current[key[0]].append([spec for spec in pools[key] if spec.pool.generation == newest])
-    return {node: _node_devices(its_pools) for node, its_pools in current.items()}
+    return {node: _node_devices(node_pools) for node, node_pools in current.items()}
 
 
-def gpu_claims(gpus: Sequence[Published]) -> Claimable | None:
+def gpu_claims(gpus: Sequence[PublishedDevice]) -> Claimable | None:
     return next(filter(None, (_claimable(gpus, identity) for identity in _GPU_IDENTITIES)), None)
 
 
-def nic_claims(nics: Sequence[Published]) -> Claimable | None:
+def nic_claims(nics: Sequence[PublishedDevice]) -> Claimable | None:
     return _claimable(nics, "rdmaDevice")
 
 
 def _node_devices(pools: list[list[SliceSpec]]) -> NodeDevices:
-    devices = [Published(spec, device) for pool in pools for spec in pool for device in spec.devices]
+    devices = [PublishedDevice(spec, device) for pool in pools for spec in pool for device in spec.devices]
     typed = [(device.text("type"), device) for device in devices if device.driver in GPU_DRIVERS]
     gpus = sorted((device for kind, device in typed if kind in ("", *_WHOLE_TYPES)), key=_pci_order)
     nics = sorted(filter(_is_rdma_nic, devices), key=_pci_order)
@@ -85,16 +87,16 @@ def _node_devices(pools: list[list[SliceSpec]]) -> NodeDevices:
     return NodeDevices(tuple(gpus), tuple(nics), split_by, _why_unusable(pools, [*gpus, *nics]))
 
 
-def _is_rdma_nic(device: Published) -> bool:
+def _is_rdma_nic(device: PublishedDevice) -> bool:
     return device.driver == NIC_DRIVER and bool(device.attribute("rdma").flag and device.text("rdmaDevice"))
 
 
-def _pci_order(device: Published) -> tuple[str, int, str]:
+def _pci_order(device: PublishedDevice) -> tuple[str, int, str]:
     # `gpu-3` is named for its device file, which need not follow the index: it only breaks ties.
     return device.address, len(device.name), device.name
 
 
-def _why_unusable(pools: list[list[SliceSpec]], devices: list[Published]) -> str | None:
+def _why_unusable(pools: list[list[SliceSpec]], devices: list[PublishedDevice]) -> str | None:
     for pool in pools:
         if len(pool) < pool[0].pool.resource_slice_count:
             return f"{pool[0].driver} has published only some of its ResourceSlices"
@@ -105,8 +107,8 @@ def _why_unusable(pools: list[list[SliceSpec]], devices: list[Published]) -> str
     return None
 
 
-def _claimable(devices: Sequence[Published], identity: str) -> Claimable | None:
-    """None unless this attribute tells all the devices apart."""
+def _claimable(devices: Sequence[PublishedDevice], identity: str) -> Claimable | None:
+    """Returns how to claim the devices by this attribute, or None unless it tells them all apart."""
     values = tuple(device.text(identity) for device in devices)
     if not devices or not all(values) or len(set(values)) < len(values):
         return None

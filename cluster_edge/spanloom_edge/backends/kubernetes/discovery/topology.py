@@ -1,10 +1,10 @@
-"""Where each node is in the fabric, from its labels."""
+"""Finds each node's place in the network from its labels."""
 
 from collections.abc import Mapping, Sequence
 
 from spanloom_edge.backends.kubernetes.discovery.models import MODELS
-from spanloom_edge.backends.kubernetes.discovery.notes import Notebook
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
+from spanloom_edge.backends.kubernetes.discovery.results import NoteCollector
 from spanloom_schemas.spec.edge import Discovery, Level, Preset
 from spanloom_schemas.spec.hardware import Network
 
@@ -30,29 +30,32 @@ _NO_VALUE = ("", "no-imds-data")  # OCI writes the second where it does not know
 _ACCELERATOR_DOMAINS = ("accelerator.topograph.run/domain", "network.topology.nvidia.com/accelerator")
 
 
-def find_levels(nodes: Sequence[Node], config: Discovery, notebook: Notebook) -> tuple[Level, ...]:
-    """The operator's list, or else the labels in use of the spelling that the nodes carry most."""
+def find_levels(nodes: Sequence[Node], config: Discovery, notes: NoteCollector) -> tuple[Level, ...]:
+    """Returns the configured levels, or else those of the preset whose labels the nodes carry most."""
     if isinstance(config.topology, tuple):
         return config.topology
     spellings = (
-        each for name, all_ in _PRESETS.items() if config.topology in ("auto", name) for each in all_
+        spelling
+        for name, preset in _PRESETS.items()
+        if config.topology in ("auto", name)
+        for spelling in preset
     )
-    uses = [{level: sum(_has(node, level) for node in nodes) for level in each} for each in spellings]
+    uses = [{level: sum(_has(node, level) for node in nodes) for level in spelling} for spelling in spellings]
     best = max(uses, key=lambda use: sum(use.values()), default={})
     levels = tuple(level for level, count in best.items() if count)
     if nodes and not levels and config.topology != "none":
-        notebook.add("topology_unknown")
+        notes.add("topology_unknown")
     return levels
 
 
 def level_of(label: str) -> str | None:
-    """The level that a preset makes of a node label."""
+    """Returns the name of the level that a preset reads from this node label, if any."""
     levels = (level for spellings in _PRESETS.values() for spelling in spellings for level in spelling)
     return next((level.name for level in levels if level.label == label), None)
 
 
-def find_network(levels: Sequence[str], config: Discovery, notebook: Notebook) -> Network | None:
-    """The operator's, if the cluster has its levels. They come from labels, so only now can that be known."""
+def find_network(levels: Sequence[str], config: Discovery, notes: NoteCollector) -> Network | None:
+    """Returns the configured network, if the cluster's labels give all the levels that it names."""
     network = config.network
     if network is None:
         return None
@@ -61,19 +64,19 @@ def find_network(levels: Sequence[str], config: Discovery, notebook: Notebook) -
     if network.dragonfly and not levels:
         lacking.append("a level for the dragonfly's groups")
     for detail in lacking:
-        notebook.add("network_ignored", detail=detail)
+        notes.add("network_ignored", detail=detail)
     return None if lacking else network
 
 
-def find_path(node: Node, levels: Sequence[Level], notebook: Notebook) -> tuple[str, ...]:
-    """Nodes that lack a label share no domain, or `within` would promise what nobody knows."""
+def find_path(node: Node, levels: Sequence[Level], notes: NoteCollector) -> tuple[str, ...]:
+    """Returns the node's domain at each level. A missing label gives it a domain of its own."""
     name = node.metadata.name
     for level in levels:
         if not _has(node, level):
-            notebook.add("topology_label_missing", name, detail=level.label)
+            notes.add("topology_label_missing", name, detail=level.label)
     # No label's value can begin with a tilde.
     return tuple(
-        node.metadata.labels[each.label] if _has(node, each) else f"~{name[-252:]}" for each in levels
+        node.metadata.labels[level.label] if _has(node, level) else f"~{name[-252:]}" for level in levels
     )
 
 

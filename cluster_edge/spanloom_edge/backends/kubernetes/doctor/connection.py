@@ -1,4 +1,4 @@
-"""Tries the edge's way to the log, without adding to it."""
+"""Checks that the edge can reach NATS and publish to the log, without adding to it."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from spanloom_edge.backends.kubernetes.doctor.findings import Finding
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.wire.subjects import Subjects
 
-_OLDEST_SERVER = (2, 10, 27)
+_MIN_SERVER_VERSION = (2, 10, 27)
 _TIMEOUT_S = 5
 _WRONG_STREAM = 10060
 _URL = re.compile(r"(?:nats|tls)://(?:[^/]*@)?((?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::[1-9][0-9]{0,4})?)/?")
@@ -22,13 +22,11 @@ _URL = re.compile(r"(?:nats|tls)://(?:[^/]*@)?((?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::
 
 async def check_nats(url: str | None, config: EdgeConfig) -> list[Finding]:
     if url is None:
-        return [
-            Finding("nats", "unchecked", "No address is given.", "set SPANLOOM_NATS_URL as the edge has it")
-        ]
+        remedy = "set SPANLOOM_NATS_URL as the edge has it"
+        return [Finding("nats", "unchecked", "No address is given.", remedy)]
     if not (parts := _URL.fullmatch(url)):
-        return [
-            Finding("nats", "failed", "The URL cannot be read.", "write it as nats://USER:PASSWORD@HOST:PORT")
-        ]
+        remedy = "write it as nats://USER:PASSWORD@HOST:PORT"
+        return [Finding("nats", "failed", "The URL cannot be read.", remedy)]
     address = parts[1]  # without the password
     client, errors = Client(), list[Exception]()
 
@@ -60,16 +58,18 @@ def _not_connected(address: str, error: Exception) -> Finding:
 
 def _too_old(client: Client) -> Finding | None:
     version = client.connected_server_version
-    if (version.major, version.minor, version.patch) >= _OLDEST_SERVER:
+    if (version.major, version.minor, version.patch) >= _MIN_SERVER_VERSION:
         return None
     message = (
         f"The server is version {version.major}.{version.minor}.{version.patch}, which accepts stale writes."
     )
-    return Finding("nats", "failed", message, f"upgrade it to {'.'.join(map(str, _OLDEST_SERVER))} or newer")
+    return Finding(
+        "nats", "failed", message, f"upgrade it to {'.'.join(map(str, _MIN_SERVER_VERSION))} or newer"
+    )
 
 
 async def _try_log(client: Client, config: EdgeConfig, address: str, errors: Sequence[Exception]) -> Finding:
-    """A write that expects another stream is refused by the log's own, which shows that it was reached."""
+    """Publishes with the wrong expected stream. The log's stream refuses that, which shows it is there."""
     subjects = Subjects(config.region)
     subject = subjects.observations(config.cluster)
     try:

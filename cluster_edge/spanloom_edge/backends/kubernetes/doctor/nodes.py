@@ -1,4 +1,4 @@
-"""What the edge would make of the nodes, and whether their kubelets will admit its workers."""
+"""Checks what discovery makes of the nodes, and whether their kubelets will admit the edge's workers."""
 
 import asyncio
 from collections import defaultdict
@@ -7,11 +7,9 @@ from http import HTTPStatus
 import msgspec
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
-from spanloom_edge.backends.kubernetes.cluster import DRA
+from spanloom_edge.backends.kubernetes.client.api import DRA, Api, ApiError, as_api_errors, list_all
 from spanloom_edge.backends.kubernetes.discovery import Discovered, discover
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
-from spanloom_edge.backends.kubernetes.listing import list_all
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.spec.edge import EdgeConfig
 
@@ -42,9 +40,8 @@ def _labels(found: Discovered) -> list[Finding]:
             len(group.names) * inventory.profiles[group.profile].wiring.gpus for group in inventory.groups
         )
         levels = ", ".join(inventory.levels) or "none"
-        findings.append(
-            Finding("nodes", "ok", f"Nodes: {len(found.access):,}. GPUs: {gpus:,}. Levels: {levels}.")
-        )
+        message = f"Nodes: {len(found.access):,}. GPUs: {gpus:,}. Levels: {levels}."
+        findings.append(Finding("nodes", "ok", message))
     for note in found.notes:
         message = f"{first_few(note.nodes)}: {note.message}" if note.nodes else note.message
         findings.append(Finding("nodes", "warning" if found.access else "failed", message, note.remedy))
@@ -67,9 +64,8 @@ async def _device_classes(api: Api, found: Discovered) -> list[Finding]:
             await api.get(f"{DRA}/deviceclasses/{driver}")
         except ApiError as error:
             if error.status.code != HTTPStatus.NOT_FOUND:
-                findings.append(
-                    Finding("nodes", "unchecked", f"DeviceClass {driver} cannot be read: {error}")
-                )
+                message = f"DeviceClass {driver} cannot be read: {error}"
+                findings.append(Finding("nodes", "unchecked", message))
                 continue
             remedy = f"create it, with the selector `device.driver == '{driver}'`"
             findings.append(Finding("nodes", "failed", f"Claims need a DeviceClass called {driver}.", remedy))
@@ -96,17 +92,16 @@ async def _kubelet(api: Api, found: Discovered, profile: str, node: str) -> Find
             return Finding("kubelets", "unchecked", f"{node}: The kubelet's settings cannot be read: {error}")
         # Whoever may get `nodes/proxy` may run commands in any pod, so the edge is never given that.
         remedy = "run this with an administrator's --kubeconfig, and --service-account"
-        return Finding(
-            "kubelets", "unchecked", "The edge itself may not read the kubelets' settings.", remedy
-        )
+        message = "The edge itself may not read the kubelets' settings."
+        return Finding("kubelets", "unchecked", message, remedy)
     numa = found.inventory.profiles[profile].wiring.numa
-    said, has_one_socket = f"{node}: topologyManagerPolicy is {policy}", numa and len(set(numa)) == 1
+    setting, has_one_socket = f"{node}: topologyManagerPolicy is {policy}", numa and len(set(numa)) == 1
     # The topology manager aligns what device plugins give out, and knows nothing of claims.
     if has_one_socket or policy == "best-effort" or (policy == "none" and found.access[node].gpu_claims):
-        return Finding("kubelets", "ok", f"{said}.")
+        return Finding("kubelets", "ok", f"{setting}.")
     if policy == "none":
         effect = "a worker on part of the node may get GPUs, NICs and CPUs on different sockets"
     else:
         effect = "the kubelet may reject a worker whose devices are on several sockets"
     remedy = "set `topologyManagerPolicy: best-effort` in the kubelet's configuration"
-    return Finding("kubelets", "warning", f"{said}, so {effect}.", remedy)
+    return Finding("kubelets", "warning", f"{setting}, so {effect}.", remedy)

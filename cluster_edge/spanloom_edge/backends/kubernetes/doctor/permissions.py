@@ -1,4 +1,4 @@
-"""Asks the API server whether the edge may do all that its mode needs."""
+"""Checks with the API server that the edge has every permission that its mode needs."""
 
 import asyncio
 from collections.abc import Iterator
@@ -34,16 +34,14 @@ class _Action(Struct, frozen=True, omit_defaults=True):
 
 
 async def check_permissions(api: Api, config: EdgeConfig, service_account: str | None) -> list[Finding]:
-    """Of that service account in the Lease's namespace, or else of the caller."""
+    """Checks the named service account in the Lease's namespace, or else the caller."""
     if service_account is None:
         review = await api.call("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {"metadata": {}})
         user, path = msgspec.json.decode(review)["status"]["userInfo"]["username"], "selfsubjectaccessreviews"
         subject = {}
     else:
-        user, path = (
-            f"system:serviceaccount:{config.lease.namespace}:{service_account}",
-            "subjectaccessreviews",
-        )
+        user = f"system:serviceaccount:{config.lease.namespace}:{service_account}"
+        path = "subjectaccessreviews"
         groups = ["system:serviceaccounts", f"system:serviceaccounts:{config.lease.namespace}"]
         subject = {"user": user, "groups": [*groups, "system:authenticated"]}
 

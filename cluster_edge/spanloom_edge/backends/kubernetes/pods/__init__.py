@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Pure functions that admit a gang, and build its pods, claims, Services and NetworkPolicies."""

@@ -1,4 +1,4 @@
-"""Why the edge will not hold a part, in words for the job's owner."""
+"""Decides whether the edge accepts a gang, and words each refusal for the job's owner."""
 
 from http import HTTPStatus
 
@@ -9,14 +9,14 @@ from spanloom_edge.backends.kubernetes.client.api import Status
 from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.pods.devices import Node
 from spanloom_edge.backends.kubernetes.pods.identity import namespace_of
+from spanloom_edge.backends.kubernetes.pods.policy import violations
 from spanloom_edge.backends.kubernetes.pods.template import Requirement, Spec, Template, Term, read_template
-from spanloom_edge.backends.kubernetes.policy import breaches
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.wire.assignments import Gang, Program
 
 MAX_MESSAGE = 600  # characters of what Kubernetes says
-_MAX_NODES_NAMED = 1536  # so many of the longest names still fit in one batch
+_MAX_NODES_NAMED = 1536  # this many of the longest node names still fit in one batch
 _DENIALS = ("violates PodSecurity", "denied the request", "denied request")
 
 
@@ -27,7 +27,7 @@ class Refusal(Struct, frozen=True):
 
 
 def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refusal:
-    """The gang's namespace, if nothing that is known before making its pods rules it out."""
+    """Returns the gang's namespace, or a refusal if a check that needs no pods rules the gang out."""
     if config.mode != "active":
         return Refusal(Reason("edge_not_active", f"its edge is in {config.mode} mode"))
     namespace = namespace_of(gang.tenant, config.namespaces)
@@ -50,46 +50,45 @@ def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refus
     return next(filter(None, (_of_selection(shape, gang.placed.nodes, nodes) for shape in shapes)), namespace)
 
 
-def of_nodes(code: str, troubles: dict[str, str]) -> Refusal:
-    """`troubles` says of each node, in words that follow its name, what is wrong."""
-    node, trouble = next(iter(troubles.items()))
-    others = f" (and {len(troubles) - 1} more)" if len(troubles) > 1 else ""
-    return Refusal(Reason(code, f"node {node} {trouble}{others}"), tuple(troubles)[:_MAX_NODES_NAMED])
+def of_nodes(code: str, problems: dict[str, str]) -> Refusal:
+    """Returns a refusal that blames nodes. `problems` maps each to a phrase that follows its name."""
+    node, problem = next(iter(problems.items()))
+    others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+    return Refusal(Reason(code, f"node {node} {problem}{others}"), tuple(problems)[:_MAX_NODES_NAMED])
 
 
 def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refusal | None:
-    """Names every node that the job rules out, not only those placed, so that one retry is enough."""
-    misfits = [name for name in placed if not _selects(spec, nodes[name])]
-    if not misfits:
+    """Refuses if a placed node fails the selector. It names all failing nodes, so one retry is enough."""
+    excluded = [name for name in placed if not _selects(spec, nodes[name])]
+    if not excluded:
         return None
-    misfits += (name for name, node in nodes.items() if not _selects(spec, node))
-    trouble = "does not match the job's node selector or affinity"
-    return of_nodes("node_not_selected", dict.fromkeys(misfits, trouble))
+    excluded += (name for name, node in nodes.items() if not _selects(spec, node))
+    problem = "does not match the job's node selector or affinity"
+    return of_nodes("node_not_selected", dict.fromkeys(excluded, problem))
 
 
 def of_status(status: Status) -> Refusal:
-    """For a pod or a claim that the API server would not create."""
-    said = status.message[:MAX_MESSAGE]
+    """Returns the refusal for a pod or a claim that the API server would not create."""
+    detail = status.message[:MAX_MESSAGE]
     if any(denial in status.message for denial in _DENIALS):
-        return Refusal(Reason("admission_denied", said), lasting=True)
+        return Refusal(Reason("admission_denied", detail), lasting=True)
     if status.code == HTTPStatus.FORBIDDEN and "quota" in status.message.partition("forbidden")[2]:
-        return Refusal(Reason("quota_exceeded", said))
+        return Refusal(Reason("quota_exceeded", detail))
     if status.code in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
         # Between the field and the rule stands the value, which is private.
         causes = [f"{cause.field}: {cause.message.rpartition(': ')[2]}" for cause in status.details.causes]
-        message = f"the pod is not valid: {'; '.join(causes)[:MAX_MESSAGE] or said}"
+        message = f"the pod is not valid: {'; '.join(causes)[:MAX_MESSAGE] or detail}"
         return Refusal(Reason("invalid_pod", message), lasting=True)
-    return Refusal(Reason("kubernetes_error", said))
+    return Refusal(Reason("kubernetes_error", detail))
 
 
 def _template(gang: Gang, written: Json | None, config: EdgeConfig) -> Template | Refusal:
     try:
         template = read_template(written)
     except msgspec.ValidationError as error:
-        return Refusal(
-            Reason("invalid_pod", f"the template is not valid: {error}"[:MAX_MESSAGE]), lasting=True
-        )
-    if places := ", ".join(breaches(template, config.templates)):
+        message = f"the template is not valid: {error}"
+        return Refusal(Reason("invalid_pod", message[:MAX_MESSAGE]), lasting=True)
+    if places := ", ".join(violations(template, config.templates)):
         message = f"the operator's policy does not let a template set {places}"
         return Refusal(Reason("template_forbidden", message[:MAX_MESSAGE]), lasting=True)
     if gang.program and not (gang.program.image or template.shape.containers):
@@ -100,17 +99,17 @@ def _template(gang: Gang, written: Json | None, config: EdgeConfig) -> Template 
 def _selects(spec: Spec, node: Node) -> bool:
     terms = spec.affinity.node_affinity.required.node_selector_terms
     return spec.node_selector.items() <= node.labels.items() and (
-        not terms or any(_fits(term, node) for term in terms)
+        not terms or any(_matches_term(term, node) for term in terms)
     )
 
 
-def _fits(term: Term, node: Node) -> bool:
-    verdicts = [_holds(rule, node.labels) for rule in term.match_expressions]
-    verdicts += (_holds(rule, {"metadata.name": node.name}) for rule in term.match_fields)
-    return bool(verdicts) and all(verdicts)
+def _matches_term(term: Term, node: Node) -> bool:
+    matches = [_matches_rule(rule, node.labels) for rule in term.match_expressions]
+    matches += (_matches_rule(rule, {"metadata.name": node.name}) for rule in term.match_fields)
+    return bool(matches) and all(matches)
 
 
-def _holds(rule: Requirement, labels: dict[str, str]) -> bool:
+def _matches_rule(rule: Requirement, labels: dict[str, str]) -> bool:
     value = labels.get(rule.key)
     match rule.operator:
         case "In" | "NotIn":

@@ -1,13 +1,13 @@
-"""Builds a worker's gated pod, and its claim."""
+"""Builds a worker's pod, with its scheduling gate, its ResourceClaim and its headless Service."""
 
 import math
 import zlib
+from collections.abc import Iterable
 from functools import partial
 
 import msgspec
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes import env, peers
 from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.pods import identity
 from spanloom_edge.backends.kubernetes.pods.devices import (
@@ -19,11 +19,11 @@ from spanloom_edge.backends.kubernetes.pods.devices import (
 )
 from spanloom_edge.backends.kubernetes.pods.identity import Identity, PodSet
 from spanloom_edge.backends.kubernetes.pods.template import Template, Term, is_gpu_resource, read_template
-from spanloom_edge.core.environment import role_variables, template_of, worker_variables
+from spanloom_edge.core.environment import fill, role_variables, template_of, worker_variables
 from spanloom_schemas.log.gang import Devices, Rendezvous
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE
-from spanloom_schemas.spec.job import MASTER_ADDRESS
+from spanloom_schemas.spec.job import MASTER_ADDRESS, SecretRef
 from spanloom_schemas.values import to_milli
 from spanloom_schemas.wire.assignments import Gang, Part, Program
 
@@ -32,13 +32,18 @@ _PORTS = 1024
 # Process 1 ignores a signal that it has no handler for, and a shell runs its handlers only in `wait`.
 _IDLE = ("sh", "-c", "trap 'exit 143' TERM; sleep 2147483647 & wait")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_SUBDOMAIN_LABEL = f"{identity.PREFIX}subdomain"
+# NVIDIA's runtime gives a container the GPUs that this names, booked or not. CUDA images say `all`.
+_VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
+
+EnvSources = dict[str, Json]  # by name: a variable's `value` or `valueFrom`
 
 
 class BuildContext(Struct, frozen=True):
-    """What all the pods of a part share."""
+    """The inputs that all the pods of a part share."""
 
     part: Part
-    hold: PodSet
+    pod_set: PodSet
     checkpoint_url: str
     config: EdgeConfig
 
@@ -49,20 +54,21 @@ class Manifests(Struct, frozen=True):
     peers: Json | None  # a headless Service, which comes with the part's first pod
 
 
-def build_pod(blueprint: BuildContext, row: int, node: Node) -> Manifests:
-    gang, hold = blueprint.part.gang, blueprint.hold
+def build_pod(shared: BuildContext, row: int, node: Node) -> Manifests:
+    """Returns the manifests of the worker in `row` of the part's placement, pinned to `node`."""
+    gang, pod_set = shared.part.gang, shared.pod_set
     worker, devices = gang.placed.workers[row], devices_of(gang, row)
-    name, requests = hold.pod_name(worker), claim_requests(node, devices)
+    name, requests = pod_set.pod_name(worker), claim_requests(node, devices)
     template = read_template(template_of(gang.program, worker))
-    container = _container(blueprint, template, row, node, has_claim=bool(requests))
+    container = _container(shared, template, row, node, has_claim=bool(requests))
     labels = {
         identity.MANAGER_LABEL: identity.MANAGER,
-        identity.JOB_LABEL: hold.attempt.job,
+        identity.JOB_LABEL: pod_set.attempt.job,
         identity.WORKER_LABEL: str(worker),
     }
-    who = Identity(hold, worker, container["name"], devices.gpus)
-    annotations = {identity.IDENTITY: msgspec.json.encode(who).decode()}
-    spec = _spec(blueprint, template, row, container)
+    worker_identity = Identity(pod_set, worker, container["name"], devices.gpus)
+    annotations = {identity.IDENTITY: msgspec.json.encode(worker_identity).decode()}
+    spec = _spec(shared, template, row, container)
     claim = None
     if requests:
         spec["resourceClaims"] = [{"name": _CLAIM, "resourceClaimName": name}]
@@ -74,37 +80,40 @@ def build_pod(blueprint: BuildContext, row: int, node: Node) -> Manifests:
         "annotations": template.annotations | annotations,
     }
     pod = {"metadata": metadata, "spec": spec}
-    if not (variables := role_variables(blueprint.part, worker)):
+    if not (variables := role_variables(shared.part, worker)):
         return Manifests(pod, claim, None)
-    pod = peers.named(pod, variables, f"{hold.namespace}.svc.{blueprint.config.cluster_domain}")
-    return Manifests(pod, claim, None if row else peers.headless_service(pod))
+    pod = _with_dns_names(pod, variables, f"{pod_set.namespace}.svc.{shared.config.cluster_domain}")
+    return Manifests(pod, claim, None if row else _headless_service(pod))
 
 
 def release_patch(rendezvous: Rendezvous | None) -> Json:
-    """Lifts only the edge's own gate. A container's variables are read from the annotations as it starts."""
+    """Returns the patch that lifts the edge's gate, and annotates the pod with worker 0's address."""
     # Nobody applies to these pods, so the server is spared tracking their fields through every later write.
     metadata: Json = {"managedFields": [{}]}
     if rendezvous:
-        meet = {identity.MASTER_ADDR: rendezvous.address, identity.MASTER_PORT: str(rendezvous.port)}
-        metadata["annotations"] = meet
+        rendezvous_fields = {
+            identity.MASTER_ADDR: rendezvous.address,
+            identity.MASTER_PORT: str(rendezvous.port),
+        }
+        metadata["annotations"] = rendezvous_fields
     return {"metadata": metadata, "spec": {"schedulingGates": [{"$patch": "delete", "name": identity.GATE}]}}
 
 
-def has_to_meet(part: Part) -> bool:
+def needs_rendezvous(part: Part) -> bool:
     return part.gang.program is not None and part.gang.workers > 1
 
 
-def host_rendezvous(blueprint: BuildContext, first_node: Node) -> Rendezvous | None:
-    """On the host's network, worker 0's address is known before its pod has started."""
-    part = blueprint.part
+def host_rendezvous(shared: BuildContext, first_node: Node) -> Rendezvous | None:
+    """Returns worker 0's address if it is known before the pod starts, as it is on the host's network."""
+    part = shared.part
     spec = read_template(template_of(part.gang.program, 0)).spec
     if part.gang.placed.workers[0] == 0 and spec.get("hostNetwork") and first_node.address:
-        return Rendezvous(first_node.address, rendezvous_port(part, blueprint.config.rendezvous_port))
+        return Rendezvous(first_node.address, rendezvous_port(part, shared.config.rendezvous_port))
     return None
 
 
 def rendezvous_port(part: Part, first_port: int) -> int:
-    """For the part with worker 0. Gangs on the host's network share a node's ports, but never a GPU."""
+    """Returns worker 0's port. It follows from the first GPU, so gangs on a host's network never clash."""
     if gpus := devices_of(part.gang, 0).gpus:
         return first_port + gpus[0]
     spread = zlib.crc32(msgspec.json.encode(part.attempt)) % (_PORTS - MAX_GPUS_PER_NODE)
@@ -115,8 +124,8 @@ def devices_of(gang: Gang, row: int) -> Devices:
     return gang.devices[gang.placed.devices[row]]
 
 
-def _spec(blueprint: BuildContext, template: Template, row: int, container: Json) -> Json:
-    gang, written = blueprint.part.gang, template.spec
+def _spec(shared: BuildContext, template: Template, row: int, container: Json) -> Json:
+    gang, written = shared.part.gang, template.spec
     defaults = {
         "automountServiceAccountToken": bool(written.get("serviceAccountName")),
         "enableServiceLinks": False,
@@ -126,27 +135,27 @@ def _spec(blueprint: BuildContext, template: Template, row: int, container: Json
         {"name": name, "persistentVolumeClaim": {"claimName": claim}}
         for claim, name in _volumes(gang).items()
     ]
-    tolerations = msgspec.to_builtins(blueprint.config.discovery.tolerations)
-    helper = partial(_helper, _role_variables(blueprint, row))
-    ours = {
-        "containers": [container, *map(helper, written.get("containers", ())[1:])],
-        "initContainers": list(map(helper, written.get("initContainers", ()))),
+    tolerations = msgspec.to_builtins(shared.config.discovery.tolerations)
+    sidecar = partial(_sidecar, _role_variables(shared, row))
+    overrides = {
+        "containers": [container, *map(sidecar, written.get("containers", ())[1:])],
+        "initContainers": list(map(sidecar, written.get("initContainers", ()))),
         "restartPolicy": "Never",  # a gang restarts whole, or not at all
         "schedulingGates": [{"name": identity.GATE}],
         "affinity": _affinity(template, gang.placed.nodes[row]),
         "tolerations": [*written.get("tolerations", ()), *tolerations],
         "volumes": [*written.get("volumes", ()), *volumes],
     }
-    return defaults | written | ours
+    return defaults | written | overrides
 
 
-def _helper(ours: env.Sources, container: Json) -> Json:
-    """A sidecar or an init container."""
-    return container | {"env": env.laid_over(ours, container.get("env", ()), has_gpus=False)}
+def _sidecar(overrides: EnvSources, container: Json) -> Json:
+    """Returns a sidecar or an init container with the role's variables, and no GPUs."""
+    return container | {"env": _container_env(overrides, container.get("env", ()), has_gpus=False)}
 
 
 def _affinity(template: Template, node: str) -> Json:
-    """Not `nodeName`, which would pass kube-scheduler by, and with it the allocation of claims."""
+    """Pins the pod to its node. `nodeName` would bypass kube-scheduler, which allocates the claims."""
     pin = {"key": "metadata.name", "operator": "In", "values": [node]}
     written = template.shape.affinity.node_affinity.required.node_selector_terms or (Term(),)
     terms = [term | {"matchFields": [*term["matchFields"], pin]} for term in msgspec.to_builtins(written)]
@@ -157,39 +166,38 @@ def _affinity(template: Template, node: str) -> Json:
 
 
 def _volumes(gang: Gang) -> dict[str, str]:
-    """A volume's name for each claim. The kubelet cannot mount one claim as two volumes of a pod."""
+    """Names one volume for each storage claim, since the kubelet cannot mount a claim as two volumes."""
     return {claim: f"spanloom-storage-{i}" for i, claim in enumerate(dict.fromkeys(gang.mounts.values()))}
 
 
-def _container(blueprint: BuildContext, template: Template, row: int, node: Node, has_claim: bool) -> Json:
-    gang = blueprint.part.gang
-    program = gang.program or Program(image=blueprint.config.holder_image, command=_IDLE)
+def _container(shared: BuildContext, template: Template, row: int, node: Node, has_claim: bool) -> Json:
+    gang = shared.part.gang
+    program = gang.program or Program(image=shared.config.holder_image, command=_IDLE)
     written: Json = next(iter(template.spec.get("containers", ())), {})
     container: Json = {"name": "worker"} | written
     if program.image:
         container["image"] = program.image
     if program.command:
-        container |= {"command": list(map(env.literal, program.command)), "args": []}
+        container |= {"command": list(map(_escape_dollars, program.command)), "args": []}
     volumes = _volumes(gang)
     mounts = [{"name": volumes[claim], "mountPath": path} for path, claim in gang.mounts.items()]
     container["volumeMounts"] = [*written.get("volumeMounts", ()), *mounts]
-    container["resources"] = _resources(
-        written.get("resources", {}), _booked(gang, template), gang, node, devices_of(gang, row)
-    )
+    devices, booked = devices_of(gang, row), _booked_requests(gang, template)
+    container["resources"] = _resources(written.get("resources", {}), booked, gang, node, devices)
     if has_claim:
         container["resources"]["claims"] = [{"name": _CLAIM}]
-    variables = _variables(blueprint, row, node)
+    variables = _variables(shared, row, node)
     if program.roles:  # written for a controller, which would not have overridden them
-        own = {str(variable.get("name")) for variable in written.get("env", ())}
+        declared = {str(variable.get("name")) for variable in written.get("env", ())}
         variables = {
-            name: v for name, v in variables.items() if name.startswith("SPANLOOM_") or name not in own
+            name: v for name, v in variables.items() if name.startswith("SPANLOOM_") or name not in declared
         }
-    ours = {name: env.source(value) for name, value in program.env.items()} | variables
-    return container | {"env": env.laid_over(ours, written.get("env", ()), bool(devices_of(gang, row).gpus))}
+    overrides = {name: env_value(value) for name, value in program.env.items()} | variables
+    return container | {"env": _container_env(overrides, written.get("env", ()), bool(devices.gpus))}
 
 
-def _booked(gang: Gang, template: Template) -> Json:
-    """`per_worker` as requests. With roles it is the most that any whole pod needs, so their own stand."""
+def _booked_requests(gang: Gang, template: Template) -> Json:
+    """Returns `per_worker` as resource requests, except those that a role's template states itself."""
     booked = {}
     if gang.per_worker.cpus:
         booked["cpu"] = f"{to_milli(gang.per_worker.cpus)}m"
@@ -198,7 +206,7 @@ def _booked(gang: Gang, template: Template) -> Json:
     if not (gang.program and gang.program.roles):
         return booked
     containers = (*template.shape.containers, *template.shape.init_containers)
-    stated = {name for each in containers for name in each.resources.requests | each.resources.limits}
+    stated = {name for item in containers for name in item.resources.requests | item.resources.limits}
     return {name: amount for name, amount in booked.items() if name not in stated}
 
 
@@ -213,35 +221,93 @@ def _resources(written: Json, booked: Json, gang: Gang, node: Node, devices: Dev
     return {"requests": requests | booked, "limits": limits}
 
 
-def _variables(blueprint: BuildContext, row: int, node: Node) -> env.Sources:
-    part, devices = blueprint.part, devices_of(blueprint.part.gang, row)
-    plain = worker_variables(part, row, node.profile.vendor, blueprint.checkpoint_url)
+def _variables(shared: BuildContext, row: int, node: Node) -> EnvSources:
+    part, devices = shared.part, devices_of(shared.part.gang, row)
+    plain = worker_variables(part, row, node.profile.vendor, shared.checkpoint_url)
     # A container sees only the GPUs that it was given, numbered from zero.
-    untrue = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+    omitted = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
     if is_advisory(node, devices):
-        untrue |= {"NCCL_IB_HCA", "SPANLOOM_CPUS"}
+        omitted |= {"NCCL_IB_HCA", "SPANLOOM_CPUS"}
     if node.access.nic_claims and len(claimed_nics(node, devices)) < len(devices.nics):
-        untrue.add("NCCL_IB_HCA")
-    variables = {name: env.source(value) for name, value in plain.items() if name not in untrue}
-    address, port = _rendezvous(blueprint, row)
-    meet = {"MASTER_ADDR": address, "PET_MASTER_ADDR": address, "MASTER_PORT": port, "PET_MASTER_PORT": port}
-    return variables | meet | _role_variables(blueprint, row)
+        omitted.add("NCCL_IB_HCA")
+    variables = {name: env_value(value) for name, value in plain.items() if name not in omitted}
+    address, port = _rendezvous(shared, row)
+    rendezvous_fields = {
+        "MASTER_ADDR": address,
+        "PET_MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "PET_MASTER_PORT": port,
+    }
+    return variables | rendezvous_fields | _role_variables(shared, row)
 
 
-def _role_variables(blueprint: BuildContext, row: int) -> env.Sources:
-    plain = role_variables(blueprint.part, blueprint.part.gang.placed.workers[row])
+def _role_variables(shared: BuildContext, row: int) -> EnvSources:
+    plain = role_variables(shared.part, shared.part.gang.placed.workers[row])
     if not plain:
         return {}
-    address, _ = _rendezvous(blueprint, row)
-    return {name: env.source(value) for name, value in plain.items()} | {MASTER_ADDRESS: address}
+    address, _ = _rendezvous(shared, row)
+    return {name: env_value(value) for name, value in plain.items()} | {MASTER_ADDRESS: address}
 
 
-def _rendezvous(blueprint: BuildContext, row: int) -> tuple[Json, Json]:
-    """Where a container reads worker 0's address and port."""
-    part = blueprint.part
+def _rendezvous(shared: BuildContext, row: int) -> tuple[Json, Json]:
+    """Returns the `env` sources of worker 0's address and port."""
+    part = shared.part
     if part.gang.placed.workers[row] == 0:
-        return env.field("status.podIP"), env.source(
-            str(rendezvous_port(part, blueprint.config.rendezvous_port))
-        )
+        port_number = rendezvous_port(part, shared.config.rendezvous_port)
+        return env_field_ref("status.podIP"), env_value(str(port_number))
     address, port = (f"metadata.annotations['{key}']" for key in (identity.MASTER_ADDR, identity.MASTER_PORT))
-    return env.field(address), env.field(port)
+    return env_field_ref(address), env_field_ref(port)
+
+
+def _with_dns_names(pod: Json, variables: dict[str, str], search_domain: str) -> Json:
+    """Returns the pod with role variables expanded in its metadata and DNS names, and its search domain."""
+    metadata, spec = pod["metadata"], pod["spec"]
+    labels, annotations = (fill(metadata[kind], variables) for kind in ("labels", "annotations"))
+    spec = spec | fill({key: spec[key] for key in ("hostname", "subdomain") if key in spec}, variables)
+    if subdomain := spec.get("subdomain"):
+        labels[_SUBDOMAIN_LABEL] = subdomain
+        # So that a bare host name resolves too, with no Service for each pod.
+        dns = spec.get("dnsConfig", {})
+        spec["dnsConfig"] = dns | {"searches": [*dns.get("searches", ()), f"{subdomain}.{search_domain}"]}
+    return {"metadata": metadata | {"labels": labels, "annotations": annotations}, "spec": spec}
+
+
+def _headless_service(pod: Json) -> Json | None:
+    """Returns the Service that gives the pod's subdomain its DNS records, if it has a subdomain."""
+    subdomain = pod["metadata"]["labels"].get(_SUBDOMAIN_LABEL)
+    if subdomain is None:
+        return None
+    selector = {_SUBDOMAIN_LABEL: subdomain}
+    return {
+        "metadata": {"name": subdomain, "labels": selector | {identity.MANAGER_LABEL: identity.MANAGER}},
+        # Workers must find each other before they can become ready.
+        "spec": {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True},
+    }
+
+
+def merge_env(overrides: EnvSources, written: Iterable[Json]) -> list[Json]:
+    """Returns an `env` list with the overrides first, so that the template can refer to them as `$(NAME)`."""
+    kept = (variable for variable in written if str(variable.get("name")) not in overrides)
+    return [*({"name": name} | source for name, source in overrides.items()), *kept]
+
+
+def _container_env(overrides: EnvSources, written: Iterable[Json], has_gpus: bool) -> list[Json]:
+    allowed = [
+        variable for variable in merge_env(overrides, written) if variable.get("name") != _VISIBLE_GPUS
+    ]
+    return allowed if has_gpus else [*allowed, {"name": _VISIBLE_GPUS, "value": "void"}]
+
+
+def env_value(value: str | SecretRef) -> Json:
+    if isinstance(value, SecretRef):
+        return {"valueFrom": {"secretKeyRef": {"name": value.secret, "key": value.key}}}
+    return {"value": _escape_dollars(value)}
+
+
+def env_field_ref(path: str) -> Json:
+    return {"valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _escape_dollars(text: str) -> str:
+    """Escapes text from the kubelet, which expands `$(NAME)` and halves `$$`."""
+    return text.replace("$", "$$")

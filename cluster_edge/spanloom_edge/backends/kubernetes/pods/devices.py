@@ -1,4 +1,4 @@
-"""How a worker asks its node for the GPUs and NICs that the gateway chose."""
+"""Translates the GPUs and NICs that the gateway chose into device plugin resources or DRA requests."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from spanloom_schemas.spec.hardware import Profile
 
 
 class Node(Struct, frozen=True):
-    """What is known of one node of the inventory."""
+    """A node of the inventory, with what is needed to build pods for it."""
 
     name: str
     profile: Profile
@@ -25,7 +25,7 @@ class Node(Struct, frozen=True):
 
 
 def is_advisory(node: Node, devices: Devices) -> bool:
-    """A device plugin is told only how many GPUs to give."""
+    """Returns whether the node may ignore the choice of GPUs, as a device plugin is told only a count."""
     return node.access.gpu_claims is None and 0 < len(devices.gpus) < node.profile.wiring.gpus
 
 
@@ -39,7 +39,7 @@ def plugin_resources(node: Node, devices: Devices, needs_rdma: bool) -> dict[str
 
 
 def claimed_nics(node: Node, devices: Devices) -> list[int]:
-    """Indices in the wiring. A claim is exclusive, so a NIC that GPUs share goes with the first of them."""
+    """Returns the indices of the NICs to claim. A NIC that GPUs share goes with its first GPU."""
     is_whole = len(devices.gpus) == node.profile.wiring.gpus
     return [
         index
@@ -49,7 +49,7 @@ def claimed_nics(node: Node, devices: Devices) -> list[int]:
 
 
 def claim_requests(node: Node, devices: Devices) -> list[Json]:
-    """Empty where no DRA driver serves the worker. The gateway has paired the NICs with the GPUs already."""
+    """Returns the DRA requests for the worker's GPUs and NICs. Empty if no DRA driver offers them."""
     wanted = (
         ("gpus", node.access.gpu_claims, devices.gpus),
         ("nics", node.access.nic_claims, claimed_nics(node, devices)),
@@ -59,15 +59,13 @@ def claim_requests(node: Node, devices: Devices) -> list[Json]:
 
 def gpus_among(node: Node, allocated: set[tuple[str, str, str]]) -> list[int]:
     source = node.access.gpu_claims
-    return (
-        [i for i, device in enumerate(source.devices) if (source.driver, *device) in allocated]
-        if source
-        else []
-    )
+    if source is None:
+        return []
+    return [i for i, device in enumerate(source.devices) if (source.driver, *device) in allocated]
 
 
 def observed_uuids(node: Node, devices: Devices, claim: Claim | None) -> tuple[str, ...]:
-    """Only what is certain: a claim's allocation, or all the GPUs of a node."""
+    """Returns the worker's GPU UUIDs where they are certain: from its claim, or if it has the whole node."""
     if not node.gpu_uuids or is_advisory(node, devices):
         return ()
     if node.access.gpu_claims:

@@ -1,9 +1,9 @@
-"""What the edge writes on its pods, which is all that it remembers from one life to the next."""
+"""The labels and annotations that mark the edge's pods. They are the only state that outlasts a restart."""
 
 import re
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spanloom_edge.backends.kubernetes.client.objects import Metadata, Pod
 from spanloom_edge.core.reconcile.feed import Position
@@ -17,51 +17,51 @@ JOB_LABEL, WORKER_LABEL = f"{PREFIX}job", f"{PREFIX}worker"
 SLICE_LABEL = f"{PREFIX}slice"
 SERVICE_LABEL, REVISION_LABEL = f"{PREFIX}service", f"{PREFIX}revision"
 SERVING_LABEL = f"{PREFIX}serving"  # `true` on a replica's worker 0, until it drains
-EDGE = f"{PREFIX}edge"  # on a Service or a NetworkPolicy: the edge that keeps it
+EDGE = f"{PREFIX}edge"  # on a Service or a NetworkPolicy: the edge that manages it
 IDENTITY = f"{PREFIX}identity"
 MASTER_ADDR, MASTER_PORT = f"{PREFIX}master-addr", f"{PREFIX}master-port"
 
-_MAX_STEM = 40  # with the rest, a pod's name fits a host name
+_MAX_PREFIX = 40  # with the rest, a pod's name fits a host name
 
 
 class PodSet(Struct, frozen=True, cache_hash=True):
-    """One set of pods for a part. An edge that restarts while it holds makes a second set."""
+    """One set of pods for a part. An edge that restarts during a hold creates a second set."""
 
     region: str
     cluster: str
     attempt: AttemptId
-    position: Position  # of the log that asked for it
+    position: Position  # of the log that assigned it
     namespace: str
-    stem: str  # of its pods' names
+    prefix: str = field(name="stem")  # of its pods' names
     secret: str  # of its checkpoint URL
     lost_after_s: float | None = None
 
     def pod_name(self, worker: int) -> str:
-        return f"{self.stem}-{worker}"
+        return f"{self.prefix}-{worker}"
 
 
 class Identity(Struct, frozen=True):
-    hold: PodSet
+    pod_set: PodSet = field(name="hold")
     worker: int
-    container: str  # the one that is the worker
+    container: str  # the name of the worker's container
     gpus: tuple[int, ...]
 
 
-def stem(job_name: str, nonce: str) -> str:
-    words = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:_MAX_STEM].strip("-")
+def name_prefix(job_name: str, nonce: str) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", job_name.lower())[:_MAX_PREFIX].strip("-")
     return f"{words or 'job'}-{nonce}"
 
 
 def identify(metadata: Metadata, config: EdgeConfig) -> Identity | None:
-    """None for anyone else's object, such as a copy that `kubectl debug` made of a worker."""
+    """Returns the identity of one of this edge's objects. None for any other, such as a debugging copy."""
     if IDENTITY not in metadata.annotations or metadata.namespace not in config.namespaces.values():
         return None
     try:
         identity = msgspec.json.decode(metadata.annotations[IDENTITY], type=Identity)
     except msgspec.DecodeError:
         return None
-    hold = identity.hold
-    claimed = hold.region, hold.cluster, hold.namespace, hold.pod_name(identity.worker)
+    pod_set = identity.pod_set
+    claimed = pod_set.region, pod_set.cluster, pod_set.namespace, pod_set.pod_name(identity.worker)
     return identity if claimed == (config.region, config.cluster, metadata.namespace, metadata.name) else None
 
 

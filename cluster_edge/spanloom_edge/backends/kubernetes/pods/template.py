@@ -1,4 +1,4 @@
-"""Reads a job's pod template."""
+"""Parses and validates a job's pod template."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +12,7 @@ _GPU_RESOURCES = ("nvidia.com/*", "amd.com/gpu*", "deviceclass.resource.kubernet
 
 
 class _Shape(Struct, frozen=True, rename="camel"):
-    """The shapes that the edge relies on. The API server checks the rest."""
+    """The fields that the edge relies on. The API server validates the rest."""
 
 
 class Requirement(_Shape, frozen=True):
@@ -119,11 +119,11 @@ class Template(Struct, frozen=True):
     labels: dict[str, str]
     annotations: dict[str, str]
     spec: Json
-    shape: Spec  # the same, as far as the edge reads it
+    shape: Spec  # `spec`, typed as far as the edge reads it
 
 
 def read_template(written: Json | None) -> Template:
-    """Raises msgspec.ValidationError."""
+    """Parses a template, or returns an empty one for None. Raises msgspec.ValidationError."""
     tree = without_nulls(written or {})
     checked = msgspec.convert(tree, _Template)
     return Template(checked.metadata.labels, checked.metadata.annotations, tree.get("spec", {}), checked.spec)
@@ -134,7 +134,7 @@ def is_gpu_resource(name: str) -> bool:
 
 
 def without_nulls(tree: Any) -> Any:
-    """To Kubernetes a null is a key left out."""
+    """Returns the JSON tree without its null values, which Kubernetes treats as absent keys."""
     if isinstance(tree, dict):
         return {key: without_nulls(value) for key, value in tree.items() if value is not None}
     return [without_nulls(item) for item in tree] if isinstance(tree, list) else tree

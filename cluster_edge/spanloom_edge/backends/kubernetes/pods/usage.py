@@ -1,4 +1,4 @@
-"""What pods take of a node, counted as kube-scheduler counts it. The API server itself counts nothing."""
+"""Adds up what pods request of a node, as kube-scheduler does."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -17,7 +17,7 @@ def amounts(quantities: Mapping[str, str] | None) -> Amounts:
 
 
 def requested(spec: PodSpec) -> Amounts:
-    """Init containers run one by one, each beside the sidecars that started before it."""
+    """Returns a pod's effective requests. Init containers run in turn, beside the sidecars before them."""
     peak, running = Amounts(), Amounts()
     for container in spec.init_containers:
         with_it = running + amounts(container.resources.requests)
@@ -35,25 +35,25 @@ def total(pods: Iterable[Pod]) -> Amounts:
 
 
 def shortfall(node: Node, used: Amounts, wanted: Amounts) -> str | None:
-    """The first resource of which the node has too little left."""
+    """Returns the first resource of which the node has too little left, if any."""
     allocatable = amounts(node.allocatable)
     return next((name for name in sorted(+wanted) if used[name] + wanted[name] > allocatable[name]), None)
 
 
 def restriction(
-    node: Node, closed: str | None, foreign: Amounts, known: Collection[int], ours: Collection[int]
+    node: Node, closed: str | None, foreign: Amounts, known: Collection[int], booked: Collection[int]
 ) -> Restriction:
-    """`known` are GPUs that others are known to have, and `ours` those of the edge's own bound pods.
+    """Returns what foreign pods take of a node. They hold `known` GPUs, and the edge's pods `booked` ones.
 
-    A device plugin does not say which GPUs it gave, so any that are not ours stand in for them.
+    A device plugin does not say which GPUs it gave out, so unbooked ones are assumed first.
     """
     unknown = max(foreign[node.access.gpu_resource or ""] // 1000 - len(known), 0)
     gpus = range(node.profile.wiring.gpus)
-    stand_ins = sorted((gpu for gpu in gpus if gpu not in known), key=lambda gpu: (gpu in ours, -gpu))
+    assumed = sorted((gpu for gpu in gpus if gpu not in known), key=lambda gpu: (gpu in booked, -gpu))
     return Restriction(
         node.name,
         closed,
-        tuple(sorted([*(gpu for gpu in gpus if gpu in known), *stand_ins[:unknown]])),
+        tuple(sorted([*(gpu for gpu in gpus if gpu in known), *assumed[:unknown]])),
         from_milli(foreign["cpu"]),
         from_milli(-(-foreign["memory"] // 2**30)),
     )

@@ -1,0 +1,121 @@
+"""Caches the objects of one kind, and keeps them current by list and watch."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Page, Status, as_api_errors, pages
+from spanloom_edge.backends.kubernetes.client.objects import Key
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_WATCH_S = 300
+_QUIET_S = 90  # bookmarks come every minute, so a watch as quiet as this is probably dead
+_RETRY_S = 0.5
+_NOT_SERVED_RETRY_S = 60
+
+
+class _Metadata(Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+
+
+class _Head(Struct):
+    metadata: _Metadata
+
+
+class _Event(Struct):
+    type: str
+    object: Raw
+
+
+class Informer(Generic[T]):
+    """Calls `on_change` with the key, the old object and the new one, where None means absent."""
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        decode: Callable[[Raw], T],
+        on_change: Callable[[Key, T | None, T | None], None],
+    ) -> None:
+        self._api, self._path, self._decode, self._on_change = api, path, decode, on_change
+        self.items: dict[Key, T] = {}
+        self.synced = asyncio.Event()
+        self._version: str | None = None  # None: it must list
+
+    async def run(self) -> None:
+        """Lists and watches until cancelled."""
+        last_code = None
+        while True:
+            pause_s: float = _RETRY_S
+            try:
+                if self._version is None:
+                    await self._list()
+                began_at = self._version
+                await self._watch()
+                if self._version != began_at:  # the server also ends a watch that lags in a burst
+                    pause_s = 0
+                last_code = None
+            except ApiError as error:
+                code = error.status.code
+                if code:  # 410 Gone above all, but a version can also be too new for a restored server
+                    self._version = None
+                if code == HTTPStatus.NOT_FOUND:  # a cluster without DRA
+                    self.synced.set()
+                    pause_s = _NOT_SERVED_RETRY_S
+                elif code != last_code:
+                    _log.warning("cannot watch %s (%d), and keeps trying: %s", self._path, code, error)
+                last_code = code
+            await asyncio.sleep(pause_s)
+
+    async def _list(self) -> None:
+        unseen = set(self.items)
+        async for page in pages(self._api, self._path, Page[Raw]):
+            with as_api_errors():
+                for item in page.items or ():
+                    metadata = msgspec.json.decode(item, type=_Head).metadata
+                    unseen.discard((metadata.namespace, metadata.name))
+                    self._put((metadata.namespace, metadata.name), self._decode(item))
+        for key in unseen:  # deleted while nothing watched
+            self._put(key, None)
+        self._version = page.metadata["resourceVersion"]
+        self.synced.set()
+
+    async def _watch(self) -> None:
+        response = await self._api.stream(
+            self._path,
+            _QUIET_S,
+            watch="true",
+            allowWatchBookmarks="true",
+            resourceVersion=self._version,
+            timeoutSeconds=_WATCH_S,
+        )
+        with as_api_errors():
+            async with response:
+                async for line in response.content:
+                    self._apply(msgspec.json.decode(line, type=_Event))
+
+    def _apply(self, event: _Event) -> None:
+        if event.type == "ERROR":  # inside an HTTP 200
+            raise ApiError(msgspec.json.decode(event.object, type=Status))
+        metadata = msgspec.json.decode(event.object, type=_Head).metadata
+        if event.type != "BOOKMARK":
+            value = None if event.type == "DELETED" else self._decode(event.object)
+            self._put((metadata.namespace, metadata.name), value)
+        self._version = metadata.resource_version
+
+    def _put(self, key: Key, new: T | None) -> None:
+        old = self.items.pop(key, None)
+        if new is not None:
+            self.items[key] = new
+        if new != old:
+            self._on_change(key, old, new)

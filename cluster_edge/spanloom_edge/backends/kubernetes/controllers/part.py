@@ -1,0 +1,265 @@
+"""Drives one part's pods: creates them gated, releases them, watches them and deletes them.
+
+Each pass compares the desired state with the cache, so a lost response or a restart needs no special case.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from itertools import takewhile
+
+from spanloom_edge.backends.kubernetes.cache import WorkerPod
+from spanloom_edge.backends.kubernetes.client.api import ApiError
+from spanloom_edge.backends.kubernetes.controllers import status
+from spanloom_edge.backends.kubernetes.controllers.context import STOP_GRACE_S, Context
+from spanloom_edge.backends.kubernetes.controllers.status import PartStatus
+from spanloom_edge.backends.kubernetes.pods import admission, builder, usage
+from spanloom_edge.backends.kubernetes.pods.admission import Refusal
+from spanloom_edge.backends.kubernetes.pods.devices import is_advisory, observed_uuids
+from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet, is_gated
+from spanloom_edge.backends.kubernetes.writer import for_each
+from spanloom_edge.core.environment import ports_of
+from spanloom_edge.runtime.backend import PartResult
+from spanloom_edge.runtime.checkpoints import Channel
+from spanloom_edge.waiting import wait_up_to
+from spanloom_schemas.log.gang import Rendezvous
+from spanloom_schemas.log.observations import Endpoint, ObservedWorker
+from spanloom_schemas.wire.assignments import Part
+
+_log = logging.getLogger(__name__)
+
+_TICK_S = 1
+_DEBOUNCE_S = 0.02  # a pass reads every pod, so changes are batched
+
+
+class PartController:
+    def __init__(self, context: Context, part: Part, pod_set: PodSet, channel: Channel) -> None:
+        self._context, self._cache = context, context.cache
+        self._core, self._emit = context.core, context.emit
+        self.part, self.pod_set, self.channel = part, pod_set, channel
+        self._ports = ports_of(part.gang)
+        self._status = PartStatus(context.config, part.gang.placed.workers, is_probed=bool(self._ports))
+        self._wake = asyncio.Event()
+        self._committed = False
+        self._stopped = False
+        self._grace_s: int | None = None  # set once the pods are to be deleted
+        self._released: set[int] = set()
+        self._deleted: dict[int, tuple[int, float]] = {}  # the grace given to each, and when it ends
+        self._rendezvous: Rendezvous | None = None  # as this part has reported it
+        self._started = False
+        self._fit_checked_s = -math.inf
+        self._last_error = ""
+
+    @property
+    def awaits_rendezvous(self) -> bool:
+        return self._committed and not self._started and not self._released
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def start(self) -> None:
+        self._committed, self._fit_checked_s = True, -math.inf
+        self.wake()
+
+    def request_checkpoint(self, seconds_left: float, polled_elsewhere: bool) -> None:
+        self.channel.request(seconds_left)
+        if not (self._ports or polled_elsewhere or self.channel.polled):
+            self._shorten_grace(math.ceil(seconds_left))  # deleting a pod is the only way to signal it
+        self.wake()
+
+    def stop(self, at_once: bool) -> None:
+        self._stopped = True
+        self._shorten_grace(0 if at_once else STOP_GRACE_S)
+        self.wake()
+
+    async def create(
+        self, manifests: list[builder.Manifests], rendezvous: Rendezvous | None
+    ) -> Refusal | None:
+        """Creates the gated pods and reports the hold. `rendezvous` is worker 0's address, if known."""
+        try:
+            wanted = takewhile(lambda _: not self._stopped, manifests)
+            await for_each(wanted, partial(self._context.writer.create, self.pod_set))
+        except ApiError as error:
+            return admission.of_status(error.status)
+        while len(self._workers) < len(manifests) and not self._stopped:
+            await self._pause()
+        # Only now are the pods' requests known, with what admission has added.
+        if unavailable := self._unavailable_nodes():
+            return admission.of_nodes("node_unavailable", unavailable)
+        self._rendezvous = rendezvous
+        self._emit(self._core.held(self.pod_set.attempt, rendezvous))
+        return None
+
+    async def run(self) -> PartResult:
+        """Releases, drains or deletes the pods as instructed, until the part's result is known."""
+        while not self._stopped:
+            self._read_pods()
+            self._report()
+            self._report_network()
+            if result := self._result():
+                return result
+            async with self._retrying():
+                if self.channel.requested:
+                    await self._drain()
+                    await self._delete()
+                elif self._committed:
+                    await self._release()
+            await self._pause()
+        return PartResult("stopped")
+
+    async def clear(self) -> tuple[tuple[int, int], ...]:
+        """Deletes the live pods and the claims, and returns the exit codes. Ended pods keep their logs."""
+        self._shorten_grace(STOP_GRACE_S)
+        while True:
+            self._read_pods()
+            async with self._retrying():
+                await self._delete()
+                if not any(map(self._is_awaited, self._workers.values())):
+                    claimed = [w for w in self.part.gang.placed.workers if self._cache.claim(self.pod_set, w)]
+                    await for_each(claimed, partial(self._context.writer.delete_claim, self.pod_set))
+                    self._read_pods()
+                    return tuple(sorted(self._status.exit_codes.items()))
+            await self._pause()
+
+    @property
+    def _workers(self) -> Mapping[int, WorkerPod]:
+        return self._cache.pod_sets.get(self.pod_set, {})
+
+    def _read_pods(self) -> None:
+        present = {
+            index: status.worker_status(w.pod, w.identity.container) for index, w in self._workers.items()
+        }
+        statuses = {index: present.get(index, status.DELETED) for index in self._status.statuses}
+        self._status.update(statuses, time.monotonic())
+
+    def _result(self) -> PartResult | None:
+        now_s = time.monotonic()
+        if self.channel.requested:
+            return self._status.result_while_saving(was_notified=self.channel.notified or bool(self._deleted))
+        # Checked first, or the job would be blamed for a pod that others have crowded out.
+        if not self._started and now_s >= self._fit_checked_s + _TICK_S:
+            self._fit_checked_s = now_s
+            if unavailable := self._unavailable_nodes():
+                return PartResult("lost", admission.of_nodes("node_unavailable", unavailable).reason.message)
+        return self._status.result(now_s)
+
+    def _unavailable_nodes(self) -> dict[str, str]:
+        placed = self.part.gang.placed
+        unbound: defaultdict[str, list[WorkerPod]] = defaultdict(list)
+        for index, node in zip(placed.workers, placed.nodes, strict=True):
+            if (worker := self._workers.get(index)) and not worker.pod.spec.node_name:
+                unbound[node].append(worker)
+        found = {
+            node: self._cache.why_unavailable(
+                node, usage.total(w.pod for w in workers), {gpu for w in workers for gpu in w.identity.gpus}
+            )
+            for node, workers in unbound.items()
+        }
+        return {node: why for node, why in found.items() if why}
+
+    def _report(self) -> None:
+        first = self._workers.get(0)
+        address = first.pod.status.pod_ip if first else None
+        if address and builder.needs_rendezvous(self.part) and not self._known_rendezvous():
+            port = builder.rendezvous_port(self.part, self._context.config.rendezvous_port)
+            self._rendezvous = Rendezvous(address, port)
+            self._emit(self._core.rendezvous_found(self.pod_set.attempt, self._rendezvous))
+        if self._status.all_started and not self._started and not self._claims_lag():
+            self._started = True
+            rows = range(len(self.part.gang.placed.workers))
+            self._emit(
+                self._core.started(self.pod_set.attempt, tuple(filter(None, map(self._observe_worker, rows))))
+            )
+
+    def _report_network(self) -> None:
+        attempt, workers = self.pod_set.attempt, self._workers
+        if self._ports and self._started and (first := workers.get(0)):
+            address = self._status.statuses[0].state == "ready" and first.pod.status.pod_ip
+            self._emit(self._core.ready(attempt, Endpoint(address, self._ports) if address else None))
+        # An ended pod's address may be reused. Waiting for the rest makes one report of many.
+        live = [worker.pod.status.pod_ip for worker in workers.values() if not worker.pod.has_ended]
+        if self.part.gang.slice and live and all(live):
+            self._emit(self._core.addresses_found(attempt, tuple(sorted(set(filter(None, live))))))
+
+    def _claims_lag(self) -> bool:
+        """Returns whether the cache has yet to see the allocation of a running pod's claim."""
+        running = (
+            index for index, w in self._workers.items() if w.pod.spec.resource_claims and not w.pod.has_ended
+        )
+        return not all(
+            (claim := self._cache.claim(self.pod_set, index)) and claim.devices for index in running
+        )
+
+    def _known_rendezvous(self) -> Rendezvous | None:
+        return self._rendezvous or (self._core.part(self.pod_set.attempt) or self.part).rendezvous
+
+    def _observe_worker(self, row: int) -> ObservedWorker | None:
+        """Returns what the worker in `row` was really given: its GPUs' UUIDs and its image's digest."""
+        placed, devices = self.part.gang.placed, builder.devices_of(self.part.gang, row)
+        index = placed.workers[row]
+        worker, node = self._workers.get(index), self._cache.nodes.get(placed.nodes[row])
+        if worker is None or node is None:
+            return None
+        uuids = observed_uuids(node, devices, self._cache.claim(self.pod_set, index))
+        digest = status.image_digest(worker.pod, worker.identity.container)
+        return ObservedWorker(index, uuids, digest, is_advisory(node, devices))
+
+    async def _release(self) -> None:
+        """Lifts the gates: worker 0's first, and the others' once its address is known."""
+        rendezvous = self._known_rendezvous()
+        all_may_go = rendezvous is not None or not builder.needs_rendezvous(self.part)
+        gated = [index for index, worker in self._workers.items() if is_gated(worker.pod)]
+
+        async def release(index: int) -> None:
+            await self._context.writer.release(self.pod_set, index, rendezvous)
+            self._released.add(index)
+
+        due = (index for index in gated if index not in self._released and (all_may_go or index == 0))
+        await for_each(takewhile(lambda _: not self._stopped, due), release)
+
+    async def _drain(self) -> None:
+        first = self._workers.get(0)
+        if first and first.pod.metadata.labels.get(SERVING_LABEL) == "true":
+            await self._context.writer.drain(self.pod_set)
+
+    async def _delete(self) -> None:
+        if (grace_s := self._grace_s) is None:
+            return
+
+        async def delete(index: int) -> None:
+            await self._context.writer.delete_pod(self.pod_set, index, grace_s)
+            self._deleted[index] = grace_s, time.monotonic() + grace_s
+
+        live = [index for index, worker in self._workers.items() if not worker.pod.has_ended]
+        await for_each([i for i in live if i not in self._deleted or self._deleted[i][0] > grace_s], delete)
+
+    def _is_awaited(self, worker: WorkerPod) -> bool:
+        """Returns whether to wait for a pod to end, which no kubelet will confirm on a dead node."""
+        _, grace_ends_s = self._deleted.get(worker.identity.worker, (0, math.inf))
+        is_overdue = time.monotonic() > grace_ends_s + self._context.config.abandon_after_s
+        is_abandoned = is_overdue and not self._cache.is_alive(worker.pod.spec.node_name or "")
+        return not (worker.pod.has_ended or is_abandoned)
+
+    def _shorten_grace(self, grace_s: int) -> None:
+        self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
+
+    @contextlib.asynccontextmanager
+    async def _retrying(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            if str(error) != self._last_error:
+                self._last_error = str(error)
+                job = self.pod_set.attempt.job
+                _log.warning("cannot change the pods of job %s, and keeps trying: %s", job, error)
+            await asyncio.sleep(_TICK_S)
+
+    async def _pause(self) -> None:
+        await wait_up_to(_TICK_S, self._wake.wait())
+        await asyncio.sleep(_DEBOUNCE_S)
+        self._wake.clear()

@@ -1,0 +1,182 @@
+"""Interprets pod statuses: first as each worker's state, and then as the result of the whole part."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from spanloom_edge.backends.kubernetes.client.objects import ContainerStatus, Pod
+from spanloom_edge.backends.kubernetes.pods.admission import MAX_MESSAGE
+from spanloom_edge.backends.kubernetes.pods.identity import is_gated
+from spanloom_edge.runtime.backend import PartResult
+from spanloom_schemas.log.observations import PartOutcome
+from spanloom_schemas.spec.edge import EdgeConfig
+
+State = Literal[
+    "pending", "starting", "unschedulable", "uncreatable", "unready", "ready", "finished", "failed", "lost"
+]
+
+_PERMANENT_PULL_ERRORS = ("InvalidImageName", "ErrImageNeverPull")
+_PULL_ERRORS = (
+    *_PERMANENT_PULL_ERRORS,
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ImageInspectError",
+    "RegistryUnavailable",
+)
+_ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
+
+
+class WorkerStatus(Struct, frozen=True):
+    state: State
+    message: str = ""  # a phrase that follows the worker's name
+    exit_code: int | None = None
+    may_run: bool = True  # false once the worker's process has exited, or never will start
+
+
+DELETED = WorkerStatus("lost", "lost its pod, which was deleted", may_run=False)
+
+
+def worker_status(pod: Pod, container: str) -> WorkerStatus:
+    """Returns the state of the worker in `container`. The pod's other containers are its sidecars."""
+    status = _read(pod, container)
+    return replace(status, may_run=status.exit_code is None and not pod.has_ended)
+
+
+def _read(pod: Pod, container: str) -> WorkerStatus:
+    main = _status_of(pod, container)
+    ending = main.state.terminated if main else None
+    code = ending.exit_code if ending else None
+    if disruption := pod.condition("DisruptionTarget", "True"):
+        return WorkerStatus("lost", _message("was evicted", disruption.reason, disruption.message), code)
+    # A worker that obeys SIGTERM exits with 0, and has not finished for all that.
+    if pod.metadata.deletion_timestamp:
+        return WorkerStatus("lost", DELETED.message, code)
+    if ending and code == 0:
+        return WorkerStatus("finished", exit_code=0)
+    if ending:
+        # The container's own message can quote its command, which is private.
+        cause = pod.status.reason or ending.reason
+        detail = "" if cause in ("", "Error") else f" ({cause})"
+        return WorkerStatus("failed", f"exited with code {code}{detail}", code)
+    return _read_failure(pod) if pod.has_ended else _read_start(pod)
+
+
+def image_digest(pod: Pod, container: str) -> str | None:
+    main = _status_of(pod, container)
+    return (main.image_id.rpartition("@")[2].rpartition("//")[2] or None) if main else None
+
+
+def has_run(pod: Pod, container: str) -> bool:
+    main = _status_of(pod, container)
+    return main is not None and main.state.waiting is None
+
+
+def _read_failure(pod: Pod) -> WorkerStatus:
+    for init in pod.status.init_container_statuses:
+        if (ending := init.state.terminated) and ending.exit_code:
+            return WorkerStatus("failed", f"had an init container exit with code {ending.exit_code}")
+    return WorkerStatus(
+        "lost", _message("was turned away by its node", pod.status.reason, pod.status.message)
+    )
+
+
+def _read_start(pod: Pod) -> WorkerStatus:
+    if pod.condition("Ready", "True"):
+        return WorkerStatus("ready")
+    for status in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        if (wait := status.state.waiting) and wait.reason not in _ORDINARY_WAITS:
+            what = "cannot pull its image" if wait.reason in _PULL_ERRORS else "cannot start a container"
+            message = _message(what, wait.reason, wait.message)
+            return WorkerStatus("failed" if wait.reason in _PERMANENT_PULL_ERRORS else "uncreatable", message)
+    unbound = pod.condition("PodScheduled", "False")
+    if unbound and unbound.reason != "SchedulingGated":
+        return WorkerStatus(
+            "unschedulable", _message("cannot be bound to its node", unbound.reason, unbound.message)
+        )
+    if pod.status.phase == "Running":
+        why = pod.condition("Ready", "False")
+        return WorkerStatus(
+            "unready", _message("never became ready", *((why.reason, why.message) if why else ()))
+        )
+    return (
+        WorkerStatus("pending")
+        if is_gated(pod)
+        else WorkerStatus("starting", f"never started: {_why_not_started(pod)}")
+    )
+
+
+def _why_not_started(pod: Pod) -> str:
+    """Returns why a pod has not started. Its status does not tell a failing mount from a slow start."""
+    if pod.spec.scheduling_gates:
+        return f"it is behind the scheduling gate {pod.spec.scheduling_gates[0].name}"
+    if not pod.spec.node_name:
+        return "no scheduler has bound it"
+    return "a volume, its network, an image pull or an init container held it up"
+
+
+def _status_of(pod: Pod, container: str) -> ContainerStatus | None:
+    return next((status for status in pod.status.container_statuses if status.name == container), None)
+
+
+def _message(what: str, *details: str) -> str:
+    return ": ".join(filter(None, (what, *details)))[:MAX_MESSAGE]
+
+
+class PartStatus:
+    """Tracks a part's workers over time, and decides when the part has started and how it ended."""
+
+    def __init__(self, config: EdgeConfig, workers: Iterable[int], is_probed: bool = False) -> None:
+        """A probed part reports readiness separately, so it counts as started as soon as it runs."""
+        self._running = ("ready", "finished", "unready") if is_probed else ("ready", "finished")
+        self._timeouts_s: dict[State, float] = {
+            "starting": config.start_timeout_s,
+            "unschedulable": config.bind_timeout_s,
+            "uncreatable": config.pull_timeout_s,
+            "unready": config.ready_timeout_s,
+        }
+        self.statuses = dict.fromkeys(workers, WorkerStatus("pending"))
+        self.exit_codes: dict[int, int] = {}
+        self._since_s: dict[tuple[int, State], float] = {}  # first seen, since a failing pull comes and goes
+        self._have_run: set[int] = set()
+
+    @property
+    def all_started(self) -> bool:
+        return len(self._have_run) == len(self.statuses)
+
+    def update(self, statuses: Mapping[int, WorkerStatus], now_s: float) -> None:
+        for worker, status in statuses.items():
+            if status.exit_code is not None:
+                self.exit_codes.setdefault(worker, status.exit_code)
+            if self.statuses[worker].state not in ("finished", "failed"):  # whatever becomes of its pod
+                self.statuses[worker] = status
+            if status.state in self._running:
+                self._have_run.add(worker)
+            self._since_s.setdefault((worker, status.state), now_s)
+
+    def result(self, now_s: float) -> PartResult | None:
+        """Returns the part's result, if any. A lost worker comes first, as its peers fail without it."""
+        outcomes: tuple[PartOutcome, ...] = ("lost", "failed")
+        for outcome in outcomes:
+            for worker, status in self.statuses.items():
+                if status.state == outcome:
+                    return PartResult(outcome, f"worker {worker} {status.message}", worker)
+        for worker, status in self.statuses.items():
+            timeout_s = self._timeouts_s.get(status.state)
+            if (
+                timeout_s
+                and worker not in self._have_run
+                and now_s >= self._since_s[worker, status.state] + timeout_s
+            ):
+                return PartResult("failed", f"worker {worker} {status.message}", worker)
+        return PartResult("finished") if self._all_finished() else None
+
+    def result_while_saving(self, was_notified: bool) -> PartResult | None:
+        """Returns the result once all have exited. No code is a failure, as torchrun gives 1 on success."""
+        if any(status.may_run for status in self.statuses.values()):
+            return None
+        return PartResult("finished" if self._all_finished() and not was_notified else "stopped")
+
+    def _all_finished(self) -> bool:
+        return all(status.state == "finished" for status in self.statuses.values())

@@ -1,0 +1,154 @@
+"""What the edge makes of pods that exist."""
+
+import msgspec
+import pytest
+
+from spanloom_edge.backends.kubernetes.client.objects import Pod, PodSpec
+from spanloom_edge.backends.kubernetes.controllers import status
+from spanloom_edge.backends.kubernetes.controllers.status import PartStatus, WorkerStatus
+from spanloom_edge.backends.kubernetes.discovery import Access
+from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.runtime.backend import PartResult
+from spanloom_schemas.log.observations import Restriction
+from spanloom_schemas.spec.edge import Advertise, EdgeConfig
+from spanloom_schemas.spec.hardware import Profile, Wiring
+
+CONFIG = EdgeConfig("west", "a", Advertise("edge"), pull_timeout_s=60, ready_timeout_s=10)
+FINISHED = WorkerStatus("finished", exit_code=0, may_run=False)
+
+
+def container(name="main", **state):
+    return {"name": name, "state": state}
+
+
+def read(metadata=None, spec=None, **pod_status):
+    pod = {"metadata": metadata or {}, "spec": spec or {}, "status": pod_status}
+    return status.worker_status(msgspec.convert(pod, Pod), "main")
+
+
+def gated_by(*names):
+    gated = {"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}
+    return read(spec={"schedulingGates": [{"name": name} for name in names]}, conditions=[gated])
+
+
+def exited(code, reason=""):
+    return [container(terminated={"exitCode": code, "reason": reason, "message": "exec: private"})]
+
+
+@pytest.mark.parametrize(
+    ("reading", "state", "message"),
+    [
+        (gated_by("spanloom.io/gang"), "pending", ""),
+        (gated_by("their/queue"), "starting", "never started: it is behind the scheduling gate their/queue"),
+        (gated_by(), "starting", "never started: no scheduler has bound it"),
+        (
+            read(phase="Running", containerStatuses=[container("side", running={}), *exited(0)]),
+            "finished",
+            "",
+        ),
+        (
+            read(phase="Failed", containerStatuses=exited(137, "OOMKilled")),
+            "failed",
+            "exited with code 137 (OOMKilled)",
+        ),
+        (
+            read({"deletionTimestamp": "t"}, containerStatuses=exited(0)),
+            "lost",
+            "lost its pod, which was deleted",
+        ),
+        (
+            read(phase="Failed", reason="TopologyAffinityError"),
+            "lost",
+            "was turned away by its node: TopologyAffinityError",
+        ),
+        (
+            read(phase="Failed", initContainerStatuses=exited(2)),
+            "failed",
+            "had an init container exit with code 2",
+        ),
+        (
+            read(containerStatuses=exited(143), conditions=[{"type": "DisruptionTarget", "status": "True"}]),
+            "lost",
+            "was evicted",
+        ),
+        (
+            read(containerStatuses=[container(waiting={"reason": "InvalidImageName"})]),
+            "failed",
+            "cannot pull its image: InvalidImageName",
+        ),
+    ],
+)
+def test_a_pods_status_says_whose_fault_it_is(reading, state, message):
+    assert (reading.state, reading.message) == (state, message)
+
+
+def judged(*turns):
+    """Each turn is a time and the workers' readings."""
+    judge = PartStatus(CONFIG, range(len(turns[0]) - 1))
+    for now_s, *statuses in turns:
+        judge.update(dict(enumerate(statuses)), now_s)
+    return judge
+
+
+def test_a_pull_that_keeps_failing_runs_out_of_time_across_its_retries():
+    failing = WorkerStatus("uncreatable", "cannot pull")
+    judge = judged((0, failing), (30, WorkerStatus("pending")), (59, failing))
+    assert (judge.result(59), judge.result(60)) == (None, PartResult("failed", "worker 0 cannot pull", 0))
+
+
+def test_a_pod_whose_volume_never_mounts_runs_out_of_time_from_its_release():
+    stuck = read(
+        spec={"nodeName": "n"}, containerStatuses=[container(waiting={"reason": "ContainerCreating"})]
+    )
+    judge = judged((0, gated_by("spanloom.io/gang")), (5000, stuck))
+    assert judge.result(6799) is None
+    assert judge.result(6800).message.startswith("worker 0 never started: a volume")
+
+
+def test_a_worker_that_was_ready_once_may_stop_being_so():
+    assert (
+        judged(
+            (0, WorkerStatus("unready")), (1, WorkerStatus("ready")), (99, WorkerStatus("unready"))
+        ).result(99)
+        is None
+    )
+
+
+def test_a_finished_worker_stays_finished_when_its_pod_is_deleted():
+    judge = judged((0, FINISHED, WorkerStatus("ready")), (1, status.DELETED, FINISHED))
+    assert judge.result(1) == PartResult("finished")
+
+
+def test_a_lost_worker_is_blamed_before_the_peers_that_fail_without_it():
+    assert judged((0, WorkerStatus("failed", "exited", 1), status.DELETED)).result(0).outcome == "lost"
+
+
+def test_while_saving_no_exit_cuts_the_others_short():
+    crashed = WorkerStatus("failed", "exited", 1, may_run=False)
+    assert judged((0, crashed, WorkerStatus("ready"))).result_while_saving(was_notified=True) is None
+    assert judged((0, FINISHED)).result_while_saving(was_notified=True) == PartResult("stopped")
+    assert judged((0, FINISHED)).result_while_saving(was_notified=False) == PartResult("finished")
+
+
+def test_a_pods_requests_are_counted_as_the_scheduler_counts_them():
+    def asking(cpu, **fields):
+        return {"resources": {"requests": {"cpu": cpu}}} | fields
+
+    def cpus(init):
+        spec = {
+            "initContainers": [asking("1", restartPolicy="Always"), asking(init)],
+            "containers": [asking("500m"), asking("2")],
+            "overhead": {"cpu": "100m"},
+        }
+        return usage.requested(msgspec.convert(spec, PodSpec))["cpu"]
+
+    assert (cpus("1"), cpus("8")) == (3600, 9100)
+
+
+def test_gpus_that_a_plugin_gave_to_others_are_counted_among_those_that_are_not_ours():
+    node = Node("n", Profile(Wiring(4)), Access("nvidia.com/gpu"), {}, {})
+    foreign = usage.amounts({"nvidia.com/gpu": "2", "cpu": "250m", "memory": "1536Mi"})
+    assert usage.restriction(node, None, foreign, known=(), booked={3}) == Restriction(
+        "n", None, (1, 2), 0.25, 1.5
+    )
