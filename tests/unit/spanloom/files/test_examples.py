@@ -10,7 +10,7 @@ from spanloom.files.scenario import load_scenario
 from spanloom_schemas.parsing.documents import load_document
 from spanloom_schemas.spec.job import JobSpec
 
-EXAMPLES = Path(__file__).parents[3] / "deploy/examples"
+EXAMPLES = Path(__file__).parents[4] / "deploy/examples"
 
 
 def halls():

@@ -10,7 +10,7 @@ from spanloom.files.scenario import load_scenario
 from spanloom_schemas.errors import InputError
 from spanloom_sim.simulate import simulate
 
-EXAMPLES = Path(__file__).parents[3] / "deploy/examples/circuits"
+EXAMPLES = Path(__file__).parents[4] / "deploy/examples/circuits"
 NODES = [{"names": f"{pod}[0-1]", "at": {"pod": pod}} for pod in "pq"]
 
 
