@@ -1,1 +1,1 @@
-"""What crosses a wire, rests in the log or is written in a file."""
+"""The types that the gateway, the edges and the clients share, and the parser of the files that hold them."""

@@ -1,4 +1,4 @@
-"""Slurm-style host lists, such as `a[000-015,020],rack[1-2]n[1-4]`.
+"""Expands Slurm-style host lists, such as `a[000-015,020],rack[1-2]n[1-4]`.
 
 ClusterShell's NodeSet would sort the names, merge repeats and give `@`, `!` and `*` a meaning.
 """
@@ -10,7 +10,7 @@ import re
 from spanloom_schemas.errors import InputError
 
 MAX_NAMES = 1_000_000
-_LONGEST_NAME = 253
+_MAX_NAME_LENGTH = 253
 
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^\s,])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -21,7 +21,7 @@ _Ranges = list[tuple[range, int]]  # one pair of brackets: each range, and the w
 
 
 def expand(text: str) -> list[str]:
-    """The names in written order, with their zero padding. A name written twice is given twice."""
+    """Returns the names in written order, with their zero padding and any repeats."""
     items = [_split(item) for item in _ITEM.findall(text)]
     if not items:
         raise InputError("the host list is empty; write names such as a[00-15],b1")
@@ -32,7 +32,7 @@ def expand(text: str) -> list[str]:
 
 
 def _split(item: str) -> tuple[list[str], list[_Ranges]]:
-    """The text around an item's brackets, and the ranges inside them."""
+    """Returns the text around an item's brackets, and the ranges inside them."""
     pieces = _BRACKETS.split(item)
     literals, around = pieces[::2], "".join(pieces[::2])
     if "[" in around or "]" in around:
@@ -41,8 +41,8 @@ def _split(item: str) -> tuple[list[str], list[_Ranges]]:
         raise InputError(f"host list {item[:80]!r} has {found[0]!r}, which cannot be part of a name")
     brackets = [[_range(part, item) for part in inside.split(",")] for inside in pieces[1::2]]
     digits = sum(max(max(width, len(str(span[-1]))) for span, width in ranges) for ranges in brackets)
-    if len(around) + digits > _LONGEST_NAME:
-        raise InputError(f"host list {item[:80]!r} gives a name of more than {_LONGEST_NAME} characters")
+    if len(around) + digits > _MAX_NAME_LENGTH:
+        raise InputError(f"host list {item[:80]!r} gives a name of more than {_MAX_NAME_LENGTH} characters")
     return literals, brackets
 
 

@@ -1,1 +1,1 @@
-"""Region and scenario files, resolved into the schemas."""
+"""Loads region files, scenario files and CSV job traces."""

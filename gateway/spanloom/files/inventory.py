@@ -1,4 +1,4 @@
-"""A cluster's inventory, from the racks that it lists or the fabric dump that it names."""
+"""Builds a cluster's inventory from the nodes that it lists or its fabric dump, and checks its network."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,13 +15,14 @@ from spanloom_schemas.errors import (
     check_distinct,
     check_known,
     describe_unknown,
+    errors_in_reference,
     errors_under,
     join_words,
     key_path,
     quote,
 )
 from spanloom_schemas.hostlist import expand
-from spanloom_schemas.parsing.documents import read_dump
+from spanloom_schemas.parsing.documents import read_text
 from spanloom_schemas.spec.hardware import (
     IMPLIED_LEVELS,
     Dragonfly,
@@ -32,11 +33,15 @@ from spanloom_schemas.spec.hardware import (
     Profile,
     Torus,
 )
+from spanloom_schemas.spec.region_checks import check_link_ends
 
+_MAX_TORUS_AXES = 6
+_MAX_TORUS_NODES = 2**16
 _MAX_NODES = 2**20
 
 
 def resolve_inventory(cluster: ClusterEntry, profiles: Mapping[str, Profile], folder: Path) -> Inventory:
+    """Returns the cluster's inventory. The path of its fabric dump is relative to `folder`."""
     check_distinct("level", cluster.levels, "levels[{}]")
     for index, level in enumerate(cluster.levels):
         if level in IMPLIED_LEVELS:
@@ -50,18 +55,19 @@ def resolve_inventory(cluster: ClusterEntry, profiles: Mapping[str, Profile], fo
     if cluster.fabric is None:
         levels, groups = cluster.levels, _listed_groups(cluster, profiles)
     else:
-        fabric = read_dump("fabric", folder / cluster.fabric, parse_fabric)
+        with errors_in_reference("fabric", path := folder / cluster.fabric):
+            fabric = parse_fabric(read_text(path))
         levels = _fabric_levels(cluster, fabric.levels)
         groups = _fabric_groups(cluster, profiles, fabric.paths)
     variants = _variants(profiles) | dict(profiles)
     used = {group.profile: variants[group.profile] for group in groups}
     inventory = Inventory(levels, used, groups, cluster.network)
-    check_network(inventory, from_dump=cluster.fabric is not None)
+    _check_network(inventory, from_dump=cluster.fabric is not None)
     return inventory
 
 
-def _on_machine(name: str, machine: Machine | None, profiles: Mapping[str, Profile]) -> str:
-    """The name of the profile, or of its variant for the other kind of machine."""
+def _variant_name(name: str, machine: Machine | None, profiles: Mapping[str, Profile]) -> str:
+    """Returns the name of the profile, or of its variant for the other kind of machine."""
     if machine in (None, profiles[name].machine):
         return name
     variant = f"{name} ({machine})"
@@ -79,14 +85,14 @@ def _variants(profiles: Mapping[str, Profile]) -> dict[str, Profile]:
 
 
 def _check_profile(name: str | None, profiles: Mapping[str, Profile]) -> None:
-    if name is not None and name not in profiles:
-        raise InputError(describe_unknown("profile", name, profiles), place="profile")
+    if name is not None:
+        check_known("profile", name, profiles, "profile")
 
 
 def _entries(
     cluster: ClusterEntry, profiles: Mapping[str, Profile]
 ) -> Iterator[tuple[str, NodesEntry, NodeGroup]]:
-    """Each `nodes` entry with its place and its group, which has no path yet."""
+    """Yields each `nodes` entry with its key path and its group, which has no domains yet."""
     listed_at: dict[str, str] = {}
     for index, entry in enumerate(cluster.nodes):
         place = f"nodes[{index}]"
@@ -95,14 +101,14 @@ def _entries(
             profile = entry.profile or cluster.profile
             if profile is None:
                 raise InputError("the key 'profile' is missing, here and on the cluster")
-            profile = _on_machine(profile, entry.machine or cluster.machine, profiles)
+            profile = _variant_name(profile, entry.machine or cluster.machine, profiles)
             with errors_under("names"):
-                names = _claim_names(entry, place, listed_at)
+                names = _expand_names(entry, place, listed_at)
         yield place, entry, NodeGroup(names, profile, nvlink_domain=entry.nvlink_domain)
 
 
-def _claim_names(entry: NodesEntry, place: str, listed_at: dict[str, str]) -> tuple[str, ...]:
-    """Expands the entry's host lists, and notes in `listed_at` that their nodes are its own."""
+def _expand_names(entry: NodesEntry, place: str, listed_at: dict[str, str]) -> tuple[str, ...]:
+    """Returns the entry's node names, and records its key path in `listed_at` to detect repeats."""
     is_host_list = isinstance(entry.names, str)
     names = []
     for written in [entry.names] if isinstance(entry.names, str) else entry.names:
@@ -162,15 +168,11 @@ def _fabric_groups(
         if name in listed:
             alike[listed[name].profile, path, listed[name].nvlink_domain].append(name)
         elif cluster.profile is not None:
-            alike[_on_machine(cluster.profile, cluster.machine, profiles), path, None].append(name)
+            alike[_variant_name(cluster.profile, cluster.machine, profiles), path, None].append(name)
     return tuple(NodeGroup(tuple(names), *shared) for shared, names in alike.items())
 
 
-_MAX_TORUS_AXES = 6
-_MAX_TORUS_NODES = 2**16
-
-
-def check_network(inventory: Inventory, *, from_dump: bool) -> None:
+def _check_network(inventory: Inventory, *, from_dump: bool) -> None:
     network = inventory.network
     if network is None:
         return
@@ -206,11 +208,7 @@ def _check_dragonfly(network: Network, dragonfly: Dragonfly, inventory: Inventor
         raise InputError(f"its global links take the place of an oversubscription of {quote(level)}")
     groups = {group.path[0] for group in inventory.groups}
     for index, pair in enumerate(dragonfly.pairs):
-        place = f"pairs[{index}].between"
-        for end in pair.between:
-            check_known(level, end, groups, place)
-        if pair.between[0] == pair.between[1]:
-            raise InputError(f"joins {quote(pair.between[0])} to itself", place=place)
+        check_link_ends(level, pair.between, groups, f"pairs[{index}].between")
     check_distinct("the pair", (" to ".join(sorted(pair.between)) for pair in dragonfly.pairs), "pairs[{}]")
 
 

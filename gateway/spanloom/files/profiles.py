@@ -1,4 +1,4 @@
-"""Node types: the region's own, and those that are built in."""
+"""Resolves node profiles: those that a region file declares, and the built-in ones."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,17 +8,17 @@ from msgspec.structs import asdict, replace
 
 from spanloom.files.region_file import ProfileEntry
 from spanloom_edge.probes.detect import parse_wiring
-from spanloom_schemas.errors import InputError, errors_under, key_path, quote
-from spanloom_schemas.parsing.documents import load_document, read_dump
+from spanloom_schemas.errors import InputError, errors_in_reference, errors_under, key_path, quote
+from spanloom_schemas.parsing.documents import load_document, read_text
 from spanloom_schemas.spec.hardware import Nic, Profile, Wiring
 
 _BUILT_IN = Path(__file__).with_name("profiles.yaml")
 
 
-def resolve_profiles(own: Mapping[str, ProfileEntry], folder: Path) -> dict[str, Profile]:
-    """Every profile that the region's clusters may use."""
+def resolve_profiles(declared: Mapping[str, ProfileEntry], folder: Path) -> dict[str, Profile]:
+    """Returns every profile by name. A declared profile replaces a built-in one of the same name."""
     built_in = load_document(_BUILT_IN, dict[str, ProfileEntry])
-    entries = {name: entry for name, entry in built_in.items() if name not in own} | dict(own)
+    entries = {name: entry for name, entry in built_in.items() if name not in declared} | dict(declared)
     profiles: dict[str, Profile] = {}
     first_of_model: dict[str, str] = {}
     for name, entry in entries.items():
@@ -57,7 +57,8 @@ def _base_wiring(entry: ProfileEntry, folder: Path) -> Wiring:
         if entry.gpus is None:
             raise InputError("the key 'gpus' is missing; a CPU node has `gpus: 0`")
         return Wiring(entry.gpus, islands=())
-    wiring = read_dump("wiring", folder / entry.wiring, parse_wiring)
+    with errors_in_reference("wiring", path := folder / entry.wiring):
+        wiring = parse_wiring(read_text(path))
     if entry.gpus not in (None, wiring.gpus):
         raise InputError(f"is {entry.gpus}, but {entry.wiring} shows {wiring.gpus} GPUs", place="gpus")
     return wiring
@@ -65,21 +66,21 @@ def _base_wiring(entry: ProfileEntry, folder: Path) -> Wiring:
 
 def _with_inline_keys(wiring: Wiring, entry: ProfileEntry) -> Wiring:
     if entry.islands is not None:
-        wiring = _changed(wiring, "islands", entry.islands)  # checks the lone GPUs too
+        wiring = _replace_checked(wiring, "islands", entry.islands)  # checks the lone GPUs too
         islands = tuple(sorted(tuple(sorted(island)) for island in entry.islands if len(island) > 1))
         # The dump's link counts may contradict the stated islands.
         wiring = replace(wiring, islands=islands, fast_links=None)
     if entry.numa is not None:
-        wiring = _changed(wiring, "numa", entry.numa)
+        wiring = _replace_checked(wiring, "numa", entry.numa)
     if entry.cpu_lists is not None:
-        wiring = _changed(wiring, "cpu_lists", entry.cpu_lists)
+        wiring = _replace_checked(wiring, "cpu_lists", entry.cpu_lists)
     if entry.nics is not None:
         nics = tuple(Nic(nic.name, tuple(sorted(set(nic.gpus)))) for nic in entry.nics)
-        wiring = _changed(wiring, "nics", nics)
+        wiring = _replace_checked(wiring, "nics", nics)
     return wiring
 
 
-def _changed(wiring: Wiring, key: str, value: Any) -> Wiring:
+def _replace_checked(wiring: Wiring, key: str, value: Any) -> Wiring:
     try:
         return Wiring(**asdict(wiring) | {key: value})
     except ValueError as error:

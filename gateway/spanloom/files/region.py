@@ -8,20 +8,15 @@ from msgspec.structs import replace
 from spanloom.files.inventory import resolve_inventory
 from spanloom.files.profiles import resolve_profiles
 from spanloom.files.region_file import LinkEntry, RegionFile
-from spanloom_schemas.errors import (
-    InputError,
-    check_distinct,
-    check_known,
-    describe_unknown,
-    errors_under,
-    key_path,
-    quote,
-)
+from spanloom_schemas.errors import InputError, describe_unknown, errors_under, key_path
 from spanloom_schemas.parsing.documents import resolve_document
 from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
 from spanloom_schemas.spec.region import DEFAULT_TENANT, AppliedLink, Region, RegionConfig, Tenant
-from spanloom_schemas.spec.region_checks import check_config, check_switched_hardware
+from spanloom_schemas.spec.region_checks import check_config, check_spine, check_switched_hardware
 from spanloom_schemas.spec.telemetry import resolve_paths
+
+# The region that `spanloom up` starts when it is given none.
+EXAMPLE_REGION = Path(__file__).with_name("example-region.yaml")
 
 
 def load_region(path: Path) -> Region:
@@ -29,7 +24,7 @@ def load_region(path: Path) -> Region:
 
 
 def load_live_region(path: Path) -> Region:
-    """For a running gateway, whose links can then change without its edges."""
+    """Loads a region for a running gateway, with the spine in its config so that `apply` can change it."""
     region = load_region(path)
     links = tuple(
         AppliedLink((cluster, link.peer), link.gbps, link.latency_us)
@@ -43,7 +38,7 @@ def load_live_region(path: Path) -> Region:
 
 
 def resolve_region(file: RegionFile, folder: Path) -> Region:
-    """The paths in the file are relative to `folder`."""
+    """Checks a region file and builds its inventories. Its paths are relative to `folder`."""
     clusters = tuple(cluster.name for cluster in file.clusters)
     tenants = file.tenants or (Tenant(DEFAULT_TENANT),)
     config = RegionConfig(
@@ -57,6 +52,7 @@ def resolve_region(file: RegionFile, folder: Path) -> Region:
     )
     check_config(config)
     profiles = resolve_profiles(file.profiles, folder)
+    check_spine([link.between for link in file.spine], clusters)
     links = _links_by_cluster(file.spine, clusters)
     hardware = {}
     for index, cluster in enumerate(file.clusters):
@@ -65,40 +61,37 @@ def resolve_region(file: RegionFile, folder: Path) -> Region:
         telemetry = resolve_paths(cluster.telemetry, folder)
         hardware[cluster.name] = ClusterHardware(inventory, tuple(links[cluster.name]), telemetry)
     check_switched_hardware(config, (link.between for link in file.spine), hardware)
-    if all(each.inventory.groups for each in hardware.values()):  # or else an edge may discover any model
+    if all(cluster.inventory.groups for cluster in hardware.values()):  # else an edge may discover any model
         _check_models(tenants, "tenants", {profile.model for profile in profiles.values()} - {""})
     return Region(config, hardware)
 
 
-def leaf_paths(tenants: Iterable[Tenant], above: str = "") -> Iterator[str]:
-    """Of the tenants that can have jobs."""
+def leaf_paths(tenants: Iterable[Tenant], prefix: str = "") -> Iterator[str]:
+    """Yields the paths of the leaf tenants, which are those that can have jobs."""
     for tenant in tenants:
-        path = above + tenant.name
+        path = prefix + tenant.name
         yield from leaf_paths(tenant.children, f"{path}/") if tenant.children else [path]
 
 
 def count_gpus(region: Region) -> int:
-    inventories = [hardware.inventory for hardware in region.hardware.values()]
-    return sum(len(g.names) * i.profiles[g.profile].wiring.gpus for i in inventories for g in i.groups)
+    return sum(
+        len(group.names) * hardware.inventory.profiles[group.profile].wiring.gpus
+        for hardware in region.hardware.values()
+        for group in hardware.inventory.groups
+    )
 
 
 def _links_by_cluster(spine: Sequence[LinkEntry], clusters: Sequence[str]) -> dict[str, list[SpineLink]]:
     links: dict[str, list[SpineLink]] = {cluster: [] for cluster in clusters}
-    for index, link in enumerate(spine):
+    for link in spine:
         one, other = link.between
-        place = f"spine[{index}].between"
-        for end in link.between:
-            check_known("cluster", end, clusters, place)
-        if one == other:
-            raise InputError(f"joins {quote(one)} to itself", place=place)
         links[one].append(SpineLink(other, link.gbps, link.latency_us))
         links[other].append(SpineLink(one, link.gbps, link.latency_us))
-    check_distinct("the link", (" to ".join(sorted(link.between)) for link in spine), "spine[{}].between")
     return links
 
 
 def _check_models(tenants: Sequence[Tenant], key: str, models: Collection[str]) -> None:
-    """A ceiling on a misspelt model would limit nothing."""
+    """Checks the GPU models in floors and ceilings, since a ceiling on a misspelt one limits nothing."""
     for index, tenant in enumerate(tenants):
         with errors_under(f"{key}[{index}]"):
             for bound, amounts in (("floor", tenant.floor), ("ceiling", tenant.ceiling)):
@@ -109,6 +102,3 @@ def _check_models(tenants: Sequence[Tenant], key: str, models: Collection[str]) 
                             describe_unknown("GPU model", model, models), place=key_path(bound, resource)
                         )
             _check_models(tenant.children, "children", models)
-
-
-EXAMPLE_REGION = Path(__file__).with_name("example-region.yaml")

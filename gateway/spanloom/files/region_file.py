@@ -4,19 +4,14 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from spanloom_schemas.spec.hardware import GpuCount, Machine, Network, Vendor
+from spanloom_schemas.spec.hardware import GpuCount, Machine, Network, NicEntry, Vendor
 from spanloom_schemas.spec.region import KeyRange, Policy, Switch, Tenant, Volume
 from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.values import Amount, Count, Document, Name, Token
 
-# As a Name, but longer.
+# Like a Name, with no limit on its length.
 Line = Annotated[str, Meta(pattern=r"^[^\x00-\x1f\x7f-\x9f]+\Z")]
 CpuList = Annotated[str, Meta(pattern=r"^[0-9]{1,6}(-[0-9]{1,6})?(,[0-9]{1,6}(-[0-9]{1,6})?)*\Z")]
-
-
-class NicEntry(Document, frozen=True):
-    name: Name
-    gpus: tuple[Count, ...] = ()
 
 
 class ProfileEntry(Document, frozen=True):

@@ -13,11 +13,12 @@ from spanloom_schemas.errors import (
     check_distinct,
     check_known,
     describe_unknown,
+    errors_in_reference,
     errors_under,
     join_words,
     quote,
 )
-from spanloom_schemas.parsing.documents import following, resolve_document
+from spanloom_schemas.parsing.documents import resolve_document
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import Region
 from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
@@ -48,7 +49,7 @@ def load_scenario(path: Path) -> Scenario:
 
 def _resolve(file: ScenarioFile, folder: Path) -> Scenario:
     if isinstance(file.region, str):
-        with following("region", folder / file.region):
+        with errors_in_reference("region", folder / file.region):
             region = load_region(folder / file.region)
     else:
         with errors_under("region"):
@@ -86,7 +87,7 @@ def _check_repeats(times: float, place: str) -> None:
 
 
 def _gpus_by_node(region: Region) -> dict[str, dict[str, int]]:
-    """How many GPUs each node has, in each cluster that has a node of that name."""
+    """Returns the number of GPUs by node name, and then by each cluster that has such a node."""
     nodes: dict[str, dict[str, int]] = defaultdict(dict)
     for cluster, hardware in region.hardware.items():
         for group in hardware.inventory.groups:
@@ -105,11 +106,11 @@ def _resolve_event(
         return replace(event, cluster=_cluster_of(event, nodes[event.node]))
     if event.spine is not None:
         _check_link(*event.spine, region)
-    if event.cancel is not None and event.cancel not in jobs:
-        raise InputError(describe_unknown("job", event.cancel, jobs), place="cancel")
+    if event.cancel is not None:
+        check_known("job", event.cancel, jobs, "cancel")
     for key, name, kind in (("scale", event.scale, "service"), ("resize", event.resize, "slice")):
         if name is not None and (name not in jobs or jobs[name].kind != kind):
-            known = (own for own, job in jobs.items() if job.kind == kind)
+            known = (job.name for job in jobs.values() if job.kind == kind)
             raise InputError(describe_unknown(kind, name, known), place=key)
     return event
 
@@ -131,12 +132,12 @@ def _check_keys(event: ScenarioEvent) -> None:
 
 
 def _cluster_of(event: ScenarioEvent, gpus_by_cluster: Mapping[str, int]) -> str:
-    homes = join_words(map(quote, gpus_by_cluster), "and")
+    clusters = join_words(map(quote, gpus_by_cluster), "and")
     if event.cluster is None and len(gpus_by_cluster) > 1:
-        raise InputError(f"{homes} each have a node of this name; add `cluster`", place="node")
+        raise InputError(f"{clusters} each have a node of this name; add `cluster`", place="node")
     cluster = event.cluster or next(iter(gpus_by_cluster))
     if cluster not in gpus_by_cluster:
-        raise InputError(f"{event.node} is in {homes}, not in {quote(cluster)}", place="cluster")
+        raise InputError(f"{event.node} is in {clusters}, not in {quote(cluster)}", place="cluster")
     if event.gpu is not None and event.gpu >= gpus_by_cluster[cluster]:
         cause = f"is {event.gpu}, but {event.node} has {gpus_by_cluster[cluster]} GPUs, numbered from 0"
         raise InputError(cause, place="gpu")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from spanloom.files.region import leaf_paths
 from spanloom.files.trace_csv import SPREADSHEET_DAYS, CellFormat, Table, read_table
-from spanloom_schemas.errors import InputError, describe_unknown, quote
+from spanloom_schemas.errors import InputError, describe_unknown, errors_in, quote
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.parsing.documents import read_text
 from spanloom_schemas.spec.job import JobSpec
@@ -27,8 +27,8 @@ _SLURM_STEP = re.compile(r"[0-9_+]+\.(batch|extern|interactive|[0-9]+)")
 
 
 class TraceOptions(Struct, frozen=True):
-    columns: dict[str, str]  # headings, by what the column holds
-    notation: CellFormat
+    columns: dict[str, str]  # the headings that flags gave, by role
+    cell_format: CellFormat
     checkpoint_s: float
     skip_bad_rows: bool
 
@@ -38,7 +38,7 @@ class Trace(Struct, frozen=True):
     warnings: list[str]
 
 
-class _Row(Struct, frozen=True):
+class _TraceJob(Struct, frozen=True):
     name: str
     tenant: str | None
     priority: int
@@ -48,16 +48,14 @@ class _Row(Struct, frozen=True):
 
 
 def load_trace(path: Path, region: Region, options: TraceOptions) -> Trace:
-    """The first job arrives at 0, and the scenario lasts long enough to run all of them in turn."""
+    """Returns a scenario whose first job arrives at 0, and that lasts long enough to run all jobs in turn."""
     skipped: list[InputError] = []
-    try:
+    with errors_in(path):
         table = read_table(read_text(path), options.columns)
         rows = list(_read_rows(table, region, options, skipped))
         if not rows:
             raise skipped[0] if skipped else InputError("has a header, but no jobs")
-    except InputError as error:
-        raise error.within(str(path)) from None
-    if "tenant" in table.headings and not _has_tenants(region):
+    if "tenant" in table.columns and not _has_tenants(region):
         tenants = tuple(Tenant(name) for name in sorted({row.tenant or DEFAULT_TENANT for row in rows}))
         region = replace(region, config=replace(region.config, tenants=tenants))
     first_s = min(_seconds(row.submit) for row in rows)
@@ -71,16 +69,18 @@ def load_trace(path: Path, region: Region, options: TraceOptions) -> Trace:
         )
         for name, row in zip(_distinct_names(rows), rows, strict=True)
     )
-    # Twice over, for what checkpoints add.
+    # Doubled, to leave time for checkpoints.
     until_s = max(job.at_s for job in jobs) + 2 * sum(row.runs_s + options.checkpoint_s for row in rows)
-    return Trace(Scenario(region, until_s, jobs), list(_warnings(rows, skipped, options.notation)))
+    return Trace(Scenario(region, until_s, jobs), list(_warnings(rows, skipped, options.cell_format)))
 
 
-def _warnings(rows: Sequence[_Row], skipped: Sequence[InputError], notation: CellFormat) -> Iterator[str]:
+def _warnings(
+    rows: Sequence[_TraceJob], skipped: Sequence[InputError], cell_format: CellFormat
+) -> Iterator[str]:
     if skipped:
         yield f"left out {len(skipped):,} of {len(skipped) + len(rows):,} rows, the first at {skipped[0]}"
-    if notation.date_format is None and all(
-        isinstance(row.submit, float) and int(row.submit / notation.unit_s) in _DAYS_2000_TO_2050
+    if cell_format.date_format is None and all(
+        isinstance(row.submit, float) and int(row.submit / cell_format.unit_s) in _DAYS_2000_TO_2050
         for row in rows
     ):
         yield f"if the times are a spreadsheet's dates, give --date-format {SPREADSHEET_DAYS}"
@@ -88,20 +88,18 @@ def _warnings(rows: Sequence[_Row], skipped: Sequence[InputError], notation: Cel
 
 def _read_rows(
     table: Table, region: Region, options: TraceOptions, skipped: list[InputError]
-) -> Iterator[_Row]:
-    notation = replace(options.notation, is_point_decimal=table.separator == ",")
+) -> Iterator[_TraceJob]:
+    cell_format = replace(options.cell_format, is_point_decimal=table.separator == ",")
     leaves = set(leaf_paths(region.config.tenants)) if _has_tenants(region) else None
-    first: _Row | None = None
-    for line, cells in table.rows:
+    first: _TraceJob | None = None
+    for line, written in table.rows:
         try:
-            if isinstance(cells, InputError):
-                raise cells
-            if _is_slurm_step(cells):
+            if _is_slurm_step(cells := table.cells_by_role(written)):
                 continue
-            row = _Cells(cells, table, notation, leaves).row()
+            row = _RowReader(cells, table, cell_format, leaves).row()
             first = first or row
             if type(row.submit) is not type(first.submit):
-                raise InputError("mixes dates and numbers", place=f"column {quote(table.headings['submit'])}")
+                raise InputError("mixes dates and numbers", place=table.place_of("submit"))
             yield row
         except InputError as error:
             placed = InputError(error.cause, place=f"line {line}, {error.place}".removesuffix(", "))
@@ -111,26 +109,25 @@ def _read_rows(
 
 
 def _is_slurm_step(cells: Mapping[str, str]) -> bool:
-    """`sacct` lists each under its job, whose row already has the GPUs."""
+    """Returns whether the row is a job step from `sacct`, whose GPUs its job's row already counts."""
     return "cpu=" in cells["gpus"] and _SLURM_STEP.fullmatch(cells.get("name", "")) is not None
 
 
-class _Cells(Struct, frozen=True):
-    """One row's, by what their columns hold."""
+class _RowReader(Struct, frozen=True):
+    """Parses the cells of one row, which are keyed by role."""
 
     cells: Mapping[str, str]
     table: Table
-    notation: CellFormat
+    cell_format: CellFormat
     leaves: set[str] | None  # None: any tenant will do
 
-    def row(self) -> _Row:
-        given = {role for role, text in self.cells.items() if text}
-        return _Row(
-            name=self._read("name", _name) if "name" in given else "job",
+    def row(self) -> _TraceJob:
+        return _TraceJob(
+            name=self._read("name", _name) if self.cells.get("name") else "job",
             tenant=self._read("tenant", self._tenant) if "tenant" in self.cells else None,
-            priority=self._read("priority", self._priority) if "priority" in given else 0,
-            gpus=self._read("gpus", lambda text: _checked(self.notation.gpus(text), Count)),
-            submit=self._read("submit", self.notation.time),
+            priority=self._read("priority", self._priority) if self.cells.get("priority") else 0,
+            gpus=self._read("gpus", lambda text: _checked(self.cell_format.gpus(text), Count)),
+            submit=self._read("submit", self.cell_format.time),
             runs_s=self._read("duration" if "duration" in self.cells else "end", self._runs_s),
         )
 
@@ -140,17 +137,15 @@ class _Cells(Struct, frozen=True):
                 raise InputError("is empty; --skip-bad-rows leaves such jobs out")
             return parse(self.cells[role])
         except InputError as error:
-            raise InputError(
-                error.cause, place=error.place or f"column {quote(self.table.headings[role])}"
-            ) from None
+            raise InputError(error.cause, place=error.place or self.table.place_of(role)) from None
 
     def _priority(self, text: str) -> int:
-        return _checked(self.notation.whole(text), Priority)
+        return _checked(self.cell_format.whole(text), Priority)
 
     def _runs_s(self, text: str) -> float:
         if "duration" in self.cells:
-            return _checked(self.notation.duration_s(text), Amount)
-        start, end = self._read("start", self.notation.time), self.notation.time(text)
+            return _checked(self.cell_format.duration_s(text), Amount)
+        start, end = self._read("start", self.cell_format.time), self.cell_format.time(text)
         if type(start) is not type(end) or _seconds(end) < _seconds(start):
             raise InputError(f"{quote(text)} does not follow the start, {quote(self.cells['start'])}")
         return _checked(round(_seconds(end) - _seconds(start), 6), Amount)
@@ -180,8 +175,8 @@ def _has_tenants(region: Region) -> bool:
     return region.config.tenants != (Tenant(DEFAULT_TENANT),)
 
 
-def _distinct_names(rows: Sequence[_Row]) -> Iterator[str]:
-    """A name that several rows have gains a number."""
+def _distinct_names(rows: Sequence[_TraceJob]) -> Iterator[str]:
+    """Yields each row's name, with a number added to a name that several rows have."""
     uses = Counter(row.name for row in rows)
     numbers = Counter[str]()
     for row in rows:

@@ -1,4 +1,4 @@
-"""Finds the table in a CSV file: its separator, its header under any title, and the wanted columns."""
+"""Reads a CSV trace's table, numbers and times. A cell that could mean two things is refused."""
 
 import csv
 import io
@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
 
-# What each column is called when no flag names it, in order of preference and with only letters and digits.
-USUAL_HEADINGS = {
+# Each role's normalized headings, best first, for a column that no flag names.
+_USUAL_HEADINGS = {
     "gpus": ("gpus", "numgpu", "numgpus", "gpunum", "ngpus", "gpucount", "alloctres"),
     "submit": ("submit", "submittime", "submissiontime", "submitted", "submittedtime", "arrivaltime"),
     "duration": ("duration", "runtime", "elapsed"),
@@ -28,36 +28,66 @@ _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
 
 
+SPREADSHEET_DAYS = "days"  # a date format
+_LIKE_A_DATE = re.compile(r"\d[-/:]\d|\.\d\d?\.|[A-Za-z]{3}")
+_SPACERS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # between thousands
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d+|(?=[{mark}]\d))(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_CLOCK = re.compile(r"(?:(\d{1,6})(?:-| days?,? ))?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_SLURM_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})")
+_MAX_NUMBER = 10**15
+
+
 class Table(Struct, frozen=True):
+    """A trace's rows. A column's role is what it holds: a key of `_USUAL_HEADINGS`."""
+
     separator: str
-    headings: dict[str, str]  # by what the column holds
-    rows: Iterator[tuple[int, dict[str, str] | InputError]]  # each with its line
+    header: list[str]
+    columns: dict[str, int]  # the index of each role's column
+    rows: Iterator[tuple[int, list[str]]]  # each with its line
+
+    def cells_by_role(self, row: list[str]) -> dict[str, str]:
+        if any(row[len(self.header) :]):
+            cause = f"has {len(row)} cells, but the header has {len(self.header)}"
+            raise InputError(f"{cause}; quote a cell with a separator in it")
+        return {role: row[at] if at < len(row) else "" for role, at in self.columns.items()}
+
+    def place_of(self, role: str) -> str:
+        return f"column {quote(self.header[self.columns[role]])}"
 
 
 def read_table(text: str, named: Mapping[str, str]) -> Table:
-    """`named` has the headings that flags gave, by what the column holds."""
+    """Returns the table in a CSV text. `named` has the headings that flags gave, by role."""
     separator, line, header = _find_header(text, named)
     columns = _columns_in(header, named)
-    if missing := _missing(columns, named):
-        raise InputError(_explain(missing[0], header, named), place=f"line {line}")
-    for at in columns.values():
-        if sum(_key(heading) == _key(header[at]) for heading in header) > 1:
-            raise InputError(f"two columns are called {quote(header[at])}", place=f"line {line}")
-    if "duration" in columns and not named.keys() & {"start", "end"}:
-        unused = {"start", "end"}
-    else:
-        unused = {"duration"}
-    columns = {role: at for role, at in columns.items() if role not in unused}
-    rows = (
-        (number, _pick(cells, len(header), columns))
-        for number, cells in _rows(text, separator)
-        if number > line and cells != header and not _is_remark(cells, len(header))
+    by_ends = bool(named.keys() & {"start", "end"}) or (
+        "duration" not in columns and columns.keys() >= {"start", "end"}
     )
-    return Table(separator, {role: header[at] for role, at in columns.items()}, rows)
+    for role in (*named, "gpus", "submit", *(("start", "end") if by_ends else ("duration",))):
+        if role not in columns:
+            raise InputError(_describe_missing(role, header, named), place=f"line {line}")
+    for at in columns.values():
+        if list(map(_normalize, header)).count(_normalize(header[at])) > 1:
+            raise InputError(f"two columns are called {quote(header[at])}", place=f"line {line}")
+    if by_ends:
+        columns.pop("duration", None)
+    rows = (
+        (number, cells)
+        for number, cells in _rows(text, separator)
+        if number > line and cells != header and not _is_decoration(cells, len(header))
+    )
+    return Table(separator, header, columns, rows)
 
 
 def _find_header(text: str, named: Mapping[str, str]) -> tuple[str, int, list[str]]:
-    """The first row with the most of the wanted columns, or else with the most cells."""
+    """Returns the separator, the line and the cells of the first row with the most known headings.
+
+    `csv.Sniffer` would be misled by a title, and by commas in numbers and in Slurm's lists.
+    """
     rows = []
     for separator in _SEPARATORS:
         with suppress(InputError):  # quotes need not make sense under the wrong separator
@@ -69,7 +99,7 @@ def _find_header(text: str, named: Mapping[str, str]) -> tuple[str, int, list[st
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line that it begins on."""
+    """Yields the rows that are not blank, each with the line on which it begins."""
     reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True), 1
     try:
         for row in reader:
@@ -80,64 +110,36 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"is not CSV: {error}", place=f"line {line}") from None
 
 
-def _key(heading: str) -> str:
+def _normalize(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).casefold()
 
 
 def _columns_in(header: list[str], named: Mapping[str, str]) -> dict[str, int]:
-    places = {_key(heading): at for at, heading in enumerate(header)}
+    places = {_normalize(heading): at for at, heading in enumerate(header)}
     columns = {}
-    for role, usual in USUAL_HEADINGS.items():
-        if found := [key for key in ([_key(named[role])] if role in named else usual) if key in places]:
+    for role, usual in _USUAL_HEADINGS.items():
+        if found := [key for key in ([_normalize(named[role])] if role in named else usual) if key in places]:
             columns[role] = places[found[0]]
     return columns
 
 
-def _missing(columns: Mapping[str, int], named: Mapping[str, str]) -> list[str]:
-    by_ends = named.keys() & {"start", "end"} or columns.keys() >= {"start", "end"}
-    needed = (*named, "gpus", "submit", *(("start", "end") if by_ends else ("duration",)))
-    return [role for role in needed if role not in columns]
-
-
-def _explain(role: str, header: list[str], named: Mapping[str, str]) -> str:
-    headings = [heading for heading in header if heading]
+def _describe_missing(role: str, header: list[str], named: Mapping[str, str]) -> str:
+    headings = list(filter(None, header))
     if role in named:
         return f"--{role}-column: {describe_unknown('column', named[role], headings)}"
-    return (
-        f"name a column with --{role}-column; the header has {join_words(map(quote, headings[:30]), 'and')}"
-    )
+    found = join_words(map(quote, headings[:30]), "and")
+    return f"name a column with --{role}-column; the header has {found}"
 
 
-def _is_remark(cells: list[str], width: int) -> bool:
-    """A comment, a total, or a rule. A job's name may begin with # too, but its row is full."""
+def _is_decoration(cells: list[str], width: int) -> bool:
+    """Returns whether a row is a comment, a total or a ruled line. A full row with a `#` is a job."""
     is_comment = cells[0].startswith("#") and sum(map(bool, cells)) < min(width, 3)
-    return is_comment or _key(cells[0]) in _TOTALS or not "".join(cells).strip("-=+ ")
-
-
-def _pick(cells: list[str], width: int, columns: Mapping[str, int]) -> dict[str, str] | InputError:
-    if any(cells[width:]):
-        return InputError(
-            f"has {len(cells)} cells, but the header has {width}; quote a cell with a separator in it"
-        )
-    return {role: cells[at] if at < len(cells) else "" for role, at in columns.items()}
-
-
-SPREADSHEET_DAYS = "days"  # a date format
-
-_LIKE_A_DATE = re.compile(r"\d[-/:]\d|\.\d\d?\.|[A-Za-z]{3}")
-_SPACERS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")  # between thousands
-_NUMBERS = {
-    mark: re.compile(
-        rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+|\d+|(?=[{mark}]\d))(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_CLOCK = re.compile(r"(?:(\d{1,6})(?:-| days?,? ))?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
-_SLURM_GPUS = re.compile(r"(?:^|,)gres/gpu(:[^=,]+)?=(\d{1,9})")
-_MOST = 10**15
+    return is_comment or _normalize(cells[0]) in _TOTALS or not "".join(cells).strip("-=+ ")
 
 
 class CellFormat(Struct, frozen=True):
+    """How a trace writes its numbers and times."""
+
     unit_s: float  # of a plain number that is a time or a duration
     decimal: str | None  # None: whichever a number shows
     date_format: str | None  # for strptime; None: ISO 8601
@@ -155,7 +157,7 @@ class CellFormat(Struct, frozen=True):
         if len(set(readings.values())) > 1:
             cause = f"{quote(text)} may be {readings['.']:g} or {readings[',']:g}"
             raise InputError(f"{cause}; name the decimal mark with --decimal")
-        if not readings or abs(value := readings.popitem()[1]) > _MOST:
+        if not readings or abs(value := readings.popitem()[1]) > _MAX_NUMBER:
             raise InputError(f"expected a number, got {quote(text)}")
         return value
 
@@ -165,7 +167,7 @@ class CellFormat(Struct, frozen=True):
         return int(value)
 
     def gpus(self, text: str) -> int:
-        """A count, or Slurm's list of trackable resources."""
+        """Returns the GPUs in a count, or in Slurm's list of trackable resources."""
         if "cpu=" in text:
             by_model = {model: int(count) for model, count in _SLURM_GPUS.findall(text)}
             return by_model.get("", sum(by_model.values()))  # a site may account only for named models
@@ -180,7 +182,7 @@ class CellFormat(Struct, frozen=True):
         return self.number(text) * self.unit_s
 
     def time(self, text: str) -> float | datetime:
-        """Seconds from any origin, or a date. One with no zone is taken as UTC."""
+        """Returns seconds from any origin, or a date. A date with no zone is UTC."""
         if self.date_format == SPREADSHEET_DAYS:
             return self.number(text) * 86400
         if self.date_format is None and not _LIKE_A_DATE.search(text):

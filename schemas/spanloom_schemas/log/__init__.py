@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""What the log stores: events, the records and hashes that hold them, and snapshots."""

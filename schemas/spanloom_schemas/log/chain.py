@@ -1,4 +1,4 @@
-"""The running hash over every entry of a log, and the checks that a record must pass to join it."""
+"""The hash chain over a log's entries, and the checks that a record must pass to join it."""
 
 import hashlib
 import zlib
@@ -30,7 +30,7 @@ class BrokenLogError(Exception):
 
 
 class Head(msgspec.Struct, frozen=True):
-    """A point in a log. Its hash stands for everything up to and including that sequence."""
+    """A position in a log. Its hash covers every entry up to and including that sequence."""
 
     sequence: int
     hash: Hash
@@ -40,7 +40,7 @@ ORIGIN = Head(0, "00" * _HASH_BYTES)
 
 
 class Chain:
-    """Remembers its latest hashes, which the next records may name."""
+    """Verifies entries in order. It keeps the latest running hashes, which later records refer to."""
 
     def __init__(self, head: Head = ORIGIN, earlier: Iterable[str] = ()) -> None:
         self.sequence = head.sequence
@@ -54,11 +54,11 @@ class Chain:
         return 0 <= self.sequence - sequence < len(self.hashes)
 
     def hash_at(self, sequence: int) -> str:
-        """For a sequence that it remembers."""
+        """Returns the running hash at a sequence for which `remembers` is true."""
         return self.hashes[sequence - self.sequence - 1]
 
     def extend(self, entry: Entry) -> tuple[Record, Body] | None:
-        """Checks the next entry and takes it in. Gives what it decoded, if the entry holds decisions."""
+        """Verifies and appends the next entry. Returns its record and body, if it holds decisions."""
         expected = self.sequence + 1
         if entry.sequence != expected:
             raise BrokenLogError(expected, f"it is missing, and record {entry.sequence} is in its place")
@@ -91,12 +91,13 @@ class Chain:
 
 
 class Tip(msgspec.Struct, frozen=True):
-    """The last step of a chain. One entry then shows whether a stream holds the same log."""
+    """The last two heads of a chain, with which one entry shows whether a stream holds the same log."""
 
     previous: Head
     head: Head
 
     def matches_entry(self, entry: Entry) -> bool:
+        """Returns whether the entry leads from `previous` to `head`."""
         chain = Chain(self.previous)
         try:
             chain.extend(entry)

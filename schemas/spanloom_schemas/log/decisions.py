@@ -29,7 +29,7 @@ class WriterStarted(_Decision, frozen=True, tag="writer.started.v1"):
 
 
 class WriterResumed(_Decision, frozen=True, tag="writer.resumed.v1"):
-    """The leader has the log again, after an outage of NATS or a pause of its own."""
+    """The leader can reach the log again, after an outage of NATS or a pause of its own."""
 
 
 class LogRestored(_Decision, frozen=True, tag="log.restored.v1"):
@@ -48,8 +48,8 @@ class FormatFinalised(_Decision, frozen=True, tag="format.finalised.v1"):
 
 class TokenIssued(_Decision, frozen=True, tag="token.issued.v1"):
     actor: str
-    token: str  # its id, which is no secret
-    holder: str  # the actor of what is done with it
+    token: str  # the token's id, which is not secret
+    holder: str  # the actor recorded for the token's requests
     grants: tuple[Grant, ...]
     digest: str  # of its secret
     expires_s: float | None = None
@@ -61,7 +61,7 @@ class TokenRevoked(_Decision, frozen=True, tag="token.revoked.v1"):
 
 
 class ClusterLost(_Decision, frozen=True, tag="cluster.lost.v1"):
-    """An operator says that nothing runs there any more. If that is wrong, a job may run twice."""
+    """An operator declared that nothing runs in the cluster. If that is wrong, a job may run twice."""
 
     actor: str
     cluster: str
@@ -95,7 +95,7 @@ class JobSubmitted(_Decision, frozen=True, tag="job.submitted.v1"):
     vendor: Vendor | None = None  # the policy's default, where it applied
     request_key: str | None = None
     seal: str | None = None  # set by the codec: the salted digest of the spec's private fields
-    slice: str | None = None  # the id of the one that the spec names
+    slice: str | None = None  # the job id of the slice that the spec names
 
 
 class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):
@@ -137,7 +137,7 @@ class BackOffEnded(_Decision, frozen=True, tag="job.back_off_ended.v1"):
 
 
 class JobReserved(_Decision, frozen=True, tag="job.reserved.v1"):
-    """A blocked job is next on these models or, with none, under this tenant's ceiling."""
+    """A blocked job is next in line for these models or, if none is named, under this tenant's ceiling."""
 
     job: str
     tenant: str
@@ -157,17 +157,17 @@ class ServiceChanged(_Decision, frozen=True, tag="service.changed.v1"):
 
 
 class ServiceUpdated(_Decision, frozen=True, tag="service.updated.v1"):
-    """Its program changes, which makes a new revision unless an earlier one has that very program."""
+    """A service's program changed. That makes a new revision, unless an earlier one has the same program."""
 
     actor: str
     job: str
     change: JobChange
-    back_to: int | None = None  # that earlier revision
-    seal: str | None = None  # as a submission's
+    back_to: int | None = None  # the earlier revision, if it is a rollback
+    seal: str | None = None  # as in JobSubmitted
 
 
 class ServiceScheduled(_Decision, frozen=True, tag="service.scheduled.v1"):
-    """From now on its schedule asks for at least this many replicas."""
+    """From now on, the service's schedule asks for at least this many replicas."""
 
     job: str
     replicas: int
@@ -179,7 +179,7 @@ class RolloutHalted(_Decision, frozen=True, tag="service.halted.v1"):
 
 
 class ReplicasAdded(_Decision, frozen=True, tag="replicas.added.v1"):
-    """Each is a job, whose id and name are the service's, a hyphen, and its number."""
+    """A service gains replicas. Each is a job, named and identified as the service plus `-NUMBER`."""
 
     job: str
     first: int  # the first one's number
@@ -188,7 +188,7 @@ class ReplicasAdded(_Decision, frozen=True, tag="replicas.added.v1"):
 
 
 class ReplicaRetired(_Decision, frozen=True, tag="replica.retired.v1"):
-    """It is cancelled, and stops at once or when it has had until `drain_by_s` to finish its requests."""
+    """A replica is cancelled. It stops at once, or has until `drain_by_s` to finish its requests."""
 
     job: str
     reason: Reason
@@ -204,12 +204,12 @@ class NodesDrained(_Decision, frozen=True, tag="nodes.drained.v1"):
 
     actor: str
     cluster: str
-    nodes: tuple[str, ...] | None  # None: all that it has now
+    nodes: tuple[str, ...] | None  # None: all of the cluster's present nodes
     drained: bool
 
 
 class GangPlaced(_Decision, frozen=True, tag="gang.placed.v1"):
-    """With no `hold_by_s` this is a claim on what other gangs are still vacating, and no edge is told yet."""
+    """An attempt is placed. With no `hold_by_s` it only claims GPUs that others are vacating."""
 
     attempt: AttemptId
     placement: Placement
@@ -218,6 +218,8 @@ class GangPlaced(_Decision, frozen=True, tag="gang.placed.v1"):
 
 
 class ClaimCleared(_Decision, frozen=True, tag="gang.cleared.v1"):
+    """A claim's GPUs are free, and the edges must hold them by `hold_by_s`."""
+
     attempt: AttemptId
     hold_by_s: float
 
@@ -231,7 +233,7 @@ class GangCommitted(_Decision, frozen=True, tag="gang.committed.v1"):
 
 
 class GangAborted(_Decision, frozen=True, tag="gang.aborted.v1"):
-    """The attempt is given up before its commit, so it makes no run."""
+    """The attempt is given up before its commit, so no run begins."""
 
     attempt: AttemptId
     reason: Reason
@@ -256,7 +258,7 @@ class GangReleased(_Decision, frozen=True, tag="gang.released.v1"):
     """Every part is gone. The job waits again, unless it has ended or is suspended."""
 
     attempt: AttemptId
-    ended_by: EndedBy  # the last word: a run that was asked to stop may have finished first
+    ended_by: EndedBy  # final, because a run that was asked to stop may have finished first
 
 
 Decision = (

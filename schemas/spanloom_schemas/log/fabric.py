@@ -1,14 +1,12 @@
-"""Optical circuits and RDMA partitions: as configured, as logged, and as the fabric driver is told."""
+"""Optical circuits and RDMA partitions, and the decisions that change them."""
 
-from spanloom_schemas.values import (
-    Message,
-)
+from spanloom_schemas.values import Message
 
 
 class Circuit(Message, frozen=True, order=True):
     switch: str
     between: tuple[str, str]
-    ports: tuple[int, int]  # at each end, counted from 0 among that end's own
+    ports: tuple[int, int]  # the port at each end, counted from 0
 
 
 class PartitionMembers(Message, frozen=True, order=True):
@@ -27,7 +25,7 @@ class Partition(Message, frozen=True):
 
 class _FabricEvent(Message, frozen=True, tag_field="type"):
     at_s: float
-    version: int  # of what is wanted of the fabric. Each change raises it by one.
+    version: int  # of the fabric's desired state; each change raises it by one
 
 
 class CircuitsChanged(_FabricEvent, frozen=True, tag="circuits.changed.v1"):
@@ -36,7 +34,7 @@ class CircuitsChanged(_FabricEvent, frozen=True, tag="circuits.changed.v1"):
 
 
 class PartitionSet(_FabricEvent, frozen=True, tag="partition.set.v1"):
-    """A slice gets its key, or the key gets other members."""
+    """A slice gets its partition key, or the partition's members change."""
 
     job: str
     key: int

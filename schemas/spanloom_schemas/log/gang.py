@@ -1,4 +1,4 @@
-"""Where a gang is placed, and the names by which the gateway and the edges speak of it."""
+"""A gang's attempts and placements, as the gateway and the edges both refer to them."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ EndedBy = Literal[
 
 
 class AttemptId(Message, frozen=True, order=True, cache_hash=True):
-    """One try at starting a job. A restored log reuses numbers, so the incarnation is part of the name."""
+    """Identifies one attempt to start a job. A restored log reuses numbers, hence the incarnation."""
 
     job: str
     incarnation: int

@@ -18,7 +18,7 @@ class _Observation(Message, frozen=True, tag_field="type"):
 
 
 class InventoryReported(_Observation, frozen=True, tag="inventory.reported.v1"):
-    """One chunk of a whole inventory, which replaces the last when its chunks have all come, in order."""
+    """One chunk of an inventory, which replaces the previous one once all chunks have come, in order."""
 
     inventory: Inventory
     chunk: Count = 0
@@ -26,7 +26,7 @@ class InventoryReported(_Observation, frozen=True, tag="inventory.reported.v1"):
 
 
 class SpineReported(_Observation, frozen=True, tag="spine.reported.v1"):
-    """All of this cluster's links."""
+    """The state of all of the cluster's spine links."""
 
     links: tuple[SpineLink, ...]
 
@@ -40,11 +40,11 @@ class HealthChanged(_Observation, frozen=True, tag="health.changed.v1"):
 
 
 class Restriction(Message, frozen=True):
-    """What keeps new work off a node without harming what runs there. The defaults lift it."""
+    """What keeps new work off a node without harming what runs there. The defaults mean no restriction."""
 
     node: str
     closed: str | None = None  # why it takes nothing, such as a cordon
-    foreign_gpus: tuple[GpuCount, ...] = ()  # in use by others than Spanloom, like the two below
+    foreign_gpus: tuple[GpuCount, ...] = ()  # `foreign_*`: in use by workloads that are not Spanloom's
     foreign_cpus: Amount = 0
     foreign_memory_gib: Amount = 0
 
@@ -58,7 +58,7 @@ class NodesRestricted(_Observation, frozen=True, tag="nodes.restricted.v1"):
 class PartHeld(_Observation, frozen=True, tag="part.held.v1"):
     attempt: AttemptId
     rendezvous: Rendezvous | None = None  # from the part that has worker 0
-    hold: str = ""  # names this hold, for an attempt may be held again after an edge restarts
+    hold: str = ""  # identifies this hold, because an attempt may be held again after an edge restarts
     traceparent: str = ""  # the edge's span of the phase that this ends, if it traces
 
 
@@ -88,7 +88,7 @@ class PartStarted(_Observation, frozen=True, tag="part.started.v1"):
 
 
 class RendezvousFound(_Observation, frozen=True, tag="rendezvous.found.v1"):
-    """For a backend that learns worker 0's address only after the commit. Every part is then told."""
+    """Worker 0's address, from a backend that learns it only after the commit."""
 
     attempt: AttemptId
     rendezvous: Rendezvous
@@ -102,14 +102,14 @@ class Endpoint(Message, frozen=True):
 
 
 class ReadinessChanged(_Observation, frozen=True, tag="readiness.changed.v1"):
-    """From the part that has a replica's worker 0. It may repeat after an edge's restart."""
+    """A replica became ready or unready, says the part with its worker 0. It may repeat after a restart."""
 
     attempt: AttemptId
     endpoint: Endpoint | None  # None: it is not ready
 
 
 class AddressesFound(_Observation, frozen=True, tag="addresses.found.v1"):
-    """Of the pods of a job in a slice, for the slice's other clusters to admit. It replaces the last."""
+    """The current pod addresses of a job in a slice, which the slice's other clusters must admit."""
 
     attempt: AttemptId
     addresses: tuple[str, ...]
@@ -140,14 +140,14 @@ class UnknownPart(Message, frozen=True):
 
 
 class UnknownPartsReported(_Observation, frozen=True, tag="parts.unknown.v1"):
-    """All that the edge runs and a restored log does not list. After a restore it is sent even if empty."""
+    """The parts that the edge runs and a restored log does not list. It is sent even if there are none."""
 
     incarnation: int
     parts: tuple[UnknownPart, ...]
 
 
 class CheckpointPolled(_Observation, frozen=True, tag="checkpoint.polled.v1"):
-    """The run has asked its checkpoint URL for the first time, so it needs no signal to hear a request."""
+    """The run has polled its checkpoint URL for the first time, so a request needs no signal."""
 
     attempt: AttemptId
 
@@ -178,7 +178,7 @@ Observation = (
 
 
 class ObservationBatch(Message, frozen=True):
-    """One message of the log. A batch counts once, however often it is sent."""
+    """An edge's entry in the log. A batch counts once, however often it is sent."""
 
     format: int
     session: str  # new each time the edge starts

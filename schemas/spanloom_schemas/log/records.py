@@ -1,4 +1,8 @@
-"""Keeps a job's private values out of the hashed bytes, so that a log can be redacted and still verify."""
+"""Encodes and decodes the log's entries. Stored logs depend on every field; docs/log.md describes them.
+
+A job's private values are sealed: the hashed body holds only their salted digest, so that a log can be
+redacted and still verify.
+"""
 
 import hashlib
 import re
@@ -16,75 +20,10 @@ from spanloom_schemas.log.packing import FORMAT_VERSION, pack, unpack
 from spanloom_schemas.spec.job import ClusterOverride, Environment, JobChange, Role
 from spanloom_schemas.values import Message
 
-Sealed = JobSubmitted | ServiceUpdated
-
-
-class _Private(Message, frozen=True):
-    salt: str  # without one, a short command could be guessed from its digest
-    command: tuple[str, ...] | None = None
-    env: Environment = msgspec.field(default_factory=dict)
-    template: dict[str, Any] | None = None
-    roles: tuple[Role, ...] = ()
-    per_cluster: dict[str, ClusterOverride] = msgspec.field(default_factory=dict)
-
-
-class _PrivateChange(Message, frozen=True):
-    salt: str
-    change: JobChange
-
-
-_private_decoder = msgspec.json.Decoder(_Private)
-_change_decoder = msgspec.json.Decoder(_PrivateChange)
-
-
-def key_of(event: Sealed) -> str:
-    """Of its private values in a record, which may update one service twice."""
-    return event.job if isinstance(event, JobSubmitted) else f"{event.job} {event.seal}"
-
-
-def seal(event: Sealed) -> tuple[Sealed, bytes | None]:
-    """The event with a digest in place of its private values, and the JSON that was digested, if any."""
-    values: _Private | _PrivateChange
-    public: Sealed
-    if isinstance(event, ServiceUpdated):
-        public = replace(event, change=JobChange(image=event.change.image))
-        if public == event:
-            return event, None
-        values = _PrivateChange(secrets.token_hex(16), event.change)
-    else:
-        public, spec = _with_private(event, _Private(salt="")), event.spec
-        if public == event:
-            return event, None
-        values = _Private(
-            secrets.token_hex(16), spec.command, spec.env, spec.template, spec.roles, spec.per_cluster
-        )
-    private = msgspec.json.encode(values)
-    return replace(public, seal=hashlib.sha256(private).hexdigest()), private
-
-
-def unseal(event: Sealed, private: bytes) -> Sealed:
-    """Raises ValueError unless these are the very bytes that were sealed."""
-    if hashlib.sha256(private).hexdigest() != event.seal:
-        raise ValueError(f"the private values of job {event.job} do not match their seal")
-    if isinstance(event, ServiceUpdated):
-        return replace(event, change=_change_decoder.decode(private).change)
-    return _with_private(event, _private_decoder.decode(private))
-
-
-def _with_private(event: JobSubmitted, private: _Private) -> JobSubmitted:
-    spec = replace(
-        event.spec,
-        command=private.command,
-        env=private.env,
-        template=private.template,
-        roles=private.roles,
-        per_cluster=private.per_cluster,
-    )
-    return replace(event, spec=spec)
-
-
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 TraceContext = dict[str, str]  # W3C headers, by name
+Sealed = JobSubmitted | ServiceUpdated  # the events that have private values
+
 
 # Neither a region's name nor a cluster's holds a dot.
 _DECISIONS_SUBJECT = re.compile(r"spanloom\.[^.]+\.log\.decisions")
@@ -120,7 +59,7 @@ class Body(Message, frozen=True):
 
 
 class Record(Message, frozen=True):
-    """Hashed parts stay raw, because no decoder and encoder promise to give the same bytes back."""
+    """A body with its hash. Hashed parts stay raw, because encoding them again may give other bytes."""
 
     hash: Hash
     body: Raw
@@ -128,11 +67,27 @@ class Record(Message, frozen=True):
 
 
 class _Versioned(Message, frozen=True):
-    """All that every format of a body is sure to have."""
+    """The one field that a body has in every format."""
 
     format: int
 
 
+class _PrivateSpec(Message, frozen=True):
+    salt: str  # without one, a short command could be guessed from its digest
+    command: tuple[str, ...] | None = None
+    env: Environment = field(default_factory=dict)
+    template: dict[str, Any] | None = None
+    roles: tuple[Role, ...] = ()
+    per_cluster: dict[str, ClusterOverride] = field(default_factory=dict)
+
+
+class _PrivateChange(Message, frozen=True):
+    salt: str
+    change: JobChange
+
+
+_spec_decoder = msgspec.json.Decoder(_PrivateSpec)
+_change_decoder = msgspec.json.Decoder(_PrivateChange)
 _record_decoder = msgspec.json.Decoder(Record)
 _version_decoder = msgspec.json.Decoder(_Versioned)
 _body_decoder = msgspec.json.Decoder(Body)
@@ -144,13 +99,14 @@ def record_hash(chain_at_read: str, body: Raw) -> str:
 
 
 def make_record(body: Body, chain_at_read: str) -> Record:
+    """Returns the record of a body, with its private values sealed."""
     events: list[Decision] = []
     private: dict[str, Raw] = {}
     for event in body.events:
         if isinstance(event, Sealed):
-            event, values = seal(event)
+            event, values = _seal(event)
             if values:
-                private[key_of(event)] = Raw(values)
+                private[_private_key(event)] = Raw(values)
         events.append(event)
     public = Raw(msgspec.json.encode(replace(body, events=events)))
     return Record(record_hash(chain_at_read, public), public, private)
@@ -165,7 +121,7 @@ def decode_record(data: bytes) -> Record:
 
 
 def decode_public_body(record: Record) -> Body:
-    """Raises ValueError for a format or an event that this version does not know."""
+    """Returns the body without private values. Raises ValueError for an unknown format or event."""
     try:
         body = _body_decoder.decode(record.body)
     except msgspec.ValidationError as error:
@@ -183,14 +139,14 @@ def _require_known(version: int) -> None:
 
 
 def decode_full_body(record: Record) -> Body:
-    """The body with the private values merged back, unless they were redacted."""
+    """Returns the body with its private values merged back, unless they were redacted."""
     body = decode_public_body(record)
     if not record.private:
         return body
     unclaimed = dict(record.private)
     events = [
-        unseal(event, bytes(unclaimed.pop(key_of(event))))
-        if isinstance(event, Sealed) and key_of(event) in unclaimed
+        _unseal(event, bytes(unclaimed.pop(_private_key(event))))
+        if isinstance(event, Sealed) and _private_key(event) in unclaimed
         else event
         for event in body.events
     ]
@@ -200,7 +156,7 @@ def decode_full_body(record: Record) -> Body:
 
 
 def decode_batch(entry: Entry) -> ObservationBatch:
-    """Raises ValueError, which says why, if the entry is to be set aside."""
+    """Returns an edge's observations. Raises ValueError with the reason if the entry must be set aside."""
     subject = _OBSERVATIONS_SUBJECT.fullmatch(entry.subject)
     if not subject:
         raise ValueError("its subject names no cluster")
@@ -215,3 +171,49 @@ def decode_batch(entry: Entry) -> ObservationBatch:
         if event.cluster != subject[1]:
             raise ValueError(f"it speaks for cluster {event.cluster}, but came from {subject[1]}")
     return batch
+
+
+def _private_key(event: Sealed) -> str:
+    """Returns the event's key in `Record.private`. One record may update a service twice."""
+    return event.job if isinstance(event, JobSubmitted) else f"{event.job} {event.seal}"
+
+
+def _seal(event: Sealed) -> tuple[Sealed, bytes | None]:
+    """Returns the event with a digest in place of its private values, and the digested JSON, if any."""
+    values: _PrivateSpec | _PrivateChange
+    public: Sealed
+    if isinstance(event, ServiceUpdated):
+        public = replace(event, change=JobChange(image=event.change.image))
+        if public == event:
+            return event, None
+        values = _PrivateChange(secrets.token_hex(16), event.change)
+    else:
+        public, spec = _with_private(event, _PrivateSpec(salt="")), event.spec
+        if public == event:
+            return event, None
+        values = _PrivateSpec(
+            secrets.token_hex(16), spec.command, spec.env, spec.template, spec.roles, spec.per_cluster
+        )
+    private = msgspec.json.encode(values)
+    return replace(public, seal=hashlib.sha256(private).hexdigest()), private
+
+
+def _unseal(event: Sealed, private: bytes) -> Sealed:
+    """Returns the event with its private values. Raises ValueError if they do not match its seal."""
+    if hashlib.sha256(private).hexdigest() != event.seal:
+        raise ValueError(f"the private values of job {event.job} do not match their seal")
+    if isinstance(event, ServiceUpdated):
+        return replace(event, change=_change_decoder.decode(private).change)
+    return _with_private(event, _spec_decoder.decode(private))
+
+
+def _with_private(event: JobSubmitted, private: _PrivateSpec) -> JobSubmitted:
+    spec = replace(
+        event.spec,
+        command=private.command,
+        env=private.env,
+        template=private.template,
+        roles=private.roles,
+        per_cluster=private.per_cluster,
+    )
+    return replace(event, spec=spec)

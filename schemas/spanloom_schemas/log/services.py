@@ -1,4 +1,4 @@
-"""What the gateway keeps on the record of a service, and on that of each replica."""
+"""The state of a service and of each replica, as the gateway keeps it and snapshots store it."""
 
 from typing import Any
 
@@ -15,17 +15,19 @@ PROGRAM_KEYS = ("image", "command", "env", "template", "roles", "per_cluster")  
 
 
 class Halt(Message, frozen=True):
+    """Why a rollout stopped, and which revision it fell back to."""
+
     reason: Reason
     back_to: int  # the revision that further replicas get
 
 
 class Service(Message, frozen=True):
     spec: JobSpec  # as last changed
-    revisions: dict[int, JobSpec]  # those that may still be run
+    revisions: dict[int, JobSpec]  # the revisions that may still run
     revision: int = 1
     last_revision: int = 1  # ahead of `revision` after a roll back
     scheduled: int = 0  # the replicas that the schedule asks for just now
-    made: int = 0  # replicas so far, which numbers the next
+    made: int = 0  # the replicas created so far, which numbers the next
     halt: Halt | None = None
 
     @property
@@ -47,9 +49,11 @@ class Replica(Message, frozen=True):
 
 
 def given_fields(change: JobChange | JobSpec, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Returns those of the `keys` that the change sets, with their values."""
     return {key: value for key in keys if (value := getattr(change, key)) is not None}
 
 
 def apply_change(spec: JobSpec, change: JobChange) -> JobSpec:
+    """Returns a service's spec after the change. `env` is merged, and other keys are replaced."""
     env = {name: value for name, value in (spec.env | (change.env or {})).items() if value is not None}
     return replace(spec, **given_fields(change, SETTING_KEYS + PROGRAM_KEYS) | {"env": env})

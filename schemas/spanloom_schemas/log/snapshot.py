@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The stored form of a snapshot. Derived state is left out, and field names are part of the format."""
 
 from typing import Literal
 
@@ -6,12 +6,7 @@ from msgspec import field
 
 from spanloom_schemas.log.chain import Head
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued
-from spanloom_schemas.log.fabric import (
-    Circuit,
-    FabricFailed,
-    Partition,
-    PartitionMembers,
-)
+from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
 from spanloom_schemas.log.observations import (
     HealthChanged,
@@ -26,13 +21,14 @@ from spanloom_schemas.log.records import TraceContext
 from spanloom_schemas.log.services import Replica, Service
 from spanloom_schemas.spec.hardware import Inventory, Profile, SpineLink
 from spanloom_schemas.spec.region import RegionConfig
-from spanloom_schemas.values import (
-    Message,
-)
+from spanloom_schemas.values import Message
+
+SNAPSHOT_FORMAT = 1
+Amounts = dict[str, int]  # in thousandths
 
 
 class SavedFabric(Message, frozen=True):
-    """Each circuit and partition comes with the version that made it as it is."""
+    """The fabric's desired state. Each circuit and partition has the version that last changed it."""
 
     version: int
     confirmed: int
@@ -40,9 +36,6 @@ class SavedFabric(Message, frozen=True):
     circuits: list[tuple[Circuit, int]]
     partitions: list[tuple[Partition, int]]
     steady: dict[str, tuple[tuple[PartitionMembers, ...], int]] = field(default_factory=dict)
-
-
-Amounts = dict[str, int]  # in thousandths
 
 
 class SavedRun(Message, frozen=True):
@@ -62,8 +55,8 @@ class SavedRun(Message, frozen=True):
 class SavedJob(Message, frozen=True):
     submission: JobSubmitted
     runs: list[SavedRun]
-    gpus: int  # that it asks for now
-    array: tuple[str, int] | None  # its id, and this job's index
+    gpus: int  # the GPUs that it asks for now
+    array: tuple[str, int] | None  # the array's id, and this job's index
     number: int
     priority: int
     suspended: bool
@@ -104,7 +97,7 @@ class SavedAttempt(Message, frozen=True):
 
 class SavedSlice(Message, frozen=True):
     job: str
-    ground: AttemptId | None
+    ground: AttemptId | None  # the slice's attempt whose GPUs its jobs run on
     idle_since_s: float
 
 
@@ -162,16 +155,13 @@ class SavedState(Message, frozen=True):
     took_a_turn: list[str]
 
 
-SNAPSHOT_FORMAT = 1
-
-
 class SavedSequences(Message, frozen=True):
     count: int
     latest: list[int]
 
 
 class Snapshot(Message, frozen=True):
-    """All that a reader knows at one point of a log."""
+    """A region's state at one position of its log, with what a reader needs to go on from there."""
 
     format: int
     head: Head

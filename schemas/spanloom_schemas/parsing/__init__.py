@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Parses YAML and JSON into the schemas. `documents` is the entry point."""

@@ -1,38 +1,44 @@
-"""Reads what people write, in YAML or JSON, into the schemas. Whatever is wrong raises InputError."""
+"""Loads YAML and JSON documents into the schemas. Bad input raises InputError, with its file and line."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.convert import INTEGERS, convert_tree
-from spanloom_schemas.parsing.tree import MAX_DEPTH, Repeated, read_json, read_yaml, read_yaml_documents
+from spanloom_schemas.errors import InputError, errors_in
+from spanloom_schemas.parsing.convert import INT64, convert_tree
+from spanloom_schemas.parsing.tree import MAX_DEPTH, RepeatedKey, read_json, read_yaml
 
 T = TypeVar("T")
 Resolved = TypeVar("Resolved")
 
 _MAX_FILE_MIB = 256
-_LAST_STEP = re.compile(r"[.\[]?[^.\[]*\Z")
 
 
 class RawDocument(NamedTuple):
-    """One document of a file that may hold several, before any schema has been applied."""
+    """One document of a file, before a schema is applied."""
 
     tree: object
     source: str
-    lines: dict[str, int]  # by place
+    lines: dict[str, int]  # by key path; empty for JSON
 
     def error(self, cause: str, place: str) -> InputError:
-        return InputError(cause, place=_with_line(place, self.lines), source=self.source)
+        """Returns an error about the key path `place`, with its file and line."""
+        known = place
+        while known and known not in self.lines:  # the key came through an alias, or was left out
+            known = re.sub(r"[.\[]?[^.\[]*\Z", "", known)
+        if known in self.lines:
+            place = f"line {self.lines[known]}, {place}".removesuffix(", ")
+        return InputError(cause, place=place, source=self.source)
 
     @contextmanager
     def at_fault(self) -> Iterator[None]:
-        """Errors raised here need only a key's path to gain file and line."""
+        """Adds the file and the line to an InputError whose place is a key path."""
         try:
             yield
         except InputError as error:
@@ -40,124 +46,86 @@ class RawDocument(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_MIB * 2**20 + 1)
+    """Returns the text of a UTF-8, UTF-16 or UTF-32 file."""
+    with errors_in(path):
+        try:
+            with path.open("rb") as file:
+                data = file.read(_MAX_FILE_MIB * 2**20 + 1)
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}") from None
         if len(data) > _MAX_FILE_MIB * 2**20:
             raise InputError(f"is larger than {_MAX_FILE_MIB} MiB")
         return _decode(data)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", source=str(path)) from None
-    except InputError as error:
-        raise error.within(str(path)) from None
+
+
+def load_document(path: Path, type_: type[T]) -> T:
+    """Returns the one document of a YAML or JSON file."""
+    return resolve_document(path, type_, lambda document: document)
+
+
+def resolve_document(path: Path, type_: type[T], resolve: Callable[[T], Resolved]) -> Resolved:
+    """Loads a file and passes it to `resolve`, whose errors gain the file and the line of their key path."""
+    with errors_in(path):
+        return resolve_text(read_text(path), type_, resolve)
+
+
+def resolve_text(text: str, type_: type[T], resolve: Callable[[T], Resolved]) -> Resolved:
+    """Returns what `resolve` makes of the one document of a YAML or JSON text."""
+    with suppress(json.JSONDecodeError):
+        return resolve(_convert_json(text, type_))
+    (_, tree, lines), *others = islice(read_yaml(text), 2)
+    if others:
+        raise InputError("a second document starts here, but a file holds one", place=f"line {others[0][0]}")
+    with RawDocument(tree, "", lines).at_fault():
+        return resolve(convert_tree(tree, type_))
+
+
+def parse_document(text: str, type_: type[T]) -> T:
+    return resolve_text(text, type_, lambda document: document)
+
+
+def parse_documents(text: str, source: str) -> list[RawDocument]:
+    """Returns every document of a YAML or JSON text, which errors call `source`."""
+    with errors_in(source):
+        with suppress(json.JSONDecodeError):
+            return [RawDocument(read_json(text), source, {})]
+        return [RawDocument(tree, source, lines | {"": line}) for line, tree, lines in read_yaml(text)]
 
 
 def parse_json(data: bytes, type_: type[T]) -> T:
+    """Returns a JSON request body as a `type_`."""
     try:
-        return _from_json(_decode(data), type_)
+        return _convert_json(_decode(data), type_)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"not valid JSON: {error.msg.removesuffix(' at')}", place=place) from None
 
 
-def parse_document(text: str, type_: type[T]) -> T:
-    with _adding_lines() as lines:
-        return _parse(text, type_, lines)
-
-
-def load_document(path: Path, type_: type[T]) -> T:
-    return resolve_document(path, type_, lambda document: document)
-
-
-def resolve_document(path: Path, type_: type[T], resolve: Callable[[T], Resolved]) -> Resolved:
-    """Loads a file and passes it to `resolve`, whose errors need only a key's path to gain file and line."""
-    try:
-        with _adding_lines() as lines:
-            return resolve(_parse(read_text(path), type_, lines))
-    except InputError as error:
-        raise error.within(str(path)) from None
-
-
-def parse_documents(text: str, source: str) -> list[RawDocument]:
-    try:
-        with _adding_lines() as lines:
-            with suppress(json.JSONDecodeError):
-                return [RawDocument(read_json(text), source, {})]
-            found = read_yaml_documents(text, lines)
-            return [RawDocument(tree, source, lines | {"": line}) for line, tree in found]
-    except InputError as error:
-        raise error.within(source) from None
-
-
 def _decode(data: bytes) -> str:
-    # YAML tells UTF-8, UTF-16 and UTF-32 apart by the same rule as JSON, with or without a byte-order mark.
     try:
-        return data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))  # YAML tells the encodings apart as JSON does
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError("is not UTF-8 or UTF-16 text; save it as UTF-8", place=f"line {line}") from None
 
 
-def _parse(text: str, type_: type[T], lines: dict[str, int]) -> T:
-    with suppress(json.JSONDecodeError):
-        return _from_json(text, type_)
-    return convert_tree(read_yaml(text, lines), type_)
-
-
-def _from_json(text: str, type_: type[T]) -> T:
-    tree = read_json(text)
-    if _is_ordinary(tree):
+def _convert_json(text: str, type_: type[T]) -> T:
+    if _is_within_limits(tree := read_json(text)):
         with suppress(msgspec.DecodeError, UnicodeError):
             return msgspec.json.decode(text, type=type_)
-    # Far slower, but it reads `7e10` as an integer, and can say what is wrong.
-    return convert_tree(tree, type_)
+    return convert_tree(tree, type_)  # far slower, but it reads `7e10` as an integer, and explains an error
 
 
-def _is_ordinary(tree: object) -> bool:
-    """Whether it is free of what msgspec lets through: repeated keys, deep nesting and huge integers."""
+def _is_within_limits(tree: object) -> bool:
+    """Returns whether the tree has no repeated key, deep nesting or huge integer, which msgspec accepts."""
     level: list[Any] = [tree]
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for value in level:
-            kind = type(value)
-            if kind is dict:
-                below += value.values()
-            elif kind is list:
-                below += value
-            elif kind is Repeated or (kind is int and value not in INTEGERS):
+            if (kind := type(value)) is dict or kind is list:
+                below += value.values() if kind is dict else value
+            elif kind is RepeatedKey or (kind is int and value not in INT64):
                 return False
-        if not below:
+        if not (level := below):
             return True
-        level = below
     return False
-
-
-@contextmanager
-def _adding_lines() -> Iterator[dict[str, int]]:
-    """Yields a table of lines by place, to be filled, and puts the line in front of an error's place."""
-    lines: dict[str, int] = {}
-    try:
-        yield lines
-    except InputError as error:
-        raise InputError(error.cause, place=_with_line(error.place, lines), source=error.source) from None
-
-
-def _with_line(place: str, lines: dict[str, int]) -> str:
-    written = place
-    while written and written not in lines:  # it came through an alias, or was left out
-        written = _LAST_STEP.sub("", written)
-    return f"line {lines[written]}, {place}".removesuffix(", ") if written in lines else place
-
-
-@contextmanager
-def following(key: str, path: Path) -> Iterator[None]:
-    """An error in the named file is reported at the key that names it, so that it shows both places."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(str(error.within(str(path))), place=key) from None
-
-
-def read_dump(key: str, path: Path, parse: Callable[[str], T]) -> T:
-    with following(key, path):
-        return parse(read_text(path))

@@ -1,9 +1,9 @@
-"""A document as dicts, lists and scalars, before a schema says what they mean, and JSON parsed into one."""
+"""Parses YAML or JSON into a tree of dicts, lists and scalars, to which no schema has been applied yet."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import product
 from typing import Any, NamedTuple
 
 import yaml
@@ -13,21 +13,33 @@ from spanloom_schemas.errors import InputError, describe_unknown, key_path, quot
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
+_MAX_ALIASED = 16_000_000  # the characters that aliases may add to a file
+_NODE_SIZE = 16  # the characters that a value counts for, besides its text
+_STANDARD = "tag:yaml.org,2002:"
+_TAGS = {None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_SYNTAX_HINTS = {
+    r"^ *\t": "has a tab; indent with spaces",
+    r"\xa0": "has a non-breaking space; type a plain one",
+    r"^```": "is a Markdown fence; remove it",
+    r"^\s*//": "is not a comment; comments start with '#'",
+    r"[\[{,:] *[\w.-]+\[[0-9].*\].*[\]}]": "has a host list inside brackets or braces; put it in quotes",
+}
+
 
 class PlainScalar(NamedTuple):
-    """A YAML scalar without quotes. `007` is a name or a number, depending on what is wanted there."""
+    """An unquoted YAML scalar. The schema decides whether `007` is a name or a number."""
 
     text: str
 
 
-class Repeated(NamedTuple):
-    """Stands for a JSON object that has a key twice, until its place is known."""
+class RepeatedKey(NamedTuple):
+    """Replaces a JSON object that has a key twice, so that the error can be given its key path later."""
 
     key: str
 
 
 def read_json(text: str) -> object:
-    """Raises JSONDecodeError for what is not JSON, since that may yet be YAML."""
+    """Returns the tree of a JSON text. Raises JSONDecodeError if the text is not JSON."""
     try:
         return _json_decoder.decode(text)
     except RecursionError:
@@ -38,57 +50,27 @@ def read_json(text: str) -> object:
         raise InputError("a number has thousands of digits") from None
 
 
-def _json_object(pairs: list[tuple[str, object]]) -> dict[str, object] | Repeated:
-    entries = dict(pairs)
-    if len(entries) == len(pairs):
+def _json_object(pairs: list[tuple[str, object]]) -> dict[str, object] | RepeatedKey:
+    if len(entries := dict(pairs)) == len(pairs):
         return entries
     last_index = {key: index for index, (key, _) in enumerate(pairs)}
-    return Repeated(next(key for index, (key, _) in enumerate(pairs) if last_index[key] != index))
+    return RepeatedKey(next(key for index, (key, _) in enumerate(pairs) if last_index[key] != index))
 
 
 _json_decoder = json.JSONDecoder(object_pairs_hook=_json_object)
 
 
-# What aliases may add to a document, in characters. Each value counts for a few more than its text.
-_MAX_ALIASED = 16_000_000
-_VALUE_SIZE = 16
-
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_STANDARD = "tag:yaml.org,2002:"
-_TAGS = {None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
-
-_SLIPS = (
-    (r"^ *\t", "has a tab; indent with spaces"),
-    (r"\xa0", "has a non-breaking space; type a plain one"),
-    (r"^```", "is a Markdown fence; remove it"),
-    (r"^\s*//", "is not a comment; comments start with '#'"),
-    (r"[\[{,:] *[\w.-]+\[[0-9].*\].*[\]}]", "has a host list inside brackets or braces; put it in quotes"),
-)
-
-
-def read_yaml(text: str, lines: dict[str, int]) -> object:
-    """Notes in `lines` where each place starts, as far as it gets."""
-    (_, tree), *others = islice(read_yaml_documents(text, lines), 2)
-    if others:
-        raise InputError("a second document starts here, but a file holds one", place=f"line {others[0][0]}")
-    return tree
-
-
-def read_yaml_documents(text: str, lines: dict[str, int]) -> Iterator[tuple[int, object]]:
-    """Each that is not empty, with its first line. `lines` holds the places of the one just given."""
+def read_yaml(text: str) -> Iterator[tuple[int, object, dict[str, int]]]:
+    """Yields the first line, the tree, and the lines by key path of each document that is not empty."""
     try:
-        yield from _Composer(text, lines).documents()
+        yield from _TreeBuilder(text).documents()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
-    except yaml.reader.ReaderError as error:
-        raise _unprintable_error(chr(error.character), text) from None
-    except UnicodeEncodeError as error:
-        raise _unprintable_error(text[error.start], text) from None
-
-
-def _unprintable_error(character: str, text: str) -> InputError:
-    line = text.count("\n", 0, text.find(character)) + 1
-    return InputError(f"YAML does not allow the character {quote(character)}", place=f"line {line}")
+    except (yaml.reader.ReaderError, UnicodeEncodeError) as error:
+        character = text[error.start] if isinstance(error, UnicodeError) else chr(error.character)
+        line = text.count("\n", 0, text.find(character)) + 1
+        cause = f"YAML does not allow the character {quote(character)}"
+        raise InputError(cause, place=f"line {line}") from None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
@@ -96,35 +78,31 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     if error.context and error.context_mark:
         cause += f" {error.context} that starts on line {error.context_mark.line + 1}"
     line, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
-    # The parser often stumbles a line or two after the slip.
+    # The parser often fails a line or two after the mistake.
     nearby = list(enumerate(text.splitlines()[: line + 1], start=1))[-3:]
-    for (number, written), (slip, advice) in product(reversed(nearby), _SLIPS):
-        if re.search(slip, written[:200]):  # generated files can be one huge line
-            cause += f"; line {number} {advice}"
+    for (number, written), (pattern, hint) in product(reversed(nearby), _SYNTAX_HINTS.items()):
+        if re.search(pattern, written[:200]):  # generated files can be one huge line
+            cause += f"; line {number} {hint}"
             break
     return InputError(cause, place=f"line {line + 1}, column {column + 1}")
 
 
-class _Composer:
-    """Builds the tree from the parser's events. PyYAML's own composer has no bounds, and forgets places."""
+class _TreeBuilder:
+    """Builds trees from libyaml's events. `yaml.compose` has no limits, and takes twice as long."""
 
-    def __init__(self, text: str, lines: dict[str, int]) -> None:
-        self._events = yaml.parse(text, _LOADER)
-        self._lines = lines
-        self._anchors: dict[str, tuple[object, int]] = {}  # with their sizes
-        self._size = 0
-        self._aliased = 0
+    def __init__(self, text: str) -> None:
+        self._events = yaml.parse(text, yaml.CBaseLoader)
+        self._anchors: dict[str, tuple[object, int]] = {}  # each with its size
+        self._size = self._aliased = 0
 
-    def documents(self) -> Iterator[tuple[int, object]]:
+    def documents(self) -> Iterator[tuple[int, object, dict[str, int]]]:
         is_empty = True
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
-                first = next(self._events)
-                if isinstance(first, yaml.CollectionStartEvent):
-                    self._lines.clear()
-                if (tree := self._value(first, "", 0)) != PlainScalar(""):
+                self._lines: dict[str, int] = {}
+                if (tree := self._value(next(self._events), "", 0)) != PlainScalar(""):
                     is_empty = False
-                    yield _line(event), tree
+                    yield _line(event), tree, self._lines
         if is_empty:
             raise InputError("the document is empty")
 
@@ -137,16 +115,13 @@ class _Composer:
             tag = quote(event.tag.replace(_STANDARD, "!!"))
             raise _error_at(event, f"the tag {tag} is not supported; if it is text, put it in quotes")
         size_before = self._size
-        self._size += _VALUE_SIZE
-        value: object
+        self._size += _NODE_SIZE + len(getattr(event, "value", ""))
         if isinstance(event, yaml.ScalarEvent):
-            self._size += len(event.value)
             is_text = event.tag in ("!", _STANDARD + "str") or (event.style and not event.tag)
-            value = event.value if is_text else PlainScalar(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = self._sequence(place, depth + 1)
+            value: object = event.value if is_text else PlainScalar(event.value)
         else:
-            value = self._mapping(place, depth + 1)
+            build = self._list if isinstance(event, yaml.SequenceStartEvent) else self._dict
+            value = build(place, depth + 1)
         if event.anchor:
             self._anchors[event.anchor] = (value, self._size - size_before)
         return value
@@ -161,48 +136,39 @@ class _Composer:
             raise _error_at(event, f"aliases expand the document by more than {_MAX_ALIASED // 10**6} MB")
         return value
 
-    def _sequence(self, place: str, depth: int) -> list[object]:
+    def _list(self, place: str, depth: int) -> list[object]:
         items: list[object] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            item_place = f"{place}[{len(items)}]"
-            self._lines[item_place] = _line(event)
+            self._lines[item_place := f"{place}[{len(items)}]"] = _line(event)
             items.append(self._value(event, item_place, depth))
         return items
 
-    def _mapping(self, place: str, depth: int) -> dict[str, object]:
-        own: dict[str, object] = {}
+    def _dict(self, place: str, depth: int) -> dict[str, object]:
+        entries: dict[str, object] = {}
         merged: dict[str, object] = {}
-        first_lines: dict[str, int] = {}
+        key_lines: dict[str, int] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             written = self._value(event, place, depth)
-            key = written.text if isinstance(written, PlainScalar) else written
-            if not isinstance(key, str):
+            if not isinstance(key := written.text if isinstance(written, PlainScalar) else written, str):
                 raise _error_at(event, "a key must be text, not a list or a mapping")
             key_place = key_path(place, key)
-            self._lines[key_place] = _line(event)
-            if key in first_lines:
-                raise InputError(f"the key is repeated from line {first_lines[key]}", place=key_place)
-            first_lines[key] = _line(event)
+            if key in key_lines:
+                raise _error_at(event, f"the key is repeated from line {key_lines[key]}", key_place)
+            self._lines[key_place] = key_lines[key] = _line(event)
             value = self._value(next(self._events), key_place, depth)
-            if written == PlainScalar("<<"):
-                merged = _merge(value, key_place)
-            else:
-                own[key] = value
-        return merged | own
-
-
-def _merge(value: object, place: str) -> dict[str, object]:
-    merged: dict[str, object] = {}
-    for source in reversed(value if isinstance(value, list) else [value]):  # the first one wins
-        if not isinstance(source, dict):
-            raise InputError("only a mapping, or a list of mappings, can be merged", place=place)
-        merged |= source
-    return merged
+            if written != PlainScalar("<<"):
+                entries[key] = value
+                continue
+            for source in reversed(value if isinstance(value, list) else [value]):  # the first one wins
+                if not isinstance(source, dict):
+                    raise _error_at(event, "only a mapping, or a list of mappings, can be merged", key_place)
+                merged |= source
+        return merged | entries
 
 
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _error_at(event: Any, cause: str) -> InputError:
-    return InputError(cause, place=f"line {_line(event)}")
+def _error_at(event: Any, cause: str, place: str = "") -> InputError:
+    return InputError(cause, place=f"line {_line(event)}, {place}".removesuffix(", "))

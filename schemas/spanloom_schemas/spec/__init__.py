@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""What people write: jobs, regions, hardware, scenarios, and the settings of gateways and edges."""

@@ -1,4 +1,4 @@
-"""Who may do what."""
+"""Roles, grants and the OIDC settings, and the test of whether an address is safe for a token."""
 
 import ipaddress
 import urllib.parse
@@ -11,7 +11,7 @@ Role = Literal["admin", "member", "auditor"]
 
 class Grant(Document, frozen=True):
     role: Role
-    tenant: Name | None = None  # a member's subtree
+    tenant: Name | None = None  # for a member: the root of the tenants that it may use
 
 
 class GroupGrant(Grant, frozen=True, kw_only=True):
@@ -45,5 +45,5 @@ def is_loopback(url: str) -> bool:
 
 
 def is_secure_url(url: str) -> bool:
-    """Whether nobody on the network can read or change what it carries."""
+    """Returns whether the URL is HTTPS or on loopback, so that the network cannot read its traffic."""
     return url.startswith("https://") or (url.startswith("http://") and is_loopback(url))

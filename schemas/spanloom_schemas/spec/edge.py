@@ -1,20 +1,24 @@
-"""How a Kubernetes edge chooses its nodes and reads what they are."""
+"""The file that `spanloom edge --kubernetes` reads, and the report that the node probe leaves for it."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
-from spanloom_schemas.spec.hardware import IMPLIED_LEVELS, Machine, Network, Nic, Vendor, Wiring
+from spanloom_schemas.spec.hardware import IMPLIED_LEVELS, Machine, Network, Nic, NicEntry, Vendor, Wiring
 from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.values import Amount, Count, Document, Message, Name, PositiveAmount, Token
 
 PROBE_ANNOTATION = "spanloom.io/probe"  # on a Node: its NodeReport, as JSON
 
 Preset = Literal["topograph", "gke", "eks", "oci"]
+# observe: reports, and touches no pod. paused: maintains what runs, and starts nothing.
+Mode = Literal["observe", "active", "paused"]
+Port = Annotated[int, Meta(gt=0, le=65535)]
+ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?\Z", max_length=253)]
 
 
 class Toleration(Document, frozen=True):
-    """As in a pod, so that workers can carry it as it is."""
+    """A Kubernetes toleration, which the workers' pods carry unchanged."""
 
     key: str = ""  # empty, with `Exists`: every taint
     operator: Literal["Equal", "Exists"] = "Equal"
@@ -33,13 +37,8 @@ class Level(Document, frozen=True):
     label: Name  # the node label whose value names the domain
 
 
-class NicEntry(Document, frozen=True):
-    name: Name
-    gpus: tuple[Count, ...] = ()
-
-
 class MatchedProfile(Document, frozen=True):
-    """What the operator knows of a node type. A key that is given overrides what was discovered."""
+    """The operator's description of a node type. A key that is given overrides what was discovered."""
 
     matches: tuple[Name, ...]  # patterns for product names, or for `node.kubernetes.io/instance-type`
     gpus: Count | None = None  # given: it matches only nodes with this many
@@ -48,7 +47,7 @@ class MatchedProfile(Document, frozen=True):
     machine: Machine | None = None
     gpu_cores: Count | None = None
     hbm_gib: Amount | None = None
-    cpus: Amount | None = None  # never more than the node has allocatable, like the next
+    cpus: Amount | None = None  # this and `memory_gib` are capped at what is allocatable
     memory_gib: Amount | None = None
     nic_gbps: Amount | None = None
     island_gbps: Amount | None = None
@@ -73,7 +72,7 @@ class Discovery(Document, frozen=True):
     rdma_resources: tuple[Name, ...] = ("rdma/*", "vpc.amazonaws.com/efa", "amd.com/nic", "amd.com/vnic")
     profiles: dict[Name, MatchedProfile] = field(default_factory=dict)  # tried in the order of their names
     network: Network | None = None
-    machine: Machine = "bare_metal"  # for a node of which nothing says
+    machine: Machine = "bare_metal"  # for a node whose kind cannot be discovered
 
     def __post_init__(self) -> None:
         if self.network and self.network.torus:
@@ -83,30 +82,6 @@ class Discovery(Document, frozen=True):
             if len(set(names)) < len(names):
                 implied = ", ".join(IMPLIED_LEVELS)
                 raise ValueError(f"the levels of `topology` must differ from each other and from {implied}")
-
-
-class NodeReport(Message, frozen=True):
-    """What the node probe found. Addresses and UUIDs are in GPU order, and empty if unknown."""
-
-    wiring: Wiring
-    vendor: Vendor | None = None
-    product: str = ""
-    hbm_mib: Count = 0
-    pci_addresses: tuple[str, ...] = ()
-    uuids: tuple[str, ...] = ()
-    partitioned: tuple[Count, ...] = ()  # the GPUs, by index, that MIG or AMD's partitioning has split
-    nic_gbps: Amount = 0  # of the slowest NIC that is nearest to some GPU
-    machine: Machine | None = None
-
-    def __post_init__(self) -> None:
-        if {len(self.pci_addresses), len(self.uuids)} - {0, self.wiring.gpus}:
-            raise ValueError("`pci_addresses` and `uuids` need one entry for each GPU")
-
-
-# observe: reports, and touches no pod. paused: looks after what runs, and starts nothing.
-Mode = Literal["observe", "active", "paused"]
-Port = Annotated[int, Meta(gt=0, le=65535)]
-ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?\Z", max_length=253)]
 
 
 class Link(Document, frozen=True):
@@ -155,14 +130,32 @@ class EdgeConfig(Document, frozen=True):
     namespaces: dict[Name, ObjectName] = field(default_factory=dict)
     templates: TemplatePolicy = TemplatePolicy()
     lease: Lease = Lease()
-    rendezvous_port: Annotated[int, Meta(gt=0, le=64000)] = 29500  # the first of 1,024 at which gangs meet
-    cluster_domain: ObjectName = "cluster.local"  # under which its DNS names Services
+    rendezvous_port: Annotated[int, Meta(gt=0, le=64000)] = 29500  # the first of 1,024 rendezvous ports
+    cluster_domain: ObjectName = "cluster.local"  # the DNS suffix of Services
     holder_image: Name = "busybox:1.37"  # for a job that only holds GPUs; it needs `sh` and `sleep`
-    bind_timeout_s: PositiveAmount = 60  # that kube-scheduler may go on finding no room for a pod
-    pull_timeout_s: PositiveAmount = 60  # that a container may go on failing to be pulled or created
+    bind_timeout_s: PositiveAmount = 60  # how long kube-scheduler may find no room for a pod
+    pull_timeout_s: PositiveAmount = 60  # how long a container may fail to be pulled or created
     start_timeout_s: PositiveAmount = 1800  # from a pod's release until it runs, image pulls included
-    ready_timeout_s: PositiveAmount = 600  # that a pod may run without becoming ready
-    not_ready_s: Amount = 60  # that a node may be NotReady before that counts as its health
-    abandon_after_s: PositiveAmount = 60  # past its grace, that a pod on a dead node holds up its gang
-    keep_ended_s: Amount = 3600  # that a pod which ended by itself stays, for its log
-    keep_service_s: Amount = 300  # that a Service outlasts its last replica here, and so keeps its address
+    ready_timeout_s: PositiveAmount = 600  # how long a pod may run without becoming ready
+    not_ready_s: Amount = 60  # how long a node may be NotReady before that counts as its health
+    abandon_after_s: PositiveAmount = 60  # the wait for a pod on a dead node, after its grace
+    keep_ended_s: Amount = 3600  # how long a pod that ended by itself stays, for its log
+    keep_service_s: Amount = 300  # how long a Service keeps its address after its last replica
+
+
+class NodeReport(Message, frozen=True):
+    """What the node probe found. Addresses and UUIDs are in GPU order, and empty if unknown."""
+
+    wiring: Wiring
+    vendor: Vendor | None = None
+    product: str = ""
+    hbm_mib: Count = 0
+    pci_addresses: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    partitioned: tuple[Count, ...] = ()  # the GPUs, by index, that MIG or AMD's partitioning has split
+    nic_gbps: Amount = 0  # of the slowest NIC that is nearest to some GPU
+    machine: Machine | None = None
+
+    def __post_init__(self) -> None:
+        if {len(self.pci_addresses), len(self.uuids)} - {0, self.wiring.gpus}:
+            raise ValueError("`pci_addresses` and `uuids` need one entry for each GPU")

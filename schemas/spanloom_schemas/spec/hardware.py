@@ -1,4 +1,4 @@
-"""What a cluster is made of, as its edge reports it."""
+"""A cluster's hardware, as its edge reports it: nodes, their wiring, the network and the spine links."""
 
 from enum import IntEnum
 from typing import Annotated, Literal
@@ -42,6 +42,11 @@ class Nic(Message, frozen=True):
     name: Name
     gpus: tuple[Count, ...] = ()  # the GPUs that have no nearer NIC
     distances: tuple[Distance, ...] | None = None  # to each GPU
+
+
+class NicEntry(Document, frozen=True):
+    name: Name
+    gpus: tuple[Count, ...] = ()
 
 
 class Wiring(Message, frozen=True):
@@ -106,7 +111,7 @@ class GlobalLinks(Document, frozen=True):
 
 
 class Dragonfly(Document, frozen=True):
-    """The domains of the widest level are its groups, and every two of them are joined directly."""
+    """A network whose groups are the domains of the widest level, with every two joined directly."""
 
     link_gbps: PositiveAmount
     links: PositiveCount = 1  # between two groups, unless `pairs` says otherwise
@@ -114,7 +119,7 @@ class Dragonfly(Document, frozen=True):
 
 
 class Torus(Document, frozen=True):
-    """Nodes take its places in the order of the inventory, with the last axis changing fastest."""
+    """A network whose positions the nodes take in the order of the inventory, last axis fastest."""
 
     shape: Annotated[tuple[PositiveCount, ...], Meta(min_length=1)]
     link_gbps: PositiveAmount
@@ -162,7 +167,7 @@ class SpineLink(Message, frozen=True):
 
 
 class ClusterHardware(Message, frozen=True):
-    """Everything that one edge has to report."""
+    """The hardware that one edge reports."""
 
     inventory: Inventory
     links: tuple[SpineLink, ...] = ()

@@ -1,4 +1,4 @@
-"""Workers of one gang that run different pod templates, as a leader and its followers do."""
+"""The job spec, which also describes slices and services, and the changes that it accepts."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -20,86 +20,19 @@ from spanloom_schemas.values import (
     VariableName,
 )
 
+# The largest gang whose placement is sure to fit in one log record.
+MAX_WORKERS = 32768
+MAX_ARRAY_JOBS = 1024  # one event makes them all, and the gateway does nothing else meanwhile
+MAX_REPLICAS = 10_000
 # Holds worker 0's address in every container of a role, whatever the template makes of MASTER_ADDR.
 MASTER_ADDRESS = "SPANLOOM_MASTER_ADDR"
 
-
-class Role(Document, frozen=True):
-    """Roles take a gang's workers in order."""
-
-    name: Token
-    template: dict[str, Any]
-    workers: PositiveCount | None = None  # the last role leaves it out, and has the rest
-    group_size: PositiveCount | None = None  # its workers are numbered in groups, as a JobSet's are in Jobs
-
-
-class RolePosition(Struct, frozen=True):
-    """One worker's place among the roles."""
-
-    role: Role
-    index: int  # in its group
-    group: int  # among its role's groups
-    gang_group: int  # among those of all roles
-
-
-def role_position(roles: Sequence[Role], worker: int) -> RolePosition:
-    groups_before = 0
-    for role in roles:
-        if role.workers is None or worker < role.workers:
-            group, index = divmod(worker, role.group_size) if role.group_size else (0, worker)
-            return RolePosition(role, index, group, groups_before + group)
-        worker -= role.workers
-        groups_before += -(-role.workers // (role.group_size or role.workers))
-    raise ValueError("the last role must leave `workers` out")
-
-
-MAX_REPLICAS = 10_000
-
+Dimension = Literal["tensor", "context", "expert", "data", "pipeline"]  # in the default order of ranks
 ReplicaCount = Annotated[int, Meta(ge=0, le=MAX_REPLICAS)]
 # Kubernetes' rule for a container's port: a letter somewhere, and no hyphen at an end or beside another.
 PortName = Annotated[str, Meta(pattern=r"^(?=.*[a-z])[a-z0-9]+(-[a-z0-9]+)*\Z", max_length=15)]
 Ports = Annotated[dict[PortName, Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=32)]
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-
-
-class Readiness(Document, frozen=True):
-    """How an edge tells that a replica's worker 0 can take requests."""
-
-    # A GET must answer 200 to 399. None: the port need only accept a connection.
-    path: Annotated[str, Meta(pattern=r"^/[!-~]*\Z", max_length=1024)] | None = None
-    port: PortName | None = None  # None: the first
-    period_s: Annotated[float, Meta(ge=0.1, le=3600)] = 2
-    timeout_s: Annotated[float, Meta(ge=0.1, le=3600)] = 1
-    failures: Annotated[int, Meta(ge=1, le=1000)] = 3  # in a row, before a ready replica is unready
-
-
-class Window(Document, frozen=True):
-    """A part of the day with at least this many replicas. It may run past midnight."""
-
-    start: Name  # HH:MM
-    end: Name
-    replicas: ReplicaCount
-    days: Annotated[tuple[Day, ...], Meta(min_length=1)] | None = None  # on which it starts; None: all
-
-
-class Schedule(Document, frozen=True):
-    windows: Annotated[tuple[Window, ...], Meta(max_length=96)] = ()
-    time_zone: Name = "UTC"
-    lead_s: Annotated[float, Meta(ge=0, le=86400)] = 0  # each window's replicas are asked for this early
-
-
-class Rollout(Document, frozen=True):
-    extra: PositiveCount | None = None  # new replicas that start at a time; None: a quarter, rounded up
-    unavailable: Count = 0  # old replicas that may go before their replacements are ready
-    settle_s: Amount = 10  # that a new replica must have run before it takes an old one's place
-    ready_within_s: PositiveAmount = 900  # or the rollout halts
-
-
-# The largest gang whose placement is sure to fit in one log record.
-MAX_WORKERS = 32768
-MAX_ARRAY_JOBS = 1024  # one event makes them all, and the gateway does nothing else meanwhile
-
-Dimension = Literal["tensor", "context", "expert", "data", "pipeline"]  # in the default order of ranks
 
 
 class PerWorker(Document, frozen=True):
@@ -120,7 +53,7 @@ class Parallelism(Document, frozen=True):
     data: PositiveCount | None = None  # None: whatever is left
     context: PositiveCount = 1
     expert: PositiveCount = 1
-    order: tuple[Dimension, ...] = ()  # of ranks, where the first changes fastest; empty: Megatron's
+    order: tuple[Dimension, ...] = ()  # the rank order, fastest-changing first; empty: Megatron's
 
 
 class Model(Document, frozen=True):
@@ -150,6 +83,50 @@ class ClusterOverride(Document, frozen=True):
     image: Name | None = None
     env: Environment = field(default_factory=dict)
     template: dict[str, Any] | None = None
+
+
+class Role(Document, frozen=True):
+    """A pod template for some of a gang's workers. Roles take the workers in order."""
+
+    name: Token
+    template: dict[str, Any]
+    workers: PositiveCount | None = None  # the last role leaves it out, and has the rest
+    group_size: PositiveCount | None = None  # its workers are numbered in groups, as a JobSet's are in Jobs
+
+
+class Readiness(Document, frozen=True):
+    """How an edge tells that a replica's worker 0 can take requests."""
+
+    # A GET must answer 200 to 399. None: the port need only accept a connection.
+    path: Annotated[str, Meta(pattern=r"^/[!-~]*\Z", max_length=1024)] | None = None
+    port: PortName | None = None  # None: the first
+    period_s: Annotated[float, Meta(ge=0.1, le=3600)] = 2
+    timeout_s: Annotated[float, Meta(ge=0.1, le=3600)] = 1
+    failures: Annotated[int, Meta(ge=1, le=1000)] = 3  # failed checks in a row that make a replica unready
+
+
+class Window(Document, frozen=True):
+    """A part of the day with at least this many replicas. It may run past midnight."""
+
+    start: Name  # HH:MM
+    end: Name
+    replicas: ReplicaCount
+    days: Annotated[tuple[Day, ...], Meta(min_length=1)] | None = (
+        None  # the days on which it starts; None: all
+    )
+
+
+class Schedule(Document, frozen=True):
+    windows: Annotated[tuple[Window, ...], Meta(max_length=96)] = ()
+    time_zone: Name = "UTC"
+    lead_s: Annotated[float, Meta(ge=0, le=86400)] = 0  # each window's replicas are asked for this early
+
+
+class Rollout(Document, frozen=True):
+    extra: PositiveCount | None = None  # new replicas that start at a time; None: a quarter, rounded up
+    unavailable: Count = 0  # old replicas that may go before their replacements are ready
+    settle_s: Amount = 10  # how long a new replica must run before it replaces an old one
+    ready_within_s: PositiveAmount = 900  # how long a new replica may take before the rollout halts
 
 
 class JobSpec(Document, frozen=True):
@@ -182,9 +159,9 @@ class JobSpec(Document, frozen=True):
     start_timeout_s: PositiveAmount = 900
     lost_after_s: PositiveAmount | None = None
     array: Annotated[int, Meta(ge=1, le=MAX_ARRAY_JOBS)] | None = None  # this many copies, for a sweep
-    slice: Name | None = None  # to run in
-    lifetime_s: PositiveAmount | None = None  # of a slice, from its first start
-    idle_timeout_s: PositiveAmount | None = None  # that a slice lasts with no job in it
+    slice: Name | None = None  # the name of the slice to run in
+    lifetime_s: PositiveAmount | None = None  # how long a slice lasts, from its first start
+    idle_timeout_s: PositiveAmount | None = None  # how long a slice lasts with no job in it
     replicas: ReplicaCount | None = None
     ports: Ports = field(default_factory=dict)
     readiness: Readiness | None = None
@@ -199,7 +176,7 @@ class JobSpec(Document, frozen=True):
 
 
 class JobChange(Document, frozen=True):
-    """The body of a PATCH."""
+    """The body of a PATCH to a job, a slice or a service."""
 
     priority: Priority | None = None
     suspended: bool | None = None
@@ -218,3 +195,24 @@ class JobChange(Document, frozen=True):
 
 class SliceChange(Document, frozen=True):
     gpus: PositiveCount
+
+
+class RolePosition(Struct, frozen=True):
+    """A worker's role, and its indices among that role's workers."""
+
+    role: Role
+    index: int  # in its group
+    group: int  # among its role's groups
+    gang_group: int  # among those of all roles
+
+
+def role_position(roles: Sequence[Role], worker: int) -> RolePosition:
+    """Returns the role and the indices of the gang's worker number `worker`."""
+    groups_before = 0
+    for role in roles:
+        if role.workers is None or worker < role.workers:
+            group, index = divmod(worker, role.group_size) if role.group_size else (0, worker)
+            return RolePosition(role, index, group, groups_before + group)
+        worker -= role.workers
+        groups_before += -(-role.workers // (role.group_size or role.workers))
+    raise ValueError("the last role must leave `workers` out")

@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""A region's configuration: its clusters, tenants, policy, storage, spine and switches."""
 
 from typing import Annotated, Literal, get_args
 
@@ -17,38 +17,6 @@ from spanloom_schemas.values import (
     Token,
 )
 
-# InfiniBand's keys have 15 bits. Zero is invalid, and 0x7fff is the default partition.
-PartitionKey = Annotated[int, Meta(ge=1, le=0x7FFE)]
-
-
-class Switch(Document, frozen=True):
-    """An optical circuit switch. A circuit joins one port of each of two clusters, or of two groups."""
-
-    name: Token
-    ports: Annotated[dict[Name, PositiveCount], Meta(min_length=2, max_length=64)]
-    port_gbps: PositiveAmount
-    reconfigure_s: Amount = 10  # until a new circuit carries traffic
-    latency_us: Amount = 0
-    cluster: Token | None = None  # given: `ports` names domains of this cluster's widest level
-
-    @property
-    def ports_by_end(self) -> dict[str, int]:
-        cluster = self.cluster
-        return {group_end(cluster, name) if cluster else name: count for name, count in self.ports.items()}
-
-
-def group_end(cluster: str, group: str) -> str:
-    """What a link calls a dragonfly group. No cluster's name has a slash."""
-    return f"{cluster}/{group}"
-
-
-class KeyRange(Document, frozen=True):
-    """The partition keys that Spanloom may hand out."""
-
-    first: PartitionKey
-    last: PartitionKey
-
-
 JobClass = Literal["batch", "inference", "critical"]
 CLASSES: tuple[JobClass, ...] = get_args(JobClass)  # lowest first
 DEFAULT_TENANT = "default"
@@ -65,7 +33,7 @@ class Tenant(Document, frozen=True):
     classes: tuple[JobClass, ...] | None = None  # None: its parent's, and `batch` at the top
     clusters: tuple[Token, ...] | None = None  # None: wherever its parent may run
     children: tuple["Tenant", ...] = ()
-    most_grace_s: Amount | None = None  # lowers the cap that its parent has
+    most_grace_s: Amount | None = None  # lowers its parent's cap on `checkpoint_grace_s`
 
 
 class Volume(Document, frozen=True):
@@ -77,15 +45,42 @@ class Policy(Document, frozen=True):
     min_run_s: Amount = 600
     default_vendor: Vendor | None = None
     default_spine_gbps: PositiveAmount = 100  # for a spanning job that states no traffic
-    hold_timeout_s: PositiveAmount = 30  # for every edge to accept its part
-    silent_after_s: PositiveAmount = 15  # without a heartbeat, before a cluster gets no new work
+    hold_timeout_s: PositiveAmount = 30  # how long the edges have to accept their parts
+    silent_after_s: PositiveAmount = 15  # time without a heartbeat before a cluster gets no new work
     most_grace_s: Amount = 900  # caps every job's `checkpoint_grace_s`
     half_life_s: PositiveAmount | None = None  # of recent use in shares; None: only present use counts
-    grow_after_s: Amount = 900  # that a shrunken job runs before it may grow
-    defrag_gpus_per_hour: Count = 64  # that may be moved to make room for a larger job
-    throttled_for_s: Amount = 300  # that a gang bears a throttled node before it may move
-    repair_in_place: bool = True  # a gang that loses nodes is booked again at once, on its survivors
+    grow_after_s: Amount = 900  # how long a shrunken job runs before it may grow
+    defrag_gpus_per_hour: Count = 64  # the GPUs that may be moved to make room for a larger job
+    throttled_for_s: Amount = 300  # how long a gang stays on a throttled node before it may move
+    repair_in_place: bool = True  # a gang that loses nodes is placed again at once, keeping the rest
     most_waiting_jobs: PositiveCount = 200_000  # for each tenant
+
+
+# InfiniBand's keys have 15 bits. Zero is invalid, and 0x7fff is the default partition.
+PartitionKey = Annotated[int, Meta(ge=1, le=0x7FFE)]
+
+
+class Switch(Document, frozen=True):
+    """An optical circuit switch. A circuit joins one port of each of two clusters, or of two groups."""
+
+    name: Token
+    ports: Annotated[dict[Name, PositiveCount], Meta(min_length=2, max_length=64)]
+    port_gbps: PositiveAmount
+    reconfigure_s: Amount = 10  # the time until a new circuit carries traffic
+    latency_us: Amount = 0
+    cluster: Token | None = None  # given: `ports` names domains of this cluster's widest level
+
+    @property
+    def ports_by_end(self) -> dict[str, int]:
+        cluster = self.cluster
+        return {group_end(cluster, name) if cluster else name: count for name, count in self.ports.items()}
+
+
+class KeyRange(Document, frozen=True):
+    """The partition keys that Spanloom may hand out."""
+
+    first: PartitionKey
+    last: PartitionKey
 
 
 class AppliedLink(Message, frozen=True):
@@ -113,7 +108,7 @@ class Region(Message, frozen=True):
 
 
 class RegionChange(RegionConfig, frozen=True, forbid_unknown_fields=True):
-    """A misspelt key is refused, because what is left out goes back to its default."""
+    """The whole region as it is to be. An omitted key takes its default, so an unknown key is refused."""
 
     hardware: dict[Token, ClusterHardware] = field(default_factory=dict)  # for the edges of `spanloom up`
 
@@ -124,3 +119,8 @@ class RegionChange(RegionConfig, frozen=True, forbid_unknown_fields=True):
 
 def as_region_change(region: Region) -> RegionChange:
     return RegionChange(**asdict(region.config), hardware=region.hardware)
+
+
+def group_end(cluster: str, group: str) -> str:
+    """Returns the name of a dragonfly group as one end of a link. No cluster's name has a slash."""
+    return f"{cluster}/{group}"

@@ -1,4 +1,4 @@
-"""What the simulator plays, and what it gives back."""
+"""A simulator's scenario: a region, the jobs that arrive in it, and the events that happen to it."""
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ class ScenarioJob(Document, frozen=True):
 
 
 class ScenarioEvent(Document, frozen=True):
-    """Exactly one of `node`, `spine`, `cancel`, `scale` and `resize` is set."""
+    """A timed event. Exactly one of `node`, `spine`, `cancel`, `scale` and `resize` is set."""
 
     at_s: Amount
     node: Name | None = None

@@ -30,7 +30,7 @@ class Prometheus(Document, frozen=True):
 
 
 class Source(Document, frozen=True):
-    """One of `url`, `command`, `file` and `series` says where the readings are."""
+    """A source of readings, at exactly one of `url`, `command`, `file` and `series`."""
 
     url: Text | None = None
     command: Annotated[tuple[Text, ...], Meta(min_length=1)] | None = None
@@ -53,7 +53,7 @@ class Source(Document, frozen=True):
 
     @property
     def is_per_node(self) -> bool:
-        """If not, it is read once, and labels say which node each reading is about."""
+        """Whether the source is read for each node. Otherwise labels say which node a reading is about."""
         return self.nodes is not None or self._names_node
 
     @property
@@ -74,7 +74,7 @@ class Source(Document, frozen=True):
 
 
 class Rules(Document, frozen=True):
-    # Both tables are laid over the built-in ones.
+    # Entries of both tables override the built-in ones.
     xids: dict[Xid, Literal["healthy", "throttled", "faulty"]] = field(default_factory=dict)
     conditions: dict[Name, Literal["healthy", "throttled", "faulty", "down"]] = field(default_factory=dict)
     hot_c: PositiveAmount = 90
@@ -83,10 +83,10 @@ class Rules(Document, frozen=True):
     corrected_errors_per_hour: PositiveAmount = 1000
     link_errors_per_hour: PositiveAmount = 1000  # of PCIe, NVLink or a NIC, each
     link_downs_per_hour: PositiveAmount = 3
-    confirm_s: Amount = 60  # that a slowdown or a dead port must last
-    recover_s: Amount = 300  # of good readings before a verdict or a link improves
+    confirm_s: Amount = 60  # how long a slowdown or a dead port must last
+    recover_s: Amount = 300  # how long readings must be good before a verdict or a link improves
     most_out_s: Amount = 86400  # caps `recover_s`, which doubles each time that a node fails
-    forget_s: Amount = 7 * 86400  # without a failure, after which the doubling starts over
+    forget_s: Amount = 7 * 86400  # time without a failure that resets the doubling
     most_drained_percent: Percent = 10  # of the nodes; the larger of this and the next holds
     most_drained_nodes: Count = 2
     step_percent: Percent = 5  # of a link's built rate: a smaller change is not reported
@@ -99,7 +99,7 @@ class Rules(Document, frozen=True):
 
 
 class LinkSources(Document, frozen=True):
-    """Rates are for the busier direction."""
+    """The sources of one spine link's readings. Rates are for the busier direction."""
 
     capacity_gbps: Query | None = None
     outside_gbps: Query | None = None  # where the switches count others' traffic apart from ours
@@ -138,7 +138,7 @@ class Telemetry(Document, frozen=True):
     rules: Rules = Rules()
     every_s: Annotated[float, Meta(ge=0.05, le=86400)] = 15
     timeout_s: PositiveAmount = 10
-    most_mib: PositiveAmount = 64  # of one answer
+    most_mib: PositiveAmount = 64  # the largest answer that is read
     stale_after_s: PositiveAmount = 120
 
     def __post_init__(self) -> None:
@@ -153,26 +153,26 @@ class Telemetry(Document, frozen=True):
 
 
 def resolve_paths(telemetry: Telemetry | None, folder: Path) -> Telemetry | None:
-    """Makes its paths absolute. `folder` holds the file that names them."""
+    """Returns the settings with their paths made absolute. `folder` holds the file that names them."""
     if telemetry is None:
         return None
     folder = folder.resolve()  # so that one file gives one result, however it was reached
     prometheus = telemetry.prometheus
     if prometheus and prometheus.token_file:
         prometheus = replace(prometheus, token_file=str(folder / prometheus.token_file))
-    sources = tuple(_anchor_source(source, folder) for source in telemetry.sources)
+    sources = tuple(_resolve_source(source, folder) for source in telemetry.sources)
     return replace(telemetry, prometheus=prometheus, sources=sources)
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    parts = _split(f"//{address}")
+    parts = _split_url(f"//{address}")
     if not (parts and parts.hostname and parts.port):
         raise ValueError(f"address {address[:80]!r} must be HOST:PORT")
     return parts.hostname, parts.port
 
 
 def _number_or_text(query: str | float) -> str | float:
-    """Where text is allowed, YAML's unquoted numbers are read as text too."""
+    """Returns a query as a number if it is one: where text is allowed, YAML's numbers arrive as text."""
     try:
         return msgspec.convert(float(query), Amount)  # type: ignore[no-any-return]
     except ValueError:
@@ -180,12 +180,12 @@ def _number_or_text(query: str | float) -> str | float:
 
 
 def _check_url(url: str) -> None:
-    parts = _split(url)
+    parts = _split_url(url)
     if not (parts and parts.scheme in ("http", "https") and parts.hostname):
         raise ValueError("`url` must be an address such as http://HOST:PORT/PATH")
 
 
-def _split(url: str) -> urllib.parse.SplitResult | None:
+def _split_url(url: str) -> urllib.parse.SplitResult | None:
     try:
         parts = urllib.parse.urlsplit(url)
         return None if parts.port == 0 else parts
@@ -193,7 +193,7 @@ def _split(url: str) -> urllib.parse.SplitResult | None:
         return None
 
 
-def _anchor_source(source: Source, folder: Path) -> Source:
+def _resolve_source(source: Source, folder: Path) -> Source:
     if source.file:
         return replace(source, file=str(folder / source.file))
     if source.command and "/" in source.command[0]:  # a bare name is looked up in PATH

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""What processes send each other outside the log: over NATS, to the fabric driver, and as traces."""

@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The messages between the gateway and an edge: assignments, heartbeats and workers' logs."""
 
 from enum import IntEnum
 from typing import Any
@@ -10,23 +10,11 @@ from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.job import Environment, PerWorker, Readiness, Role
 from spanloom_schemas.values import Message
 
-
-class Serving(Message, frozen=True):
-    """What an edge needs to run a gang as a replica."""
-
-    service: str  # its job id
-    name: str
-    revision: int
-    ports: dict[str, int]
-    readiness: Readiness | None = None  # with its port named; None if there are no ports
-    replica: int = 0  # the lowest index that no other replica of the service had when it was made
-
-
 HEARTBEAT_INTERVAL_S = 1.0
 
 
 class Step(IntEnum):
-    """What is wanted of a part. It only ever rises, and may skip."""
+    """The desired phase of a part. It only rises, and may skip a phase."""
 
     HOLD = 1
     RUN = 2
@@ -42,6 +30,17 @@ class Program(Message, frozen=True):
     env: Environment = field(default_factory=dict)
     template: dict[str, Any] | None = None
     roles: tuple[Role, ...] = ()  # in place of `template`
+
+
+class Serving(Message, frozen=True):
+    """What an edge needs to run a gang as a replica."""
+
+    service: str  # its job id
+    name: str
+    revision: int
+    ports: dict[str, int]
+    readiness: Readiness | None = None  # with its port named; None if there are no ports
+    replica: int = 0  # the lowest index that no other replica of the service had when it was made
 
 
 class Gang(Message, frozen=True):
@@ -68,6 +67,8 @@ class Gang(Message, frozen=True):
 
 
 class Part(Message, frozen=True):
+    """One cluster's share of an attempt, and the step that it should reach."""
+
     attempt: AttemptId
     step: Step
     gang: Gang
@@ -103,15 +104,15 @@ class Assignments(Message, frozen=True):
 
 
 class Heartbeat(Message, frozen=True, omit_defaults=False):
-    """Sent once the edge's hardware is in the log. A version that is not current asks for the whole state.
+    """An edge's periodic message, sent once its hardware is in the log.
 
-    The leader's answer is empty, or else says why the edge is refused.
+    A stale `version` asks for the whole state. The answer is empty, or says why the edge is refused.
     """
 
     session: str
     version: int | None  # of the assignments that the edge has applied
     reported: int  # the log sequence of its hardware report
-    format: int = FORMAT_VERSION  # that the edge writes
+    format: int = FORMAT_VERSION  # the format that the edge writes
     incarnation: int = 1  # of that version, since a restored log reuses sequences
 
 

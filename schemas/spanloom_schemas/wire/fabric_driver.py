@@ -1,11 +1,9 @@
-"""TODO: say what this module is for."""
+"""The HTTP protocol between the gateway and the driver that sets up circuits and partitions."""
 
 from msgspec import Struct
 
 from spanloom_schemas.log.fabric import Circuit, Partition
-from spanloom_schemas.values import (
-    Count,
-)
+from spanloom_schemas.values import Count
 
 
 class DriverAddress(Struct, frozen=True):
@@ -14,7 +12,7 @@ class DriverAddress(Struct, frozen=True):
 
 
 class DesiredFabric(Struct, frozen=True):
-    """The body of the driver's one request: all that the region wants, as of a version."""
+    """The body of the driver's one request: the fabric's whole desired state, as of a version."""
 
     region: str
     log: str

@@ -1,4 +1,4 @@
-"""What a region's gateways tell each other, and what they tell an operator of themselves."""
+"""The messages between a region's gateways."""
 
 from msgspec import Raw, field
 
@@ -7,12 +7,12 @@ from spanloom_schemas.values import Message
 
 
 class Beacon(Message, frozen=True):
-    """A gateway is alive."""
+    """A gateway's periodic announcement that it is alive."""
 
     gateway: str
     format: int  # the newest that it can read and write
-    file_written_s: float  # of the region file that it was started with
-    epoch: int | None = None  # that it believes it leads
+    file_written_s: float  # when the region file that it started with was written
+    epoch: int | None = None  # the epoch that it believes it leads
 
 
 class RelayedCommand(Message, frozen=True):
@@ -24,7 +24,7 @@ class RelayedCommand(Message, frozen=True):
 
 
 class RelayReply(Message, frozen=True):
-    sequence: int  # that the leader had applied when it answered
+    sequence: int  # the last that the leader had applied when it answered
     refusal: Reason | None = None
     unavailable: str | None = None
     faulted: bool = False

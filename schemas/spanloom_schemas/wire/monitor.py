@@ -1,4 +1,4 @@
-"""What the gateway and an edge's monitor tell each other, and what the API shows of it."""
+"""The requests that the gateway sends to an edge's health monitor, and the replies."""
 
 from typing import Literal
 
@@ -38,7 +38,7 @@ class Fault(Target, frozen=True):
 
 
 class LoggedHealth(Message, frozen=True):
-    """What the log holds about one cluster, so that its edge can mend any difference."""
+    """The log's view of one cluster's health, so that its edge can report any difference."""
 
     verdicts: list[HealthChanged]
     links: list[SpineLink]
@@ -60,12 +60,12 @@ class DeviceView(Message, frozen=True, omit_defaults=False):
     health: Health | Literal["unknown"]
     since_s: float | None
     reasons: tuple[str, ...]
-    jobs: tuple[str, ...] = ()  # that run on it
-    moved: tuple[str, ...] = ()  # unfinished jobs that it has driven off
+    jobs: tuple[str, ...] = ()  # the jobs that run on it
+    moved: tuple[str, ...] = ()  # unfinished jobs that were moved off it
 
 
 class SourceView(Message, frozen=True, omit_defaults=False):
-    """The counts begin when the edge starts."""
+    """The read counts of one telemetry source, since its edge started."""
 
     cluster: str
     name: str
@@ -76,7 +76,7 @@ class SourceView(Message, frozen=True, omit_defaults=False):
 
 
 class MonitorReply(Message, frozen=True):
-    """What an edge knows that no decision uses, and so is not in the log."""
+    """The details of health that only an edge has: no decision uses them, so they are not logged."""
 
     devices: list[DeviceView] = field(default_factory=list)  # NICs, and whatever has no readings
     omitted: int = 0  # further devices, for which a message has no room

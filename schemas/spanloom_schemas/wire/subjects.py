@@ -1,10 +1,10 @@
-"""The NATS names of one region."""
+"""The NATS subjects of one region."""
 
 from spanloom_schemas.values import Message
 
 
 class Subjects(Message, frozen=True):
-    """Methods that take a cluster also take `*`, to subscribe to all."""
+    """The subjects of the log and the edges. A method that takes a cluster also takes `*`, for all."""
 
     region: str
 
@@ -38,10 +38,10 @@ def beacons_subject(subjects: Subjects) -> str:
 
 
 def leader_subject(subjects: Subjects, epoch: int) -> str:
-    """One for each epoch, so that nothing meant for a leader reaches the one that it deposed."""
+    """Returns the subject of one epoch's leader, so that a deposed leader gets none of its requests."""
     return f"spanloom.{subjects.region}.gateways.leader.{epoch}"
 
 
 def monitor_subject(subjects: Subjects, cluster: str) -> str:
-    """Takes a packed MonitorRequest, and answers with a MonitorReply."""
+    """Returns the subject on which an edge answers a packed MonitorRequest with a MonitorReply."""
     return f"spanloom.{subjects.region}.monitor.{cluster}"

@@ -1,4 +1,4 @@
-"""How the gateway and the edges export spans, and hand a trace on to each other."""
+"""Exports OpenTelemetry spans, and carries trace context between the gateway and the edges."""
 
 import contextlib
 import os
@@ -21,8 +21,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 @contextlib.contextmanager
 def open_tracer(service: str) -> Iterator[trace.Tracer]:
-    """Gives NO_TRACER, and loads no SDK, unless the standard variables ask for spans."""
-    if not (names := _wanted_exporters()):
+    """Yields a tracer as the OTEL_* variables configure it, or NO_TRACER without loading the SDK."""
+    if not (names := _exporter_names()):
         yield NO_TRACER
         return
     from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, OTELResourceDetector, Resource
@@ -33,8 +33,9 @@ def open_tracer(service: str) -> Iterator[trace.Tracer]:
     if missing := names - installed.names:
         cause = f"the exporter {min(missing)} is not installed; install its package"
         raise InputError(cause, source=_EXPORTER_VARIABLE)
-    own = Resource.create({SERVICE_NAME: service, SERVICE_VERSION: version("spanloom")})
-    provider = TracerProvider(resource=own.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
+    resource = Resource.create({SERVICE_NAME: service, SERVICE_VERSION: version("spanloom")})
+    resource = resource.merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     for name in sorted(names):
         provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
     try:
@@ -44,7 +45,7 @@ def open_tracer(service: str) -> Iterator[trace.Tracer]:
 
 
 def inject_context(span: trace.Span) -> TraceContext:
-    """Empty if the span belongs to no trace."""
+    """Returns the span's W3C headers, which are empty if it belongs to no trace."""
     headers: TraceContext = {}
     if span is not trace.INVALID_SPAN:
         _PROPAGATOR.inject(headers, trace.set_span_in_context(span))
@@ -52,11 +53,11 @@ def inject_context(span: trace.Span) -> TraceContext:
 
 
 def extract_context(headers: TraceContext) -> Context:
-    """Makes a span the child of the one that `context_of` described."""
+    """Returns the context in which a new span is the child of the one that the headers describe."""
     return _PROPAGATOR.extract(headers)
 
 
-def _wanted_exporters() -> set[str]:
+def _exporter_names() -> set[str]:
     if _setting("OTEL_SDK_DISABLED").lower() == "true":
         return set()
     listed = _setting(_EXPORTER_VARIABLE) or ("otlp" if _otlp_setting("ENDPOINT") else "")
