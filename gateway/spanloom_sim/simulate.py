@@ -9,8 +9,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
-from spanloom_gateway.core.explain import plan
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_schemas.api.jobs import JobRecord, Plan
 from spanloom_schemas.api.simulation import SimulationResult
 from spanloom_schemas.log.observations import HealthChanged, SpineReported

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-from spanloom_gateway.core.circuits.driving import desired_fabric
-from spanloom_gateway.core.circuits.model import ModelledSwitches
+from spanloom_gateway.core.assignments.fabric import ModelledSwitches, desired_fabric
 from spanloom_gateway.core.commands import ReportFabric
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_sim.clock import Clock
 
 

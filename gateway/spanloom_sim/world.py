@@ -6,13 +6,14 @@ from collections.abc import Callable
 from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.reconciler import Reconciler
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import Command, Configure, Schedule
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.record import next_record
+from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.placement.search import Search, find_placement
-from spanloom_gateway.core.projection import Projection
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.wakeups import next_deadline_s
+from spanloom_gateway.core.state.job import earliest
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import Decision, LogOpened
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.spec.region import Region
@@ -26,6 +27,7 @@ ACTOR = "simulator"
 class World:
     def __init__(self, region: Region, search: Search = find_placement) -> None:
         self.state = RegionState()
+        self.memory = LeaderMemory()
         self.clock = Clock()
         self.workload = Workload(self.clock, self._carry_out)
         self._switches = Switches(self.clock, self.command)
@@ -47,32 +49,42 @@ class World:
         evolve(self.state, event)
 
     def command(self, command: Command) -> bool:
-        """Whether it led to any event."""
-        events = decide(self.state, command, self.clock.now_s, self._search)
-        for event in events:
+        """Carries out a command at once, or a round if one is due. Returns whether that led to any event."""
+        is_round = isinstance(command, Schedule)
+        commands = [] if is_round else [(command, None)]
+        proposal = next_record(
+            self.state,
+            self.memory,
+            commands,
+            self.clock.now_s,
+            fits=None,
+            search=self._search,
+            with_round=is_round,
+        )
+        for error in (proposal.round_error, *proposal.outcomes):
+            if error is not None:
+                raise error
+        for event in proposal.events:
             self.record(event)
-        return bool(events)
+        return bool(proposal.events)
 
     def run_until(self, until_s: float, on_time: Callable[[float], None] = lambda _: None) -> None:
-        """Leaves the clock at the last instant at which anything happened."""
+        """Plays on, and leaves the clock at the last instant at which anything happened."""
         while True:
             self._deliver_assignments()
             if self.command(Schedule()) or self._switches.follow(self.state):
                 continue
-            times_s = [
-                time_s
-                for time_s in (self.clock.next_s(), next_deadline_s(self.state, self.clock.now_s))
-                if time_s is not None
-            ]
-            if not times_s or min(times_s) > until_s:
+            next_s = earliest(self.memory.next_round_s, self.clock.next_s())
+            if next_s is None or next_s > until_s:
                 return
             self.state.federation.refresh_indexes()
-            self.clock.advance_to(min(times_s))
+            self.clock.advance_to(next_s)
+            self.memory.next_round_s = next_s  # every instant ends with a round
             on_time(self.clock.now_s)
 
     def _deliver_assignments(self) -> None:
         now_s = self.clock.now_s
-        while self.state.changed:
+        while self.state.attempts.changed:
             for cluster, assignments in self._projection.changes(self.state, self._sequence, now_s).items():
                 edge = self._edges[cluster]
                 edge.confirm(now_s)

@@ -18,8 +18,9 @@ import msgspec
 
 from spanloom_gateway.api.console import pages, routes
 from spanloom_gateway.api.routes import offload
-from spanloom_gateway.core import views
-from spanloom_gateway.core.views.maps import cluster_map
+from spanloom_gateway.core.queries.jobs import count_jobs
+from spanloom_gateway.core.queries.maps import cluster_map
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from tests.support.browser import chromium
 from tests.support.live_region import live_region
@@ -132,11 +133,11 @@ def time_gateway(region):
         pass
     state = replay.state
     gc.freeze()  # as a gateway does
-    print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {views.count_jobs(state)}")
+    print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {count_jobs(state)}")
     answered_here = (job for job in state.jobs.values() if job.spec.gpus <= offload.MAX_INLINE_GPUS)
     largest = max(answered_here, key=lambda job: job.spec.gpus)
     answers = {
-        "region": views.region_view,
+        "region": region_view,
         "one cluster's map": partial(cluster_map, name="hall-0"),
         "a page of holdings": partial(pages.holdings_page, pages.HoldingsQuery()),
         "a page of the roster": partial(

@@ -23,7 +23,7 @@ def main():
         began_s = time.process_time()
         text = generate_latest(registry)
         took_s.append(time.process_time() - began_s)
-    waiting = len(world.state.queue.line_of)
+    waiting = len(world.state.queue.bucket_of)
     print(f"{JOBS} jobs, {waiting} waiting: {min(took_s) * 1000:.0f} ms, {len(text.splitlines())} lines")
 
 

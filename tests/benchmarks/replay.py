@@ -129,7 +129,7 @@ def measure_memory():
         for _ in range(1000):
             for entry in traffic.run(10, cancelled=90):
                 fold.apply(entry)
-            fold.state.changed.clear()  # as a gateway's assigner does
+            fold.state.attempts.changed.clear()  # as a gateway's assigner does
         sizes_mb.append(psutil.Process().memory_info().rss / 1e6)
     yield Figure("Memory after 100,000 finished jobs", sizes_mb[0], "MB")
     yield Figure("  and at most, up to a million", max(sizes_mb), "MB", ("at most", _LEVEL * sizes_mb[0]))

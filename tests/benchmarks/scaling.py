@@ -8,7 +8,9 @@ import tracemalloc
 from functools import partial
 
 from spanloom_gateway.core.commands import Cancel, Submit
-from spanloom_gateway.core.views import job_page, region_view, tenant_tree
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_schemas.spec.region import Tenant

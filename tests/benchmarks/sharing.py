@@ -11,8 +11,8 @@ from itertools import count
 from statistics import median
 
 from spanloom_gateway.core.commands import Cancel, Schedule, Submit
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.wakeups import next_deadline_s
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.round import next_deadline_s
 from spanloom_schemas.log.decisions import GangPlaced, GangStopped
 from spanloom_schemas.log.observations import PartEnded
 from spanloom_schemas.spec.region import Tenant
@@ -64,7 +64,7 @@ def _round_ms(world, repeats, **keys):
     for _ in range(repeats):
         name = f"j{next(_numbers)}"
         world.command(Submit(ACTOR, name, job(name, 1024, tenant="owner", **keys)))
-        took_ms, events = _cpu_ms(lambda: decide(world.state, Schedule(), 0))
+        took_ms, events = _cpu_ms(lambda: decide(world.state, Schedule(), 0, world.memory))
         times_ms.append(took_ms)
         world.command(Cancel(ACTOR, name))
     return median(times_ms), sum(isinstance(event, GangStopped) for event in events)
@@ -105,11 +105,11 @@ def completions(fan_out, depth, waiting, repeats):
 
     def rounds():
         events = []
-        while decided := decide(state, Schedule(), 0):
+        while decided := decide(state, Schedule(), 0, world.memory):
             events += decided
             for event in decided:
                 world.record(event)
-        next_deadline_s(state, 0)
+        next_deadline_s(state, world.memory, 0)
         return events
 
     def complete(gang):
@@ -118,14 +118,14 @@ def completions(fan_out, depth, waiting, repeats):
 
     times_ms, placed = [], 0
     for _ in range(repeats):
-        gang = rng.choice([each for each in state.attempts.values() if each.run and each.is_kept])
+        gang = rng.choice([each for each in state.attempts.values() if each.run and each.is_active])
         took_ms, events = _cpu_ms(lambda gang=gang: complete(gang))
         times_ms.append(took_ms)
         placed += sum(isinstance(event, GangPlaced) for event in events)
         world.run_until(0)
     times_ms.sort()
     print(
-        f"  {len(state.tenancy.leaves):,} tenants, {depth} deep, {len(state.queue.line_of):,} waiting: "
+        f"  {len(state.tenancy.leaves):,} tenants, {depth} deep, {len(state.queue.bucket_of):,} waiting: "
         f"p50 {median(times_ms):.1f} ms, p95 {times_ms[repeats * 95 // 100]:.1f} ms; "
         f"{repeats} completions placed {placed} jobs"
     )

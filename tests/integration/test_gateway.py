@@ -10,7 +10,7 @@ import pytest
 from spanloom_gateway.api.auth.authentication import AccessConfig
 from spanloom_gateway.api.server import GatewaySettings, run_gateway
 from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.runtime.leader import decider
+from spanloom_gateway.core.decide import record
 from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_schemas.log.decisions import GangPlaced
 from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
@@ -154,8 +154,8 @@ async def test_a_fault_in_one_command_or_round_spares_the_rest(nats_server, monk
             raise ZeroDivisionError
         return decide(state, command, *arguments)
 
-    decide = decider.decide
-    monkeypatch.setattr(decider, "decide", faulty)
+    decide = record.decide
+    monkeypatch.setattr(record, "decide", faulty)
     async with RunningGateway(nats_server.url) as gateway:
         bodies = [{"name": name, "gpus": 8} for name in ("a", "b", "bad", "c")]
         answers = await asyncio.gather(*(gateway.call("POST", "/v1/jobs", body) for body in bodies))
@@ -180,8 +180,8 @@ async def test_a_gang_that_no_record_could_hold_fails_its_job(nats_server, monke
             return [GangPlaced(now_s, AttemptId(job, 1, 1), placement) for job in jobs]
         return decide(state, command, now_s, *arguments)
 
-    decide = decider.decide
-    monkeypatch.setattr(decider, "decide", oversized)
+    decide = record.decide
+    monkeypatch.setattr(record, "decide", oversized)
     async with RunningGateway(nats_server.url) as gateway:
         job = await gateway.submit()
         (failure,) = await eventually(lambda: gateway.events("job.failed"))

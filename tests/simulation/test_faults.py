@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_edge.core.reconcile.orphans import Orphans
-from spanloom_gateway.core.evolve import fabric, gangs, holdings
+from spanloom_gateway.core.evolve import fabric, gangs, slices
 from spanloom_sim.faults.checkers import ViolationError
 from spanloom_sim.faults.network import Stream
 from spanloom_sim.faults.trial import play
@@ -45,7 +45,7 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
     checked = gangs.apply
 
     def unchecked(state, event, step):
-        """An edge's news counts for the job's present attempt too, whichever it was about."""
+        """An edge's report counts for the job's present attempt too, whichever it was about."""
         checked(state, event, step)
         current = state.jobs[event.attempt.job].attempt
         if hasattr(event, "cluster") and current is not None and current.id != event.attempt:
@@ -60,8 +60,13 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
     ("owner", "name", "without_it", "violation"),
     [
         (fabric, "circuits_needed", lambda attempts: Counter(), "too few circuits"),
-        (fabric, "_partition_lacked", lambda state, attempt: [], "outside its partition"),
-        (holdings, "is_needed_in", lambda own, attempt, cluster: False, "outside its slice"),
+        (fabric, "_missing_partition", lambda state, attempt: [], "outside its partition"),
+        (
+            slices,
+            "hand_over",
+            lambda attempt, hand_over=slices.hand_over: hand_over(attempt) and (),
+            "outside its slice",
+        ),
         (Orphans, "unknown_parts", lambda survivors: [], "two live attempts"),
     ],
     ids=[

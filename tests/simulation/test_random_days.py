@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import GangAborted, GangPlaced
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob

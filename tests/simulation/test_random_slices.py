@@ -9,6 +9,7 @@ import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError, Submit
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.slices import slice_of
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.log.snapshot import SavedState
 from spanloom_schemas.spec.job import JobChange
@@ -84,5 +85,5 @@ def test_no_job_leaves_its_slice_and_everything_ends(seed):
     world.run_until(10**6)
     assert not any(isinstance(event, PartRefused) for event in world.events)
     assert not world.state.attempts
-    assert all(job.outcome for job in world.state.jobs_by_age)
-    assert any(job.runs for job in world.state.jobs_by_age if job.in_slice)
+    assert all(job.outcome for job in world.state.jobs.by_age)
+    assert any(job.runs for job in world.state.jobs.by_age if slice_of(job))

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from spanloom.files.scenario import load_scenario
 from spanloom_gateway.core.commands import Cancel, RefusedError
-from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.views import job_page
 from spanloom_schemas.log.decisions import GangPlaced
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.log.snapshot import SavedState
@@ -36,7 +36,7 @@ def disturb(rng, world, where, step):
             mended = HealthChanged(fault.cluster, fault.node, "healthy")
             world.clock.at(world.clock.now_s + 100, lambda: world.record(mended))
         case 4:
-            world.command(Cancel(ACTOR, rng.choice(world.state.jobs_by_age[1:]).id))
+            world.command(Cancel(ACTOR, rng.choice(world.state.jobs.by_age[1:]).id))
         case _:
             keys = rng.choice([{"min_gpus": 8}, {"array": 4}]) | {"runs_s": 300, "checkpoint_s": 5}
             world.submit(f"j{step}", rng.choice([2, 8, 32]), tenant=rng.choice(["train", "serve"]), **keys)
@@ -68,7 +68,7 @@ def test_a_service_ends_up_as_it_was_asked_to_be_and_a_snapshot_and_the_tail_agr
     ]
     for event in world.events:
         assert not isinstance(event, PartRefused), "an edge was asked for GPUs that were not free"
-        if isinstance(event, GangPlaced) and (job := world.state.jobs[event.attempt.job]).as_replica:
+        if isinstance(event, GangPlaced) and (job := world.state.jobs[event.attempt.job]).membership.replica:
             check_placement(where, job.spec, event.placement)
     resumed = restore(msgspec.json.decode(saved, type=SavedState))
     for event in world.events[tail_at:]:

@@ -9,12 +9,12 @@ import pytest
 
 from spanloom.files.region import leaf_paths
 from spanloom_gateway.core.commands import RefusedError, Schedule, Submit
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.explain import plan, why
-from spanloom_gateway.core.preview import preview
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.wakeups import next_deadline_s
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.round import next_deadline_s
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.explain import plan, why
+from spanloom_gateway.core.queries.preview import preview
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import GangStopped
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.contention import LAST_INPUT_S, Day, random_entry, random_shape
@@ -37,8 +37,10 @@ def test_floors_and_ceilings_hold_nothing_waits_needlessly_and_evictions_stop(se
     world = WatchedWorld(day.region, at_rest)
     day.set_on(world)
     world.run_until(10**5)
-    assert next_deadline_s(world.state, world.clock.now_s) is None
-    assert not decide(world.state, Schedule(), 10**7), "no wake-up was set for something that time brings"
+    assert next_deadline_s(world.state, world.memory, world.clock.now_s) is None
+    assert not decide(world.state, Schedule(), 10**7, world.memory), (
+        "no wake-up was set for something that time brings"
+    )
     replayed = RegionState()
     for event in world.events:
         evolve(replayed, event)
@@ -71,13 +73,13 @@ def test_rounds_and_dry_runs_leave_the_state_untouched(seed):
         except RefusedError:
             continue
         before = fingerprint(state)
-        decided = decide(state, Schedule(), now_s)
+        decided = decide(state, Schedule(), now_s, world.memory)
         plan(state, probe.job, now_s)
         preview(state, day.random_config(), now_s)
         for job in waiting_jobs(state):
             why(state, job.id)
         assert fingerprint(state) == before
-        assert not decided or decide(state, Schedule(), now_s) == decided
+        assert not decided or decide(state, Schedule(), now_s, world.memory) == decided
 
 
 def weighted_tree(rng, shape, ceilings=()):
@@ -101,7 +103,7 @@ def test_no_gang_starves_behind_an_endless_stream_of_small_jobs(seed):
     world = RecordedWorld(region(a=[2, 2], tenants=tenants, policy=Policy(min_run_s=600)))
     gangs = []
     for step in range(400):
-        while len(world.state.queue.line_of) < 8:
+        while len(world.state.queue.bucket_of) < 8:
             name = f"small-{len(world.state.jobs)}"
             keys = {"runs_s": rng.randint(50, longest_s), "checkpoint_s": 5, "tenant": rng.choice(leaves)}
             world.submit(name, rng.choice([1, 2, 4, 8]), **keys)

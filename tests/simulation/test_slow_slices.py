@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core import commands
-from spanloom_gateway.core.explain import why
-from spanloom_gateway.core.job import Phase
+from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.job import Phase
 from spanloom_schemas.log.observations import HealthChanged, PartEnded, PartHeld, PartRefused, PartStarted
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.snapshot import SavedState
@@ -62,7 +62,7 @@ class Play(ScriptedCore):
         self.do(commands.ReportFabric(self.state.fabric.version, self.rng.choice([None, None, None, "down"])))
 
     def arrive(self):
-        rng, name, slices = self.rng, f"j{self.state.submissions}", self.state.slices.all()
+        rng, name, slices = self.rng, f"j{self.state.jobs.submissions}", self.state.slices.all()
         keys = {
             "tenant": rng.choice("xy"),
             "exclusive": rng.random() < 0.3,
@@ -124,9 +124,9 @@ def test_the_books_hold_and_no_change_hangs(seed):
         with suppress(commands.RefusedError):
             act()
     play.calm_down()
-    assert not play.state.claims
-    assert not play.state.leaving
-    for job in [job for job in play.state.jobs_by_age if not job.outcome]:
+    assert not play.state.attempts.claims
+    assert not play.state.attempts.leaving
+    for job in [job for job in play.state.jobs.by_age if not job.outcome]:
         play.cancel(job.id)
     play.calm_down()
     assert play.state.attempts == play.state.fabric.circuits == play.state.fabric.partitions == {}

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from spanloom_gateway.core.admission import resolve
+from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.topology.bits import mask_of

@@ -4,9 +4,12 @@ from collections import Counter, defaultdict
 
 import msgspec
 
-from spanloom_gateway.core.job import Phase
+from spanloom_gateway.core.queries.jobs import count_jobs, state_of
+from spanloom_gateway.core.state.arrays import as_array
+from spanloom_gateway.core.state.job import Phase
+from spanloom_gateway.core.state.services import as_service
+from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
-from spanloom_gateway.core.views.jobs import count_jobs, state_of
 from spanloom_schemas.spec.region import CLASSES
 from spanloom_schemas.values import to_milli
 
@@ -21,13 +24,13 @@ def check(state):
     _check_queue(state)
     _check_agenda(state)
     _check_slices(state)
-    assert count_jobs(state) == Counter(map(state_of, state.jobs_by_age))
+    assert count_jobs(state) == Counter(map(state_of, state.jobs.by_age))
 
 
 def fingerprint(state):
     """Plain data that differs whenever anything but a cache does. States from one log have equal ones."""
     return {
-        "region": (state.log_id, state.incarnation, state.config, sorted(state.silent)),
+        "region": (state.log.id, state.log.incarnation, state.config, sorted(state.silent)),
         "nodes": {
             (node.cluster, node.name): (
                 *(node.type.profile, node.leaf and node.leaf.index, node.availability[1:], node.held),
@@ -41,11 +44,16 @@ def fingerprint(state):
         },
         "booked": +state.federation.booked_gpus,
         "tenants": {
-            path: (dict(each.used), dict(each.kept), dict(each.floor), sorted(gang.id for gang in each.gangs))
+            path: (
+                dict(each.used),
+                dict(each.active),
+                dict(each.floor),
+                sorted(gang.id for gang in each.gangs),
+            )
             for path, each in state.accounts.items()
         },
         "reservations": {
-            place: (each.job.id, each.since) for place, each in state.reservations.by_place.items()
+            place: (each.job.id, each.since) for place, each in state.reservations.by_key.items()
         },
         "jobs": [
             _fields(
@@ -54,24 +62,24 @@ def fingerprint(state):
                 demand=None if job.outcome else job.demand,
                 successor=job.successor and job.successor.id,
                 runs=[_fields(run) for run in job.runs],
-                replicas=sorted(each.id for each in job.replicas),
-                as_slice=job.as_slice and _slice_fields(job.as_slice),
-                in_slice=job.in_slice and job.in_slice.job.id,
-                as_array=job.as_array
-                and ([each.id for each in job.as_array.unfinished], job.as_array.unsuccessful),
-                in_array=job.in_array and (job.in_array[0].job.id, job.in_array[1]),
+                kind=(job.kind.name, sorted(each.id for each in job.kind.members), _kind_fields(job)),
+                membership=_fields(job.membership, slice=job.slice_name, array=job.array_id),
+                placements=_fields(job.placements),
+                retries=_fields(job.retries),
             )
-            for job in state.jobs_by_age
+            for job in state.jobs.by_age
         ],
         "attempts": [
             _fields(attempt, job=None, run=None, footprint=list(attempt.footprint.nodes))
             for attempt in state.attempts.values()
         ],
-        "sets": [[attempt.id for attempt in each] for each in (state.claims, state.leaving)],
+        "sets": [
+            [attempt.id for attempt in each] for each in (state.attempts.claims, state.attempts.leaving)
+        ],
         "queue": {key: [job.id for job in jobs] for key, jobs in _lines(state).items()},
-        "agenda": (state.agenda.next_s(), [job.id for job in state.agenda.due(float("inf"))]),
-        "request_keys": dict(state.request_keys),
-        "took_a_turn": set(state.took_a_turn),
+        "agenda": (state.deadlines.next_s(), [job.id for job in state.deadlines.due(float("inf"))]),
+        "request_keys": dict(state.jobs.request_keys),
+        "took_a_turn": set(state.jobs.preempted_peers),
     }
 
 
@@ -80,11 +88,17 @@ def _fields(struct, **instead):
     return {key: each.copy() if isinstance(each, dict | set) else each for key, each in values.items()}
 
 
+def _kind_fields(job):
+    if array := as_array(job):
+        return array.unsuccessful
+    return _slice_fields(job.kind) if as_slice(job) else as_service(job)
+
+
 def _slice_fields(own):
-    waiting = sorted(job.id for job in own.queue.line_of)
+    waiting = sorted(job.id for job in own.queue.bucket_of)
     attempts = [each.id for each in own.attempts]
     return (
-        own.ground and own.ground.id,
+        own.backing and own.backing.id,
         [job.id for job in own.members],
         waiting,
         attempts,
@@ -93,7 +107,7 @@ def _slice_fields(own):
 
 
 def _outer(state):
-    return [attempt for attempt in state.attempts.values() if not attempt.job.in_slice]
+    return [attempt for attempt in state.attempts.values() if not slice_of(attempt.job)]
 
 
 def _gpus(attempt):
@@ -107,17 +121,17 @@ def _gpus(attempt):
 
 
 def _check_slices(state):
-    for job in state.jobs_by_age:
-        if own := job.as_slice:
-            inside = [each for each in state.attempts.values() if each.job.in_slice is own]
+    for job in state.jobs.by_age:
+        if own := as_slice(job):
+            inside = [each for each in state.attempts.values() if slice_of(each.job) is own]
             assert list(own.attempts) == [each for each in inside if each.footprint.nodes]
             taken = [gpu for each in inside for gpu in _gpus(each)]
             assert len(taken) == len(set(taken)) == own.busy_gpus
             running = {gpu for each in inside if each.run for gpu in _gpus(each)}
-            assert running <= set(_gpus(own.ground) if own.ground else ()), "a job runs outside its slice"
-            members = [each for each in state.jobs_by_age if each.in_slice is own and not each.outcome]
+            assert running <= set(_gpus(own.backing) if own.backing else ()), "a job runs outside its slice"
+            members = [each for each in state.jobs.by_age if slice_of(each) is own and not each.outcome]
             assert list(own.members) == members
-            assert set(own.queue.line_of) == {each for each in members if each.is_waiting}
+            assert set(own.queue.bucket_of) == {each for each in members if each.is_waiting}
 
 
 def _nodes(state):
@@ -131,10 +145,10 @@ def _is_ending(attempt):
 def _booked_parts(attempt):
     """A part that has gone is free once its gang is leaving, or once the whole run has gone."""
     frees = _is_ending(attempt)
-    own = attempt.job.as_slice
+    own = as_slice(attempt.job)
     under_jobs = (
         {name for each in own.attempts for name in each.footprint.nodes}
-        if own and own.ground is attempt
+        if own and own.backing is attempt
         else ()
     )
     return [
@@ -150,14 +164,14 @@ def _host(attempt):
 
 def _check_attempts(state):
     live = list(state.attempts.values())
-    assert set(state.claims) == {attempt for attempt in live if attempt.phase is Phase.CLAIMED}
-    assert set(state.leaving) == {attempt for attempt in _outer(state) if attempt.is_leaving}
-    current = {each for job in state.jobs_by_age for each in (job.attempt, job.successor) if each}
+    assert set(state.attempts.claims) == {attempt for attempt in live if attempt.phase is Phase.CLAIMED}
+    assert set(state.attempts.leaving) == {attempt for attempt in _outer(state) if attempt.is_leaving}
+    current = {each for job in state.jobs.by_age for each in (job.attempt, job.successor) if each}
     assert current == {attempt for attempt in live if attempt.phase is not Phase.ABORTED}
     for attempt in live:
         assert list(attempt.footprint.nodes) == [part.cluster for part in _booked_parts(attempt)]
         assert attempt in current or attempt.footprint.nodes, "an aborted attempt outlived its parts"
-    for job in state.jobs_by_age:
+    for job in state.jobs.by_age:
         assert job.successor is None or (job.attempt.is_leaving and job.successor.phase is Phase.CLAIMED)
         open_runs = [run for run in job.runs if run.end_s is None]
         assert open_runs == ([job.attempt.run] if job.attempt and job.attempt.run else [])
@@ -166,8 +180,8 @@ def _check_attempts(state):
 def _holdings(state):
     holders, host = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: (0, 0, 0))
     for attempt in _outer(state):
-        if attempt.job.as_slice and attempt.phase is Phase.ABORTED and attempt.all_gone:
-            for cluster, name, gpu in (gpu for each in attempt.job.as_slice.attempts for gpu in _gpus(each)):
+        if as_slice(attempt.job) and attempt.phase is Phase.ABORTED and attempt.all_gone:
+            for cluster, name, gpu in (gpu for each in as_slice(attempt.job).attempts for gpu in _gpus(each)):
                 holders[cluster, name][gpu].append(attempt)
             continue
         for part in _booked_parts(attempt):
@@ -234,7 +248,7 @@ def _check_tenants(state):
             used["/".join(steps[:depth])] += charge
             kept["/".join(steps[:depth])] += Counter() if _is_ending(attempt) else charge
     for path, account in state.accounts.items():
-        assert (account.used, account.kept) == (dict(used[path]), dict(kept[path]))
+        assert (account.used, account.active) == (dict(used[path]), dict(kept[path]))
         assert set(account.gangs) == {
             each
             for each in _outer(state)
@@ -249,8 +263,8 @@ def _lines(state):
             line.class_rank,
             line.priority,
             line.preemptible,
-            line.need.demand,
-            line.need.sizes,
+            line.request.demand,
+            line.request.sizes,
         ): line.jobs
         for leaf, lines in state.queue.by_leaf.items()
         for line in lines
@@ -259,15 +273,15 @@ def _lines(state):
 
 def _check_queue(state):
     waiting = defaultdict(list)
-    for job in state.jobs_by_age:
-        if job.is_waiting and not job.in_slice:
+    for job in state.jobs.by_age:
+        if job.is_waiting and not slice_of(job):
             rank = CLASSES.index(job.spec.job_class)
             waiting[job.tenant, rank, job.priority, job.spec.preemptible, job.demand, job.sizes].append(job)
     assert _lines(state) == waiting
-    assert all(each.job.is_waiting for each in state.reservations.by_place.values())
+    assert all(each.job.is_waiting for each in state.reservations.by_key.values())
 
 
 def _check_agenda(state):
-    due = sorted((job for job in state.jobs_by_age if job.due_s() is not None), key=lambda job: job.due_s())
-    assert state.agenda.due(float("inf")) == due
-    assert state.agenda.next_s() == (due[0].due_s() if due else None)
+    due = sorted((job for job in state.jobs.by_age if job.due_s() is not None), key=lambda job: job.due_s())
+    assert state.deadlines.due(float("inf")) == due
+    assert state.deadlines.next_s() == (due[0].due_s() if due else None)

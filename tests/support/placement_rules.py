@@ -6,7 +6,7 @@ from itertools import combinations
 from math import prod
 from operator import itemgetter
 
-from spanloom_gateway.core.views import workers_of
+from spanloom_gateway.core.queries.jobs import workers_of
 
 _MEGATRON_ORDER = ("tensor", "context", "expert", "data", "pipeline")
 

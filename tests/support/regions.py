@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Submit
-from spanloom_gateway.core.views import job_record
+from spanloom_gateway.core.queries.jobs import job_record
 from spanloom_schemas.spec.hardware import (
     ClusterHardware,
     Inventory,

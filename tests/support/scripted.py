@@ -2,10 +2,12 @@
 
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_gateway.core.commands import Cancel, Change, Configure, Schedule, Submit
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_record
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.round import next_deadline_s
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_record
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import LogOpened
 from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
 from spanloom_schemas.spec.job import JobChange
@@ -20,6 +22,7 @@ class ScriptedCore:
 
     def __init__(self, where, unreported=""):
         self.state, self.events, self.now_s = RegionState(), [], 0
+        self.memory = LeaderMemory()
         self.record(LogOpened(0, "scripted", 1))
         self.ask(Configure(ACTOR, where.config))
         for cluster, hardware in where.hardware.items():
@@ -33,7 +36,7 @@ class ScriptedCore:
         check(self.state)
 
     def ask(self, command):
-        events = decide(self.state, command, self.now_s)
+        events = decide(self.state, command, self.now_s, self.memory)
         if events:
             self.record(*events)
         return events
@@ -41,9 +44,12 @@ class ScriptedCore:
     def settle(self):
         for _ in range(_MAX_ROUNDS):
             if not self.ask(Schedule()):
-                assert not self.state.agenda.due(self.now_s), "a job is due, yet the round did nothing"
+                assert not self.state.deadlines.due(self.now_s), "a job is due, yet the round did nothing"
                 return
         raise AssertionError(f"the rounds never end: {self.events[-4:]}")
+
+    def next_deadline_s(self):
+        return next_deadline_s(self.state, self.memory, self.now_s)
 
     def do(self, command):
         self.ask(command)

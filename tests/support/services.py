@@ -3,7 +3,7 @@
 import msgspec
 
 from spanloom_gateway.core.commands import Change
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check

@@ -3,13 +3,13 @@
 from collections import Counter
 from itertools import combinations
 
-from spanloom_gateway.core.booking import Booking, find_booking
 from spanloom_gateway.core.commands import Schedule
-from spanloom_gateway.core.job import Phase
+from spanloom_gateway.core.decide.booking import Booking, find_booking, floor_claim
+from spanloom_gateway.core.decide.scheduler.nomination import by_preempting, in_free_room
+from spanloom_gateway.core.decide.transaction import Nomination, Transaction
+from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.placement.search import find_placement
-from spanloom_gateway.core.scheduling.board import Board, Start
-from spanloom_gateway.core.scheduling.starting import by_evicting, floor_claim, in_free_room
-from spanloom_gateway.core.trial import Trial
+from spanloom_gateway.core.state.job import Phase
 from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
 from spanloom_schemas.log.observations import PartRefused
 from tests.support.invariants import check
@@ -59,7 +59,7 @@ def check_ceilings(state, newcomer):
 
 
 def waiting_jobs(state):
-    return [job for job in state.jobs_by_age if job.is_waiting]
+    return [job for job in state.jobs.by_age if job.is_waiting]
 
 
 def check_nothing_could_start(world):
@@ -69,10 +69,9 @@ def check_nothing_could_start(world):
         account = state.accounts[job.tenant]
         claim = floor_claim(state, account, job)
         for way in [claim] * bool(claim) + [None] * job.spec.preemptible:
-            with Trial() as trial:
-                board = Board(state, world.clock.now_s, find_placement, trial, set())
-                assert not isinstance(in_free_room(board, account, job, way), Start), f"{job.id} has room"
-                assert by_evicting(board, job, way) is None, f"{job.id} could evict"
+            with Transaction(state, world.clock.now_s, find_placement) as tx:
+                assert not isinstance(in_free_room(tx, job, way), Nomination), f"{job.id} has room"
+                assert by_preempting(tx, job, way) is None, f"{job.id} could evict"
 
 
 class FloorWatch:
@@ -84,7 +83,11 @@ class FloorWatch:
 
     def __call__(self, world):
         state, now_s = world.state, world.clock.now_s
-        owed = [gang.job for gang in state.claims if gang is gang.job.attempt and _is_protected(state, gang)]
+        owed = [
+            gang.job
+            for gang in state.attempts.claims
+            if gang is gang.job.attempt and _is_protected(state, gang)
+        ]
         self.claims += len(set(owed) - self._owed_since_s.keys())
         self._owed_since_s = {job: self._owed_since_s.get(job, now_s) for job in owed}
         for job, since_s in self._owed_since_s.items():
@@ -107,7 +110,7 @@ def _some_victims_would_do(state, job, claim):
     lawful = [
         gang
         for gang in state.attempts.values()
-        if gang.is_kept and gang.job.spec.preemptible
+        if gang.is_active and gang.job.spec.preemptible
         if (
             (gang.job.class_rank, gang.job.priority) < rank
             if gang.job.tenant == job.tenant
@@ -116,8 +119,8 @@ def _some_victims_would_do(state, job, claim):
     ]
     counts = range(len(lawful) + 1) if len(lawful) <= _MAX_GANGS_IN_EVERY_SUBSET else [len(lawful)]
     for victims in (each for count in counts for each in combinations(lawful, count)):
-        with Trial() as trial:
-            for gang in (*state.leaving, *victims):
+        with Trial(state.tenancy) as trial:
+            for gang in (*state.attempts.leaving, *victims):
                 trial.release(gang.footprint)
                 trial.charge(state.accounts[gang.job.tenant], gang.charge, -1)
             found = find_booking(state.federation, state.accounts[job.tenant], claim.demand, find_placement)

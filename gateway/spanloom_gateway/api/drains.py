@@ -4,7 +4,7 @@ from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import Drain
-from spanloom_gateway.core.views.drains import drain_view
+from spanloom_gateway.core.queries.drains import drain_view
 from spanloom_schemas.api.region import DrainChange, DrainView
 
 _PATH = "/v1/clusters/{cluster}/drain"

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import DeclareLost
-from spanloom_gateway.core.decide import decide
+from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_schemas.api.failover import Finalised, Loss, LostJob, Processes
 from spanloom_schemas.values import Document
 

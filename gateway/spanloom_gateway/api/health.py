@@ -6,8 +6,8 @@ from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views.health import health_view
+from spanloom_gateway.core.queries.health import health_view
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
 from spanloom_schemas.api.health import Accepted, HealthView
 from spanloom_schemas.errors import describe_unknown, join_words

@@ -11,10 +11,11 @@ from msgspec import Meta
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.api.literals import secret_warnings
 from spanloom_gateway.api.routes.offload import explained, planned
-from spanloom_gateway.core import explain, views
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
-from spanloom_gateway.core.reasons import Reasons
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.queries import explain
+from spanloom_gateway.core.queries.jobs import find_worker, job_page, job_record
+from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.process.tasks import TimeBudget
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, Plan, Why
@@ -57,7 +58,7 @@ async def submit_spec(call: Call, spec: JobSpec) -> web.Response:
     state = call.gateway.state
     job = _new_id(state)
     await call.gateway.execute(Submit(call.actor, job, spec, key))
-    if key and (first := state.request_keys[call.actor, key]) != job:
+    if key and (first := state.jobs.request_keys[call.actor, key]) != job:
         earlier = state.jobs[first]
         if not call.caller.sees(earlier.tenant):  # the holder has another token, with other grants
             raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job")
@@ -65,7 +66,7 @@ async def submit_spec(call: Call, spec: JobSpec) -> web.Response:
             raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job, {first}")
         job = first
     reasons = _reasons_at(state, call.gateway.log.fold.sequence)
-    response = reply(views.job_record(state, job, reasons), HTTPStatus.CREATED)
+    response = reply(job_record(state, job, reasons), HTTPStatus.CREATED)
     response.headers["Location"] = f"/v1/jobs/{job}"
     return _with_warnings(response, spec)
 
@@ -107,7 +108,7 @@ def _short_page(call: Call, query: JobsQuery, cursor: str | None, limit: int) ->
     state = call.gateway.state
     tenants = [query.tenant] if call.caller.sees_all else call.sight.subtrees_under(query.tenant)
     pages = [
-        views.job_page(
+        job_page(
             state,
             name=query.name,
             tenant=tenant,
@@ -132,7 +133,7 @@ def _merged(state: RegionState, pages: list[JobPage], limit: int) -> JobPage:
 
 
 async def _read(call: Call) -> web.Response:
-    return reply(views.job_record(call.gateway.state, _id(call)))
+    return reply(job_record(call.gateway.state, _id(call)))
 
 
 async def _change(call: Call) -> web.Response:
@@ -152,7 +153,7 @@ async def _why(call: Call) -> web.Response:
 
 async def _logs(call: Call) -> web.Response:
     query = call.query(LogsQuery)
-    cluster, attempt = views.find_worker(call.gateway.state, _id(call), query.worker, query.attempt)
+    cluster, attempt = find_worker(call.gateway.state, _id(call), query.worker, query.attempt)
     data = await call.gateway.read_worker_log(cluster, LogRequest(attempt, query.worker, query.offset))
     return web.Response(body=data, content_type=_BYTES)
 

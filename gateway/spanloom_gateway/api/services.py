@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from spanloom_gateway.api.calls import Call, Route, reply
-from spanloom_gateway.core.views.services import endpoints
+from spanloom_gateway.core.queries.services import endpoints
 from spanloom_schemas.api.jobs import Endpoints
 
 

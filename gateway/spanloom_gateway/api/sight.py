@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from spanloom_gateway.api.callers import Caller, is_within
 from spanloom_gateway.audit.story import JobStory, subject_of
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event
 from spanloom_schemas.api.access import Identity
 from spanloom_schemas.api.console import ClusterMap, HoldingPage, JobDetail, Position, Roster

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from spanloom_gateway.api.calls import ANSWER, Call, Route, reply
 from spanloom_gateway.api.jobs import REQUEST_KEY, submit_spec
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError
-from spanloom_gateway.core.slices.book import Slice
-from spanloom_gateway.core.views.slices import slice_view
+from spanloom_gateway.core.queries.slices import slice_view
+from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_schemas.api.jobs import JobRecord, SliceList, SliceView
 from spanloom_schemas.spec.job import JobChange, JobSpec, SliceChange
 
@@ -50,7 +50,7 @@ async def _delete(call: Call) -> web.Response:
 
 def _find(call: Call, job_id: str, *, to_act: bool = False) -> Slice:
     call.sight.require_job(job_id, to_act=to_act)
-    if own := call.gateway.state.job(job_id).as_slice:
+    if own := as_slice(call.gateway.state.job(job_id)):
         return own
     raise RefusedError("not_found", f"job {job_id!r} is not a slice")
 

@@ -5,16 +5,17 @@ from aiohttp import web
 from spanloom_gateway.api.calls import Call, Route, reply
 from spanloom_gateway.api.console import files
 from spanloom_gateway.api.console.as_of import AsOf, read
-from spanloom_gateway.core import views
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_schemas.api.region import RegionView, TenantTree
 
 
 async def _region(call: Call) -> web.Response:
-    return reply(await read(call, call.query(AsOf), views.region_view))
+    return reply(await read(call, call.query(AsOf), region_view))
 
 
 async def _tenants(call: Call) -> web.Response:
-    return reply(await read(call, call.query(AsOf), views.tenant_tree))
+    return reply(await read(call, call.query(AsOf), tenant_tree))
 
 
 async def _health(call: Call) -> web.Response:

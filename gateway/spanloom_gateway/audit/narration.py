@@ -1,7 +1,7 @@
 """An event of a job's story, in words. Nothing private is told."""
 
-from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event
 from spanloom_schemas.log import decisions, fabric, observations
 from spanloom_schemas.log.gang import Placement

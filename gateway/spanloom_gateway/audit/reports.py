@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from spanloom_gateway.core import views
-from spanloom_gateway.core.fairness.accounts import Account
-from spanloom_gateway.core.fairness.floors import OTHER_MODELS
-from spanloom_gateway.core.job import Attempt, Phase
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.floors import OTHER_MODELS
+from spanloom_gateway.core.state.job import Attempt, Phase
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.replay import (
     Replay,
     read_whole_log,
@@ -47,9 +49,9 @@ def state_at(
     return AuditState(
         sequence=fold.sequence,
         hash=fold.chain.head.hash,
-        jobs=views.job_page(state, limit=len(state.jobs)).jobs if state.jobs else [],
-        region=views.region_view(state) if state.config.name else None,
-        tenants=views.tenant_tree(state).tenants if state.config.name else [],
+        jobs=job_page(state, limit=len(state.jobs)).jobs if state.jobs else [],
+        region=region_view(state) if state.config.name else None,
+        tenants=tenant_tree(state).tenants if state.config.name else [],
         set_aside=list(fold.set_aside.latest),
     )
 
@@ -111,7 +113,7 @@ def _clusters_with(attempt: Attempt, node: str, gpu: int) -> list[str]:
 def _begun(attempt: Attempt, cluster: str, sequence: int, at_s: float) -> GpuAllocation:
     job = attempt.job
     actor = job.submission.actor
-    slice_id = job.in_slice.job.id if job.in_slice else None
+    slice_id = job.membership.slice.id if job.membership.slice else None
     return GpuAllocation(
         cluster, job.id, job.spec.name, job.tenant, actor, attempt.id.number, sequence, at_s, slice=slice_id
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from spanloom_gateway.audit.story import Moment, Teller
-from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.fold.replay import until_time
 from spanloom_gateway.fold.snapshots import decode_snapshot, encode_snapshot
@@ -66,7 +66,7 @@ class SeekableReplay:
                     story.append(moment)
                     if len(story) > _MAX_MOMENTS:
                         del story[1]
-            state.changed.clear()  # no edge is to be told, so it would only grow
+            state.attempts.changed.clear()  # no edge is to be told, so it would only grow
             if entry.holds_decisions and fold.events >= self._next_bookmark_events:
                 self._add_bookmark()
 

@@ -6,9 +6,10 @@ from itertools import takewhile
 from msgspec import Struct
 
 from spanloom_gateway.audit.narration import ending, narrate, tag_of, title
-from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_record
+from spanloom_gateway.core.queries.jobs import job_record
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slices import as_slice
 from spanloom_gateway.fold.fold import Event
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from spanloom_schemas.api.jobs import JobRecord
@@ -67,7 +68,7 @@ class Teller:
 
     def __init__(self, state: RegionState) -> None:
         self._state = state
-        self._last_ended = next(reversed(state.finished), None)
+        self._last_ended = next(reversed(state.jobs.finished), None)
 
     def moments_of(self, sequence: int, event: Event, jobs: Collection[str]) -> list[tuple[str, Moment]]:
         """What the event adds to the stories of these jobs."""
@@ -77,12 +78,12 @@ class Teller:
         if concerned := [own for own in _concerned(state, event) if own in jobs and own in state.jobs]:
             texts |= dict.fromkeys(concerned, narrate(state, event))
         evictor, victim = getattr(event, "preempted_by", None), subject_of(event)
-        if evictor in jobs and evictor in state.jobs and victim and victim != evictor:
+        if evictor and evictor in jobs and evictor in state.jobs and victim and victim != evictor:
             texts[evictor] = f"evicts {title(state, victim)}"
         return [(own, _moment(sequence, event, text)) for own, text in texts.items()]
 
     def _take_ended(self) -> list[Job]:
-        ended = list(takewhile(lambda job: job is not self._last_ended, reversed(self._state.finished)))
+        ended = list(takewhile(lambda job: job is not self._last_ended, reversed(self._state.jobs.finished)))
         self._last_ended = ended[0] if ended else self._last_ended
         return ended
 
@@ -95,14 +96,14 @@ def subject_of(event: Event) -> str | None:
 
 def _concerned(state: RegionState, event: Event) -> list[str]:
     if isinstance(event, JobChanged) and (job := state.jobs.get(event.job)):
-        return [each.id for each in (job, *(job.as_array.unfinished if job.as_array else job.replicas))]
+        return [each.id for each in (job, *(() if as_slice(job) else job.kind.members))]
     if subject := subject_of(event):
         return list(dict.fromkeys((subject, *_born_of(event))))
     if isinstance(event, ClusterFellSilent | ClusterHeard | ClusterLost):
         current = (attempt for attempt in state.attempts.values() if attempt is attempt.job.attempt)
         return [attempt.job.id for attempt in current if event.cluster in attempt.clusters]
     if isinstance(event, LogRestored):
-        return [job.id for job in state.jobs_by_age if job.outcome is None]
+        return [job.id for job in state.jobs.by_age if job.outcome is None]
     return []
 
 

@@ -4,11 +4,11 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from spanloom_gateway.core.circuits.fabric import Fabric
-from spanloom_gateway.core.job import Attempt, Job, Phase
-from spanloom_gateway.core.slices.book import Slice
-from spanloom_gateway.core.slices.pool import lies_within, seats_of
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.fabric import Fabric
+from spanloom_gateway.core.state.job import Attempt, Job, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
+from spanloom_gateway.core.state.slices import Slice, as_slice, slice_of
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.spine import Link
@@ -70,9 +70,9 @@ class Invariants:
             return _two_runs(attempt.job)
         if isinstance(event, ClaimCleared):
             return self._booked_twice(attempt)
-        if attempt.job.in_slice is not None:  # its slice is charged, and holds the links
-            return self._booked_twice(attempt) or _left_slice(attempt, attempt.job.in_slice)
-        if event.replaces and (own := attempt.job.as_slice) and own.had_all_of(attempt):
+        if slice_ := slice_of(attempt.job):  # its slice is charged, and holds the links
+            return self._booked_twice(attempt) or _left_slice(attempt, slice_)
+        if event.replaces and (own := as_slice(attempt.job)) and own.had_all_of(attempt):
             return self._booked_twice(attempt) or self._overbooked(attempt)  # even above a lowered ceiling
         return self._booked_twice(attempt) or _passed_ceiling(state, attempt) or self._overbooked(attempt)
 
@@ -121,7 +121,7 @@ class Invariants:
             self._most_nodes = max(2 * len(busy), _LEAST_NODES_SWEPT)
 
     def _overbooked(self, attempt: Attempt) -> str | None:
-        leaving = self._fold.state.leaving if attempt.phase is Phase.CLAIMED else ()
+        leaving = self._fold.state.attempts.leaving if attempt.phase is Phase.CLAIMED else ()
         for link in attempt.footprint.links.mbps:
             reserved = link.reserved_mbps - sum(other.footprint.links.mbps.get(link, 0) for other in leaving)
             if reserved > (capacity := self._widest_mbps[link]):
@@ -134,7 +134,7 @@ class Invariants:
 
 def _still_held(attempt: Attempt, node: Node) -> int:
     """An aborted slice keeps only the GPUs under its jobs. Any other gang keeps a whole part, or none."""
-    if attempt.job.as_slice is None or attempt.phase is not Phase.ABORTED:
+    if as_slice(attempt.job) is None or attempt.phase is not Phase.ABORTED:
         return -1
     return sum(gpus for own, gpus in attempt.footprint.nodes[node.cluster] if own is node)
 
@@ -146,7 +146,7 @@ def _two_runs(job: Job) -> str | None:
 
 def _left_slice(attempt: Attempt, own: Slice) -> str | None:
     """By the slice's last run, which may have ended between a writer's reading and its record."""
-    if own.job.runs and lies_within(attempt.placement, seats_of(own.job.runs[-1].placement)):
+    if own.job.runs and lies_within(attempt.placement, gpu_masks(own.job.runs[-1].placement)):
         return None
     return f"job {attempt.job.id} is placed on GPUs that its slice, job {own.job.id}, does not hold"
 
@@ -164,7 +164,7 @@ def _port_or_key_twice(fabric: Fabric) -> str | None:
 def _passed_ceiling(state: RegionState, attempt: Attempt) -> str | None:
     """A claim may count on what leaving gangs will give back."""
     for account in state.accounts[attempt.job.tenant].lineage:
-        used = account.kept if attempt.phase is Phase.CLAIMED else account.used
+        used = account.active if attempt.phase is Phase.CLAIMED else account.used
         for resource, ceiling in account.ceiling.items():
             if resource in attempt.charge and used.get(resource, 0) > ceiling:
                 return (

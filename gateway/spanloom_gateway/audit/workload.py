@@ -6,9 +6,10 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.job import Job, Run
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.state.job import Job, Run
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.fold.fold import Event
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from spanloom_schemas.api.jobs import JobRecord
@@ -38,7 +39,7 @@ def workload_of(lines: Iterable[bytes]) -> Workload:
             changes.append(change)
     state = replay.state
     # An array's jobs and a service's replicas are made again by their parents.
-    jobs = [job for job in state.jobs_by_age if not (job.in_array or job.as_replica)]
+    jobs = [job for job in state.jobs.by_age if not (job.membership.array or job.membership.replica)]
     if not jobs:
         raise InputError("it holds no submission to play")
     start_s = min(job.submission.at_s for job in jobs)
@@ -59,7 +60,7 @@ def _change_in(state: RegionState, event: Event) -> ScenarioEvent | None:
             return ScenarioEvent(event.at_s, cancel=event.job)
         case JobChanged(gpus=int()):
             return ScenarioEvent(event.at_s, resize=event.job, gpus=event.gpus)
-        case ServiceChanged() | ServiceScheduled() if service := state.jobs[event.job].as_service:
+        case ServiceChanged() | ServiceScheduled() if service := as_service(state.jobs[event.job]):
             return ScenarioEvent(event.at_s, scale=event.job, replicas=service.wanted)
     return None
 

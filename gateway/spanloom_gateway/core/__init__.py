@@ -1,1 +1,1 @@
-"""The region and the decisions about it, with no I/O, clock or randomness."""
+"""The region's state and every decision about it, with no I/O, clock or randomness."""

@@ -1,4 +1,4 @@
-"""What can be asked of `decide`, and how it says no."""
+"""The commands that `decide` takes, and the error with which it refuses one."""
 
 from msgspec import Struct
 
@@ -6,6 +6,8 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.spec.region import RegionConfig
+
+OPERATOR = "operator"  # the actor of what the region file says when a gateway starts
 
 
 class RefusedError(Exception):
@@ -17,7 +19,7 @@ class RefusedError(Exception):
 
 
 class Configure(Struct, frozen=True):
-    """Must not share a record with a submission or a round, which would not see the tenants it removes."""
+    """Replaces the region's configuration."""
 
     actor: str
     config: RegionConfig
@@ -42,7 +44,7 @@ class Cancel(Struct, frozen=True):
 
 
 class Drain(Struct, frozen=True):
-    """A whole cluster, one of its domains, or some of its nodes."""
+    """Drains or undrains a whole cluster, one of its domains, or some of its nodes."""
 
     actor: str
     cluster: str
@@ -90,7 +92,7 @@ class ReportFabric(Struct, frozen=True):
 
 
 class Schedule(Struct, frozen=True):
-    """One round: move every gang on, then start what fits."""
+    """Runs one scheduling round."""
 
 
 Command = (

@@ -5,16 +5,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from spanloom_gateway.core import snapshot
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.commands import OPERATOR
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.chain import Chain
 from spanloom_schemas.log.decisions import Decision, RegionConfigured
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.records import Entry, TraceContext, decode_batch
 from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
 from spanloom_schemas.spec.region import RegionConfig
-
-OPERATOR = "operator"  # the actor of what the region file says when a gateway starts
 
 Event = Decision | Observation
 
@@ -126,7 +125,7 @@ class Fold:
     def _new_observations(self, entry: Entry) -> list[Observation]:
         try:
             batch = decode_batch(entry)
-            if batch.format > self.state.format:  # a gateway that is rolled back could not read it
+            if batch.format > self.state.log.format:  # a gateway that is rolled back could not read it
                 raise ValueError(f"it has format {batch.format}, which is not finalised")
         except ValueError as error:
             _logger.warning("record %d on %s is set aside: %s", entry.sequence, entry.subject, error)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.fold.export import open_export
 from spanloom_gateway.fold.fold import Event, Fold
 from spanloom_schemas.errors import InputError
@@ -32,7 +32,7 @@ class Replay:
                         entry.sequence, f"it names {error}, which the region lacks"
                     ) from None
                 yield event
-            self.state.changed.clear()  # no edge is to be told, so it would only grow
+            self.state.attempts.changed.clear()  # no edge is to be told, so it would only grow
 
     def finish(self) -> None:
         for _ in self.applied():

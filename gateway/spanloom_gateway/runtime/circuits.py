@@ -11,8 +11,7 @@ from http import HTTPStatus
 import aiohttp
 import msgspec
 
-from spanloom_gateway.core.circuits.driving import desired_fabric, may_ask
-from spanloom_gateway.core.circuits.model import ModelledSwitches
+from spanloom_gateway.core.assignments.fabric import ModelledSwitches, desired_fabric, may_ask
 from spanloom_gateway.core.commands import ReportFabric
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.runtime.leader.decider import Decider

@@ -6,7 +6,7 @@ import msgspec
 from opentelemetry import trace
 
 from spanloom_gateway.core.commands import Command, Finalise, RefusedError
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.circuits import FabricReconciler, choose_driver
 from spanloom_gateway.runtime.config.changes import LocalEdges, RegionChanges
 from spanloom_gateway.runtime.config.region_file import RegionFile
@@ -108,7 +108,7 @@ class Gateway:
         beacons = sorted((self._peers.own(), *self._peers.others()), key=lambda beacon: beacon.gateway)
         formats = self._heartbeats.formats
         return Processes(
-            state.format,
+            state.log.format,
             [GatewayView(beacon.gateway, beacon.epoch == epoch, beacon.format) for beacon in beacons],
             [EdgeView(name, name in state.silent, formats.get(name)) for name in state.config.clusters],
         )
@@ -160,8 +160,8 @@ class Gateway:
 
     async def _stop_when_too_old(self) -> None:
         """Before it can take the fence, and write in a format that it does not know."""
-        await self.log.wait_until(lambda: self.state.format > FORMAT_VERSION)
+        await self.log.wait_until(lambda: self.state.log.format > FORMAT_VERSION)
         raise GatewayError(
-            f"the log has been finalised at format {self.state.format}, but this Spanloom knows only "
+            f"the log has been finalised at format {self.state.log.format}, but this Spanloom knows only "
             f"{FORMAT_VERSION}; upgrade Spanloom"
         )

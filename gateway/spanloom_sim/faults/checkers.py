@@ -4,10 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from spanloom_gateway.audit.verify import Invariants
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.slices.pool import lies_within, seats_of
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_page, job_record, region_view, tenant_tree
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_page, job_record
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
+from spanloom_gateway.core.state.slices import slice_of
 from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.log.gang import AttemptId, SpineHold
 from spanloom_schemas.log.records import Entry
@@ -60,10 +63,10 @@ def jobs_stay_in_their_slice(state: RegionState, machines: Machines) -> None:
     for inner in state.attempts.values():
         if inner.is_displaced and inner.run is None:
             continue  # its slice may have gone between the search and the record, and it will never start
-        if (own := inner.job.in_slice) and (clusters := inner.footprint.nodes.keys()):
-            ground = own.ground
+        if (own := slice_of(inner.job)) and (clusters := inner.footprint.nodes.keys()):
+            ground = own.backing
             is_booked = ground is not None and clusters <= ground.footprint.nodes.keys()
-            if not (ground and is_booked and lies_within(inner.placement, seats_of(ground.placement))):
+            if not (ground and is_booked and lies_within(inner.placement, gpu_masks(ground.placement))):
                 raise ViolationError(f"outside its slice: {inner.id} holds GPUs that its slice does not")
 
 
@@ -139,7 +142,7 @@ def no_leaked_reservation(state: RegionState, machines: Machines, driver: Driver
         *links,
         *fabric,
         *state.tenancy.root.used,
-        *state.reservations.by_place,
+        *state.reservations.by_key,
         *machines.running,
     ]
     if leaks:
@@ -168,7 +171,7 @@ def progress(state: RegionState, acknowledged: Iterable[str]) -> None:
     """For when the faults have long stopped."""
     if lost := sorted(name for name in acknowledged if name not in state.jobs):
         raise ViolationError(f"no progress: {lost[0]} is lost")
-    for job in reversed(state.jobs_by_age):
+    for job in reversed(state.jobs.by_age):
         if job.outcome is None or job.attempt is not None:
             record = job_record(state, job.id)
             raise ViolationError(f"no progress: {job.id} is {record.state}: {record.reason}")

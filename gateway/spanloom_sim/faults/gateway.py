@@ -5,16 +5,24 @@ from functools import partial
 
 import msgspec
 
-from spanloom_gateway.core.circuits.driving import desired_fabric
-from spanloom_gateway.core.commands import Command, Configure, RefusedError, ReportFabric, Schedule, SetSilent
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.projection import Projection
+from spanloom_gateway.core.assignments.edges import Projection
+from spanloom_gateway.core.assignments.fabric import desired_fabric
+from spanloom_gateway.core.commands import (
+    OPERATOR,
+    Command,
+    Configure,
+    RefusedError,
+    ReportFabric,
+    SetSilent,
+)
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.wakeups import next_deadline_s
 from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
-from spanloom_schemas.log.packing import FORMAT_VERSION
-from spanloom_schemas.log.records import Body, encode_record, make_record
+from spanloom_schemas.log.packing import FORMAT_VERSION, MAX_MESSAGE_BYTES
+from spanloom_schemas.log.records import Body, Record, encode_record, make_record
 from spanloom_schemas.log.snapshot import SavedState
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.wire.assignments import Assignments, Heartbeat
@@ -50,7 +58,7 @@ class Gateway:
         self._in_flight: tuple[bytes, str] | None = None  # the record and its hash
         self._heard_s: dict[str, float] = {}
         self._sessions: dict[str, str] = {}
-        self._decided_at = -1
+        self._memory = LeaderMemory()
         stage.stream.readers[name] = self.read_up_to
         self._beat()
 
@@ -67,7 +75,7 @@ class Gateway:
     def restart(self) -> None:
         """From a snapshot, as of wherever it had read to."""
         self.is_up = True
-        if self.fold.state.log_id:
+        if self.fold.state.log.id:
             self.fold.state = restore(
                 msgspec.json.decode(msgspec.json.encode(save(self.fold.state)), type=SavedState)
             )
@@ -77,10 +85,10 @@ class Gateway:
             state, now_s = self.fold.state, self._now_s()
             first = (
                 []
-                if state.log_id
+                if state.log.id
                 else [
                     LogOpened(now_s, "faults", 1),
-                    *decide(state, Configure("operator", self._config), now_s),
+                    *decide(state, Configure(OPERATOR, self._config), now_s),
                 ]
             )
             self._epoch, self._fence = self.fold.epoch + 1, self.fold.fence
@@ -95,7 +103,7 @@ class Gateway:
             self.commands.append(SetSilent(cluster, False))
         else:
             self._stage.network.send((self.name, cluster), answered)
-        told = self._sessions.get(cluster), self.fold.state.incarnation, self._projection.version(cluster)
+        told = self._sessions.get(cluster), self.fold.state.log.incarnation, self._projection.version(cluster)
         if (heartbeat.session, heartbeat.incarnation, heartbeat.version) != told:
             self._sessions[cluster] = heartbeat.session
             self._publish(self.name, cluster, self._projection.whole(self.fold.state, cluster, self._now_s()))
@@ -121,8 +129,12 @@ class Gateway:
             self._decide()
 
     def _begin_term(self) -> None:
-        self._projection, self._sessions, self._decided_at = Projection(self._epoch, self.name), {}, -1
-        self.fold.state.changed.update(dict.fromkeys(self.fold.state.attempts))
+        self._projection, self._sessions, self._memory = (
+            Projection(self._epoch, self.name),
+            {},
+            LeaderMemory(),
+        )
+        self.fold.state.attempts.changed.update(dict.fromkeys(self.fold.state.attempts))
 
     def _hear_driver(self, epoch: int, report: ReportFabric) -> None:
         if self.leads and epoch == self._epoch:
@@ -151,26 +163,31 @@ class Gateway:
     def _decide(self) -> None:
         if self._in_flight is not None:
             return
-        state, now_s = self.fold.state, self._now_s()
-        events: list[Decision] = []
-        due_s = next_deadline_s(state, now_s - BEAT_S)
-        if self._decided_at != self.fold.sequence or (due_s is not None and due_s <= now_s):
-            self._decided_at = self.fold.sequence
-            events += decide(state, Schedule(), now_s)
-        for command in self.commands:
-            try:
-                events += decide(state, command, now_s)
-            except RefusedError:
+        commands = [(command, None) for command in self.commands]
+        proposal = next_record(self.fold.state, self._memory, commands, self._now_s(), fits=self._fits)
+        for command, error in [
+            (None, proposal.round_error),
+            *zip(self.commands, proposal.outcomes, strict=False),
+        ]:
+            if command and isinstance(error, RefusedError):
                 self.refused.append(command)
-        self.commands.clear()
-        if events:
-            self._write(events)
+            elif error:
+                raise error
+        del self.commands[: len(proposal.outcomes)]
+        if proposal.events:
+            self._write(proposal.events)
+
+    def _fits(self, events: list[Decision]) -> bool:
+        return len(encode_record(self._record(events))) <= MAX_MESSAGE_BYTES
+
+    def _record(self, events: list[Decision]) -> Record:
+        body = Body(
+            FORMAT_VERSION, self.fold.state.log.incarnation or 1, self._epoch, self.fold.sequence, events
+        )
+        return make_record(body, self.fold.chain.head.hash)
 
     def _write(self, events: list[Decision]) -> None:
-        record = make_record(
-            Body(FORMAT_VERSION, self.fold.state.incarnation or 1, self._epoch, self.fold.sequence, events),
-            self.fold.chain.head.hash,
-        )
+        record = self._record(events)
         self._in_flight = (encode_record(record), record.hash)
         self._send()
 

@@ -6,9 +6,9 @@ from random import Random
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import Command, DeclareLost
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.fold.fold import OPERATOR, Fold
+from spanloom_gateway.core.commands import OPERATOR, Command, DeclareLost
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.log.chain import BrokenLogError
 from spanloom_schemas.log.decisions import LogRestored
 from spanloom_schemas.log.gang import AttemptId, SpineHold
@@ -97,11 +97,11 @@ class _Trial:
         state, driver = self._state, self._driver
         booked = [
             *state.attempts,
-            *(part for report, _ in state.unknown_parts.values() for part in report.parts),
+            *(part for report, _ in state.contact.unknown_parts.values() for part in report.parts),
         ]
         fabric = state.fabric.circuits or state.fabric.partitions or driver.circuits or driver.partitions
         is_busy = booked or fabric or self._stage.machines.running or self._users.unanswered
-        return len(state.finished) == len(state.jobs) and not is_busy
+        return len(state.jobs.finished) == len(state.jobs) and not is_busy
 
     def _check(self) -> None:
         machines, state = self._stage.machines, self._state
@@ -117,7 +117,7 @@ class _Trial:
             checkers.circuits_carry_the_traffic(self._driver, machines, self._spines)
 
     def _note_spines(self, state: RegionState) -> None:
-        self._spines |= {run.attempt: run.placement.spine for job in state.jobs_by_age for run in job.runs}
+        self._spines |= {run.attempt: run.placement.spine for job in state.jobs.by_age for run in job.runs}
 
     def _write_off(self, state: RegionState) -> None:
         """The two risks that the manual states, for parts that the log no longer books."""

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from spanloom_gateway.core.commands import Cancel, Change, Command, Submit
-from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.services.replicas import is_ready
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.services import as_service, is_ready
+from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.spec.job import JobChange
 from spanloom_sim.faults.plot import SLICE_SIZES, random_jobs
 from spanloom_sim.faults.stage import Stage
@@ -58,12 +59,12 @@ class Users:
                 self._ask(Change(ACTOR, spec.name, rng.choice(changes)))
 
     def wind_up(self, state: RegionState) -> None:
-        for job in state.jobs_by_age:
+        for job in state.jobs.by_age:
             if job.outcome is None and not self.unanswered and _has_done_its_part(state, job):
                 self._ask(Cancel(ACTOR, job.id))
 
 
 def _has_done_its_part(state: RegionState, job: Job) -> bool:
-    if job.as_service is not None:
-        return [is_ready(state, replica) for replica in job.replicas] == [True] * job.as_service.wanted
-    return job.as_slice is not None and not job.as_slice.members
+    if service := as_service(job):
+        return [is_ready(replica, state.silent) for replica in job.kind.members] == [True] * service.wanted
+    return as_slice(job) is not None and not job.kind.members

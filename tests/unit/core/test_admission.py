@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_gateway.core.commands import Configure, RefusedError, Submit
-from spanloom_gateway.core.views import tenant_tree
+from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_schemas.spec.region import Policy, Tenant, Volume
 from tests.support.regions import ACTOR, job, rack, region
 from tests.support.scripted import ScriptedCore

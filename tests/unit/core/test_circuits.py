@@ -5,13 +5,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.circuits.changes import check_switches
-from spanloom_gateway.core.circuits.driving import desired_fabric
-from spanloom_gateway.core.circuits.needs import circuits_needed
+from spanloom_gateway.core.assignments.fabric import desired_fabric
 from spanloom_gateway.core.commands import Cancel, RefusedError, ReportFabric
-from spanloom_gateway.core.explain import plan
+from spanloom_gateway.core.decide.circuits import check_switches
+from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.views import region_view
+from spanloom_gateway.core.state.fabric import circuits_needed
 from spanloom_schemas.log.decisions import LogRestored
 from spanloom_schemas.log.fabric import CircuitsChanged
 from spanloom_schemas.spec.region import Tenant
@@ -90,7 +90,7 @@ def test_a_driver_that_fails_or_stalls_aborts_the_start_and_leaves_nothing_held(
         core.wait(39)  # the time to reconfigure is added to `hold_timeout_s`
         assert core.status("j") == "starting: awaiting_fabric"
         core.wait(1)
-    assert core.state.jobs["j"].back_off.reason.code == cause
+    assert core.state.jobs["j"].retries.back_off.reason.code == cause
     core.end("j", "stopped")
     assert (circuits(core.state), core.state.attempts, core.job("j").runs) == ({}, {}, [])
     assert region_view(core.state).fabric.switches[0].free_ports == {"a": 2, "b": 2, "c": 2}
@@ -240,7 +240,7 @@ def test_running_gangs_always_have_their_circuits_and_a_snapshot_has_them_too(se
         )
     world.run_until(10**5)
     fabric = world.state.fabric
-    assert {each.outcome for each in world.state.jobs_by_age} <= {"succeeded", "cancelled"}
+    assert {each.outcome for each in world.state.jobs.by_age} <= {"succeeded", "cancelled"}
     assert (fabric.circuits, fabric.users, fabric.confirmed) == ({}, {}, fabric.version)
     assert fabric.version > 4
 

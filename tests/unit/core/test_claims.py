@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import Configure, SetSilent
-from spanloom_gateway.core.projection import Projection
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.region import Tenant
 from tests.support.regions import ACTOR, rack, region
@@ -55,7 +55,7 @@ def test_a_cancelled_claim_passes_to_the_next_job(core):
 )
 def test_a_claim_that_can_come_to_nothing_is_given_up(core, mishap):
     mishap(core)
-    assert (core.status("next"), core.state.claims) == ("queued: no_room", {})
+    assert (core.status("next"), core.state.attempts.claims) == ("queued: no_room", {})
 
 
 def test_free_gpus_are_taken_before_any_are_claimed():

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import (
     Cancel,
     Change,
@@ -16,13 +17,14 @@ from spanloom_gateway.core.commands import (
     SetSilent,
     Submit,
 )
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.explain import plan, why
-from spanloom_gateway.core.job import Phase
-from spanloom_gateway.core.projection import Projection
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_page, region_view, tenant_tree
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.explain import plan, why
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.state.job import Phase
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log import observations as seen
 from spanloom_schemas.log.decisions import Decision
 from spanloom_schemas.log.gang import AttemptId
@@ -91,7 +93,7 @@ def random_spec(rng, name, where):
 
 
 def random_command(rng, state, where, name):
-    live = [each.id for each in state.jobs_by_age if each.outcome is None]
+    live = [each.id for each in state.jobs.by_age if each.outcome is None]
     if len(live) < 8:
         return Submit(ACTOR, name, random_spec(rng, name, where), rng.choice([None] * 9 + ["key"]))
     return rng.choice(
@@ -107,8 +109,8 @@ def random_command(rng, state, where, name):
 def decide_one_record(rng, core, where, step):
     """As the gateway does: a round and some commands, all decided from the same state."""
     state = core.state
-    due = {each.id for each in state.agenda.due(core.now_s)}
-    events = decide(state, Schedule(), core.now_s)
+    due = {each.id for each in state.deadlines.due(core.now_s)}
+    events = decide(state, Schedule(), core.now_s, core.memory)
     assert due <= {
         event.attempt.job if hasattr(event, "attempt") else getattr(event, "job", None) for event in events
     }
@@ -171,6 +173,5 @@ def test_nothing_that_an_edge_says_breaks_the_books_or_the_replay(batch):
         assert fingerprint(replayed) == fingerprint(core.state)
         assert job_page(replayed, limit=1000) == job_page(core.state, limit=1000)
         # Its indexes are new and the other's have been through every search, which must not matter.
-        core.state.queue.takes_turn(core.now_s, is_early=False)  # forgets how long it has been put off
         assert decide(replayed, Schedule(), core.now_s + 5) == decide(core.state, Schedule(), core.now_s + 5)
     assert phases == set(Phase), "the generator no longer reaches every phase"

@@ -7,9 +7,9 @@ import pytest
 
 from spanloom.files.region import load_region
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.explain import plan, why
 from spanloom_gateway.core.placement.search import Choice
-from spanloom_gateway.core.views import region_view
+from spanloom_gateway.core.queries.explain import plan, why
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.log.observations import HealthChanged, InventoryReported
 from spanloom_schemas.parsing.documents import load_document
 from spanloom_schemas.spec.job import JobSpec

@@ -3,9 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.circuits.needs import is_among
 from spanloom_gateway.core.commands import Cancel, Change, Configure, ReportFabric
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.fabric import is_among
+from spanloom_gateway.core.state.slices import slice_of
 from spanloom_schemas.log.decisions import LogRestored
 from spanloom_schemas.log.fabric import CircuitsChanged, PartitionMembers, PartitionRemoved, PartitionSet
 from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
@@ -25,7 +26,7 @@ class Site(RecordedWorld):
         super().record(event)
         state = self.state
         for attempt in state.attempts.values():
-            if attempt.run and attempt.footprint.nodes and (own := attempt.job.in_slice):
+            if attempt.run and attempt.footprint.nodes and (own := slice_of(attempt.job)):
                 assert is_among(attempt, state.fabric.partitions[own.job.id][0].members)
         copy = restore(save(state)).fabric
         assert copy.save() == state.fabric.save()

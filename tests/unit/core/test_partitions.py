@@ -1,11 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import Configure, DeclareLost, RefusedError, SetSilent
-from spanloom_gateway.core.projection import Projection
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.views import region_view
-from spanloom_gateway.core.wakeups import next_deadline_s
 from spanloom_schemas.log.decisions import LogRestored, WriterResumed, WriterStarted
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import PartEnded, UnknownPart, UnknownPartsReported
@@ -37,7 +36,7 @@ def test_only_a_job_that_opted_in_is_placed_again_after_a_long_silence(core):
     core.run("waits", 4)
     core.wait(50)
     core.do(SetSilent("a", True))
-    assert next_deadline_s(core.state, core.now_s) == 150
+    assert core.next_deadline_s() == 150
     core.wait(100)
     assert core.attempt("opts-in").clusters == ["b"]
     assert core.status("waits") == "running: cluster_silent"
@@ -81,7 +80,7 @@ def test_a_restore_gives_a_committed_run_its_start_timeout_anew(core):
     core.hold("j")
     core.now_s = 1000
     core.hear(LogRestored(1000, ACTOR, 2))
-    assert (core.status("j"), next_deadline_s(core.state, 1000)) == ("starting", 1010)
+    assert (core.status("j"), core.next_deadline_s()) == ("starting", 1010)
 
 
 @pytest.mark.parametrize("outage_ends", [WriterStarted(1000, "standby"), WriterResumed(1000)])

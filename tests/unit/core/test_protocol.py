@@ -2,10 +2,9 @@
 
 import pytest
 
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import RefusedError, SetSilent
-from spanloom_gateway.core.projection import Projection
-from spanloom_gateway.core.views import region_view
-from spanloom_gateway.core.wakeups import next_deadline_s
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.log.observations import (
     CheckpointSaved,
     HealthChanged,
@@ -36,7 +35,7 @@ def free_gpus(core):
 
 def told(core):
     """The step that each cluster's edge is asked for, of each of its parts."""
-    core.state.changed = dict.fromkeys(core.state.attempts)
+    core.state.attempts.changed = dict.fromkeys(core.state.attempts)
     changes = Projection().changes(core.state, len(core.events), core.now_s)
     return {cluster: [part.step for part in each.parts] for cluster, each in changes.items()}
 
@@ -79,7 +78,7 @@ def test_the_retry_avoids_every_node_that_has_refused(core):
         tried += part.nodes
         core.hear(PartRefused(part.cluster, core.attempt("j").id, BUSY, tuple(part.nodes)))
     assert sorted(tried) == ["a0-0", "a0-1", "b0-0", "b0-1"]
-    assert (core.status("j"), next_deadline_s(core.state, core.now_s)) == ("queued: backing_off", 8)
+    assert (core.status("j"), core.next_deadline_s()) == ("queued: backing_off", 8)
 
 
 def test_a_lasting_refusal_fails_the_job(core):
@@ -138,7 +137,7 @@ def test_retries_back_off_twice_as_long_each_time_up_to_five_minutes(core):
         core.hold("j")
         core.end("j", "failed")
         if core.status("j") == "queued: backing_off":
-            pauses_s.append(next_deadline_s(core.state, core.now_s) - core.now_s)
+            pauses_s.append(core.next_deadline_s() - core.now_s)
             core.wait(pauses_s[-1])
     assert pauses_s == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]
     assert (core.status("j"), endings(core, "j")) == ("failed: worker_failed", ["failed"] * 12)
@@ -159,7 +158,7 @@ def test_a_part_that_is_lost_again_and_again_before_it_starts_is_retried_ever_mo
         core.hold("j")
         core.end("j", "lost")
         assert core.status("j") == "queued: backing_off"
-        pauses_s.append(next_deadline_s(core.state, core.now_s) - core.now_s)
+        pauses_s.append(core.next_deadline_s() - core.now_s)
         core.wait(pauses_s[-1])
     assert (pauses_s, core.status("j")) == ([1, 2, 4], "starting")
 
@@ -224,7 +223,7 @@ def test_a_cancel_stops_every_part_at_once_in_any_phase(core, steps, runs):
     assert (told(core), free_gpus(core)) == ({"a": [Step.STOP], "b": [Step.STOP]}, [0, 0])
     core.end("j", "stopped")
     assert (core.status("j"), endings(core, "j"), free_gpus(core)) == ("cancelled: cancelled", runs, [16, 16])
-    assert next_deadline_s(core.state, core.now_s) is None
+    assert core.next_deadline_s() is None
 
 
 def test_a_job_that_holds_nothing_is_cancelled_for_good(core):

@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Change, Schedule, Submit
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.fairness.protection import Protection
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.preemption import eviction
+from spanloom_gateway.core.decide.scheduler import region as region_policy
 from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.search import find_placement
-from spanloom_gateway.core.scheduling import eviction, waiting
+from spanloom_gateway.core.state.floors import Protection
 from spanloom_schemas.log.decisions import GangPlaced, GangReleased
 from spanloom_schemas.log.observations import CheckpointSaved, PartEnded
 from spanloom_schemas.spec.job import JobChange
@@ -39,7 +40,7 @@ def test_a_round_leaves_what_is_beyond_its_bounds_to_the_next(jobs, gpus, at_onc
     world = RecordedWorld(region(a=[64] * 94))
     for at in range(jobs):
         queue(world, f"j{at}", gpus)
-    assert placements(decide(world.state, Schedule(), 0)) == at_once
+    assert placements(decide(world.state, Schedule(), 0, world.memory)) == at_once
     advance(world, 0)
     assert len(running(world)) == jobs
 
@@ -51,7 +52,7 @@ def test_a_round_moves_a_bounded_number_of_gangs_on():
     queue(world, "next", 512)
     for attempt in list(world.state.attempts):
         world.record(PartEnded("a", attempt, "stopped"))
-    assert [type(event) for event in decide(world.state, Schedule(), 0)] == [GangReleased] * 128
+    assert [type(event) for event in decide(world.state, Schedule(), 0, world.memory)] == [GangReleased] * 128
     advance(world, 0)
     assert [attempt.job for attempt in world.state.attempts] == ["next"]
 
@@ -64,7 +65,7 @@ def test_a_round_ends_once_it_has_weighed_many_placements():
     def laborious(federation, demand):
         return replace(find_placement(federation, demand), work=MAX_WORK // 5)
 
-    assert placements(decide(world.state, Schedule(), 0, laborious)) == 3
+    assert placements(decide(world.state, Schedule(), 0, world.memory, laborious)) == 3
 
 
 def crowded(**odd_one):
@@ -81,7 +82,7 @@ def crowded(**odd_one):
 
 def claim(world, gpus, **keys):
     """The jobs that it disturbs, and how many victims each of its searches was given."""
-    with patch.object(eviction, "find_clearing", wraps=eviction.find_clearing) as search:
+    with patch.object(eviction, "choose_victims", wraps=eviction.choose_victims) as search:
         world.place("claim", gpus, tenant="owner", **keys)
     disturbed = {job.id for job in world.state.jobs.values() if any(run.ended_by for run in job.runs)}
     return disturbed, [len(call.args[3]) for call in search.call_args_list]
@@ -134,7 +135,7 @@ def test_all_victims_are_tried_when_the_shortlist_will_not_do():
     world.submit("sweep", 8, array=RACKS * NODES, **GUEST)
     advance(world, 10)
     for job in world.state.jobs.values():
-        if job.in_array:
+        if job.membership.array:
             world.record(CheckpointSaved("a", job.attempt.id))
     advance(world, 10)
     disturbed, priced = claim(world, 256, within="rack")
@@ -149,7 +150,7 @@ def test_a_fruitless_search_waits_for_more_than_arrivals():
     for name in ("one", "two"):
         world.place(name, 8, tenant="rich", checkpoint_s=0)
     world.submit("first", 8, tenant="poor")
-    with patch.object(waiting, "by_evicting", wraps=waiting.by_evicting) as search:
+    with patch.object(region_policy, "by_preempting", wraps=region_policy.by_preempting) as search:
         for at in range(5):
             world.submit(f"later-{at}", 8, tenant="poor")
             advance(world, 10)

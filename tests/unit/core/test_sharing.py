@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Configure, RefusedError
-from spanloom_gateway.core.explain import why
-from spanloom_gateway.core.preview import preview
-from spanloom_gateway.core.views.tenants import tenant_tree
+from spanloom_gateway.core.queries.explain import why
+from spanloom_gateway.core.queries.preview import preview
+from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, RecordedWorld, rack, region

@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.commands import (
     Change,
     Configure,
@@ -13,11 +14,10 @@ from spanloom_gateway.core.commands import (
     SetSilent,
     Submit,
 )
-from spanloom_gateway.core.forecast import place_in_line
-from spanloom_gateway.core.projection import Projection
+from spanloom_gateway.core.queries.drains import drain_view
+from spanloom_gateway.core.queries.forecast import place_in_line
+from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.views import tenant_tree
-from spanloom_gateway.core.views.drains import drain_view
 from spanloom_schemas.log.decisions import GangAborted
 from spanloom_schemas.log.observations import AddressesFound, HealthChanged, PartEnded, PartRefused
 from spanloom_schemas.log.reasons import Reason
@@ -50,7 +50,7 @@ class Lab(ScriptedCore):
 
     def let_go(self, clusters=None):
         """The edges end the slice's attempt that is leaving."""
-        (old,) = (each for each in self.state.leaving if each.job.id == "lab")
+        (old,) = (each for each in self.state.attempts.leaving if each.job.id == "lab")
         self.hear(*(PartEnded(cluster, old.id, "stopped") for cluster in clusters or old.clusters))
 
     def restart(self):

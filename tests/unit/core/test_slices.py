@@ -3,9 +3,10 @@
 import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError
-from spanloom_gateway.core.explain import plan, why
+from spanloom_gateway.core.queries.explain import plan, why
+from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
@@ -76,7 +77,7 @@ def test_a_gateway_forgets_the_middle_of_a_long_series_of_resizes():
         world.wait(1)
         world.resize("lab", 8 if at % 2 else 16)
     assert [run.attempt for run in world.job("lab").runs] == [1, *range(13, 32)]
-    assert world.state.jobs["lab"].as_slice.began_s == 0
+    assert (lab := world.state.jobs["lab"]).kind.started_s(lab.runs[-1]) == 0
 
 
 def test_a_job_gets_the_largest_workers_that_the_slices_shape_allows():

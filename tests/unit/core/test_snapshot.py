@@ -2,10 +2,10 @@ import msgspec
 import pytest
 
 from spanloom_gateway.core.commands import RefusedError, Submit
-from spanloom_gateway.core.evolve import evolve
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.snapshot import SavedState
 from tests.simulation.test_random_days import play_day
 from tests.support.invariants import check, fingerprint
@@ -42,7 +42,7 @@ def test_the_jobs_that_ended_first_are_forgotten_with_their_request_keys():
     assert kept[0] == "stays"
     assert kept[-10:] == [f"j{number}" for number in range(90, 100)]
     assert len(kept) <= 13
-    assert len(core.state.request_keys) == len(kept) - 1
+    assert len(core.state.jobs.request_keys) == len(kept) - 1
     assert [record.id for record in job_page(core.state, limit=2, cursor="99").jobs] == ["j98", "j99"]
     with pytest.raises(RefusedError, match="no job"):
         core.job("j0")

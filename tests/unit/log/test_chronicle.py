@@ -8,7 +8,8 @@ from spanloom_gateway.audit import seekable_replay as module
 from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import stories
-from spanloom_gateway.core import views
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.log.decisions import JobCancelled
 from tests.support.log_builder import LogBuilder, batch, inventory_report, submitted
 
@@ -37,8 +38,8 @@ def test_any_order_of_sequences_and_times_gives_what_a_fresh_replay_gives(log):
             point = {"time_s": chance.randint(0, 410)}
             chronicle.go_to_time(point["time_s"], lambda after: iter(log.entries[after:]))
         wanted, state = state_at(export, **point), chronicle.fold.state
-        assert (chronicle.fold.sequence, views.region_view(state)) == (wanted.sequence, wanted.region), point
-        assert views.job_page(state, limit=99).jobs == wanted.jobs
+        assert (chronicle.fold.sequence, region_view(state)) == (wanted.sequence, wanted.region), point
+        assert job_page(state, limit=99).jobs == wanted.jobs
 
 
 def test_a_story_that_passed_through_a_bookmark_is_the_audits(log):

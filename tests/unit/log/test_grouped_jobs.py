@@ -13,10 +13,10 @@ from spanloom_gateway.audit.story import stories
 from spanloom_gateway.audit.verify import Invariants, verify
 from spanloom_gateway.audit.workload import workload_of
 from spanloom_gateway.core.commands import Cancel, Change
-from spanloom_gateway.core.evolve import evolve
-from spanloom_gateway.core.job import Phase
-from spanloom_gateway.core.slices.book import Slice
-from spanloom_gateway.core.views import job_page
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.state.job import Phase
+from spanloom_gateway.core.state.slices import Slice
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from spanloom_schemas.log.chain import BrokenLogError

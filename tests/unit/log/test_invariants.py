@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.core.decide import decide
+from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.fold.replay import Replay
 from spanloom_schemas.log.chain import BrokenLogError
 from spanloom_schemas.log.decisions import GangCommitted, GangPlaced, JobSucceeded
@@ -29,7 +29,7 @@ def test_what_the_scheduler_decides_passes(seed):
 def test_a_replay_keeps_nothing_of_attempts_that_are_over():
     replay = Replay(iter(PlayedLog(play_day(0)[1].events).entries))
     assert any(isinstance(event, GangPlaced) for event in list(replay.applied()))
-    assert (replay.state.attempts, replay.state.changed) == ({}, {})
+    assert (replay.state.attempts, replay.state.attempts.changed) == ({}, {})
 
 
 def running(**keys):

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
-from spanloom_gateway.core.services.timetable import scheduled_at
+from spanloom_gateway.core.decide.services.schedule import scheduled_at
 from spanloom_schemas.log.decisions import ReplicasAdded
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.job import JobChange, Schedule
@@ -52,7 +52,7 @@ def test_a_service_scales_to_zero_and_back_with_its_indices_from_zero():
     world.change(replicas=0)
     assert [world.job(name).state for name in ("chat", "chat-0")] == ["running", "checkpointing"]
     world.change(replicas=2)
-    assert [(each.name, world.state.jobs[each.id].as_replica.index) for each in world.running()] == [
+    assert [(each.name, world.state.jobs[each.id].membership.replica.index) for each in world.running()] == [
         ("chat-2", 0),
         ("chat-3", 1),
     ]
@@ -67,7 +67,7 @@ def test_cancelling_a_replica_replaces_it_and_cancelling_the_service_ends_them_a
     world.command(Cancel(ACTOR, "chat"))
     world.wait(0)
     assert not world.state.attempts
-    assert {job.outcome for job in world.state.jobs_by_age} == {"cancelled"}
+    assert {job.outcome for job in world.state.jobs.by_age} == {"cancelled"}
 
 
 def test_priority_and_suspension_reach_every_replica_and_those_made_later():

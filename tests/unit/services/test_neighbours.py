@@ -1,7 +1,7 @@
 """A service that never comes to rest must not keep other jobs waiting."""
 
 from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.core.decide import decide
+from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_schemas.log.decisions import GangPlaced, ReplicaRetired
 from spanloom_schemas.log.observations import PartEnded, PartHeld
 from tests.support.regions import ACTOR, job, region
@@ -14,7 +14,11 @@ RECORD_S = 0.05
 def one_record(core, *commands):
     """As the gateway makes it: a round, and then commands that are decided on the same state."""
     core.now_s += RECORD_S
-    events = [event for each in (Schedule(), *commands) for event in decide(core.state, each, core.now_s)]
+    events = [
+        event
+        for each in (Schedule(), *commands)
+        for event in decide(core.state, each, core.now_s, core.memory)
+    ]
     core.record(*events)
     return events
 
@@ -36,7 +40,7 @@ def test_replicas_that_crash_as_fast_as_they_can_do_not_keep_it_from_being_tried
     for turn in range(35):  # one dies in every record, so their back-offs end in every record too
         live = list(core.state.attempts.values())
         core.record(*(PartHeld("a", each.id) for each in live if not each.held))
-        crashing = [each for each in live if each.run and not each.gone and each.job.as_replica][:1]
+        crashing = [each for each in live if each.run and not each.gone and each.job.membership.replica][:1]
         core.record(*(PartEnded("a", each.id, "failed") for each in crashing))
         one_record(core, *[Submit(ACTOR, "train", job("train", 1))] * (turn == 10))
     assert core.job("train").state == "starting"

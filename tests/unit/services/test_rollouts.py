@@ -4,9 +4,8 @@ import msgspec
 import pytest
 
 from spanloom_gateway.core.commands import RefusedError, Schedule, SetSilent
-from spanloom_gateway.core.decide import decide
-from spanloom_gateway.core.views.services import endpoints
-from spanloom_gateway.core.wakeups import next_deadline_s
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.queries.services import endpoints
 from spanloom_schemas.log.observations import Endpoint, PartRefused, ReadinessChanged
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.records import Body, decode_full_body, make_record
@@ -74,7 +73,7 @@ def test_a_replica_that_exits_restarts_after_ever_longer_pauses_until_it_has_run
         core.wait(runs_s)
         core.end("chat-0", outcome)
         assert (core.status("chat-0"), core.listed()) == ("queued: backing_off", ["chat-1"])
-        pauses_s.append(next_deadline_s(core.state, core.now_s) - core.now_s)
+        pauses_s.append(core.next_deadline_s() - core.now_s)
         core.wait(pauses_s[-1])
         core.bring_up("chat-0", ready=False)
         assert core.listed() == ["chat-1"], "the last run's readiness counted for this one"
@@ -98,7 +97,7 @@ def test_an_old_replica_goes_only_when_a_new_one_is_ready_and_has_settled():
     assert core.state.jobs["chat-2"].spec.env == {"B": "2"}
     core.bring_up("chat-2")
     assert core.listed() == ["chat-0", "chat-1", "chat-2"]
-    assert next_deadline_s(core.state, 0) == 10
+    assert core.next_deadline_s() == 10
     core.wait(10)
     assert core.images() == {"chat-1": "one", "chat-2": "two", "chat-3": "two"}
     core.bring_up("chat-3")
@@ -206,7 +205,7 @@ def test_a_rollout_pauses_while_its_new_replica_is_out_of_reach_and_then_goes_on
     core.wait(1000)
     assert list(core.images()) == ["chat-0", "chat-1"]
     core.do(SetSilent("a", False))
-    core.wait(next_deadline_s(core.state, core.now_s) - core.now_s)
+    core.wait(core.next_deadline_s() - core.now_s)
     assert list(core.images()) == ["chat-1"]
 
 
@@ -215,7 +214,7 @@ def test_a_replica_that_is_listed_just_before_its_retirement_is_recorded_still_d
     core.update(replicas=1)
     core.bring_up("chat-0", ready=False)
     core.ask(change_of(replicas=0))
-    retirement = decide(core.state, Schedule(), 0)
+    retirement = decide(core.state, Schedule(), 0, core.memory)
     core.record(ReadinessChanged("a", core.attempt("chat-0").id, Endpoint("host", {"http": 80})), *retirement)
     assert core.status("chat-0") == "checkpointing: scaled_down"
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from spanloom_gateway.core.commands import Change
-from spanloom_gateway.core.scheduling import eviction
+from spanloom_gateway.core.decide.preemption import eviction
 from spanloom_schemas.log.decisions import GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Policy, Tenant
@@ -125,7 +125,7 @@ def test_a_surge_takes_from_whichever_tenant_is_the_richest_by_then(rich_gpus, p
     world.submit("rich", rich_gpus, array=176 // rich_gpus, tenant="rich", checkpoint_s=5)
     world.submit("poor", poor_gpus, array=144 // poor_gpus, tenant="poor", checkpoint_s=5)
     surge(world, 10)
-    assert [world.state.accounts[name].kept["gpus"] // 1000 for name in ("rich", "poor")] == [120, 120]
+    assert [world.state.accounts[name].active["gpus"] // 1000 for name in ("rich", "poor")] == [120, 120]
 
 
 @pytest.mark.parametrize("gpus", [8, 80])

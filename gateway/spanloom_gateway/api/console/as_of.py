@@ -10,7 +10,7 @@ from msgspec import Meta
 from spanloom_gateway.api.calls import Call
 from spanloom_gateway.api.history import check_known
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.history.replayer import Replayer
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_schemas.errors import InputError

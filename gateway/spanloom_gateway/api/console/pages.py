@@ -9,12 +9,12 @@ from msgspec import Meta
 
 from spanloom_gateway.api.callers import is_within
 from spanloom_gateway.api.console.as_of import AsOf
-from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.reasons import Reasons
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views.jobs import state_of
-from spanloom_gateway.core.views.maps import holding_of
-from spanloom_gateway.core.views.summaries import Stage, belongs_to, stage_of, summary_of
+from spanloom_gateway.core.queries.jobs import state_of
+from spanloom_gateway.core.queries.maps import holding_of
+from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.queries.summaries import Stage, belongs_to, stage_of, summary_of
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.console import HoldingPage, JobSummary, Roster
 from spanloom_schemas.api.jobs import JobState
 
@@ -66,11 +66,11 @@ def _page(
     state: RegionState, row_of: Callable[[Job], Row | None], order: Order, limit: int, cursor: str | None
 ) -> tuple[list[Row], str | None]:
     """A cursor is the number of the first job that has not been looked at."""
-    jobs, deadline_s = state.jobs_by_age, time.perf_counter() + _PAGE_S
+    jobs, deadline_s = state.jobs.by_age, time.perf_counter() + _PAGE_S
     if order == "oldest":
         places = range(bisect_left(jobs, int(cursor or 0), key=_number), len(jobs))
     else:
-        places = range(bisect_right(jobs, int(cursor or state.submissions), key=_number) - 1, -1, -1)
+        places = range(bisect_right(jobs, int(cursor or state.jobs.submissions), key=_number) - 1, -1, -1)
     rows: list[Row] = []
     for at in places:
         if len(rows) == limit or (at != places.start and time.perf_counter() > deadline_s):

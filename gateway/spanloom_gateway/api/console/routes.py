@@ -12,11 +12,11 @@ from spanloom_gateway.api.console.as_of import AsOf, is_now, read, replay
 from spanloom_gateway.api.routes.offload import explained
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import JobStory
-from spanloom_gateway.core import explain
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.views.maps import cluster_map
+from spanloom_gateway.core.queries import explain
+from spanloom_gateway.core.queries.maps import cluster_map
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.api.console import ClusterMap, HoldingPage, JobDetail, Position, Roster
 from spanloom_schemas.errors import describe_unknown

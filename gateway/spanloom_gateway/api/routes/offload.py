@@ -9,11 +9,11 @@ from typing import TypeVar
 from aiohttp import web
 
 from spanloom_gateway.api.calls import Call
-from spanloom_gateway.core.admission import resolve
-from spanloom_gateway.core.explain import plan
-from spanloom_gateway.core.job import Job
+from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.placement.search import has_room
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.process.forks import run_in_fork
 from spanloom_schemas.api.jobs import Plan
 from spanloom_schemas.spec.job import JobSpec

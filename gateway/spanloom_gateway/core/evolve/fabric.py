@@ -1,12 +1,15 @@
 """Events about circuits and partitions, and the gate that keeps a gang from its commit until it has them."""
 
-from collections.abc import Callable
-from typing import Any
-
-from spanloom_gateway.core.circuits.fabric import is_live
-from spanloom_gateway.core.circuits.needs import circuits_needed, is_among, switched_links
-from spanloom_gateway.core.job import Attempt, Phase
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.fabric import (
+    circuits_needed,
+    has_partition,
+    is_among,
+    is_live,
+    switched_links,
+)
+from spanloom_gateway.core.state.job import Attempt, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slices import slice_of
 from spanloom_schemas.errors import join_words
 from spanloom_schemas.log.fabric import (
     CircuitsChanged,
@@ -21,15 +24,53 @@ from spanloom_schemas.log.reasons import Reason
 _FAILED = "fabric_failed"
 
 
+def circuits_changed(state: RegionState, event: CircuitsChanged) -> None:
+    fabric = state.fabric
+    fabric.version = event.version
+    for circuit in event.disconnected:
+        del fabric.circuits[circuit]
+    fabric.circuits.update(dict.fromkeys(event.connected, event.version))
+    _update_gates(state)
+
+
+def partition_set(state: RegionState, event: PartitionSet) -> None:
+    state.fabric.version = event.version
+    state.fabric.set_partition(Partition(event.job, event.key, event.members), event.version)
+    _update_gates(state)
+
+
+def partition_removed(state: RegionState, event: PartitionRemoved) -> None:
+    state.fabric.version = event.version
+    state.fabric.remove_partition(event.job)
+    _update_gates(state)
+
+
+def confirmed(state: RegionState, event: FabricConfirmed) -> None:
+    fabric = state.fabric
+    fabric.confirmed = max(fabric.confirmed, event.version)
+    if fabric.failure is not None and fabric.failure.version <= fabric.confirmed:
+        fabric.failure = None
+    _update_gates(state)
+
+
+def failed(state: RegionState, event: FabricFailed) -> None:
+    state.fabric.failure = event
+    for attempt in state.fabric.users:
+        if attempt.awaits_fabric is not None:
+            attempt.awaits_fabric = Reason(_FAILED, f"the fabric driver failed: {event.message}")
+            attempt.deadline_s = event.at_s
+            state.reindex(attempt.job)
+
+
 def configured(state: RegionState) -> None:
     state.fabric.is_configured = bool(state.config.switches or state.config.partition_keys)
     for attempt in state.attempts.values():
-        follow(state, attempt)
-    _reconsider(state)
+        track(state, attempt)
+    _update_gates(state)
 
 
-def follow(state: RegionState, attempt: Attempt) -> None:
-    """After any change to an attempt."""
+def track(state: RegionState, attempt: Attempt) -> None:
+    """Updates the fabric's users after any change to an attempt."""
     fabric = state.fabric
     is_user = fabric.is_used_by(attempt)
     if attempt.awaits_fabric and not (is_user and attempt.phase is Phase.HOLDING):
@@ -41,87 +82,40 @@ def follow(state: RegionState, attempt: Attempt) -> None:
             attempt.deadline_s = (attempt.deadline_s or 0) + slowest_s
         if fabric.users.get(attempt) != is_live(attempt):
             fabric.users[attempt] = is_live(attempt)
-            _reconsider(state)
+            _update_gates(state)
     elif attempt in fabric.users:
         del fabric.users[attempt]
-        _reconsider(state)
+        _update_gates(state)
 
 
-def _reconsider(state: RegionState) -> None:
+def _update_gates(state: RegionState) -> None:
     """Opens or shuts the gate of each gang that has yet to commit."""
     fabric = state.fabric
-    fabric.is_planned = False
+    fabric.changes += 1
     short = circuits_needed(fabric.live_users()) - fabric.working_circuits()
     for attempt in fabric.users:
         has_failed = attempt.awaits_fabric is not None and attempt.awaits_fabric.code == _FAILED
         if attempt.phase is Phase.HOLDING and not has_failed:
-            own = attempt.job.in_slice
-            ground = own.ground if own and own.ground else attempt
-            ends = [link.between for link in switched_links(ground) if link.between in short]
-            lacks = [f"the circuits between {one} and {other}" for one, other in ends]
-            lacks += _partition_lacked(state, ground)
-            wait = Reason("awaiting_fabric", f"waiting for {join_words(lacks, 'and')}") if lacks else None
+            slice_ = slice_of(attempt.job)
+            user = slice_.backing if slice_ and slice_.backing else attempt
+            ends = [link.between for link in switched_links(user) if link.between in short]
+            missing = [f"the circuits between {one} and {other}" for one, other in ends]
+            missing += _missing_partition(state, user)
+            wait = Reason("awaiting_fabric", f"waiting for {join_words(missing, 'and')}") if missing else None
             _set_gate(state, attempt, wait)
 
 
 def _set_gate(state: RegionState, attempt: Attempt, wait: Reason | None) -> None:
     if attempt.awaits_fabric != wait:
         attempt.awaits_fabric = wait
-        state.file(attempt.job)
+        state.reindex(attempt.job)
 
 
-def _partition_lacked(state: RegionState, attempt: Attempt) -> list[str]:
+def _missing_partition(state: RegionState, attempt: Attempt) -> list[str]:
     fabric = state.fabric
-    if state.config.partition_keys is None or attempt.job.as_slice is None:
+    if state.config.partition_keys is None or not has_partition(attempt):
         return []
     if attempt.job.id not in fabric.partitions:
         return ["a free partition key"]
     is_ready = is_among(attempt, fabric.working_members(attempt.job.id))
     return [] if is_ready else [f"partition {fabric.key_of(attempt.job.id):#06x}"]
-
-
-def _circuits_changed(state: RegionState, event: CircuitsChanged) -> None:
-    fabric = state.fabric
-    fabric.version = event.version
-    for circuit in event.disconnected:
-        del fabric.circuits[circuit]
-    fabric.circuits.update(dict.fromkeys(event.connected, event.version))
-    _reconsider(state)
-
-
-def _partition_set(state: RegionState, event: PartitionSet) -> None:
-    state.fabric.version = event.version
-    state.fabric.set_partition(Partition(event.job, event.key, event.members), event.version)
-    _reconsider(state)
-
-
-def _partition_removed(state: RegionState, event: PartitionRemoved) -> None:
-    state.fabric.version = event.version
-    state.fabric.remove_partition(event.job)
-    _reconsider(state)
-
-
-def _confirmed(state: RegionState, event: FabricConfirmed) -> None:
-    fabric = state.fabric
-    fabric.confirmed = max(fabric.confirmed, event.version)
-    if fabric.failure is not None and fabric.failure.version <= fabric.confirmed:
-        fabric.failure = None
-    _reconsider(state)
-
-
-def _failed(state: RegionState, event: FabricFailed) -> None:
-    state.fabric.failure = event
-    for attempt in state.fabric.users:
-        if attempt.awaits_fabric is not None:
-            attempt.awaits_fabric = Reason(_FAILED, f"the fabric driver failed: {event.message}")
-            attempt.deadline_s = event.at_s
-            state.file(attempt.job)
-
-
-APPLY: dict[type, Callable[[RegionState, Any], object]] = {
-    CircuitsChanged: _circuits_changed,
-    PartitionSet: _partition_set,
-    PartitionRemoved: _partition_removed,
-    FabricConfirmed: _confirmed,
-    FabricFailed: _failed,
-}

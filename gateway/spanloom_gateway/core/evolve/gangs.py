@@ -7,12 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.evolve.holdings import check_hardware, settle
-from spanloom_gateway.core.evolve.slices import mark_displaced
-from spanloom_gateway.core.fairness.resources import charge_of
-from spanloom_gateway.core.job import Attempt, Job, Phase, Run
-from spanloom_gateway.core.state import RegionState
-from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
+from spanloom_gateway.core.evolve import slices
+from spanloom_gateway.core.evolve.accounting import book, check_hardware, settle
+from spanloom_gateway.core.state.job import Attempt, Job, Phase, Placements, Run
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.resources import charge_of
+from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.log.decisions import (
     ClaimCleared,
     GangAborted,
@@ -23,7 +23,6 @@ from spanloom_schemas.log.decisions import (
     GraceExpired,
     ReportsDated,
 )
-from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.log.observations import (
     AddressesFound,
     CheckpointPolled,
@@ -40,7 +39,7 @@ Step = Callable[[RegionState, Attempt, Any], None]
 
 
 def apply(state: RegionState, event: Any, step: Step) -> None:
-    """News of an attempt that is over is dropped, and so is news from a cluster with no live part in it."""
+    """Applies a step to the event's attempt, unless that is over or the reporting cluster's part is."""
     attempt = state.attempts.get(event.attempt)
     if attempt is None:
         return
@@ -51,40 +50,33 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
         return
     step(state, attempt, event)
     if attempt.job.spec.lost_after_s is not None:
-        time_loss(state, attempt)
+        set_give_up_time(state, attempt)
     settle(state, attempt)
 
 
 def placed(state: RegionState, event: GangPlaced) -> None:
     job = state.jobs[event.attempt.job]
-    footprint = footprint_for(state, job, event.placement)
+    footprint = slices.footprint_for(state, job, event.placement)
     phase = Phase.CLAIMED if event.hold_by_s is None else Phase.HOLDING
-    charge = {} if job.in_slice else charge_of(event.placement, footprint)
-    state.placements += 1
-    is_no_larger = event.replaces is not None and footprint.gpus <= job.last_gpus
-    serial = job.last_serial if is_no_larger else job.ousted_serial or state.placements
-    job.ousted_serial = None
+    charge = charge_of(event.placement, footprint) if job.is_charged else {}
+    state.attempts.placements += 1
+    before, gpus = job.placements, footprint.gpus
+    is_no_larger = event.replaces is not None and gpus <= before.last_gpus
+    serial = before.last_serial if is_no_larger else before.inherited_serial or state.attempts.placements
+    job.placements = Placements(event.attempt.number, gpus, serial)
     attempt = Attempt(
-        event.attempt, job, event.placement, footprint, charge, phase, event.hold_by_s, footprint.gpus, serial
+        event.attempt, job, event.placement, footprint, charge, phase, event.hold_by_s, gpus, serial
     )
-    job.attempts, job.last_gpus, job.last_serial = event.attempt.number, attempt.gpus, serial
-    attempt.is_kept = job.in_slice is None  # its slice is counted instead
+    attempt.is_active = job.is_charged
     attach(attempt)
     book(state, attempt)
     if phase is Phase.CLAIMED:
-        state.claims[attempt] = None
-    if (own := job.in_slice) and not own.is_open:  # it closed between the search and this record
-        mark_displaced(state, own)
+        state.attempts.claims[attempt] = None
+    slices.displace_if_closed(state, job)
     check_hardware(state, attempt)  # a node may have failed between the search and this record
     settle(state, attempt)
-    if (own := job.as_slice) and own.ground is not None and not own.ground.is_kept:
-        settle(state, own.ground)
-
-
-def footprint_for(state: RegionState, job: Job, placement: Placement) -> Footprint:
-    if job.in_slice is not None:
-        return job.in_slice.pool.footprint_of(placement, job.demand.host)
-    return footprint_of(state.federation, placement, job.demand.host)
+    if backing := slices.leaving_backing(as_slice(job)):
+        settle(state, backing)
 
 
 def attach(attempt: Attempt) -> None:
@@ -94,37 +86,26 @@ def attach(attempt: Attempt) -> None:
         attempt.job.successor = attempt
 
 
-def book(state: RegionState, attempt: Attempt) -> None:
-    state.attempts[attempt.id] = attempt
-    attempt.footprint.take()
-    if attempt.job.in_slice is not None and attempt.footprint.nodes:
-        attempt.job.in_slice.attempts[attempt] = None
-    if attempt.charge:
-        state.accounts[attempt.job.tenant].charge(attempt.charge)
-    if attempt.is_kept:
-        state.tenancy.join(attempt)
-        state.reservations.count(attempt, 1)
-
-
-def time_loss(state: RegionState, attempt: Attempt) -> None:
-    """A run that opted in is given up in a cluster that has been silent long enough since it began."""
+def set_give_up_time(state: RegionState, attempt: Attempt) -> None:
+    """Notes when a run with `lost_after_s` is to be given up in a silent cluster."""
     attempt.give_up = None
     if (after_s := attempt.job.spec.lost_after_s) is not None and attempt.run is not None:
-        silent = [
-            cluster for cluster in attempt.clusters if cluster in state.silent and cluster not in attempt.gone
-        ]
-        times = ((max(state.silent_since_s[each], attempt.run.start_s) + after_s, each) for each in silent)
+        times = (
+            (max(state.contact.silent_since_s[cluster], attempt.run.start_s) + after_s, cluster)
+            for cluster in attempt.clusters
+            if cluster in state.silent and cluster not in attempt.gone
+        )
         attempt.give_up = min(times, default=None)
 
 
-def note_if_shrunken(state: RegionState, attempt: Attempt) -> None:
+def index_if_shrunk(state: RegionState, attempt: Attempt) -> None:
     job = attempt.job  # a slice grows by rules of its own
-    if attempt.is_kept and attempt.gpus < job.spec.gpus and job.spec.preemptible and not job.as_slice:
-        state.shrunken[attempt] = None
+    if attempt.is_active and attempt.gpus < job.spec.gpus and job.spec.preemptible and not as_slice(job):
+        state.attempts.shrunk[attempt] = None
 
 
 def on_one_model(demand: Demand, model: str) -> Demand:
-    """A checkpoint may not suit another model, so a job keeps the one that it first ran on."""
+    """Pins a job to the GPU model that it first ran on, since its checkpoint may not suit another."""
     return demand if demand.models == (model,) else replace(demand, models=(model,))
 
 
@@ -134,36 +115,32 @@ def cleared(state: RegionState, attempt: Attempt, event: ClaimCleared) -> None:
 
 
 def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> None:
-    if attempt.phase is Phase.HOLDING:
-        attempt.phase, attempt.deadline_s = Phase.COMMITTED, event.start_by_s
-        attempt.rendezvous = event.rendezvous
-        attempt.run = Run(attempt.id, attempt.placement, event.at_s)
-        attempt.saved_s = event.at_s
-        job, starts_s = attempt.job, state.recent_starts_s
-        job.runs.append(attempt.run)
-        if job.as_slice is not None:
-            job.as_slice.ground = attempt
-            state.forget_old_runs(job)
-            state.easings += attempt.gpus < job.spec.gpus  # it could not grow while it was starting
-        if attempt.gpus:
-            job.demand = on_one_model(job.demand, attempt.placement.model)
-        note_if_shrunken(state, attempt)
-        del starts_s[: bisect_left(starts_s, event.at_s - state.config.policy.min_run_s)]
-        insort(starts_s, event.at_s)
-        attempt.run.charge = attempt.charge
-        _note_use(state, attempt.job, attempt.run, 1)
+    if attempt.phase is not Phase.HOLDING:
+        return
+    job, starts_s = attempt.job, state.attempts.recent_starts_s
+    attempt.phase, attempt.deadline_s = Phase.COMMITTED, event.start_by_s
+    attempt.rendezvous, attempt.saved_s = event.rendezvous, event.at_s
+    attempt.run = Run(attempt.id, attempt.placement, event.at_s, charge=attempt.charge)
+    job.runs.append(attempt.run)
+    slices.committed(state, attempt)
+    if attempt.gpus:
+        job.demand = on_one_model(job.demand, attempt.placement.model)
+    index_if_shrunk(state, attempt)
+    del starts_s[: bisect_left(starts_s, event.at_s - state.config.policy.min_run_s)]
+    insort(starts_s, event.at_s)
+    _record_usage(state, job, attempt.run, 1)
 
 
-def _note_use(state: RegionState, job: Job, run: Run, times: int) -> None:
+def _record_usage(state: RegionState, job: Job, run: Run, times: int) -> None:
     for account in state.accounts[job.tenant].lineage[:-1]:
         account.history.change(run.charge, times, state.now_s, state.config.policy.half_life_s)
-        account.standings.clear()
+        account.cached_usage.clear()
 
 
 def aborted(state: RegionState, attempt: Attempt, event: GangAborted | None) -> None:
     if attempt.run is not None or attempt.phase is Phase.ABORTED:
         return
-    _note_peer_eviction(state, attempt, event.preempted_by if event else None)
+    _note_peer_preemption(state, attempt, event.preempted_by if event else None)
     if attempt.phase is Phase.CLAIMED:  # no edge was told, so none will answer
         attempt.gone = {cluster: PartEnded(cluster, attempt.id, "stopped") for cluster in attempt.clusters}
     attempt.phase, attempt.deadline_s = Phase.ABORTED, None
@@ -174,7 +151,7 @@ def aborted(state: RegionState, attempt: Attempt, event: GangAborted | None) -> 
 
 
 def abandon(state: RegionState, attempt: Attempt) -> None:
-    """For an attempt that has not run, of a job that has ended."""
+    """Aborts an attempt that has not run, with no event of its own: its job ended, or its log was lost."""
     aborted(state, attempt, None)
     settle(state, attempt)
 
@@ -182,26 +159,27 @@ def abandon(state: RegionState, attempt: Attempt) -> None:
 def stopped(state: RegionState, attempt: Attempt, event: GangStopped) -> None:
     if attempt.phase is Phase.COMMITTED and (run := attempt.run):
         run.ended_by, run.reason, run.preempted_by = event.ended_by, event.reason, event.preempted_by
-        # A slice has nothing to save. Its GPUs stay booked while the jobs on them do.
-        attempt.deadline_s = None if attempt.job.as_slice else event.save_by_s
+        attempt.deadline_s = event.save_by_s if attempt.job.kind.saves else None
         attempt.phase = Phase.STOPPING if attempt.deadline_s is None else Phase.CHECKPOINTING
-        _note_peer_eviction(state, attempt, event.preempted_by)
+        _note_peer_preemption(state, attempt, event.preempted_by)
         if event.reason is not None and event.reason.code == "defragmented":
-            state.moves.add(event.at_s, attempt.gpus)
+            state.attempts.count_move(event.at_s, attempt.gpus)
 
 
-def _note_peer_eviction(state: RegionState, victim: Attempt, taker_id: str | None) -> None:
-    """Taking one's share from a peer jumps no reservation, or fair share and its holder would take turns."""
-    taker = state.jobs[taker_id] if taker_id else None
-    if taker is None or victim.job.in_slice is not None:
-        return
-    if taker.tenant != victim.job.tenant and taker.class_rank == victim.job.class_rank:
-        taker.ousted_serial = min(taker.ousted_serial or victim.serial, victim.serial)
-        state.took_a_turn.add(taker.id)
+def _note_peer_preemption(state: RegionState, victim: Attempt, preemptor_id: str | None) -> None:
+    """Gives a job that preempts a peer the victim's serial, so that it does not count as backfill.
+
+    Otherwise fair share and a reservation's holder would evict each other in turn.
+    """
+    job = state.jobs[preemptor_id] if preemptor_id and victim.job.is_charged else None
+    if job and job.tenant != victim.job.tenant and job.class_rank == victim.job.class_rank:
+        job.placements.inherited_serial = min(job.placements.inherited_serial or victim.serial, victim.serial)
+        state.jobs.preempted_peers.add(job.id)
 
 
-def grace_expired(state: RegionState, attempt: Attempt, event: GraceExpired) -> None:
-    _end_grace(attempt)
+def end_grace(state: RegionState, attempt: Attempt, event: GraceExpired | CheckpointSaved) -> None:
+    if attempt.phase is Phase.CHECKPOINTING:
+        attempt.phase, attempt.deadline_s = Phase.STOPPING, None
 
 
 def cancel(state: RegionState, attempt: Attempt, reason: Reason) -> None:
@@ -216,7 +194,7 @@ def released(state: RegionState, attempt: Attempt, event: GangReleased) -> None:
         if run.ended_by != event.ended_by:
             run.ended_by, run.reason, run.preempted_by = event.ended_by, None, None
         job = attempt.job
-        _note_use(state, job, run, -1)
+        _record_usage(state, job, run, -1)
         run.end_s, run.charge = event.at_s, {}
         job.attempt, job.successor = job.successor, None
 
@@ -229,13 +207,14 @@ def addresses_found(state: RegionState, attempt: Attempt, event: AddressesFound)
     attempt.addresses[event.cluster] = event.addresses
 
 
-def news_dated(state: RegionState, event: ReportsDated) -> None:
-    for attempt, has_saved in state.undated.items():
+def reports_dated(state: RegionState, event: ReportsDated) -> None:
+    """Gives the gateway's time to checkpoints and throttling, which edges report with none."""
+    for attempt, has_saved in state.attempts.undated.items():
         if has_saved:
             attempt.saved_s = event.at_s
-        if state.slowed.get(attempt, 0) is None:
-            state.slowed[attempt] = event.at_s
-    state.undated.clear()
+        if state.attempts.throttled.get(attempt, 0) is None:
+            state.attempts.throttled[attempt] = event.at_s
+    state.attempts.undated.clear()
 
 
 def part_held(state: RegionState, attempt: Attempt, event: PartHeld) -> None:
@@ -248,18 +227,18 @@ def part_started(state: RegionState, attempt: Attempt, event: PartStarted | Part
     if attempt.run is not None:
         attempt.started.add(event.cluster)
         if isinstance(event, PartStarted) and event.workers:
-            attempt.run.seen.update((each.worker, each) for each in event.workers)
-    if attempt.phase is Phase.COMMITTED and attempt.all_started:
+            attempt.run.seen.update((seen.worker, seen) for seen in event.workers)
+    if attempt.is_running:
         attempt.deadline_s = None
-        if attempt.job.back_off is None:  # or else it is a slice that has yet to grow
-            attempt.job.setbacks = 0
+        if attempt.job.retries.back_off is None:  # or else it is a slice that has yet to grow
+            attempt.job.retries.failed_starts = 0
 
 
 def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefused) -> None:
     attempt.gone[event.cluster] = event
     if isinstance(event, PartEnded) and attempt.run is not None:
         attempt.run.exit_codes.update(event.exit_codes)
-        if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_setback() is event:
+        if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_failure() is event:
             attempt.run.failed_worker = event.failed_worker
         if event.outcome == "finished":
             part_started(state, attempt, event)
@@ -273,11 +252,6 @@ def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSave
     if attempt.run is not None and event.path is not None:
         attempt.job.resume_from = event.path
     if attempt.phase is Phase.COMMITTED:
-        attempt.has_saved = state.undated[attempt] = True
+        attempt.has_saved = state.attempts.undated[attempt] = True
     if event.final:
-        _end_grace(attempt)
-
-
-def _end_grace(attempt: Attempt) -> None:
-    if attempt.phase is Phase.CHECKPOINTING:
-        attempt.phase, attempt.deadline_s = Phase.STOPPING, None
+        end_grace(state, attempt, event)

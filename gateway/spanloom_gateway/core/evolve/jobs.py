@@ -1,16 +1,16 @@
-"""Events about a job as a whole."""
-
-from typing import Literal
+"""Events about a job as a whole, and what each means for the slice, array or service around it."""
 
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, demand_of
 from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.evolve import gangs
-from spanloom_gateway.core.job import Array, Job
-from spanloom_gateway.core.slices.book import Slice, as_gang, resized_spec
-from spanloom_gateway.core.slices.pool import Pool
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.arrays import Array, array_of, as_array
+from spanloom_gateway.core.state.job import Job, JobOutcome, Membership
+from spanloom_gateway.core.state.queue import age
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.services import ServiceKind
+from spanloom_gateway.core.state.slices import Slice, as_gang, as_slice, resized_spec, slice_of
 from spanloom_schemas.log.decisions import (
     BackOffEnded,
     JobBackedOff,
@@ -30,15 +30,65 @@ _SERVICE_ENDED = Reason("service_ended", "its service has ended")
 _SLICE_ENDED = Reason("slice_ended", "its slice has ended")
 
 
+def submitted(state: RegionState, event: JobSubmitted) -> None:
+    key = event.request_key
+    first = None if key is None else state.jobs.request_keys.get((event.actor, key))
+    # A job that has ended is no twin from the same record: the writer had forgotten it, and its key.
+    if first is not None and state.jobs[first].outcome is None:
+        return
+    state.jobs.forget_finished(state.attempts.values())
+    job = admit(state, event, Membership())
+    for index in range(event.spec.array or 0):
+        spec = replace(event.spec, name=f"{event.spec.name}-{index}", array=None)
+        copy = replace(event, job=f"{job.id}-{index}", spec=spec, request_key=None)
+        admit(state, copy, Membership(array=job, array_index=index))
+    if host := job.membership.slice:
+        state.reindex(host)  # it is no longer idle
+    if event.slice is not None and (host is None or host.outcome is not None):  # earlier in this record
+        for orphan in (job, *job.kind.members):
+            _cancel(state, orphan, _SLICE_ENDED)
+
+
+def admit(state: RegionState, event: JobSubmitted, membership: Membership) -> Job:
+    job = new_job(state, event, state.jobs.submissions, membership)
+    state.jobs.submissions += 1
+    join_parents(job)
+    state.reindex(job)
+    return job
+
+
+def new_job(state: RegionState, submission: JobSubmitted, number: int, membership: Membership) -> Job:
+    job = Job.submitted(submission, number, _demand(state, submission, submission.spec))
+    if job.spec.kind == "slice":
+        job.kind, job.sizes = Slice(job, state.federation), sizes_of(as_gang(job.spec))
+    elif job.spec.kind == "service":
+        job.kind = ServiceKind(Service(job.spec, {1: job.spec}))
+    elif job.spec.array is not None:
+        job.kind = Array()
+    job.membership = membership
+    if submission.slice is not None:
+        membership.slice = state.jobs.get(submission.slice)
+    state.jobs.add(job)
+    return job
+
+
+def join_parents(job: Job) -> None:
+    """Lists the job among the members of its slice and its array, until it ends."""
+    if slice_ := slice_of(job):
+        slice_.members[job] = None
+    if array := array_of(job):
+        array.members[job] = None
+
+
 def renew_demand(state: RegionState, job: Job) -> None:
-    """After a change to the region's configuration, or to the job's back-off."""
+    """Works out the job's demand again, after a change to the region, its size or its back-off."""
     demand = _demand(state, job.submission, job.spec)
     if job.runs and job.spec.gpus:
         demand = gangs.on_one_model(demand, job.runs[0].placement.model)
-    if job.back_off is not None:
-        demand = replace(demand, excluded_clusters=job.back_off.clusters, excluded_nodes=job.back_off.nodes)
+    if back_off := job.retries.back_off:
+        demand = replace(demand, excluded_clusters=back_off.clusters, excluded_nodes=back_off.nodes)
     job.demand = demand
-    state.file(job)
+    state.reindex(job)
 
 
 def _demand(state: RegionState, submission: JobSubmitted, spec: JobSpec) -> Demand:
@@ -47,26 +97,28 @@ def _demand(state: RegionState, submission: JobSubmitted, spec: JobSpec) -> Dema
     return demand_of(as_gang(spec), submission.vendor, clusters, state.config, submission.tenant)
 
 
-def new_job(state: RegionState, submission: JobSubmitted, number: int) -> Job:
-    job = Job.submitted(submission, number, _demand(state, submission, submission.spec))
-    if job.spec.kind == "slice":
-        job.as_slice, job.sizes = Slice(job, Pool(state.federation)), sizes_of(as_gang(job.spec))
-    if job.spec.kind == "service":
-        job.as_service = Service(job.spec, {1: job.spec})
-    if job.spec.array is not None:
-        job.as_array = Array(job)
-    if submission.slice is not None and submission.slice in state.jobs:
-        job.in_slice = state.jobs[submission.slice].as_slice
-    state.add(job)
-    return job
+def changed(state: RegionState, event: JobChanged) -> None:
+    if job := state.jobs.get(event.job):  # or else it ended, and was forgotten, earlier in the same record
+        # Copies and replicas follow their parent. The jobs in a slice have settings of their own.
+        for affected in (job, *(() if as_slice(job) else job.kind.members)):
+            _change(state, affected, event)
 
 
-def enrol(job: Job) -> None:
-    """In its slice and its array, until it ends."""
-    if job.in_slice is not None:
-        job.in_slice.members[job] = None
-    if job.in_array is not None:
-        job.in_array[0].unfinished[job] = None
+def _change(state: RegionState, job: Job, event: JobChanged) -> None:
+    if event.gpus is not None:
+        resize(job, event.gpus)
+        renew_demand(state, job)
+        state.tenancy.changes.add_all()
+    if event.priority is not None:
+        active = [attempt for attempt in (job.attempt, job.successor) if attempt and attempt.is_active]
+        for attempt in active:  # the tenancy indexes gangs by their priority
+            state.tenancy.remove_gang(attempt)
+        job.priority = event.priority
+        for attempt in active:
+            state.tenancy.add_gang(attempt)
+    if event.suspended is not None:
+        job.suspended = event.suspended
+    state.reindex(job)
 
 
 def resize(job: Job, gpus: int) -> None:
@@ -74,54 +126,35 @@ def resize(job: Job, gpus: int) -> None:
     job.sizes = sizes_of(as_gang(job.spec))
 
 
-def submitted(state: RegionState, event: JobSubmitted) -> None:
-    first = None if event.request_key is None else state.request_keys.get((event.actor, event.request_key))
-    # A job that has ended is no twin from the same record: the writer had forgotten it, and its key.
-    if first is not None and state.jobs[first].outcome is None:
-        return
-    state.forget_finished()
-    job = admit(state, event)
-    if (array := job.as_array) is not None:
-        for index in range(event.spec.array or 0):
-            spec = replace(event.spec, name=f"{event.spec.name}-{index}", array=None)
-            admit(state, replace(event, job=f"{job.id}-{index}", spec=spec, request_key=None), (array, index))
-    if (own := job.in_slice) is not None:
-        state.file(own.job)  # it is no longer idle
-    if event.slice is not None and (own is None or own.job.outcome is not None):  # earlier in this record
-        for each in (job, *(array.unfinished if array else ())):
-            _cancel(state, each, _SLICE_ENDED)
+def backed_off(state: RegionState, event: JobBackedOff) -> None:
+    job = state.jobs[event.job]
+    job.retries.failed_starts += not event.uses_retry
+    job.retries.used += event.uses_retry
+    job.retries.back_off = event
+    renew_demand(state, job)
 
 
-def admit(state: RegionState, event: JobSubmitted, in_array: tuple[Array, int] | None = None) -> Job:
-    job = new_job(state, event, state.submissions)
-    state.submissions += 1
-    job.in_array = in_array
-    enrol(job)
-    state.file(job)
-    return job
+def back_off_ended(state: RegionState, event: BackOffEnded) -> None:
+    job = state.jobs[event.job]
+    job.retries.back_off = None
+    renew_demand(state, job)
 
 
-def changed(state: RegionState, event: JobChanged) -> None:
-    if job := state.jobs.get(event.job):  # or else it ended, and was forgotten, earlier in the same record
-        for each in (job, *(job.as_array.unfinished if job.as_array else job.replicas)):
-            _change(state, each, event)
+def reserved(state: RegionState, event: JobReserved) -> None:
+    if (job := state.jobs[event.job]).is_waiting:
+        state.reservations.make(job, event, state.attempts.placements)
 
 
-def _change(state: RegionState, job: Job, event: JobChanged) -> None:
-    if event.gpus is not None:
-        resize(job, event.gpus)
-        renew_demand(state, job)
-        state.tenancy.unsettle_all()
-    if event.priority is not None:
-        kept = [attempt for attempt in (job.attempt, job.successor) if attempt and attempt.is_kept]
-        for attempt in kept:  # the tenancy files gangs by their priority
-            state.tenancy.leave(attempt)
-        job.priority = event.priority
-        for attempt in kept:
-            state.tenancy.join(attempt)
-    if event.suspended is not None:
-        job.suspended = event.suspended
-    state.file(job)
+def reservation_lapsed(state: RegionState, event: ReservationLapsed) -> None:
+    state.reservations.drop(state.jobs[event.job])
+
+
+def failed(state: RegionState, event: JobFailed) -> None:
+    end(state, state.jobs[event.job], "failed", event.reason)
+
+
+def succeeded(state: RegionState, event: JobSucceeded) -> None:
+    end(state, state.jobs[event.job], "succeeded", event.reason)
 
 
 def cancelled(state: RegionState, event: JobCancelled) -> None:
@@ -136,76 +169,42 @@ def _cancel(state: RegionState, job: Job, reason: Reason) -> None:
         end(state, job, "cancelled", reason)
 
 
-def failed(state: RegionState, event: JobFailed) -> None:
-    end(state, state.jobs[event.job], "failed", event.reason)
-
-
-def succeeded(state: RegionState, event: JobSucceeded) -> None:
-    end(state, state.jobs[event.job], "succeeded", event.reason)
-
-
-def backed_off(state: RegionState, event: JobBackedOff) -> None:
-    job = state.jobs[event.job]
-    job.setbacks += not event.uses_retry
-    job.retries_used += event.uses_retry
-    _set_back_off(state, job, event)
-
-
-def back_off_ended(state: RegionState, event: BackOffEnded) -> None:
-    _set_back_off(state, state.jobs[event.job], None)
-
-
-def reserved(state: RegionState, event: JobReserved) -> None:
-    if (job := state.jobs[event.job]).is_waiting:
-        state.reservations.make(job, event, state.placements)
-
-
-def reservation_lapsed(state: RegionState, event: ReservationLapsed) -> None:
-    state.reservations.drop(state.jobs[event.job])
-
-
-def _set_back_off(state: RegionState, job: Job, back_off: JobBackedOff | None) -> None:
-    job.back_off = back_off
-    renew_demand(state, job)
-
-
-def end(
-    state: RegionState, job: Job, outcome: Literal["succeeded", "failed", "cancelled"], reason: Reason | None
-) -> None:
+def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None) -> None:
+    """Gives the job its outcome, ends its members, and abandons its attempts that have not run."""
     if job.outcome is None:
         job.outcome, job.reason = outcome, reason
-        state.finished[job] = None
+        state.jobs.finished[job] = None
         _end_members(state, job)
-        _leave_groups(state, job)
+        _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):
         if attempt is not None and attempt.run is None:
             gangs.abandon(state, attempt)
-    state.file(job)
+    state.reindex(job)
 
 
 def _end_members(state: RegionState, job: Job) -> None:
-    for replica in sorted(job.replicas, key=lambda each: each.number):
-        _cancel(state, replica, _SERVICE_ENDED)
-    for member in list(job.as_array.unfinished) if job.as_array and job.reason != _SLICE_ENDED else ():
-        _cancel(state, member, job.reason or _SLICE_ENDED)
-    for member in list(job.as_slice.members) if job.as_slice else ():
-        if job.outcome == "cancelled":
-            _cancel(state, member, _SLICE_ENDED)
-        else:  # a run is left to be displaced, which lets it checkpoint
-            end(state, member, "cancelled", _SLICE_ENDED)
+    for member in sorted(job.kind.members, key=age):
+        match job.kind:
+            case ServiceKind():
+                _cancel(state, member, _SERVICE_ENDED)
+            case Array() if job.reason != _SLICE_ENDED:  # or else the slice ends each copy itself
+                _cancel(state, member, job.reason or _SLICE_ENDED)
+            case Slice() if job.outcome == "cancelled":
+                _cancel(state, member, _SLICE_ENDED)
+            case Slice():  # a run is left to be displaced, which lets it checkpoint
+                end(state, member, "cancelled", _SLICE_ENDED)
 
 
-def _leave_groups(state: RegionState, job: Job) -> None:
-    if (own := job.in_slice) is not None:
-        del own.members[job]
-        own.idle_since_s = state.now_s
-        state.file(own.job)
-    if job.in_array is not None:
-        array = job.in_array[0]
-        del array.unfinished[job]
+def _leave_parents(state: RegionState, job: Job) -> None:
+    if slice_ := slice_of(job):
+        del slice_.members[job]
+        slice_.idle_since_s = state.now_s
+        state.reindex(slice_.job)
+    if (whole := job.membership.array) and (array := as_array(whole)):
+        del array.members[job]
         array.unsuccessful += job.outcome != "succeeded"
-        if not array.unfinished and array.unsuccessful:
-            message = f"{array.unsuccessful} of its {array.job.spec.array} jobs did not succeed"
-            end(state, array.job, "failed", Reason("array_failed", message))
-        elif not array.unfinished:
-            end(state, array.job, "succeeded", None)
+        if not array.members and array.unsuccessful:
+            message = f"{array.unsuccessful} of its {whole.spec.array} jobs did not succeed"
+            end(state, whole, "failed", Reason("array_failed", message))
+        elif not array.members:
+            end(state, whole, "succeeded", None)

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from spanloom_gateway.core.evolve import fabric, jobs
-from spanloom_gateway.core.evolve.holdings import check_hardware
-from spanloom_gateway.core.fairness.queue import Queue
-from spanloom_gateway.core.fairness.resources import healthy_capacity
-from spanloom_gateway.core.fairness.tenancy import Tenancy
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.evolve.accounting import check_hardware
+from spanloom_gateway.core.state.queue import Queue
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.resources import healthy_capacity
+from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import FormatFinalised, LogOpened, NodesDrained, RegionConfigured
@@ -15,10 +15,15 @@ from spanloom_schemas.log.observations import HealthChanged, InventoryReported, 
 
 
 def log_opened(state: RegionState, event: LogOpened) -> None:
-    state.log_id, state.incarnation = event.log_id, event.incarnation
+    state.log.id, state.log.incarnation = event.log_id, event.incarnation
+
+
+def format_finalised(state: RegionState, event: FormatFinalised) -> None:
+    state.log.format = max(state.log.format, event.format)
 
 
 def configured(state: RegionState, event: RegionConfigured) -> None:
+    """Builds the tenant tree anew, and files every gang and waiting job under it."""
     before = state.tenancy
     state.config, state.tenancy, state.queue = event.config, Tenancy(event.config), Queue()
     state.federation.configure(event.config.clusters, event.config.spine, event.config.switches)
@@ -28,18 +33,14 @@ def configured(state: RegionState, event: RegionConfigured) -> None:
     for attempt in state.attempts.values():
         if attempt.charge:
             state.accounts[attempt.job.tenant].charge(attempt.charge)
-        if attempt.is_kept:
-            state.tenancy.join(attempt)
-    for own in state.slices.all():
-        own.queue = Queue()  # its lines belong to the old accounts
-    for job in state.jobs_by_age:
+        if attempt.is_active:
+            state.tenancy.add_gang(attempt)
+    for slice_ in state.slices.all():
+        slice_.queue = Queue()  # its buckets belong to the old accounts
+    for job in state.jobs.by_age:
         if job.outcome is None:
             jobs.renew_demand(state, job)
     fabric.configured(state)
-
-
-def format_finalised(state: RegionState, event: FormatFinalised) -> None:
-    state.format = max(state.format, event.format)
 
 
 def inventory_reported(state: RegionState, event: InventoryReported) -> None:
@@ -51,7 +52,7 @@ def inventory_reported(state: RegionState, event: InventoryReported) -> None:
 
 def spine_reported(state: RegionState, event: SpineReported) -> None:
     state.federation.report_links(event.cluster, event.links)
-    state.tenancy.unsettle_all()  # a job may now have a route, and so a claim on its floor
+    state.tenancy.changes.add_all()  # a job may now have a route, and so a claim on its floor
 
 
 def health_changed(state: RegionState, event: HealthChanged) -> None:
@@ -64,15 +65,15 @@ def health_changed(state: RegionState, event: HealthChanged) -> None:
     if event.health != "healthy":
         state.verdicts[event.cluster, event.node, event.gpu] = event
     node.set_health("healthy" if event.health == "unknown" else event.health, event.gpu)
-    _reassess(state, cluster, [node])
+    _nodes_changed(state, cluster, [node])
 
 
 def nodes_restricted(state: RegionState, event: NodesRestricted) -> None:
     if cluster := state.clusters.get(event.cluster):
-        known = {cluster.nodes[each.node]: each for each in event.restrictions if each.node in cluster.nodes}
+        known = {cluster.nodes[item.node]: item for item in event.restrictions if item.node in cluster.nodes}
         for node, restriction in known.items():
             node.restrict(restriction)
-        _reassess(state, cluster, known)
+        _nodes_changed(state, cluster, known)
 
 
 def nodes_drained(state: RegionState, event: NodesDrained) -> None:
@@ -80,10 +81,11 @@ def nodes_drained(state: RegionState, event: NodesDrained) -> None:
     nodes = [cluster.nodes[name] for name in (cluster.nodes if event.nodes is None else event.nodes)]
     for node in nodes:
         node.set_drained(event.drained)
-    _reassess(state, cluster, nodes)
+    _nodes_changed(state, cluster, nodes)
 
 
-def _reassess(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:
+def _nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:
+    """Updates the healthy capacity, and checks the gangs on these nodes."""
     nodes = set(changed)
     state.federation.health_changes += 1
     cluster.degraded_nodes -= nodes
@@ -92,6 +94,6 @@ def _reassess(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> 
     }
     state.tenancy.set_capacity(healthy_capacity(state.federation))
     for attempt in state.attempts.values():
-        holds = attempt.footprint.nodes.get(cluster.name)
-        if holds is not None and not nodes.isdisjoint(holds.nodes):
+        allocation = attempt.footprint.nodes.get(cluster.name)
+        if allocation is not None and not nodes.isdisjoint(allocation.nodes):
             check_hardware(state, attempt)

@@ -5,9 +5,9 @@ from itertools import count
 from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve import gangs, jobs
-from spanloom_gateway.core.job import Attempt, Job
-from spanloom_gateway.core.services.replicas import has_been_ready
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.job import Attempt, Membership
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.services import ServiceKind, as_service, has_been_ready, revision_of
 from spanloom_schemas.log.decisions import (
     GangStopped,
     JobSubmitted,
@@ -22,68 +22,65 @@ from spanloom_schemas.log.observations import ReadinessChanged
 from spanloom_schemas.log.services import SETTING_KEYS, Replica, Service, apply_change, given_fields
 from spanloom_schemas.spec.job import JobChange
 
-_MAX_OF_A_NAME = 232  # leaves room for any replica's number
+_MAX_NAME_PREFIX = 232  # leaves room for any replica's number
 
 
 def changed(state: RegionState, event: ServiceChanged) -> None:
-    if found := _live(state, event.job):
-        job, service = found
+    if service := _live(state, event.job):
         change = JobChange(replicas=event.replicas, schedule=event.schedule, rollout=event.rollout)
-        _keep(state, job, replace(service, spec=apply_change(service.spec, change)))
+        _update(state, event.job, spec=apply_change(service.spec, change))
 
 
 def updated(state: RegionState, event: ServiceUpdated) -> None:
-    if not (found := _live(state, event.job)):
+    if not (service := _live(state, event.job)):
         return
-    job, service = found
     if event.back_to in service.revisions:  # an update earlier in the same record may have dropped it
         revision = event.back_to
         spec = replace(service.revisions[revision], **given_fields(service.spec, SETTING_KEYS))
     else:
         revision, spec = service.last_revision + 1, apply_change(service.spec, event.change)
-    in_use = {each.as_replica.revision for each in job.replicas if each.as_replica}
-    service = replace(
-        service,
+    in_use = set(map(revision_of, state.jobs[event.job].kind.members))
+    _update(
+        state,
+        event.job,
         spec=spec,
-        revisions={at: own for at, own in service.revisions.items() if at in in_use} | {revision: spec},
+        revisions={number: old for number, old in service.revisions.items() if number in in_use}
+        | {revision: spec},
         revision=revision,
         last_revision=max(revision, service.last_revision),
         halt=None,
     )
-    _keep(state, job, service)
 
 
 def scheduled(state: RegionState, event: ServiceScheduled) -> None:
-    if found := _live(state, event.job):
-        _keep(state, found[0], replace(found[1], scheduled=event.replicas))
+    _update(state, event.job, scheduled=event.replicas)
 
 
 def halted(state: RegionState, event: RolloutHalted) -> None:
-    if found := _live(state, event.job):
-        _keep(state, found[0], replace(found[1], halt=event.halt))
+    _update(state, event.job, halt=event.halt)
 
 
 def replicas_added(state: RegionState, event: ReplicasAdded) -> None:
-    if not (found := _live(state, event.job)):
+    if not (service := _live(state, event.job)):
         return
-    job, service = found
-    spec, name = (
-        replace(service.revisions[event.revision], kind="job", replicas=None, schedule=None, rollout=None),
-        job.spec.name,
+    job = state.jobs[event.job]
+    template = replace(
+        service.revisions[event.revision], kind="job", replicas=None, schedule=None, rollout=None
     )
-    state.forget_finished()
-    taken = {each.as_replica.index for each in job.replicas if each.as_replica}
+    state.jobs.forget_finished(state.attempts.values())
+    taken = {member.membership.replica.index for member in job.kind.members if member.membership.replica}
     free_indices = (index for index in count() if index not in taken)
     for number in range(event.first, event.first + event.count):
-        own = replace(spec, name=f"{name[:_MAX_OF_A_NAME]}-{number}", priority=job.priority)
+        spec = replace(template, name=f"{job.spec.name[:_MAX_NAME_PREFIX]}-{number}", priority=job.priority)
         submission = JobSubmitted(
-            event.at_s, job.submission.actor, f"{job.id}-{number}", own, job.tenant, job.submission.vendor
+            event.at_s, job.submission.actor, f"{job.id}-{number}", spec, job.tenant, job.submission.vendor
         )
-        replica = jobs.admit(state, submission)
-        replica.as_replica = Replica(job.id, name, next(free_indices), event.revision)
-        replica.suspended = job.suspended
-        state.file(replica)
-    _keep(state, job, replace(service, made=event.first + event.count))
+        membership = Membership(replica=Replica(job.id, job.spec.name, next(free_indices), event.revision))
+        replica = jobs.admit(state, submission, membership)
+        if job.suspended:
+            replica.suspended = True
+            state.reindex(replica)
+    _update(state, job.id, made=event.first + event.count)
 
 
 def replica_retired(state: RegionState, event: ReplicaRetired) -> None:
@@ -97,18 +94,19 @@ def replica_retired(state: RegionState, event: ReplicaRetired) -> None:
 
 
 def readiness_changed(state: RegionState, attempt: Attempt, event: ReadinessChanged) -> None:
-    job = attempt.job
-    if job.as_replica is not None and attempt.run is not None:
-        ready_in = attempt.id if event.endpoint else job.as_replica.ready_in
-        job.as_replica = replace(job.as_replica, ready_in=ready_in, endpoint=event.endpoint)
+    membership = attempt.job.membership
+    if membership.replica is not None and attempt.run is not None:
+        ready_in = attempt.id if event.endpoint else membership.replica.ready_in
+        membership.replica = replace(membership.replica, ready_in=ready_in, endpoint=event.endpoint)
 
 
-def _live(state: RegionState, service_id: str) -> tuple[Job, Service] | None:
-    """None if it was cancelled earlier in the same record."""
+def _live(state: RegionState, service_id: str) -> Service | None:
+    """Returns the service, or None if it was cancelled earlier in the same record."""
     job = state.services.live.get(service_id)
-    return (job, job.as_service) if job and job.as_service else None
+    return as_service(job) if job else None
 
 
-def _keep(state: RegionState, job: Job, service: Service) -> None:
-    job.as_service = service
-    state.file(job)
+def _update(state: RegionState, service_id: str, **changes: object) -> None:
+    if (job := state.services.live.get(service_id)) and isinstance(job.kind, ServiceKind):
+        job.kind.service = replace(job.kind.service, **changes)
+        state.reindex(job)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from spanloom_gateway.core.commands import Configure, RefusedError
-from spanloom_gateway.core.preview import preview
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.queries.preview import preview
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.leader.election import Leadership
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.forks import run_in_fork

@@ -5,9 +5,9 @@ import logging
 
 from msgspec import Struct
 
-from spanloom_gateway.core.commands import Configure, RefusedError
-from spanloom_gateway.fold.fold import OPERATOR, Fold
-from spanloom_gateway.runtime.leader.decider import decide_command
+from spanloom_gateway.core.commands import OPERATOR, Configure, RefusedError
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.runtime.leader.election import Leadership
 from spanloom_gateway.runtime.leader.peers import Peers
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S
@@ -33,7 +33,7 @@ class RegionFile(Struct, frozen=True):
             _logger.info("the region file is unchanged, so what `spanloom apply` has changed is kept")
             return []
         try:
-            return decide_command(fold.state, Configure(OPERATOR, self.config), now_s)
+            return decide(fold.state, Configure(OPERATOR, self.config), now_s)
         except RefusedError as error:
             raise self._refused(error) from None
 

@@ -7,7 +7,7 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from spanloom_gateway.core.projection import Projection
+from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
@@ -37,7 +37,7 @@ class AssignmentPublisher:
         self._sessions[cluster] = heartbeat.session
         # A busy edge is always a message or two behind. One that has lost a message stands still.
         before, sent = self._heard.get(cluster), self._projection.version(cluster)
-        is_of_this_log = heartbeat.incarnation == self._log.fold.state.incarnation
+        is_of_this_log = heartbeat.incarnation == self._log.fold.state.log.incarnation
         now = self._heard[cluster] = heartbeat.version if is_of_this_log else None
         is_following = before is not None and now is not None and before < now < sent
         if is_new or not (now == sent or is_following):
@@ -48,7 +48,7 @@ class AssignmentPublisher:
         """For one term of leadership. Raises DeposedError."""
         state = self._log.fold.state
         self._projection = Projection(self._log.fold.epoch, self._writer.name)
-        state.changed.update(dict.fromkeys(state.attempts))
+        state.attempts.changed.update(dict.fromkeys(state.attempts))
         self._owe_everyone()
         while True:
             await self._log.connection.wait_until_up()
@@ -61,7 +61,8 @@ class AssignmentPublisher:
         if self._writer.leads:
             self._wake.set()
         else:
-            self._log.fold.state.changed.clear()  # nothing else would, and a term starts from all attempts
+            # Nothing else would clear them, and a term starts from all attempts.
+            self._log.fold.state.attempts.changed.clear()
 
     def _owe_everyone(self) -> None:
         self._owed_whole.update(self._log.fold.state.config.clusters)

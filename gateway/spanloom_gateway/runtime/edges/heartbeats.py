@@ -64,7 +64,7 @@ class Heartbeats:
 
     def _refusal(self, cluster: str) -> str:
         """The fold sets its reports aside. It must end, so that its next life makes them all again."""
-        own, final = self.formats[cluster], self._log.fold.state.format
+        own, final = self.formats[cluster], self._log.fold.state.log.format
         if own <= final:
             return ""
         return (

@@ -9,7 +9,7 @@ import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from spanloom_gateway.core.views.health import logged
+from spanloom_gateway.core.queries.health import logged
 from spanloom_gateway.runtime.log.connection import REQUEST_TIMEOUT_S, TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import UnavailableError

@@ -42,7 +42,7 @@ class Compactor:
     async def _take_snapshot(self) -> None:
         log, fold = self._log, self._log.fold
         # A snapshot's cost grows with the jobs, so a long queue makes snapshots rarer.
-        unfinished = len(fold.state.jobs) - len(fold.state.finished)
+        unfinished = len(fold.state.jobs) - len(fold.state.jobs.finished)
         if fold.events - log.covered.events >= max(
             log.retention.snapshot_every, unfinished // _JOBS_PER_EVENT
         ):

@@ -9,8 +9,9 @@ import time
 from msgspec import Struct
 from nats.js.api import StreamInfo
 
+from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.fold.archive import Archive
-from spanloom_gateway.fold.fold import OPERATOR, Fold
+from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.fold.snapshots import encode_snapshot
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.log.snapshot_store import store_snapshot
@@ -54,10 +55,10 @@ async def restore(connection: Connection, archive: Archive, fold: Fold, replicas
         await connection.jetstream.update_stream(config)
     except TRANSIENT_ERRORS as error:
         raise GatewayError(f"cannot rebuild stream {subjects.stream}: {error}. Restore again") from None
-    unfinished = [job for job in state.jobs_by_age if job.outcome is None]
+    unfinished = [job for job in state.jobs.by_age if job.outcome is None]
     running = sum(job.attempt is not None for job in unfinished)
     return Restored(
-        subjects.region, entry.sequence, state.incarnation, archived_s, running, len(unfinished) - running
+        subjects.region, entry.sequence, state.log.incarnation, archived_s, running, len(unfinished) - running
     )
 
 
@@ -74,9 +75,9 @@ def _check_disposable(stream: StreamInfo, subjects: Subjects) -> None:
 def _mark(fold: Fold, subjects: Subjects) -> Entry:
     now_s = time.time()
     # A stale archive cannot know how often the log has been restored since. The clock outruns any count.
-    incarnation = max(fold.state.incarnation + 1, int(now_s))
+    incarnation = max(fold.state.log.incarnation + 1, int(now_s))
     events: list[Decision] = [LogRestored(now_s, OPERATOR, incarnation)]
-    body = Body(fold.state.format, incarnation, fold.epoch + 1, fold.sequence, events)
+    body = Body(fold.state.log.format, incarnation, fold.epoch + 1, fold.sequence, events)
     return Entry(
         fold.sequence + 1, subjects.decisions, encode_record(make_record(body, fold.chain.head.hash))
     )

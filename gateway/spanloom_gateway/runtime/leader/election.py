@@ -15,7 +15,7 @@ from nats.errors import NoRespondersError
 from opentelemetry import trace
 
 from spanloom_gateway.core.commands import Command
-from spanloom_gateway.core.evolve.outages import is_starting
+from spanloom_gateway.core.evolve.recovery import is_starting
 from spanloom_gateway.runtime.leader.decider import ANSWER_WITHIN_S, UNSURE, Decider
 from spanloom_gateway.runtime.leader.relay import leaders_sequence, relay, serve_followers
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS

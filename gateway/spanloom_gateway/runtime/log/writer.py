@@ -59,7 +59,7 @@ class Writer:
         if epoch != fold.epoch + 1:
             return False
         events: list[Decision] = [WriterStarted(now_s, self.name), *first_decisions(now_s)]
-        if not fold.state.log_id:
+        if not fold.state.log.id:
             events.insert(0, LogOpened(now_s, secrets.token_hex(16), _FIRST_INCARNATION))
         self._epoch, self._fence, self._has_won = epoch, fold.fence, False
         if not self.fits(events):
@@ -97,8 +97,8 @@ class Writer:
 
     def _record(self, events: list[Decision], traces: dict[str, TraceContext]) -> Record:
         fold = self._log.fold
-        incarnation = fold.state.incarnation or _FIRST_INCARNATION
-        body = Body(fold.state.format, incarnation, self._epoch, fold.sequence, events, traces)
+        incarnation = fold.state.log.incarnation or _FIRST_INCARNATION
+        body = Body(fold.state.log.format, incarnation, self._epoch, fold.sequence, events, traces)
         return make_record(body, fold.chain.head.hash)
 
     async def _write(self, record: Record) -> bool:

@@ -6,8 +6,9 @@ from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from spanloom_gateway.core import views
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.node import CLOSED
 from spanloom_schemas.api.jobs import JobState
 from spanloom_schemas.api.region import RegionView, TenantView
@@ -33,7 +34,7 @@ _Labels = tuple[str, ...]
 
 def region_gauges(state: RegionState) -> Iterator[Metric]:
     """They name no tenant and no job, because anyone may read them."""
-    region = views.region_view(state)
+    region = region_view(state)
     jobs = {(name,): region.jobs.get(name, 0) for name in _LIVE_STATES}
     yield _gauge("jobs", "Jobs, by state.", ["state"], jobs.items())
     ready = {(cluster.name,): cluster.state == "ready" for cluster in region.clusters}
@@ -43,7 +44,7 @@ def region_gauges(state: RegionState) -> Iterator[Metric]:
 
 
 def tenant_gauges(state: RegionState) -> Iterator[Metric]:
-    tenants = list(_flattened(views.tenant_tree(state).tenants))
+    tenants = list(_flattened(tenant_tree(state).tenants))
     for field, meaning in _TENANT_FIELDS.items():
         amounts = (
             ((tenant.path, resource), amount)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from opentelemetry import trace
 
-from spanloom_gateway.core.job import Job
-from spanloom_gateway.core.state import RegionState
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event, Fold
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.telemetry.metrics import Metrics

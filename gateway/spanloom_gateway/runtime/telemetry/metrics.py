@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.job import Job, Run
 from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
+from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.runtime.telemetry.gauges import region_gauges

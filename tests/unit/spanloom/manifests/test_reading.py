@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from spanloom.manifests import read_jobs
-from spanloom_gateway.core.job_rules import check_job
+from spanloom_gateway.core.decide.validation import check_job
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.job import Accelerator, PerWorker, Readiness, Rollout
 from tests.support.fuzzing import SEED, TIMES, damaged_tree

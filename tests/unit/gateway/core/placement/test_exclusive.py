@@ -7,9 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, RefusedError
-from spanloom_gateway.core.explain import why
-from spanloom_gateway.core.job import Phase
+from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.job import Phase
 from spanloom_schemas.log.observations import HealthChanged, NodesRestricted, Restriction
 from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import fingerprint
@@ -97,7 +97,7 @@ def test_no_edge_is_ever_told_to_put_another_tenant_beside_exclusive_work(seed):
         world.run_until(world.clock.now_s + 3)
     assert fingerprint(restore(save(world.state))) == fingerprint(world.state)
     world.run_until(10**5)
-    assert {each.outcome for each in world.state.jobs_by_age} == {"succeeded"}
+    assert {each.outcome for each in world.state.jobs.by_age} == {"succeeded"}
 
 
 class _CheckedWorld(RecordedWorld):

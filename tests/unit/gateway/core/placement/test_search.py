@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanloom_gateway.core.explain import plan, why
+from spanloom_gateway.core.queries.explain import plan, why
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.region import Tenant, Volume
 from tests.support.placement_rules import groups_of

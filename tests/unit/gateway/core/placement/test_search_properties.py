@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.admission import resolve
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.demand import host_resources
-from spanloom_gateway.core.explain import plan
 from spanloom_gateway.core.placement.search import Choice, has_room
+from spanloom_gateway.core.queries.explain import plan
 from spanloom_gateway.core.topology.footprint import footprint_of
 from tests.support.fabrics import analyse, search
 from tests.support.placement_rules import check_placement

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanloom_gateway.core.admission import resolve
+from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.placement.diagnosis import wording
 from spanloom_gateway.core.placement.diagnosis.misses import NODE_CAUSES, analyse_miss
 from spanloom_schemas.api.jobs import Analysis

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.admission import resolve
 from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.core.decide import decide
+from spanloom_gateway.core.decide.admission import resolve
+from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_schemas.spec.hardware import Distance, Inventory, Nic, NodeGroup, Wiring

@@ -7,8 +7,8 @@ from string import ascii_lowercase
 import pytest
 
 from spanloom_gateway.core.commands import RefusedError, SetSilent
-from spanloom_gateway.core.explain import why
-from spanloom_gateway.core.views import region_view
+from spanloom_gateway.core.queries.explain import why
+from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.spec.region import Policy
 from tests.support.regions import RecordedWorld, rack, region
 

@@ -1,0 +1,201 @@
+"""Each cluster's assignments: the parts of gangs that its edge should hold, run or stop."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from spanloom_gateway.core.demand import parallel_sizes
+from spanloom_gateway.core.state.job import Attempt, Job, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.services import as_service
+from spanloom_gateway.core.state.slices import as_slice
+from spanloom_schemas.log.gang import AttemptId, PlacedPart
+from spanloom_schemas.spec.job import ClusterOverride, JobSpec, Readiness
+from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Serving, Step
+
+_STEPS = {
+    Phase.HOLDING: Step.HOLD,
+    Phase.COMMITTED: Step.RUN,
+    Phase.CHECKPOINTING: Step.CHECKPOINT,
+    Phase.STOPPING: Step.STOP,
+    Phase.ABORTED: Step.STOP,
+}
+
+
+class Projection:
+    """Remembers what each edge was last told, so that it can be told only what changes."""
+
+    def __init__(self, epoch: int = 0, leader: str = "") -> None:
+        self._epoch, self._leader = epoch, leader
+        self._spared: dict[str, tuple[AttemptId, ...] | None] = {}  # as each cluster was last told
+        self._sent: dict[AttemptId, dict[str, Part]] = {}
+        self._versions: dict[str, int] = {}
+        # Where versions begin. From zero, an idle edge would take a restarted gateway for a rewound log.
+        self._first_version = 0
+
+    def version(self, cluster: str) -> int:
+        return self._versions.get(cluster, self._first_version)
+
+    def changes(self, state: RegionState, version: int, now_s: float) -> dict[str, Assignments]:
+        """Returns each cluster's changes since the last call. `version` is the last sequence applied."""
+        parts: dict[str, list[Part]] = defaultdict(list)
+        gone: dict[str, list[AttemptId]] = defaultdict(list)
+        for attempt_id in _take_changed(state):
+            before = self._sent.pop(attempt_id, {})
+            attempt = state.attempts.get(attempt_id)
+            wanted = _parts(state, attempt, before, now_s) if attempt else {}
+            if wanted:
+                self._sent[attempt_id] = wanted
+            for cluster, part in wanted.items():
+                if part is not before.get(cluster):
+                    parts[cluster].append(part)
+            for cluster in before.keys() - wanted.keys():
+                gone[cluster].append(attempt_id)
+        self._first_version = self._first_version or version
+        spared = {cluster: _spared_attempts(state, cluster) for cluster in state.contact.unknown_parts}
+        renewed = {cluster for cluster in spared if spared[cluster] != self._spared.get(cluster)}
+        self._spared = spared
+        changes = {}
+        for cluster in sorted(parts.keys() | gone.keys() | renewed):
+            since, self._versions[cluster] = self.version(cluster), version
+            changes[cluster] = self._message(state, cluster, since, parts[cluster], gone[cluster])
+        return changes
+
+    def whole(self, state: RegionState, cluster: str, now_s: float) -> Assignments:
+        """Returns all of a cluster's assignments. Call `changes` first, or their version is stale."""
+        parts = [
+            _part(state.attempts[attempt_id], sent[cluster].gang, now_s)
+            for attempt_id, sent in self._sent.items()
+            if cluster in sent
+        ]
+        return self._message(state, cluster, None, parts, [])
+
+    def _message(
+        self, state: RegionState, cluster: str, since: int | None, parts: list[Part], gone: list[AttemptId]
+    ) -> Assignments:
+        spared = _spared_attempts(state, cluster)
+        return Assignments(
+            state.log.id,
+            state.log.incarnation,
+            self.version(cluster),
+            since,
+            parts,
+            gone,
+            epoch=self._epoch,
+            leader=self._leader,
+            unconfirmed=spared is None,
+            unknown=spared or (),
+        )
+
+
+def _take_changed(state: RegionState) -> dict[AttemptId, None]:
+    """Returns the attempts that have changed, with the spanning slices that list their addresses."""
+    changed, state.attempts.changed = state.attempts.changed, {}
+    jobs = (state.jobs.get(attempt.job) for attempt in changed)
+    for host in dict.fromkeys(job.membership.slice for job in jobs if job and job.membership.slice):
+        for attempt in (host.attempt, host.successor):
+            if attempt is not None and len(attempt.placement.parts) > 1:
+                changed[attempt.id] = None
+    return changed
+
+
+def _spared_attempts(state: RegionState, cluster: str) -> tuple[AttemptId, ...] | None:
+    """Returns what may run on in a cluster although the log has lost it, or None if it has yet to say."""
+    unknown = state.unknown_attempts(cluster)
+    return unknown and tuple(attempt for attempt in unknown if _is_spared(state, attempt.job))
+
+
+def _is_spared(state: RegionState, job_id: str) -> bool:
+    """A cancelled job is not spared, nor is a replica: it would never end, and its service makes another."""
+    job, service = state.jobs.get(job_id), state.jobs.get(job_id.rpartition("-")[0])
+    return not ((job and job.outcome == "cancelled") or (service and as_service(service)))
+
+
+def _parts(state: RegionState, attempt: Attempt, before: dict[str, Part], now_s: float) -> dict[str, Part]:
+    """Returns the parts that edges should know of. One that has not changed is the same object as before."""
+    if attempt.phase is Phase.CLAIMED:
+        return {}
+    parts = {}
+    current = (_STEPS[attempt.phase], attempt.polls, attempt.rendezvous if attempt.run else None)
+    for placed in attempt.placement.parts:
+        if placed.cluster not in attempt.gone:
+            sent, peers = before.get(placed.cluster), _peer_addresses(attempt, placed.cluster)
+            if sent is None or (sent.step, sent.polls, sent.rendezvous) != current or sent.peers != peers:
+                sent = _part(attempt, sent.gang if sent else _gang(state, attempt, placed), now_s)
+            parts[placed.cluster] = sent
+    return parts
+
+
+def _part(attempt: Attempt, gang: Gang, now_s: float) -> Part:
+    step = _STEPS[attempt.phase]
+    deadline_s = attempt.deadline_s if step in (Step.HOLD, Step.CHECKPOINT) else None
+    seconds_left = None if deadline_s is None else max(deadline_s - now_s, 0)
+    rendezvous, hold = (
+        (attempt.rendezvous, attempt.held.get(gang.placed.cluster, "")) if attempt.run else (None, "")
+    )
+    peers = _peer_addresses(attempt, gang.placed.cluster)
+    return Part(attempt.id, step, gang, seconds_left, rendezvous, attempt.polls, hold, peers=peers)
+
+
+def _peer_addresses(attempt: Attempt, cluster: str) -> tuple[str, ...]:
+    """Returns the addresses that a spanning slice's jobs have in other clusters, for its network policy.
+
+    Each job in the slice also carries its own, since a slice has no parts between its runs.
+    """
+    if len(attempt.placement.parts) == 1:
+        return ()
+    slice_ = as_slice(attempt.job)
+    members = slice_.attempts if slice_ else [attempt] if attempt.job.membership.slice else []
+    return tuple(
+        sorted(
+            address
+            for member in members
+            for where, addresses in member.addresses.items()
+            if where != cluster and where not in member.gone
+            for address in addresses
+        )
+    )
+
+
+def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart) -> Gang:
+    job, placement = attempt.job, attempt.placement
+    host, array, is_slice = job.membership.slice, job.membership.array, job.spec.kind == "slice"
+    return Gang(
+        name=job.spec.name,
+        tenant=job.tenant,
+        workers=sum(len(part.workers) for part in placement.parts),
+        sizes=dict(parallel_sizes(job.spec, attempt.gpus)),
+        placed=placed,
+        devices=placement.devices,
+        per_worker=job.spec.per_worker,
+        program=_program(job.spec, placed.cluster),
+        resume_from=job.resume_from,
+        lost_after_s=job.spec.lost_after_s,
+        grace_s=state.grace_s(job),
+        mounts={
+            job.spec.storage[volume.name]: volume.claims[placed.cluster]
+            for volume in state.config.storage
+            if volume.name in job.spec.storage and placed.cluster in volume.claims
+        },
+        slice=job.id if is_slice else host.id if host else None,
+        is_slice=is_slice,
+        array=(job.membership.array_index, array.spec.array or 0) if array else None,
+        serving=_serving(job),
+        partition_key=state.fabric.key_of(host.id) if host else None,
+    )
+
+
+def _serving(job: Job) -> Serving | None:
+    if (replica := job.membership.replica) is None:
+        return None
+    ports, check = job.spec.ports, job.spec.readiness or Readiness()
+    readiness = replace(check, port=check.port or next(iter(ports))) if ports else None
+    return Serving(replica.service, replica.service_name, replica.revision, ports, readiness, replica.index)
+
+
+def _program(spec: JobSpec, cluster: str) -> Program | None:
+    override = spec.per_cluster.get(cluster) or ClusterOverride()
+    image, template = override.image or spec.image, override.template or spec.template
+    if not (image or spec.command or template or spec.roles):
+        return None
+    return Program(image, spec.command, spec.env | override.env, template, spec.roles)

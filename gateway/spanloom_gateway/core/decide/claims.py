@@ -1,0 +1,103 @@
+"""Claims: placements on what leaving gangs still hold. A claim starts when they have gone."""
+
+from collections import defaultdict
+
+from spanloom_gateway.core.decide.booking import Booking, find_booking
+from spanloom_gateway.core.decide.trial import Trial
+from spanloom_gateway.core.elasticity import resized
+from spanloom_gateway.core.placement.search import Search
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.floors import tested_by_floor
+from spanloom_gateway.core.state.job import Attempt, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.topology.node import Node
+from spanloom_gateway.core.topology.spine import Link
+from spanloom_schemas.log.decisions import ClaimCleared, GangAborted
+from spanloom_schemas.log.reasons import Reason
+
+_Resource = Node | Link | Account
+_Holders = dict[_Resource, list[Attempt]]
+_STRANDED = Reason("claim_stranded", "what it waited for will not be freed")
+_OVERTAKEN = Reason("claim_overtaken", "other room came free first")
+
+
+def advance_claims(state: RegionState, now_s: float, search: Search) -> list[ClaimCleared | GangAborted]:
+    """Clears each claim whose way is free, and aborts those that are stuck or could start sooner."""
+    events: list[ClaimCleared | GangAborted] = []
+    holders = _holders(state) if state.attempts.claims else {}
+    for claim in state.attempts.claims:
+        job = claim.job
+        if job.kind.has_expired(now_s):  # it ends in this round
+            continue
+        # A slice that gave up its next place would displace all its jobs, and silence must kill nothing.
+        waits_out_silence = not state.silent.isdisjoint(job.kind.clusters_in_use())
+        if claim is job.successor:
+            # It waits for its job's own gang, and holds GPUs only while that is sure to go.
+            is_reachable = job.attempt and state.is_reachable(job.attempt) and state.is_reachable(claim)
+            if claim.fault or job.suspended or not (is_reachable or waits_out_silence):
+                events.append(GangAborted(now_s, claim.id, claim.fault or _STRANDED))
+        elif claim.next_step_s() is None and not waits_out_silence:  # or else its lifecycle aborts it
+            waiting_for = _blockers(state, claim, holders)
+            if waiting_for == [] or not state.is_reachable(claim):
+                events.append(GangAborted(now_s, claim.id, _STRANDED))
+            elif waiting_for is None:
+                events.append(ClaimCleared(now_s, claim.id, now_s + state.config.policy.hold_timeout_s))
+            elif _could_start_sooner(state, claim, waiting_for, search):
+                events.append(GangAborted(now_s, claim.id, _OVERTAKEN))
+    return events
+
+
+def blockers(state: RegionState, claim: Attempt) -> list[Attempt] | None:
+    """Returns the leaving gangs that the claim is waiting for, or None if nothing is in its way."""
+    return _blockers(state, claim, _holders(state))
+
+
+def _holders(state: RegionState) -> _Holders:
+    """Lists the leaving gangs that are in reach under all that they hold or are charged to."""
+    holders: _Holders = defaultdict(list)
+    for attempt in filter(state.is_reachable, state.attempts.leaving):
+        footprint = attempt.footprint
+        charged = state.accounts[attempt.job.tenant].lineage if attempt.charge else ()
+        held: list[_Resource] = [*footprint.all_nodes(), *footprint.links.mbps, *charged]
+        for resource in held:
+            holders[resource].append(attempt)
+    return holders
+
+
+def _blockers(state: RegionState, claim: Attempt, holders: _Holders) -> list[Attempt] | None:
+    job = claim.job
+    nodes = {node for allocation in claim.footprint.nodes.values() for node in allocation.overbooked_nodes()}
+    links = claim.footprint.links.overbooked_links()
+    over_ceiling = {
+        account
+        for account in state.accounts[job.tenant].lineage
+        if any(account.used[key] > ceiling for key, ceiling in account.ceiling.items() if key in claim.charge)
+    }
+    if job.kind.shrinks_in_place(claim):  # a ceiling that was lowered must not prevent that
+        over_ceiling.clear()
+    if claim is job.successor and job.attempt is not None:
+        nodes |= job.attempt.footprint.all_nodes()
+    if not (nodes or links or over_ceiling):
+        return None
+    wanted: list[_Resource] = [*nodes, *links, *over_ceiling]
+    found = {attempt for resource in wanted for attempt in holders.get(resource, ())}
+    return sorted(found, key=lambda attempt: (attempt.job.number, attempt.id.number))
+
+
+def _could_start_sooner(
+    state: RegionState, claim: Attempt, waiting_for: list[Attempt], search: Search
+) -> bool:
+    job = claim.job
+    # Only a checkpoint's grace, which may be hours, is long enough to be worth a search in each round.
+    if not job.kind.can_queue or all(attempt.phase is not Phase.CHECKPOINTING for attempt in waiting_for):
+        return False
+    account = state.accounts[job.tenant]
+    with Trial(state.tenancy) as trial:
+        trial.vacate(claim)
+        found = find_booking(state.federation, account, resized(job.demand, claim.gpus), search)
+    # It would only come back from a throttled node, or pass over room that its floor does not cover.
+    return (
+        isinstance(found, Booking)
+        and not found.has_throttled_node
+        and tested_by_floor(account.floor, found.charge) == tested_by_floor(account.floor, claim.charge)
+    )

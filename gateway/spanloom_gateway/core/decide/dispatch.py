@@ -1,0 +1,44 @@
+"""Sends each command to its handler, which returns the events that would carry it out."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spanloom_gateway.core import commands
+from spanloom_gateway.core.decide import circuits
+from spanloom_gateway.core.decide.handlers import jobs, region
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.round import run_round
+from spanloom_gateway.core.placement.search import Search, find_placement
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.log.decisions import Decision
+
+_HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
+    commands.Submit: jobs.submit,
+    commands.Change: jobs.change,
+    commands.Cancel: jobs.cancel,
+    commands.Configure: region.configure,
+    commands.Drain: region.drain,
+    commands.SetSilent: region.set_silent,
+    commands.DeclareLost: region.declare_lost,
+    commands.IssueToken: region.issue_token,
+    commands.RevokeToken: region.revoke_token,
+    commands.Finalise: region.finalise,
+    commands.ReportFabric: circuits.report_fabric,
+}
+
+
+def decide(
+    state: RegionState,
+    command: commands.Command,
+    now_s: float,
+    memory: LeaderMemory | None = None,
+    search: Search = find_placement,
+) -> list[Decision]:
+    """Returns the command's events, or raises RefusedError. It leaves the state as it was.
+
+    Only a round uses the rest: without `memory` it decides as a new leader would, and `search` lets a
+    caller with a clock time each placement.
+    """
+    if isinstance(command, commands.Schedule):
+        return run_round(state, memory or LeaderMemory(), now_s, search)
+    return _HANDLERS[type(command)](state, command, now_s)

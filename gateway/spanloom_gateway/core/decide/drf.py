@@ -1,0 +1,132 @@
+"""Dynamic hierarchical DRF (Bhattacharya et al., 2013): which tenant goes next, in exact arithmetic."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from heapq import heapify, heappop, heapreplace
+
+from spanloom_gateway.core.state.accounts import Account, Usage
+from spanloom_gateway.core.state.floors import OTHER_MODELS
+from spanloom_gateway.core.state.resources import add
+from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_gateway.core.topology.bits import lowest
+
+_MAX_CACHED_USAGES = 8
+# Recent use is read this often in each half-life, so that usages can be cached in between.
+_READINGS_PER_HALF_LIFE = 16
+
+# Whether a branch has all of its floor, its weighted share, and its place among its siblings.
+_Key = tuple[bool, int | Fraction, int]
+
+
+class DrfOrder:
+    """Orders the leaves that are still competing, which are those with a job left to try in this round."""
+
+    def __init__(self, tenancy: Tenancy, now_s: float, half_life_s: float | None) -> None:
+        self._tenancy = tenancy
+        self._half_life_s = half_life_s
+        step_s = (half_life_s or 0) / _READINGS_PER_HALF_LIFE
+        self._reading_s = now_s // step_s * step_s if step_s else 0
+        self._saturated: frozenset[str] = frozenset()
+        self._competing = 0
+        self._heaps: dict[Account, list[_Key]] = {}
+
+    def next(self, competing: int, saturated: frozenset[str]) -> Account:
+        """Returns the leaf reached by always taking the child with the least weighted dominant share.
+
+        `competing` is a mask of leaves, and `saturated` resources count towards no share.
+        Only the leaf last returned may have changed since then; after any other change, call `reset`.
+        """
+        if not competing & (competing - 1):
+            return self._tenancy.leaves[lowest(competing)]
+        if saturated != self._saturated:
+            self.reset()
+        self._competing, self._saturated = competing, saturated
+        account = self._tenancy.root
+        while account.children:
+            account = self._least_child(account)
+        return account
+
+    def reset(self) -> None:
+        self._heaps.clear()
+
+    def _least_child(self, parent: Account) -> Account:
+        children, heap = parent.children, self._heaps.get(parent)
+        if heap is None:
+            heap = self._heaps[parent] = [
+                self._key(child, at) for at, child in enumerate(children) if child.leaves & self._competing
+            ]
+            heapify(heap)
+        elif children[at := heap[0][2]].leaves & self._competing:
+            heapreplace(heap, self._key(children[at], at))
+        else:
+            heappop(heap)
+        return children[heap[0][2]]
+
+    def _key(self, account: Account, place: int) -> _Key:
+        # A branch that is short of its floor goes first, which lends an idle floor to its nearest relatives.
+        is_short = bool(account.children) and any(
+            account.active.get(key, 0) < amount
+            for key, amount in account.floor.items()
+            if key != OTHER_MODELS
+        )
+        return (not is_short, self._share(account), place)
+
+    def _share(self, account: Account) -> int | Fraction:
+        if not (account.children or self._saturated or self._half_life_s):
+            return self._tenancy.share(account)
+        return max(self._usage(account).values(), default=0) * account.per_weight
+
+    def _usage(self, account: Account) -> Usage:
+        competing = account.leaves & self._competing if account.children else 0
+        key, cached = (competing, self._saturated, self._reading_s), account.cached_usage
+        if key not in cached:
+            if len(cached) >= _MAX_CACHED_USAGES:
+                cached.clear()
+            cached[key] = self._rescaled_usage(account) if competing else self._actual_usage(account)
+        return cached[key]
+
+    def _actual_usage(self, account: Account) -> Usage:
+        amounts = dict(account.active)
+        if self._half_life_s:
+            add(amounts, account.history.average(self._reading_s, self._half_life_s))
+        units = self._tenancy.units
+        return {
+            key: amount * units[key]
+            for key, amount in amounts.items()
+            if key in units and key not in self._saturated
+        }
+
+    def _rescaled_usage(self, parent: Account) -> Usage:
+        """Counts competing children as if each had only the least one's share, so none starves a sibling."""
+        shares = [self._share(child) if child.leaves & self._competing else None for child in parent.children]
+        least = min(share for share in shares if share is not None)
+        # Children of equal share are summed first: integers are far quicker than fractions.
+        sums: dict[int | Fraction, Usage] = {}
+        for child, share in zip(parent.children, shares, strict=True):
+            usage = sums.setdefault(least if share is None else share, {})
+            for resource, amount in self._usage(child).items():
+                usage[resource] = usage.get(resource, 0) + amount
+        total = sums.pop(least)
+        for share, usage in sums.items():
+            scale = Fraction(least, share)
+            for resource, amount in usage.items():
+                total[resource] = total.get(resource, 0) + amount * scale
+        return total
+
+
+def poorest_leaves(tenancy: Tenancy, account: Account, leaves: int) -> Iterator[Account]:
+    """Yields the leaves in the mask, from the branches with the least weighted share."""
+    if not account.children:
+        yield account
+    for child in tenancy.children_by_share(account):
+        if child.leaves & leaves:
+            yield from poorest_leaves(tenancy, child, leaves)
+
+
+def richest_leaves(tenancy: Tenancy, account: Account) -> Iterator[Account]:
+    """Yields the leaves that run anything, from the branches with the most weighted share."""
+    if account.gangs:
+        yield account
+    for child in reversed(tenancy.children_by_share(account)):
+        if child.active:
+            yield from richest_leaves(tenancy, child)

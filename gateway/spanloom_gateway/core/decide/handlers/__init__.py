@@ -1,0 +1,1 @@
+"""Decides the commands that people and the runtime give."""

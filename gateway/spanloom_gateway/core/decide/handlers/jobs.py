@@ -1,0 +1,70 @@
+"""Decides what users ask of jobs: submit, change and cancel. A refusal changes nothing."""
+
+from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.decide.admission import ResolvedJob, resolve, why_never
+from spanloom_gateway.core.decide.services import rules as service_rules
+from spanloom_gateway.core.decide.slices import rules as slice_rules
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slices import Slice
+from spanloom_schemas.log.decisions import Decision, JobCancelled, JobChanged, JobSubmitted
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobSpec
+
+
+def check_submission(state: RegionState, spec: JobSpec) -> tuple[ResolvedJob, Slice | None]:
+    """Returns the job as the region reads it, and the slice that it names. Raises RefusedError."""
+    slice_rules.check_spec(spec)
+    service_rules.check_spec(spec)
+    resolved = resolve(state, spec)
+    return resolved, slice_rules.find_slice(state, resolved.account.path, spec.slice) if spec.slice else None
+
+
+def why_never_admitted(
+    state: RegionState, spec: JobSpec, resolved: ResolvedJob, slice_: Slice | None
+) -> Reason | None:
+    if slice_ is not None:
+        return slice_rules.why_never_in(slice_, spec, resolved.demand)
+    return why_never(state, resolved.account, spec, resolved.demand)
+
+
+def submit(state: RegionState, command: Submit, now_s: float) -> list[Decision]:
+    spec, key = command.spec, command.request_key
+    if key is not None and (command.actor, key) in state.jobs.request_keys:
+        return []
+    if command.job in state.jobs:
+        raise RefusedError("conflict", f"the id {command.job!r} is taken")
+    resolved, slice_ = check_submission(state, spec)
+    tenant = resolved.account.path
+    service_rules.check_new(state, spec, tenant)
+    waiting, limit = state.count_waiting(resolved.account), state.config.policy.most_waiting_jobs
+    if waiting + (spec.array or 1) > limit:
+        raise RefusedError(
+            "too_many_waiting", f"{tenant} has {waiting:,} jobs waiting, and the policy's limit is {limit:,}"
+        )
+    slice_rules.check_name_is_free(state, spec, tenant)
+    if reason := why_never_admitted(state, spec, resolved, slice_):
+        raise RefusedError(reason.code, reason.message)
+    slice_id = slice_.job.id if slice_ else None
+    return [
+        JobSubmitted(now_s, command.actor, command.job, spec, tenant, resolved.vendor, key, slice=slice_id)
+    ]
+
+
+def change(state: RegionState, command: Change, now_s: float) -> list[Decision]:
+    job, asked = state.job(command.job), command.change
+    if job.outcome is not None:
+        raise RefusedError("conflict", f"job {job.spec.name} has already ended: {job.outcome}")
+    if asked.gpus is not None:
+        slice_rules.check_resize(state, job, asked.gpus)
+    events = service_rules.change_service(state, job, command, now_s)
+    if asked.priority is None and asked.suspended is None and asked.gpus is None:
+        return events
+    # Recorded even if it changes nothing now: an earlier command of the same record may have.
+    return [*events, JobChanged(now_s, command.actor, job.id, asked.priority, asked.suspended, asked.gpus)]
+
+
+def cancel(state: RegionState, command: Cancel, now_s: float) -> list[Decision]:
+    job = state.job(command.job)
+    if job.outcome in ("succeeded", "failed"):
+        raise RefusedError("conflict", f"job {job.spec.name} has already ended: {job.outcome}")
+    return [] if job.outcome else [JobCancelled(now_s, command.actor, job.id)]

@@ -1,0 +1,132 @@
+"""Decides the commands about the region itself: its configuration, hardware, tokens and log."""
+
+from spanloom_gateway.core.commands import (
+    OPERATOR,
+    Configure,
+    DeclareLost,
+    Drain,
+    Finalise,
+    IssueToken,
+    RefusedError,
+    RevokeToken,
+    SetSilent,
+)
+from spanloom_gateway.core.decide.circuits import check_switches
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_schemas.errors import describe_unknown
+from spanloom_schemas.log.decisions import (
+    ClusterFellSilent,
+    ClusterHeard,
+    ClusterLost,
+    Decision,
+    FormatFinalised,
+    NodesDrained,
+    RegionConfigured,
+    TokenIssued,
+    TokenRevoked,
+)
+
+
+def drain(state: RegionState, command: Drain, now_s: float) -> list[Decision]:
+    cluster = state.clusters.get(command.cluster)
+    if cluster is None:
+        raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.clusters))
+    for name in command.nodes:
+        if name not in cluster.nodes:
+            raise RefusedError(
+                "not_found", f"in {cluster.name}: {describe_unknown('node', name, cluster.nodes)}"
+            )
+    groups, depth = cluster.inventory.groups, len(command.domain)
+    inside = [
+        name for group in groups if depth and group.path[:depth] == command.domain for name in group.names
+    ]
+    if depth and not inside:
+        known = {"/".join(group.path[:depth]) for group in groups}
+        raise RefusedError(
+            "not_found", f"in {cluster.name}: {describe_unknown('domain', '/'.join(command.domain), known)}"
+        )
+    nodes = tuple(dict.fromkeys((*command.nodes, *inside)))
+    return [NodesDrained(now_s, command.actor, cluster.name, nodes or None, command.drained)]
+
+
+def configure(state: RegionState, command: Configure, now_s: float) -> list[Decision]:
+    # An edited file is recorded even if it was applied before, or the next start would see it as new.
+    if command.config == state.config and command.actor != OPERATOR:
+        return []
+    accounts = Tenancy(command.config).accounts
+    for job in state.jobs.by_age:
+        account = accounts.get(job.tenant)
+        if (job.outcome is None or job.attempt) and (account is None or account.children):
+            raise RefusedError(
+                "conflict",
+                f"tenant {job.tenant} still has jobs, such as {job.spec.name}, "
+                "so it can neither go nor gain children",
+            )
+    for attempt in state.attempts.values():
+        if gone := [cluster for cluster in attempt.clusters if cluster not in command.config.clusters]:
+            raise RefusedError(
+                "conflict", f"cluster {gone[0]} still runs jobs, such as {attempt.job.spec.name}"
+            )
+    # Once out of the region it could neither report nor be declared lost, and all would wait for it.
+    awaited = state.contact.unconfirmed | {
+        name for name, (report, _) in state.contact.unknown_parts.items() if report.parts
+    }
+    if gone := sorted(awaited.difference(command.config.clusters)):
+        raise RefusedError(
+            "conflict",
+            f"cluster {gone[0]} may run jobs that the restored log has lost; keep it in the region until its "
+            "edge says that it runs none, or you have declared it lost",
+        )
+    check_switches(state, command.config)
+    return [RegionConfigured(now_s, command.actor, command.config)]
+
+
+def set_silent(state: RegionState, command: SetSilent, now_s: float) -> list[Decision]:
+    if command.silent == (command.cluster in state.silent):
+        return []
+    return [(ClusterFellSilent if command.silent else ClusterHeard)(now_s, command.cluster)]
+
+
+def declare_lost(state: RegionState, command: DeclareLost, now_s: float) -> list[Decision]:
+    if command.cluster not in state.config.clusters:
+        raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.config.clusters))
+    if command.cluster not in state.silent:
+        raise RefusedError("conflict", f"{command.cluster} is still heard from; to empty it, drain it")
+    return [ClusterLost(now_s, command.actor, command.cluster)]
+
+
+def issue_token(state: RegionState, command: IssueToken, now_s: float) -> list[Decision]:
+    for grant in command.grants:
+        if (grant.role == "member") != (grant.tenant is not None):
+            raise RefusedError(
+                "invalid_grant", "grants: a member needs a tenant, and no other role takes one"
+            )
+        if grant.tenant is not None and grant.tenant not in state.accounts:
+            raise RefusedError(
+                "unknown_tenant",
+                f"grants: {describe_unknown('tenant', grant.tenant, filter(None, state.accounts))}",
+            )
+    return [
+        TokenIssued(
+            now_s,
+            command.actor,
+            command.token,
+            command.holder,
+            command.grants,
+            command.digest,
+            command.expires_s,
+        )
+    ]
+
+
+def revoke_token(state: RegionState, command: RevokeToken, now_s: float) -> list[Decision]:
+    if command.token not in state.tokens:
+        raise RefusedError("not_found", f"there is no token {command.token!r}")
+    return [TokenRevoked(now_s, command.actor, command.token)]
+
+
+def finalise(state: RegionState, command: Finalise, now_s: float) -> list[Decision]:
+    return (
+        [FormatFinalised(now_s, command.actor, command.format)] if command.format > state.log.format else []
+    )

@@ -1,0 +1,156 @@
+"""Moves a job on when its edges have answered or a deadline has passed: commit, abort, stop, retry."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from spanloom_gateway.core.state.job import Attempt, Job, Phase, Run
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.log.decisions import (
+    BackOffEnded,
+    Decision,
+    GangAborted,
+    GangCommitted,
+    GangReleased,
+    GangStopped,
+    GraceExpired,
+    JobBackedOff,
+    JobFailed,
+    JobSucceeded,
+    PartGivenUp,
+)
+from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.log.observations import PartEnded, PartRefused
+from spanloom_schemas.log.reasons import Reason
+
+_FIRST_BACK_OFF_S = 1
+_LONGEST_BACK_OFF_S = 300
+_SUSPENDED = Reason("suspended", "the job was suspended")
+DISPLACED = Reason("displaced", "its slice gave up these GPUs")
+
+
+class Lifecycle:
+    """Decides the next step of a plain job that is due. Slices and services override parts of it."""
+
+    def __init__(self, state: RegionState, job: Job, now_s: float) -> None:
+        self.state = state
+        self.job = job
+        self.now_s = now_s
+
+    def next_step(self) -> list[Decision]:
+        """Returns at least one event, or the job would stay due for ever."""
+        attempt, now_s = self.job.attempt, self.now_s
+        if attempt is None:
+            return [BackOffEnded(now_s, self.job.id)]
+        if attempt.give_up is not None and attempt.give_up[0] <= now_s:
+            return [PartGivenUp(now_s, attempt.id, attempt.give_up[1])]
+        if attempt.run is None:
+            return self._commit_or_abort(attempt)
+        if attempt.phase is Phase.COMMITTED and not (attempt.all_gone and attempt.first_failure() is None):
+            return [self.stop(attempt)]
+        if not attempt.can_be_released:
+            return [GraceExpired(now_s, attempt.id)]
+        is_finished = attempt.first_failure() is None and self.job.outcome is None
+        ended_by = "finished" if is_finished else attempt.run.ended_by or "cancelled"
+        release = GangReleased(now_s, attempt.id, ended_by)
+        return [release] if self.job.outcome else [release, *self.after_run(attempt, attempt.run, ended_by)]
+
+    def commit(self, attempt: Attempt) -> list[Decision]:
+        job, now_s = self.job, self.now_s
+        commit = GangCommitted(now_s, attempt.id, now_s + job.spec.start_timeout_s, attempt.rendezvous)
+        return [commit, BackOffEnded(now_s, job.id)] if job.retries.back_off else [commit]
+
+    def fails_on(self, refusal: PartRefused) -> bool:
+        return refusal.lasting
+
+    def _commit_or_abort(self, attempt: Attempt) -> list[Decision]:
+        job, now_s = self.job, self.now_s
+        if job.suspended or attempt.fault:
+            return [GangAborted(now_s, attempt.id, attempt.fault or _SUSPENDED)]
+        if attempt.is_displaced:
+            return [GangAborted(now_s, attempt.id, DISPLACED)]
+        report = next(iter(attempt.gone.values()), None)
+        if report is None and (reason := attempt.awaits_fabric):
+            if reason.code == "awaiting_fabric":
+                reason = Reason("fabric_timeout", f"it ran out of time {reason.message}")
+            return [GangAborted(now_s, attempt.id, reason), back_off(job, reason, now_s)]
+        if report is None and attempt.all_held:
+            return self.commit(attempt)
+        reason, clusters, nodes = _why_not_held(attempt, report)
+        abort = GangAborted(now_s, attempt.id, reason)
+        if isinstance(report, PartRefused) and self.fails_on(report):
+            return [abort, JobFailed(now_s, job.id, reason)]
+        if earlier := job.retries.back_off:  # or two bad places would take turns
+            clusters, nodes = clusters.union(earlier.clusters), nodes.union(earlier.nodes)
+        pause = back_off(job, reason, now_s)
+        return [abort, replace(pause, clusters=tuple(sorted(clusters)), nodes=tuple(sorted(nodes)))]
+
+    def stop(self, attempt: Attempt) -> GangStopped:
+        """Stops a committed gang: at once if it has failed, and otherwise with time to save."""
+        spec, report = self.job.spec, attempt.first_failure()
+        stop = partial(GangStopped, self.now_s, attempt.id)
+        if attempt.fault:
+            return stop("fault", attempt.fault)
+        if isinstance(report, PartRefused):
+            return stop("failed", report.reason)
+        if report is not None:
+            message = f"in {report.cluster}: {report.message or report.outcome}"
+            if report.outcome == "failed":
+                return stop("failed", Reason("worker_failed", message))
+            return stop("fault", Reason("part_lost", message))
+        save_by_s = self.now_s + self.state.grace_s(self.job)
+        if self.job.suspended:
+            return stop("cancelled", _SUSPENDED, save_by_s)
+        if attempt.deadline_s is not None and attempt.deadline_s <= self.now_s:
+            late = [cluster for cluster in attempt.clusters if cluster not in attempt.started]
+            where, timeout_s = ", ".join(late), spec.start_timeout_s
+            message = f"the workers in {where} were not running {timeout_s:g} s after the commit"
+            # A cluster that is out of reach is not the job's fault, so it costs no retry.
+            return stop(
+                "fault" if self.state.silent.issuperset(late) else "failed", Reason("start_timeout", message)
+            )
+        reason = Reason("time_limit", f"the run reached its time limit of {spec.time_limit_s:g} s")
+        return stop("time_limit", reason, save_by_s)
+
+    def after_run(self, attempt: Attempt, run: Run, ended_by: EndedBy) -> list[Decision]:
+        """Ends the job whose run is released, or pauses it. With no event, it queues again at once."""
+        job, now_s = self.job, self.now_s
+        if ended_by == "finished":
+            return [JobSucceeded(now_s, job.id)]
+        if run.reason is None:
+            return []
+        if run.reason.code == "part_lost" and ended_by == "fault" and not attempt.all_started:
+            # No fault is on record to keep it off these nodes, so the same could happen again at once.
+            return [back_off(job, run.reason, now_s)]
+        if ended_by == "failed" and job.retries.used < job.spec.retries:
+            return [
+                JobBackedOff(now_s, job.id, run.reason, now_s + back_off_s(job.retries.used), uses_retry=True)
+            ]
+        return [JobFailed(now_s, job.id, run.reason)] if ended_by in ("failed", "time_limit") else []
+
+
+def _why_not_held(
+    attempt: Attempt, report: PartEnded | PartRefused | None
+) -> tuple[Reason, set[str], set[tuple[str, str]]]:
+    """Returns the reason, with the clusters and the nodes that the next attempt should avoid."""
+    if report is None:
+        late = [cluster for cluster in attempt.clusters if cluster not in attempt.held]
+        return Reason("hold_timeout", f"{', '.join(late)} did not answer in time"), {*late}, set()
+    if isinstance(report, PartEnded):
+        message = f"{report.cluster} let go of its part: {report.message or report.outcome}"
+        return Reason("hold_lost", message), {report.cluster}, set()
+    reason = Reason(report.reason.code, f"{report.cluster} refused its part: {report.reason.message}")
+    return (
+        reason,
+        set() if report.nodes else {report.cluster},
+        {(report.cluster, node) for node in report.nodes},
+    )
+
+
+def back_off(job: Job, reason: Reason, now_s: float) -> JobBackedOff:
+    """Pauses a job that failed to start through no fault of its own."""
+    return JobBackedOff(now_s, job.id, reason, now_s + back_off_s(job.retries.failed_starts))
+
+
+def back_off_s(earlier_failures: int) -> int:
+    return min(_FIRST_BACK_OFF_S << min(earlier_failures, 16), _LONGEST_BACK_OFF_S)

@@ -1,0 +1,93 @@
+"""What a leader remembers between rounds. None of it is in the log, and a new leader starts without it."""
+
+from collections.abc import Iterable
+from weakref import WeakSet
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import Bucket, Request
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slices import Slice
+from spanloom_gateway.core.state.tenancy import Tenancy
+
+
+class Timers(Struct):
+    """The part of the memory that changes what a round decides, and not only how long it takes."""
+
+    queue_deferred_since_s: float | None = None
+    defrag_paused_until_s: float = (
+        0  # a search for moves takes milliseconds, so one that fails starts a pause
+    )
+    defrag_was_skipped: bool = False
+
+
+class LeaderMemory:
+    """The soft state that goes with one `RegionState`. It is all that `decide` writes to."""
+
+    def __init__(self) -> None:
+        self.timers = Timers()
+        # The state's version at the last round, and when the next is due if that stays the same.
+        self.round_version = -1
+        self.next_round_s: float | None = None
+        # Work that is left to do.
+        self.services_due_s: dict[Job, float] = {}
+        self.slices_to_fill: dict[Slice, None] = {}
+        self.leaves_to_assess: dict[Account, None] = {}
+        # Masks of the tenants with a waiting job that fits their floor, or that outranks a gang of their own.
+        self.claiming_floor = 0
+        self.outranking = 0
+        # Searches that failed, and need not be repeated until the state has changed in some way.
+        self.no_room: set[Request] = set()
+        self.has_missed = WeakSet[Request]()
+        self.no_victims: dict[tuple[Bucket, bool], object] = {}
+        self.no_slice_can_grow = False
+        self.fabric_planned_at = -1
+
+        self._round: tuple[int, float] | None = None
+        self._timers_before = Timers()
+        self._tenancy: Tenancy | None = None
+        self._capacity_version = self._health_changes = -1
+        self._leaves_read = self._services_read = self._slices_read = 0  # versions of the journals
+
+    def begin_round(self, state: RegionState, now_s: float) -> None:
+        """Takes in what has changed in the state. A round that is run again starts from the same timers."""
+        if self._round != (state.version, now_s):
+            self._round, self._timers_before = (state.version, now_s), self.timers
+        self.timers = replace(self._timers_before)
+        if self._capacity_version != state.capacity_version:
+            self._capacity_version, self.no_slice_can_grow = state.capacity_version, False
+            self.no_room.clear()
+            self.no_victims.clear()
+        if self._tenancy is not state.tenancy:
+            self._tenancy, self.leaves_to_assess, self._leaves_read = state.tenancy, {}, 0
+            self.claiming_floor = self.outranking = 0
+        self._read_journals(state)
+
+    def _read_journals(self, state: RegionState) -> None:
+        tenancy, services, slices = state.tenancy, state.services, state.slices
+        if self._leaves_read != tenancy.changes.version:
+            self.leaves_to_assess |= dict.fromkeys(
+                tenancy.changes.since(self._leaves_read, tenancy.leaves.copy)
+            )
+            self._leaves_read = tenancy.changes.version
+        if self._services_read != services.changes.version:
+            self.services_due_s |= dict.fromkeys(
+                services.changes.since(self._services_read, services.live.values), 0
+            )
+            self._services_read = services.changes.version
+        if self._slices_read != slices.changes.version:
+            self._note_slices(slices.changes.since(self._slices_read, slices.with_queues))
+            self._slices_read = slices.changes.version
+        if self._health_changes != state.federation.health_changes:
+            self._health_changes = state.federation.health_changes
+            self._note_slices(slices.with_queues())
+
+    def _note_slices(self, changes: Iterable[tuple[Slice, bool]]) -> None:
+        for slice_, has_waiting_jobs in changes:
+            if has_waiting_jobs:
+                self.slices_to_fill[slice_] = None
+            else:
+                self.slices_to_fill.pop(slice_, None)

@@ -1,0 +1,190 @@
+"""Builds the next record of the log. The runtime, the simulator and the fault simulation all call this."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+
+import msgspec
+from msgspec import Struct, field
+
+from spanloom_gateway.core.commands import Command, Configure, RefusedError, Schedule, Submit
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.round import next_deadline_s
+from spanloom_gateway.core.placement.search import Search, find_placement
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.log.decisions import (
+    Decision,
+    GangPlaced,
+    GangStopped,
+    JobFailed,
+    JobSubmitted,
+    ServiceUpdated,
+)
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.records import TraceContext
+
+# Counted before compression. The rest is room for the record's own fields.
+_BUDGET_BYTES = MAX_MESSAGE_BYTES - 4096
+_SEAL_BYTES = 256  # a digest, a salt and their keys
+_MAX_COMMANDS = 128  # so that applying them, and then answering them, each make a short turn
+_RETRY_ROUND_S = 1.0
+_OVERSIZED = Reason("too_large", "its placement is too large for one record of the log; use fewer workers")
+_SCHEDULE = Schedule()
+_decoder = msgspec.json.Decoder(list[Decision])
+
+Fits = Callable[[list[Decision]], bool]  # whether the log takes a record of just these events
+
+
+class Proposal(Struct):
+    """The events of one record, and what became of the commands."""
+
+    events: list[Decision] = field(default_factory=list)
+    traces: dict[str, TraceContext] = field(default_factory=dict)  # by job
+    # For each command that was taken, in order: None, its RefusedError, or whatever else it raised.
+    outcomes: list[Exception | None] = field(default_factory=list)
+    round_error: Exception | None = None
+    size_bytes: int = 0
+
+
+def next_record(
+    state: RegionState,
+    memory: LeaderMemory,
+    commands: Iterable[tuple[Command, TraceContext | None]],
+    now_s: float,
+    *,
+    fits: Fits | None,
+    search: Search = find_placement,
+    with_round: bool = True,
+) -> Proposal:
+    """Runs a round if one is due, and then takes commands in order for as long as they may share its record.
+
+    All are decided on the same state, so apply the events before the next call. Commands with no outcome
+    must be passed again. With no `fits` the record is not stored, and so may have any size.
+    """
+    proposal, pending = Proposal(), islice(commands, _MAX_COMMANDS)
+    first = next(pending, None)
+    # Anything else in the same record would be decided on the configuration before it.
+    if first and isinstance(first[0], Configure):
+        _add_command(proposal, state, *first, now_s, fits)
+        if proposal.events:
+            return proposal
+        first = next(pending, None)
+    if with_round:
+        _add_round(proposal, state, memory, now_s, fits, search)
+    for command, trace in chain([first], pending) if first else ():
+        if isinstance(command, Configure) or not _add_command(proposal, state, command, trace, now_s, fits):
+            break
+    return proposal
+
+
+def _add_round(
+    proposal: Proposal,
+    state: RegionState,
+    memory: LeaderMemory,
+    now_s: float,
+    fits: Fits | None,
+    search: Search,
+) -> None:
+    if memory.round_version == state.version and (memory.next_round_s is None or now_s < memory.next_round_s):
+        return
+    # Unless a later deadline is found: neither an error nor a deadline left unmet may spin the caller's loop.
+    memory.round_version, memory.next_round_s = state.version, now_s + _RETRY_ROUND_S
+    try:
+        events = decide(state, _SCHEDULE, now_s, memory, search)
+        if events:
+            for group in _atomic_groups(events) if fits else [events]:
+                if not _add_group(proposal, group, now_s, fits):
+                    break
+        elif (deadline_s := next_deadline_s(state, memory, now_s)) is None or deadline_s > now_s:
+            memory.next_round_s = deadline_s
+    except Exception as error:
+        proposal.round_error = error
+
+
+def _add_group(proposal: Proposal, group: list[Decision], now_s: float, fits: Fits | None) -> bool:
+    try:
+        return _add(proposal, group, {}, fits)
+    except RefusedError:
+        # A gang that can never be recorded fails, or it would block every round.
+        jobs = [event.attempt.job for event in group if isinstance(event, GangPlaced)]
+        _add(proposal, [JobFailed(now_s, job, _OVERSIZED) for job in jobs], {}, fits)
+        return False  # the rest of the round took that placement for granted
+
+
+def _add_command(
+    proposal: Proposal,
+    state: RegionState,
+    command: Command,
+    trace: TraceContext | None,
+    now_s: float,
+    fits: Fits | None,
+) -> bool:
+    """Returns False if the command must wait for the next record."""
+    outcome = None
+    try:
+        events = decide(state, command, now_s)
+        traces = {command.job: trace} if trace and isinstance(command, Submit) else {}
+        if events and (_conflicts(events, proposal.events) or not _add(proposal, events, traces, fits)):
+            return False
+    except Exception as error:
+        outcome = error
+    proposal.outcomes.append(outcome)
+    return True
+
+
+def _add(
+    proposal: Proposal, events: list[Decision], traces: dict[str, TraceContext], fits: Fits | None
+) -> bool:
+    """Adds all of the events or none. Raises RefusedError if no record could hold them."""
+    if fits:
+        json = msgspec.json.encode(events)
+        _decoder.decode(json)  # a stored event that cannot be read would stop every reader, for ever
+        size = len(json) + len(msgspec.json.encode(traces)) + _SEAL_BYTES * len(events)
+        if proposal.size_bytes + size > _BUDGET_BYTES:
+            if proposal.events:
+                return False
+            if not fits(events):
+                raise RefusedError("too_large", "it is too large for a record of the log")
+            traces = {}  # they were not measured
+        proposal.size_bytes += size
+    proposal.events += events
+    proposal.traces |= traces
+    return True
+
+
+def _conflicts(events: list[Decision], earlier: list[Decision]) -> bool:
+    """Whether the command behind `events` must be decided again, once the earlier ones are applied."""
+    keys = set(map(_conflict_key, events)) - {None}
+    return bool(keys) and not keys.isdisjoint(map(_conflict_key, earlier))
+
+
+def _conflict_key(event: Decision) -> tuple[str, ...] | None:
+    """Returns a name that only one may have, or a service whose program was compared as a whole."""
+    if isinstance(event, JobSubmitted) and event.spec.kind != "job":
+        return event.spec.kind, event.tenant, event.spec.name
+    return (event.job,) if isinstance(event, ServiceUpdated) else None
+
+
+def _atomic_groups(events: list[Decision]) -> Iterator[list[Decision]]:
+    """Splits a round where it may be cut. What is cut off is decided again in the next round."""
+    group: list[Decision] = []
+    for event in events:
+        if group and not _belong_together(group[-1], event):
+            yield group
+            group = []
+        group.append(event)
+    yield group
+
+
+def _belong_together(before: Decision, after: Decision) -> bool:
+    """Victims stop only with the placement that they make room for, and a job takes its step whole."""
+    if isinstance(before, GangStopped) and (before.preempted_by or isinstance(after, GangPlaced)):
+        return True
+    return _job_of(before) == _job_of(after)
+
+
+def _job_of(event: Decision) -> str | None:
+    attempt: AttemptId | None = getattr(event, "attempt", None)
+    return attempt.job if attempt else getattr(event, "job", None)

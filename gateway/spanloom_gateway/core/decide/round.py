@@ -1,0 +1,144 @@
+"""A scheduling round: its steps in order, and when the next one is due."""
+
+from collections.abc import Iterator
+
+from spanloom_gateway.core.decide.circuits import plan_fabric
+from spanloom_gateway.core.decide.claims import advance_claims
+from spanloom_gateway.core.decide.lifecycle import Lifecycle
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s
+from spanloom_gateway.core.decide.scheduler.loop import schedule
+from spanloom_gateway.core.decide.scheduler.region import RegionPolicy, next_defrag_chance_s
+from spanloom_gateway.core.decide.scheduler.relocation import (
+    grow_elastic_jobs,
+    leave_bad_hardware,
+    may_grow_at_s,
+    may_leave_throttled_at_s,
+    repair_faulted,
+)
+from spanloom_gateway.core.decide.services.controller import ReplicaLifecycle, reconcile_services
+from spanloom_gateway.core.decide.slices.jobs import schedule_slices
+from spanloom_gateway.core.decide.slices.lifecycle import HostedLifecycle, SliceLifecycle, roll_back_aborted
+from spanloom_gateway.core.decide.slices.resizing import grow_slices, repair_slice, shrink_slices
+from spanloom_gateway.core.decide.transaction import Transaction
+from spanloom_gateway.core.placement.search import Search
+from spanloom_gateway.core.state.job import Job, earliest
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.log.decisions import (
+    BackOffEnded,
+    Decision,
+    GangAborted,
+    GangCommitted,
+    GangReleased,
+    GangStopped,
+    ReportsDated,
+)
+
+_MAX_ADVANCED = 128  # jobs in one round. The rest stay due, so the next round follows at once.
+_MAX_DEFERRAL_S = 1
+
+
+def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Search) -> list[Decision]:
+    memory.begin_round(state, now_s)
+    with Transaction(state, now_s, search) as tx:
+        # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
+        steps, has_backlog = _advance_gangs(tx, search)
+        if state.contact.unconfirmed:  # after a restore, any job may be running already
+            return steps
+        # 2. Ask for the circuits and partitions that gangs need.
+        steps += plan_fabric(state, memory, now_s)
+        # 3. Add and retire services' replicas.
+        scaling = reconcile_services(tx, memory)
+        # 4. Book new places for the gangs that a fault has just stopped.
+        _repair_faults(tx, memory, steps)
+        if not _defers_queue(tx, memory, steps, is_changing=has_backlog or bool(scaling)):
+            # 5. Move gangs off bad hardware, and shrink slices.
+            leave_bad_hardware(tx, repair_slice)
+            shrink_slices(tx)
+            # 6. Start the region's waiting jobs, preempting where the rules allow.
+            if not tx.events and _schedule_region(tx, memory):
+                # 7. Grow slices and elastic jobs into what is left.
+                grow_slices(tx, memory)
+                grow_elastic_jobs(tx)
+            # 8. Start the jobs that wait in slices.
+            schedule_slices(tx, memory)
+        return steps + tx.events + scaling
+
+
+def _advance_gangs(tx: Transaction, search: Search) -> tuple[list[Decision], bool]:
+    """Returns the steps, and whether more jobs are due than one round takes."""
+    state, now_s = tx.state, tx.now_s
+    due = state.deadlines.due(now_s)
+    steps = [event for job in due[:_MAX_ADVANCED] for event in _lifecycle(job)(state, job, now_s).next_step()]
+    tx.handled.update(due)
+    for event in advance_claims(state, now_s, search):
+        steps.append(event)
+        tx.handled.add(state.jobs[event.attempt.job])
+    if state.attempts.undated:
+        steps.append(ReportsDated(now_s))
+    return steps + roll_back_aborted(state, steps, now_s), len(due) > _MAX_ADVANCED
+
+
+def _lifecycle(job: Job) -> type[Lifecycle]:
+    if job.membership.slice:
+        return HostedLifecycle
+    if job.membership.replica:
+        return ReplicaLifecycle
+    return SliceLifecycle if job.spec.kind == "slice" else Lifecycle
+
+
+def _repair_faults(tx: Transaction, memory: LeaderMemory, steps: list[Decision]) -> None:
+    for event in steps:
+        if isinstance(event, GangStopped) and (attempt := tx.state.attempts[event.attempt]).fault:
+            repair_faulted(tx, attempt, repair_slice)
+            memory.leaves_to_assess[tx.state.accounts[attempt.job.tenant]] = None
+
+
+def _defers_queue(tx: Transaction, memory: LeaderMemory, steps: list[Decision], *, is_changing: bool) -> bool:
+    """Whether to leave the waiting jobs to the next round, which no stream of changes may do for long.
+
+    A job that rejoins the queue must do so before anything is placed, or others would take its place.
+    And commits alone free nothing, so they need not wait for a search.
+    """
+    only_commits = bool(steps) and all(isinstance(event, GangCommitted) for event in steps)
+    is_early = is_changing or only_commits or any(_requeues_a_job(tx.state, event) for event in steps)
+    timers = memory.timers
+    since_s = tx.now_s if timers.queue_deferred_since_s is None else timers.queue_deferred_since_s
+    defers = is_early and tx.now_s < since_s + _MAX_DEFERRAL_S
+    timers.queue_deferred_since_s = since_s if defers else None
+    return defers
+
+
+def _requeues_a_job(state: RegionState, event: Decision) -> bool:
+    if isinstance(event, GangStopped):
+        return state.attempts[event.attempt].all_gone  # its GPUs are free a round before it is released
+    if isinstance(event, GangReleased):
+        return event.ended_by != "finished"
+    return isinstance(event, GangAborted | BackOffEnded)
+
+
+def _schedule_region(tx: Transaction, memory: LeaderMemory) -> bool:
+    """Returns whether every waiting job has had its turn."""
+    if not tx.state.queue:
+        return True
+    schedule(tx, policy := RegionPolicy(tx, memory))
+    return not policy.is_cut_short
+
+
+def next_deadline_s(state: RegionState, memory: LeaderMemory, now_s: float) -> float | None:
+    """Returns when a round is next worth running, if no event comes before."""
+    if state.attempts.undated:
+        return 0
+    # A job with a deadline gets an event, so it may be overdue. A chance that has passed is simply gone.
+    times_s = [time_s for time_s in _chances_s(state, memory, now_s) if time_s is not None and time_s > now_s]
+    return earliest(min(times_s, default=None), state.deadlines.next_s())
+
+
+def _chances_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
+    yield from (may_grow_at_s(state, attempt) for attempt in state.attempts.shrunk)
+    yield from (may_leave_throttled_at_s(state, attempt) for attempt in state.attempts.throttled)
+    yield from memory.services_due_s.values()
+    if state.queue:
+        yield next_defrag_chance_s(state, memory, now_s)
+    if state.queue and len(state.tenancy.leaves) > 1:
+        yield next_min_run_end_s(state, now_s)

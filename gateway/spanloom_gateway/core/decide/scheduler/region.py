@@ -1,0 +1,140 @@
+"""The rules of the region's queue: how each job is tried, and how much one round may do."""
+
+from spanloom_gateway.core.decide.booking import AtCeiling, FloorClaim, floor_claim
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s
+from spanloom_gateway.core.decide.scheduler.nomination import (
+    by_defragmenting,
+    by_preempting,
+    in_free_room,
+    is_only_fragmented,
+)
+from spanloom_gateway.core.decide.scheduler.order import tiers
+from spanloom_gateway.core.decide.scheduler.reservations import Reserver
+from spanloom_gateway.core.decide.transaction import Nomination, Transaction
+from spanloom_gateway.core.placement.search import Miss
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import Bucket
+from spanloom_gateway.core.state.region import RegionState
+
+# These keep a round short. The next one follows as soon as this one is in the log.
+_MAX_JOBS_PER_ROUND = 64
+_FOLLOWERS_PER_JOB = 4  # that cost as much, having no search for victims of their own
+_MAX_FAILED_SEARCHES = 128  # floors and reservations are tried regardless
+_DEFRAG_PAUSE_S = 60
+_NO_ROOM = Miss("no_room")
+
+
+class RegionPolicy:
+    """Tries each job in free room, then by preemption, then by defragmentation, and else reserves."""
+
+    def __init__(self, tx: Transaction, memory: LeaderMemory) -> None:
+        self.is_cut_short = False  # the rest of the queue is left to the next round
+        self._tx = tx
+        self._memory = memory
+        self._reserver = Reserver(tx)
+        self._holding = self._reserver.holding_leaves()
+        self._tiers = tiers(tx, memory, self._holding)
+        self._tier = next(self._tiers)
+        self._claim: FloorClaim | None = None  # of the job being tried
+        self._jobs_left = _MAX_JOBS_PER_ROUND
+        self._failed_searches = 0
+        self._may_defragment = False
+        self._only_surge = False
+
+    def next_job(self) -> Job | None:
+        state = self._tx.state
+        while not self.is_cut_short:
+            job = self._tier.next_job(self._reserver.untried_holders())
+            if job is None:
+                if (tier := next(self._tiers, None)) is None:
+                    break
+                self._tier = tier
+            elif self._only_surge and not self._tx.spread_of(job):
+                break
+            else:
+                inside_floor = self._tier.inside_floor
+                self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
+                if self._claim or (job.spec.preemptible and not inside_floor):
+                    return job
+                self._tier.skip(state.queue.bucket_of[job])
+        self.is_cut_short |= self._only_surge
+        return None
+
+    def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
+        bucket = self._tx.state.queue.bucket_of[job]
+        if self._claim or bucket.account.has_ceiling:  # the answer is its own, and not its request's
+            return in_free_room(self._tx, job, self._claim)
+        if not self._tier.may_fit(bucket.request):
+            return _NO_ROOM
+        found = in_free_room(self._tx, job, None)
+        if isinstance(found, Miss):
+            self._tier.found_no_room(bucket.request)
+        return found
+
+    def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> Nomination | None:
+        tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
+        keys = self._reserver.keys_for(job, obstacle)
+        is_next = self._reserver.is_next(job, keys)
+        found = self._preempt(bucket, job) if is_next or bucket.account.leaves & tier.preempting else None
+        if found is None and self._claim is None:
+            self._failed_searches += 1
+            if self._failed_searches >= _MAX_FAILED_SEARCHES:
+                tier.preempting &= self._holding
+            if is_next and is_only_fragmented(tx, job):
+                found = self._defragment(job)
+        if found is None:
+            self._reserver.reserve(job, keys)
+            tier.skip(bucket)
+        return found
+
+    def admitted(self, job: Job, nomination: Nomination) -> None:
+        tx, victims = self._tx, nomination.victims
+        if victims:
+            self._tier.shares_changed()
+        elif not tx.available_gpus and job.spec.gpus and not nomination.is_claim:
+            self.is_cut_short = True  # the rest would need evictions, which the next round looks for anyway
+        # A gang that is moved or shrunk can be a victim again only once its new place is in the state.
+        # Only a service's surge goes on, so that it takes all that it needs in one record.
+        self._only_surge |= any(victim.successor for victim in victims)
+        is_replica = tx.spread_of(job) is not None
+        self._jobs_left -= 1 + (
+            len(nomination.followers) // _FOLLOWERS_PER_JOB if is_replica else len(victims)
+        )
+        is_surge = is_replica and (nomination.is_claim or self._only_surge)
+        self.is_cut_short |= self._jobs_left <= 0 or ((self._only_surge or tx.is_full) and not is_surge)
+
+    def _preempt(self, bucket: Bucket, job: Job) -> Nomination | None:
+        """Looks for victims, unless that has failed before and only arrivals and reports have come since."""
+        tx, state, claim = self._tx, self._tx.state, self._claim
+        if tx.handled:  # this round has changed things
+            return by_preempting(tx, job, claim)
+        starts_s, key = state.attempts.recent_starts_s, (bucket, claim is not None)
+        inputs = (
+            (state.attempts.placements, len(starts_s), starts_s[-1:], next_min_run_end_s(state, tx.now_s)),
+            (job, job.id in state.jobs.preempted_peers, [held.since for held in state.reservations.of(job)]),
+        )
+        if self._memory.no_victims.get(key) == inputs:
+            return None
+        if (found := by_preempting(tx, job, claim)) is None:
+            self._memory.no_victims[key] = inputs
+        return found
+
+    def _defragment(self, job: Job) -> Nomination | None:
+        timers, now_s = self._memory.timers, self._tx.now_s
+        if not self._may_defragment:  # a pause that starts in this round spares its other holders
+            timers.defrag_was_skipped = now_s < timers.defrag_paused_until_s
+            if timers.defrag_was_skipped:
+                return None
+            self._may_defragment = True
+        if (found := by_defragmenting(self._tx, job)) is None:
+            timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S
+        return found
+
+
+def next_defrag_chance_s(state: RegionState, memory: LeaderMemory, now_s: float) -> float | None:
+    """Returns when a pause that held back a search for moves ends, or else when a move stops counting."""
+    timers = memory.timers
+    if timers.defrag_was_skipped and now_s < timers.defrag_paused_until_s:
+        return timers.defrag_paused_until_s
+    return next((until_s for until_s, _ in state.attempts.recent_moves if until_s > now_s), None)

@@ -1,0 +1,106 @@
+"""Gives the first blocked job its reservation, and takes it from one that could no longer use it."""
+
+from functools import reduce
+from operator import or_
+
+from spanloom_gateway.core.decide.booking import AtCeiling
+from spanloom_gateway.core.decide.transaction import Transaction
+from spanloom_gateway.core.demand import Demand
+from spanloom_gateway.core.elasticity import resized
+from spanloom_gateway.core.placement.options import options_for
+from spanloom_gateway.core.placement.search import Miss
+from spanloom_gateway.core.placement.variants import Site
+from spanloom_gateway.core.state.accounts import ROOT
+from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import ReservationKey
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.core.topology.shape import SLOTS, fit_of
+from spanloom_schemas.log.decisions import JobReserved, ReservationLapsed
+
+
+class Reserver:
+    """One round's view of the reservations. Holders go first, so a job tried before one outranks it."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+        self._holders = {key: reservation.job for key, reservation in tx.state.reservations.by_key.items()}
+        self._tried: set[Job] = set()
+
+    def holding_leaves(self) -> int:
+        """Returns a mask of the tenants with a reservation, or with a job that a fault has put out."""
+        state = self._tx.state
+        jobs = (*self._holders.values(), *state.reservations.recovering)
+        return reduce(or_, (state.accounts[job.tenant].leaves for job in jobs), 0)
+
+    def untried_holders(self) -> list[Job]:
+        """Returns the jobs that a fault has put out, and then the holders of each model's reservation."""
+        holders = [
+            *self._tx.state.reservations.recovering,
+            *(job for (tenant, _), job in self._holders.items() if tenant == ROOT),
+        ]
+        return [job for job in holders if job not in self._tried and job not in self._tx.handled]
+
+    def keys_for(self, job: Job, obstacle: Miss | AtCeiling) -> list[ReservationKey]:
+        """Returns the reservations that would be of use to a blocked job."""
+        federation = self._tx.state.federation
+        models = federation.cached(
+            _models_with_healthy_room, (resized(job.demand, job.sizes[0]), federation.health_changes)
+        )
+        if isinstance(obstacle, Miss):
+            return [(ROOT, model) for model in models]
+        return [(obstacle.account.path, None)] if models else []
+
+    def is_next(self, job: Job, keys: list[ReservationKey]) -> bool:
+        """Whether the job has, or would get, the reservation of some model."""
+        return any(key[0] == ROOT and self._may_have(job, key) for key in keys)
+
+    def reserve(self, job: Job, keys: list[ReservationKey]) -> None:
+        """Records what a job that stays blocked wins, or that it loses what it can no longer use."""
+        tx = self._tx
+        won = [key for key in keys if self._holders.get(key) is not job and self._may_have(job, key)]
+        self._tried.add(job)
+        self._holders.update(dict.fromkeys(won, job))
+        if won:
+            models = tuple(model for _, model in won if model is not None)
+            tx.events.append(JobReserved(tx.now_s, job.id, won[0][0], models))
+        elif not keys and tx.state.reservations.of(job):
+            self._holders = {key: holder for key, holder in self._holders.items() if holder is not job}
+            tx.events.append(ReservationLapsed(tx.now_s, job.id))
+
+    def _may_have(self, job: Job, key: ReservationKey) -> bool:
+        holder = self._holders.get(key)
+        if holder is None or holder is job or holder in self._tx.handled:
+            return True
+        # Under a ceiling, holders wait for their tenant's turn like the rest.
+        outranks = key[0] == ROOT or holder.tenant == job.tenant or holder.class_rank < job.class_rank
+        return outranks and holder not in self._tried
+
+
+def _models_with_healthy_room(federation: Federation, asked: tuple[Demand, int]) -> list[str]:
+    """Returns the models on which the job would fit if all others left, as near as counting can tell."""
+    options = federation.cached(options_for, asked[0])
+    models = [
+        variant.model
+        for variant in options.local
+        if any(_healthy_slots(federation, site) >= variant.workers for site in variant.sites)
+    ]
+    widest_mbps = max((link.working_mbps for link in federation.spine.links.values()), default=0)
+    models += [
+        variant.model
+        for variant in options.spanning
+        if variant.spine_mbps <= widest_mbps
+        and sum(_healthy_slots(federation, site) for site in variant.sites) >= variant.workers
+    ]
+    return list(dict.fromkeys(models))
+
+
+def _healthy_slots(federation: Federation, site: Site) -> int:
+    if site.cluster.name in federation.silent:
+        return 0
+    shape = site.shape_with_throttled
+    return site.slots_if_empty - sum(
+        (fit_of(shape, node.type.empty_availability) & SLOTS)
+        - (fit_of(shape, node.availability_if_idle()) & SLOTS)
+        for node in site.cluster.degraded_nodes
+        if node.leaf is not None
+    )

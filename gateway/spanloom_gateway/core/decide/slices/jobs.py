@@ -1,0 +1,141 @@
+"""The rules of a slice's queue, and how a job is fitted to a slice that may hold only part of each node."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from msgspec.structs import replace
+
+from spanloom_gateway.core.decide.booking import AtCeiling, Booking
+from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.scheduler.loop import JobOrder, schedule
+from spanloom_gateway.core.decide.transaction import Nomination, Stop, Transaction
+from spanloom_gateway.core.decide.trial import Trial
+from spanloom_gateway.core.demand import Demand, host_resources, worker_sizes
+from spanloom_gateway.core.elasticity import resized, sizes_to_try
+from spanloom_gateway.core.placement.search import Choice, Miss, Search, has_room
+from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.queue import Bucket
+from spanloom_gateway.core.state.slices import Slice
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_schemas.log.reasons import Reason
+
+_MAX_JOBS_PER_ROUND = 64
+
+
+def schedule_slices(tx: Transaction, memory: LeaderMemory) -> None:
+    """Runs the scheduler on each slice in which something has changed."""
+    first = len(tx.events)
+    for slice_ in [slice_ for slice_ in memory.slices_to_fill if slice_.job not in tx.handled]:
+        before = len(tx.events)
+        if slice_.is_open and slice_.queue:
+            schedule(tx, SlicePolicy(tx, slice_))
+        if len(tx.events) == before:  # otherwise it is visited again, since the record may be too full
+            del memory.slices_to_fill[slice_]
+        if len(tx.events) - first >= _MAX_JOBS_PER_ROUND:
+            break
+
+
+class SlicePolicy:
+    """Jobs go by class, priority and age. The first that is blocked may evict those behind it.
+
+    A slice has one tenant and is charged as a whole, so floors, ceilings and fair share do not apply.
+    """
+
+    def __init__(self, tx: Transaction, slice_: Slice) -> None:
+        self._tx = tx
+        self._slice = slice_
+        self._placed: set[Job] = set()
+        self._order = JobOrder(chain.from_iterable(slice_.queue.by_leaf.values()), self._placed)
+        self._skipped: set[Bucket] = set()
+        self._is_making_room = False
+        self._is_blocked = False
+
+    def next_job(self) -> Job | None:
+        is_done = self._is_making_room or len(self._placed) == _MAX_JOBS_PER_ROUND
+        return None if is_done else self._order.first(self._is_worth_trying)
+
+    def _is_worth_trying(self, bucket: Bucket) -> bool:
+        # Only a job that can be evicted again may start past a blocked one.
+        return bucket not in self._skipped and (bucket.preemptible or not self._is_blocked)
+
+    def find_room(self, job: Job) -> Nomination | Miss:
+        if (choice := find_room_in(self._slice, job, self._tx.search)) is None:
+            return Miss("no_room")
+        placement = choice.as_placement()
+        footprint = self._slice.pool.footprint_of(placement, job.demand.host)
+        return Nomination(Booking(placement, footprint, {}), is_claim=False)
+
+    def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> None:
+        """Stops the victims, but books nothing: the job is first in line when they have gone."""
+        self._skipped.add(self._slice.queue.bucket_of[job])
+        if self._is_blocked or not (demands := demands_in(self._slice, job.demand, job.sizes)):
+            return
+        self._is_blocked = True
+        if (victims := self._choose_victims(job, demands[-1])) is not None:
+            self._is_making_room = True  # which no job behind it may take
+            message = f"stopped to make room for {job.spec.name}, which is ahead in the slice"
+            for gang in victims:
+                self._tx.stop(Stop(gang, "preempted", Reason("preempted", message)), job.id)
+
+    def admitted(self, job: Job, nomination: Nomination) -> None:
+        self._placed.add(job)
+
+    def _choose_victims(self, job: Job, demand: Demand) -> list[Attempt] | None:
+        """Returns the fewest of the jobs behind this one that make room for it, or None if all would not."""
+        slice_, state = self._slice, self._tx.state
+        behind = [
+            gang
+            for gang in slice_.attempts
+            if gang.job.queue_key > job.queue_key
+            and gang.job.spec.preemptible
+            and not (gang.is_leaving or gang.job in self._tx.handled)
+            and state.is_reachable(gang)
+        ]
+        going = [*behind, *(gang for gang in slice_.attempts if gang.is_leaving)]
+        assert slice_.backing is not None
+        if slice_.backing.gpus - slice_.busy_gpus + sum(gang.gpus for gang in going) < demand.gpus:
+            return None
+        with Trial(state.tenancy) as trial:
+            for gang in going:
+                trial.release(gang.footprint)
+            if not has_room(slice_.pool.live, demand):
+                return None
+            victims = []
+            for gang in sorted(behind, key=lambda gang: gang.job.queue_key):
+                trial.take(gang.footprint)
+                if not has_room(slice_.pool.live, demand):
+                    trial.release(gang.footprint)
+                    victims.append(gang)
+            return victims
+
+
+def find_room_in(slice_: Slice, job: Job, search: Search) -> Choice | None:
+    """Places the job on an open slice's free GPUs, at the largest size that fits."""
+    found = (search(slice_.pool.live, demand) for demand in demands_in(slice_, job.demand, job.sizes))
+    return next((choice for choice in found if isinstance(choice, Choice)), None)
+
+
+def demands_in(slice_: Slice, demand: Demand, sizes: Sequence[int]) -> list[Demand]:
+    """Returns the job at each size that the open slice could hold were it idle, largest first."""
+    assert slice_.backing is not None
+    slice_.pool.refresh_indexes(slice_.backing.placement, host_resources(slice_.job.spec))
+    idle = slice_.pool.idle
+    unrestricted = replace(demand, excluded_clusters=(), excluded_nodes=())
+    excluded_nodes = tuple(node for node in demand.excluded_nodes if node[0] in idle.clusters)
+    return [
+        replace(shaped, excluded_clusters=demand.excluded_clusters, excluded_nodes=excluded_nodes)
+        for gpus in sizes_to_try(sizes, 0, slice_.backing.gpus)
+        for shaped in idle.cached(_best_shape, resized(unrestricted, gpus))
+    ]
+
+
+def _best_shape(idle: Federation, demand: Demand) -> list[Demand]:
+    """Returns the demand in one cluster if it can be, and with the fewest workers. Empty if nothing fits."""
+    sizes = [demand.gpus_per_worker]
+    if demand.gpus and demand.gpus_per_worker is None:
+        sizes = [*worker_sizes(demand, max(kind.gpus for kind in idle.node_types()))]
+    for within in ("cluster", "region") if demand.within is None else (demand.within,):
+        for size in sizes:
+            if has_room(idle, shaped := replace(demand, gpus_per_worker=size, within=within)):
+                return [shaped]
+    return []

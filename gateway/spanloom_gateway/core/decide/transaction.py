@@ -1,0 +1,228 @@
+"""One round's placements and stops: the events so far, and their effects tried out on the state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+from msgspec import Struct
+
+from spanloom_gateway.core.decide.booking import AtCeiling, Booking, find_booking
+from spanloom_gateway.core.decide.spreading import Spread, sibling_footprints
+from spanloom_gateway.core.decide.trial import Trial
+from spanloom_gateway.core.demand import Demand
+from spanloom_gateway.core.placement.cost.model import MAX_WORK
+from spanloom_gateway.core.placement.search import Choice, Miss, Search, find_any_placement
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.job import Attempt, Job, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.resources import Amounts
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.core.topology.footprint import Footprint
+from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
+from spanloom_schemas.log.gang import AttemptId, EndedBy
+from spanloom_schemas.log.reasons import Reason
+
+_MAX_WORKERS_PER_ROUND = 3000
+
+
+class Stop(Struct, frozen=True):
+    """A gang that must checkpoint and stop, and where its job goes on, if anywhere."""
+
+    attempt: Attempt
+    ended_by: EndedBy
+    reason: Reason
+    successor: Booking | None = None
+
+
+class Nomination(Struct, frozen=True):
+    """Where a waiting job is to run, and which gangs must stop for it."""
+
+    booking: Booking
+    is_claim: bool  # on what others have yet to leave
+    victims: tuple[Stop, ...] = ()
+    followers: tuple[tuple[Job, "Nomination"], ...] = ()  # replicas of the same service, from the same search
+
+
+class Transaction:
+    """Each step sees the region as the earlier ones left it. The `with` block's end rolls all of it back."""
+
+    def __init__(self, state: RegionState, now_s: float, search: Search) -> None:
+        self.state = state
+        self.now_s = now_s
+        self.events: list[Decision] = []
+        self.handled: set[Job] = set()  # jobs that this round has decided for, and must now leave alone
+        self._workers_handled = 0  # placed, or tried as gone
+        self._search_work = 0
+        self._search = search
+        self._trial = Trial(state.tenancy)
+        root = state.tenancy.root  # an aborted gang is charged nothing, so its tenant may be gone
+        self._leaving: list[tuple[Footprint, Account, Amounts]] = [
+            (attempt.footprint, state.accounts.get(attempt.job.tenant, root), attempt.charge)
+            for attempt in state.attempts.leaving
+            if state.is_reachable(attempt)
+        ]
+        self._pending: list[Footprint] = []  # taken only before a search, so the last one never is
+        self._misses: dict[Demand, Miss] = {}
+        self._spreads: dict[tuple[str, int], Spread] = {}  # by service and revision
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._trial.__exit__()
+
+    @property
+    def available_gpus(self) -> int:
+        """The GPUs that are free or being vacated. No larger job can start without an eviction."""
+        return self.state.federation.built_gpus - self.state.tenancy.root.active.get("gpus", 0) // 1000
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the round has done so much that the rest must wait for the next."""
+        is_long = self._workers_handled >= _MAX_WORKERS_PER_ROUND or 2 * self._search_work > MAX_WORK
+        return is_long and bool(self.events)  # or there would be no next
+
+    def leaving_gpus(self, cluster: str) -> int:
+        return sum(footprint.gpus_in((cluster,)) for footprint, _, _ in self._leaving)
+
+    def spread_of(self, job: Job) -> Spread | None:
+        """Returns where the other replicas of the job's revision are, or None if it is no replica."""
+        if (replica := job.membership.replica) is None:
+            return None
+        if (key := (replica.service, replica.revision)) not in self._spreads:
+            self._spreads[key] = Spread(self.state.federation, sibling_footprints(self.state, replica))
+        return self._spreads[key]
+
+    def search(self, federation: Federation, demand: Demand) -> Choice | Miss:
+        self._take_pending()
+        found = self._search(federation, demand)
+        if isinstance(found, Choice):
+            self._search_work += found.work
+        return found
+
+    def book(
+        self, account: Account, demand: Demand, spread: Spread | None = None
+    ) -> Booking | Miss | AtCeiling:
+        """Finds the best place on what is free now."""
+        self._take_pending()
+        search = partial(spread.search, self.search) if spread else self.search
+        return find_booking(self.state.federation, account, demand, search)
+
+    def try_book(self, account: Account, demand: Demand, spread: Spread | None = None) -> Booking | None:
+        found = self.book(account, demand, spread)
+        return found if isinstance(found, Booking) else None
+
+    def book_any(self, account: Account, demand: Demand) -> Booking | None:
+        """Finds any place on what is free now, which is quick enough to try for many sets of victims."""
+        self._take_pending()
+        found = find_booking(self.state.federation, account, demand, find_any_placement)
+        return found if isinstance(found, Booking) else None
+
+    def find_room(
+        self, account: Account, demand: Demand, spread: Spread | None = None
+    ) -> Nomination | Miss | AtCeiling:
+        """Finds a place on free GPUs or else on those being vacated, with no eviction."""
+        if not account.has_ceiling and (miss := self._misses.get(demand)):
+            return miss
+        found = self.book(account, demand, spread)
+        if isinstance(found, Booking):
+            return Nomination(found, is_claim=False)
+        if self._leaving and demand.gpus <= self.available_gpus:
+            with self.once_vacated():
+                found = self.book(account, demand, spread)
+        if isinstance(found, Booking):
+            return Nomination(found, is_claim=True)
+        if isinstance(found, Miss) and not account.has_ceiling:
+            self._misses[demand] = found
+        return found
+
+    @contextmanager
+    def once_vacated(self) -> Iterator[Trial]:
+        """Shows the region as it will be when the gangs that are leaving have gone."""
+        self._take_pending()
+        with Trial(self.state.tenancy) as trial:
+            for footprint, account, charge in self._leaving:
+                trial.release(footprint)
+                trial.charge(account, charge, -1)
+                self._workers_handled += _count_workers(footprint)
+            yield trial
+
+    def admit(self, job: Job, nomination: Nomination) -> None:
+        """Stops the victims, places the job, and then places the victims that go on elsewhere."""
+        for victim in nomination.victims:
+            self.stop(victim, job.id)
+        self._place(job, nomination.booking, None, nomination.is_claim)
+        for victim in nomination.victims:
+            self._place_successor(victim.attempt, victim.successor)
+        for follower in nomination.followers:
+            self.admit(*follower)
+
+    def relocate(self, stop: Stop, victims: tuple[Stop, ...] = ()) -> None:
+        """Stops a gang for its own sake, or the hardware's. Its next place may be one that victims leave."""
+        for victim in victims:
+            self.stop(victim, stop.attempt.job.id)
+        self.stop(stop, None)
+        for stopped in (stop, *victims):
+            self._place_successor(stopped.attempt, stopped.successor)
+
+    def replace_stopped(self, attempt: Attempt, successor: Booking | None) -> None:
+        """Books the next place of a gang whose stop an earlier step of the round has decided."""
+        self._trial.count_gang(attempt, -1)
+        self._leaving.append((attempt.footprint, self.state.accounts[attempt.job.tenant], attempt.charge))
+        self._place_successor(attempt, successor)
+
+    def stop(self, stop: Stop, preempted_by: str | None) -> None:
+        """Asks a running gang to checkpoint, or aborts one that has not been committed."""
+        attempt, job = stop.attempt, stop.attempt.job
+        account = self.state.accounts[job.tenant]
+        self._take_pending()
+        self._misses.clear()
+        self.handled.add(job)
+        if job.is_charged:
+            self._trial.count_gang(attempt, -1)
+        if attempt.run is not None:
+            save_by_s = self.now_s + self.state.grace_s(job)
+            self.events.append(
+                GangStopped(self.now_s, attempt.id, stop.ended_by, stop.reason, save_by_s, preempted_by)
+            )
+            self._leaving.append((attempt.footprint, account, attempt.charge))
+            return
+        self.events.append(GangAborted(self.now_s, attempt.id, stop.reason, preempted_by))
+        self._trial.charge(account, attempt.charge, -1)
+        if attempt.phase is not Phase.CLAIMED:
+            self._leaving.append((attempt.footprint, account, {}))
+            return
+        self._trial.release(attempt.footprint)
+        if job.kind.hosts_jobs(attempt):
+            self._trial.take(still_used := job.kind.hosted_footprint(attempt.footprint))
+            self._leaving.append((still_used, account, {}))
+
+    def _place_successor(self, attempt: Attempt, successor: Booking | None) -> None:
+        if successor is not None:
+            self._place(attempt.job, successor, attempt.id, is_claim=True)
+
+    def _place(self, job: Job, booking: Booking, replaces: AttemptId | None, is_claim: bool) -> None:
+        state, placement, footprint = self.state, booking.placement, booking.footprint
+        attempt_id = state.next_attempt_id(job)
+        hold_by_s = None if is_claim else self.now_s + state.config.policy.hold_timeout_s
+        self.events.append(GangPlaced(self.now_s, attempt_id, placement, hold_by_s, replaces))
+        self.handled.add(job)
+        self._pending.append(footprint)
+        self._workers_handled += _count_workers(footprint)
+        if spread := self.spread_of(job):
+            spread.add(footprint)
+        if job.is_charged:
+            self._trial.charge(state.accounts[job.tenant], booking.charge)
+            gang = Attempt(
+                attempt_id, job, placement, footprint, booking.charge, Phase.CLAIMED, None, footprint.gpus, 0
+            )
+            self._trial.count_gang(gang, 1)
+
+    def _take_pending(self) -> None:
+        while self._pending:
+            self._trial.take(self._pending.pop())
+
+
+def _count_workers(footprint: Footprint) -> int:
+    return sum(len(allocation.nodes) for allocation in footprint.nodes.values())

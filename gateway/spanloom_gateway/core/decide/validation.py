@@ -1,0 +1,121 @@
+"""Checks a job's keys against each other, whatever the region holds."""
+
+from math import isqrt
+
+from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus
+from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec
+
+
+def check_job(spec: JobSpec) -> None:
+    """Raises RefusedError if the job's keys contradict each other."""
+    _check_workers(spec)
+    _check_parallelism(spec)
+    _check_order(spec)
+    _check_elastic_sizes(spec)
+    _check_roles(spec)
+    if spec.model and spec.model.expert_parameters > spec.model.parameters:
+        raise invalid_job(
+            "model.expert_parameters", f"they are part of its {spec.model.parameters} `parameters`"
+        )
+    if spec.local_nics and not spec.gpus:
+        raise invalid_job("local_nics", "a job with no GPUs has no path from a GPU to a NIC")
+
+
+def invalid_job(key: str, message: str) -> RefusedError:
+    return RefusedError("invalid_job", f"{key}: {message}")
+
+
+def _nearest_divisors(number: int, wanted: int) -> str:
+    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
+    divisors = sorted({*small, *(number // factor for factor in small)})
+    below, above = [n for n in divisors if n < wanted], [n for n in divisors if n > wanted]
+    return " or ".join(map(str, below[-1:] + above[:1]))
+
+
+def _check_workers(spec: JobSpec) -> None:
+    gpus, worker_gpus, workers = spec.gpus, spec.gpus_per_worker, spec.workers
+    if not gpus and worker_gpus:
+        raise invalid_job("gpus_per_worker", "a job with no GPUs is sized by `workers`")
+    for key, factor in (("gpus_per_worker", worker_gpus), ("workers", workers)):
+        if gpus and factor and gpus % factor:
+            raise invalid_job(
+                key, f"{factor} does not divide {gpus} GPUs evenly; try {_nearest_divisors(gpus, factor)}"
+            )
+    if worker_gpus and workers and worker_gpus * workers != gpus:
+        raise invalid_job(
+            "workers",
+            f"{workers} workers of {worker_gpus} GPUs make {worker_gpus * workers} GPUs, not {gpus}",
+        )
+    if (count := workers or (gpus // worker_gpus if worker_gpus else 1)) > MAX_WORKERS:
+        raise invalid_job("workers", f"{count} workers are more than the limit of {MAX_WORKERS}")
+
+
+def _check_parallelism(spec: JobSpec) -> None:
+    shape = spec.parallelism
+    ranks, unit = (spec.gpus, "GPUs") if spec.gpus else (spec.workers or 1, "workers")
+    replica = replica_gpus(spec)
+    named = (name for name in DIMENSIONS if name != "data")
+    stated = {name: size for name in named if (size := getattr(shape, name)) > 1} or {"tensor": 1}
+    written = " x ".join(f"{name} {size}" for name, size in stated.items())
+    if ranks % replica:
+        below = ranks - ranks % replica
+        counts = " or ".join(str(count) for count in (below, below + replica) if count)
+        others = "".join(
+            f", or {name} {_nearest_divisors(ranks * size // replica, size)}"
+            for name, size in stated.items()
+            if ranks % (replica // size) == 0
+        )
+        raise invalid_job(
+            "parallelism",
+            f"{written} = {replica} does not divide {ranks} {unit}; try {counts} {unit}{others}",
+        )
+    if shape.data is not None and replica * shape.data != ranks:
+        product = replica * shape.data
+        raise invalid_job(
+            "parallelism",
+            f"{written} x data {shape.data} = {product}, not {ranks} {unit}; "
+            f"try data {ranks // replica}, or {product} {unit}",
+        )
+
+
+def _check_order(spec: JobSpec) -> None:
+    order = spec.parallelism.order
+    complete = [name for name, size in parallel_sizes(spec, spec.gpus) if size > 1 or name in order]
+    if order and list(order) != complete:
+        raise invalid_job(
+            "parallelism.order", f"it must name each dimension in use once; try [{', '.join(complete)}]"
+        )
+
+
+def _check_elastic_sizes(spec: JobSpec) -> None:
+    step = replica_gpus(spec)
+    sizes = {"min_gpus": [spec.min_gpus] if spec.min_gpus else [], "sizes": list(spec.sizes or ())}
+    for key, size in ((key, size) for key, listed in sizes.items() for size in listed):
+        if size > spec.gpus:
+            raise invalid_job(key, f"{size} is more than the job's {spec.gpus} GPUs")
+        if size % step:
+            raise invalid_job(
+                key, f"{size} is not a whole number of data-parallel replicas, of {step} GPUs each"
+            )
+        if size % (spec.gpus_per_worker or 1):
+            raise invalid_job(
+                key, f"{size} is not a whole number of workers, of {spec.gpus_per_worker} GPUs each"
+            )
+    if spec.sizes and spec.gpus not in spec.sizes:
+        raise invalid_job("sizes", f"they must include the job's full size, {spec.gpus}")
+
+
+def _check_roles(spec: JobSpec) -> None:
+    if not spec.roles:
+        return
+    if spec.template or any(override.template for override in spec.per_cluster.values()):
+        raise invalid_job("roles", "each role has its own template, so the job cannot have one")
+    if [role.workers is None for role in spec.roles] != [False] * (len(spec.roles) - 1) + [True]:
+        raise invalid_job("roles", "each needs `workers`, except the last, which has the rest")
+    worker_gpus = spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else 0)
+    fewest = (spec.min_gpus or spec.gpus) // worker_gpus if worker_gpus else spec.workers or 1
+    if fewest <= (counted := sum(role.workers or 0 for role in spec.roles)):
+        raise invalid_job(
+            "roles", f"they need more than {counted} workers: see `workers` or `gpus_per_worker`"
+        )

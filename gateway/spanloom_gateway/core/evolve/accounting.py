@@ -1,0 +1,104 @@
+"""Keeps the hardware's bookings, the tenants' charges and the indexes in step with an attempt."""
+
+from spanloom_gateway.core.evolve import fabric, slices
+from spanloom_gateway.core.state.job import Attempt, Phase
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.topology.node import Node
+from spanloom_schemas.log.reasons import Reason
+
+
+def book(state: RegionState, attempt: Attempt) -> None:
+    """Enters a new attempt in the state, and takes its hardware."""
+    state.attempts[attempt.id] = attempt
+    attempt.footprint.take()
+    slices.booked(attempt)
+    if attempt.charge:
+        state.accounts[attempt.job.tenant].charge(attempt.charge)
+    if attempt.is_active:
+        state.tenancy.add_gang(attempt)
+        state.reservations.count_backfill(attempt, 1)
+
+
+def settle(state: RegionState, attempt: Attempt) -> None:
+    """Frees what the attempt no longer holds, and reindexes it and its job. Call it after any change."""
+    job, attempts = attempt.job, state.attempts
+    # A part that finishes early stays booked while its run lasts; a stopping gang is freed part by part.
+    is_ending = attempt.is_leaving or (attempt.run is not None and attempt.all_gone)
+    if is_ending and attempt.is_active:
+        _deactivate(state, attempt)
+    slices.mark_displaced(state, job)
+    if is_ending:
+        _free_what_has_gone(state, attempt)
+        if not attempt.footprint.nodes and job.attempt is not attempt:
+            del attempts[attempt.id]
+            attempts.leaving.pop(attempt, None)
+        elif attempt.is_leaving and job.is_charged:
+            attempts.leaving[attempt] = None
+    if attempt in attempts.claims and attempt.phase is not Phase.CLAIMED:
+        del attempts.claims[attempt]
+    if state.fabric.is_configured:
+        fabric.track(state, attempt)
+    attempts.changed[attempt.id] = None
+    state.reindex(job)
+    if is_ending and (backing := slices.job_is_leaving(attempt)):
+        settle(state, backing)
+
+
+def _deactivate(state: RegionState, attempt: Attempt) -> None:
+    attempt.is_active = False
+    state.tenancy.remove_gang(attempt)
+    state.reservations.count_backfill(attempt, -1)
+    for index in (state.attempts.shrunk, state.attempts.throttled, state.attempts.on_drained_nodes):
+        index.pop(attempt, None)
+
+
+def _free_what_has_gone(state: RegionState, attempt: Attempt) -> None:
+    still_hosting = slices.hand_over(attempt)
+    footprint = attempt.footprint
+    for cluster in attempt.gone:
+        if cluster in footprint.nodes and cluster not in still_hosting:
+            footprint.nodes.pop(cluster).release()
+    if not footprint.nodes:
+        footprint.links.release()
+        footprint.links.mbps.clear()
+        slices.freed(attempt)
+    if attempt.charge and (attempt.phase is Phase.ABORTED or not footprint.nodes):
+        state.accounts[attempt.job.tenant].charge(attempt.charge, -1)
+        attempt.charge = {}
+
+
+def check_hardware(state: RegionState, attempt: Attempt) -> None:
+    """Notes a fault, throttling or a drain under the parts of the gang that have not gone."""
+    is_throttled = is_drained = False
+    attempts = state.attempts
+    for hosted in slices.hosted_attempts(attempt.job):
+        check_hardware(state, hosted)
+    for cluster, allocation in attempt.footprint.nodes.items():
+        if cluster in attempt.gone:
+            continue
+        allocation = slices.on_real_nodes(state, attempt.job, allocation)
+        if attempt.fault is None and (node := allocation.broken_node()):
+            fault = _describe_fault(state, node)
+            attempt.fault = Reason("hardware_fault", f"node {node.name} in {cluster} {fault}")
+            state.reindex(attempt.job)
+        if state.clusters[cluster].degraded_nodes:
+            is_throttled = is_throttled or any(node.is_throttled(gpus) for node, gpus in allocation)
+            is_drained = is_drained or any(node.drained for node in allocation.nodes)
+    if not (is_throttled and attempt.is_active):
+        attempts.throttled.pop(attempt, None)
+    elif attempt not in attempts.throttled:
+        attempts.throttled[attempt] = None
+        attempts.undated.setdefault(attempt, False)
+    if is_drained and attempt.is_active:
+        attempts.on_drained_nodes[attempt] = None
+    else:
+        attempts.on_drained_nodes.pop(attempt, None)
+
+
+def _describe_fault(state: RegionState, node: Node) -> str:
+    if node.leaf is None:
+        return "left the inventory"
+    verdicts = (state.verdicts.get((node.cluster, node.name, gpu)) for gpu in (None, *range(node.type.gpus)))
+    faults = (verdict for verdict in verdicts if verdict and verdict.health in ("faulty", "down"))
+    reasons = [reason for verdict in faults for reason in verdict.reasons]
+    return f"has a fault: {reasons[0]}" if reasons else "has a fault"

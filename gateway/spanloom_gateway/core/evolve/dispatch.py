@@ -1,0 +1,119 @@
+"""Sends each event to the function that applies it. Every recorded fact is accepted, however stale."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, services
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.log import decisions, observations
+from spanloom_schemas.log.fabric import (
+    CircuitsChanged,
+    FabricConfirmed,
+    FabricFailed,
+    PartitionRemoved,
+    PartitionSet,
+)
+
+_APPLY: dict[type, Callable[[RegionState, Any], object]] = {
+    decisions.LogOpened: region.log_opened,
+    decisions.RegionConfigured: region.configured,
+    decisions.FormatFinalised: region.format_finalised,
+    decisions.TokenIssued: lambda state, event: state.tokens.update({event.token: event}),
+    decisions.TokenRevoked: lambda state, event: state.tokens.pop(event.token, None),
+    decisions.NodesDrained: region.nodes_drained,
+    observations.InventoryReported: region.inventory_reported,
+    observations.SpineReported: region.spine_reported,
+    observations.NodesRestricted: region.nodes_restricted,
+    observations.HealthChanged: region.health_changed,
+    decisions.WriterStarted: recovery.renew_deadlines,
+    decisions.WriterResumed: recovery.renew_deadlines,
+    decisions.LogRestored: recovery.log_restored,
+    decisions.ClusterFellSilent: recovery.fell_silent,
+    decisions.ClusterHeard: recovery.heard,
+    decisions.ClusterLost: recovery.lost,
+    decisions.PartGivenUp: recovery.part_given_up,
+    observations.UnknownPartsReported: recovery.unknown_parts_reported,
+    decisions.JobSubmitted: jobs.submitted,
+    decisions.JobChanged: jobs.changed,
+    decisions.JobCancelled: jobs.cancelled,
+    decisions.JobFailed: jobs.failed,
+    decisions.JobSucceeded: jobs.succeeded,
+    decisions.JobBackedOff: jobs.backed_off,
+    decisions.BackOffEnded: jobs.back_off_ended,
+    decisions.JobReserved: jobs.reserved,
+    decisions.ReservationLapsed: jobs.reservation_lapsed,
+    decisions.ServiceChanged: services.changed,
+    decisions.ServiceUpdated: services.updated,
+    decisions.ServiceScheduled: services.scheduled,
+    decisions.RolloutHalted: services.halted,
+    decisions.ReplicasAdded: services.replicas_added,
+    decisions.ReplicaRetired: services.replica_retired,
+    decisions.ReportsDated: gangs.reports_dated,
+    decisions.GangPlaced: gangs.placed,
+    CircuitsChanged: fabric.circuits_changed,
+    PartitionSet: fabric.partition_set,
+    PartitionRemoved: fabric.partition_removed,
+    FabricConfirmed: fabric.confirmed,
+    FabricFailed: fabric.failed,
+}
+_APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
+    decisions.ClaimCleared: gangs.cleared,
+    decisions.GangCommitted: gangs.committed,
+    decisions.GangAborted: gangs.aborted,
+    decisions.GangStopped: gangs.stopped,
+    decisions.GraceExpired: gangs.end_grace,
+    decisions.GangReleased: gangs.released,
+    observations.RendezvousFound: gangs.rendezvous_found,
+    observations.AddressesFound: gangs.addresses_found,
+    observations.PartHeld: gangs.part_held,
+    observations.PartRefused: gangs.part_gone,
+    observations.PartStarted: gangs.part_started,
+    observations.PartEnded: gangs.part_gone,
+    observations.ReadinessChanged: services.readiness_changed,
+    observations.CheckpointPolled: gangs.checkpoint_polled,
+    observations.CheckpointSaved: gangs.checkpoint_saved,
+}
+# After any other event, a search that failed may succeed.
+_FREES_NOTHING = {
+    decisions.JobSubmitted,
+    decisions.JobReserved,
+    decisions.GangPlaced,
+    decisions.ClaimCleared,
+    decisions.GangCommitted,
+    observations.AddressesFound,
+    observations.PartHeld,
+    observations.PartStarted,
+    observations.CheckpointPolled,
+    observations.ReadinessChanged,
+}
+# Events that preemption cannot itself cause again and again. After one, a job may preempt a peer once more.
+_OUTSIDE_EVENTS = {
+    decisions.RegionConfigured,
+    decisions.NodesDrained,
+    decisions.ClusterHeard,
+    decisions.JobSubmitted,
+    decisions.JobChanged,
+    decisions.JobCancelled,
+    decisions.JobFailed,
+    decisions.JobSucceeded,
+    decisions.ServiceChanged,
+    decisions.ServiceScheduled,
+    observations.InventoryReported,
+    observations.SpineReported,
+    observations.NodesRestricted,
+    observations.HealthChanged,
+}
+
+
+def evolve(state: RegionState, event: decisions.Decision | observations.Observation) -> None:
+    """Applies one event. Events must come in the log's order."""
+    kind = type(event)
+    state.now_s = getattr(event, "at_s", state.now_s)
+    state.version += 1
+    state.capacity_version += kind not in _FREES_NOTHING
+    if state.jobs.preempted_peers and kind in _OUTSIDE_EVENTS:
+        state.jobs.preempted_peers.clear()
+    if step := _APPLY_TO_ATTEMPT.get(kind):
+        gangs.apply(state, event, step)
+    else:
+        _APPLY[kind](state, event)

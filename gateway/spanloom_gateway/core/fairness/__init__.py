@@ -1,1 +1,0 @@
-"""The tenant tree, and who runs next."""

@@ -1,1 +1,0 @@
-"""Who may be evicted for whom, and the victims that lose the least."""

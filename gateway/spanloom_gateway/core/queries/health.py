@@ -1,0 +1,129 @@
+"""What is unwell, since when, why, and which jobs it touches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from spanloom_gateway.core.state.job import Job, Run
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.topology.spine import Link
+from spanloom_schemas.api.health import HealthView, LinkView
+from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.hardware import SpineLink
+from spanloom_schemas.values import from_milli
+from spanloom_schemas.wire.monitor import DeviceView, LoggedHealth, MonitorReply
+
+_WORST_FIRST = ("down", "faulty", "throttled", "unknown")
+
+_Worker = tuple[Job, Run, Devices]
+_Sees = Callable[[str], bool]  # whether a tenant's jobs may be named
+
+
+def logged(state: RegionState, cluster: str) -> LoggedHealth:
+    spine = state.federation.spine
+    reports = spine.reports.get(cluster, {})
+    return LoggedHealth(
+        [verdict for verdict in state.verdicts.values() if verdict.cluster == cluster],
+        list(reports.values()),
+        {peer: from_milli(link.reserved_mbps) for peer in reports if (link := spine.link(cluster, peer))},
+    )
+
+
+def health_view(state: RegionState, replies: Mapping[str, MonitorReply], sees: _Sees) -> HealthView:
+    """`replies` are from the edges that answered."""
+    devices = [
+        DeviceView(each.cluster, each.node, each.gpu, None, each.health, each.since_s, each.reasons)
+        for each in state.verdicts.values()
+        if each.cluster in state.config.clusters and state.clusters[each.cluster].nodes[each.node].leaf
+    ]
+    devices += [
+        replace(device, cluster=cluster)
+        for cluster, reply in replies.items()
+        for device in reply.devices
+        if device.health != "healthy"
+    ]
+    devices.sort(key=_order)
+    workers = _workers_on(state, {(device.cluster, device.node) for device in devices}, sees)
+    links = (
+        _link_view(state, link, replies, sees) for _, link in sorted(state.federation.spine.links.items())
+    )
+    return HealthView(
+        devices=[_with_jobs(device, workers[device.cluster, device.node]) for device in devices],
+        omitted=sum(reply.omitted for reply in replies.values()),
+        links=[link for link in links if link.reasons],
+        sources=[source for reply in replies.values() for source in reply.sources],
+        unanswered=[cluster for cluster in state.config.clusters if cluster not in replies],
+    )
+
+
+def _order(device: DeviceView) -> tuple[int, str, str, str, int]:
+    gpu = -1 if device.gpu is None else device.gpu
+    return _WORST_FIRST.index(device.health), device.cluster, device.node, device.nic or "", gpu
+
+
+def _workers_on(
+    state: RegionState, nodes: set[tuple[str, str]], sees: _Sees
+) -> Mapping[tuple[str, str], list[_Worker]]:
+    workers = defaultdict(list)
+    for job, run in _telling_runs(state) if nodes else ():
+        for part in run.placement.parts if sees(job.tenant) else ():
+            for node, at in zip(part.nodes, part.devices, strict=True):
+                if (part.cluster, node) in nodes:
+                    workers[part.cluster, node].append((job, run, run.placement.devices[at]))
+    return workers
+
+
+def _telling_runs(state: RegionState) -> Iterator[tuple[Job, Run]]:
+    """Of unfinished jobs: the runs that go on, and those that bad hardware may have ended."""
+    for job in state.jobs.values():
+        for run in job.runs if job.outcome is None else ():
+            if run.end_s is None or run.ended_by in ("fault", "migrated"):
+                yield job, run
+
+
+def _with_jobs(device: DeviceView, workers: Iterable[_Worker]) -> DeviceView:
+    jobs, moved = dict[str, None](), dict[str, None]()
+    for job, run, held in workers:
+        if device.gpu not in (None, *held.gpus) or device.nic not in (None, *held.nics):
+            continue
+        if run.end_s is None:
+            jobs[job.spec.name] = None
+        elif device.health != "unknown" and run.end_s >= (device.since_s or 0):
+            moved[job.spec.name] = None
+    return replace(device, jobs=tuple(jobs), moved=tuple(moved))
+
+
+def _link_view(state: RegionState, link: Link, replies: Mapping[str, MonitorReply], sees: _Sees) -> LinkView:
+    reasons: list[str] = []
+    stepped_s: list[float] = []
+    for end, peer in (link.between, link.between[::-1]):
+        report = state.federation.spine.reports.get(end, {}).get(peer)
+        if report and (troubles := list(_troubles(report))):
+            reasons.append(f"{end} reports {', '.join(troubles)}")
+            if end in replies and peer in replies[end].stepped_s:
+                stepped_s.append(replies[end].stepped_s[peer])
+    holders = (attempt for attempt in state.attempts.values() if link in attempt.footprint.links.mbps)
+    return LinkView(
+        between=link.between,
+        since_s=max(stepped_s, default=None),
+        reasons=tuple(reasons),
+        gbps=from_milli(link.built_mbps),
+        usable_gbps=from_milli(link.working_mbps),
+        reserved_gbps=from_milli(link.reserved_mbps),
+        latency_us=link.latency_us,
+        jobs=tuple(dict.fromkeys(attempt.job.spec.name for attempt in holders if sees(attempt.job.tenant))),
+    )
+
+
+def _troubles(report: SpineLink) -> Iterator[str]:
+    if report.stale:
+        yield "no fresh readings"
+    if report.working_gbps is not None and report.working_gbps < report.gbps:
+        yield f"{report.working_gbps:g} of {report.gbps:g} Gb/s working"
+    if report.outside_gbps:
+        yield f"{report.outside_gbps:g} Gb/s of outside load"
+    if report.loss:
+        yield f"{100 * report.loss:g}% loss"
+    if report.congested:
+        yield "congestion marks"

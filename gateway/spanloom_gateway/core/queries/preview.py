@@ -1,0 +1,29 @@
+"""The dry run of a change to the region's configuration."""
+
+from spanloom_gateway.core.commands import Configure, Schedule
+from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.tenants import floor_warnings
+from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.api.region import ChangeReport, Displaced
+from spanloom_schemas.log.decisions import GangAborted, GangStopped
+from spanloom_schemas.spec.region import RegionConfig
+
+_DISPLACING = {"preempted", "shrunk", "moved_for_floor", "defragmented", "link_shrunk"}
+
+
+def preview(state: RegionState, config: RegionConfig, now_s: float) -> ChangeReport:
+    """Applies the change to a copy of the state, and runs one round on that."""
+    changes = decide(state, Configure("", config), now_s)
+    if not changes:
+        return ChangeReport(False, [], floor_warnings(state))
+    copy = restore(save(state))
+    evolve(copy, changes[0])
+    evicted = [
+        Displaced(job.id, job.spec.name, job.tenant, event.reason.message)
+        for event in decide(copy, Schedule(), now_s)
+        if isinstance(event, GangStopped | GangAborted) and event.reason and event.reason.code in _DISPLACING
+        for job in [state.jobs[event.attempt.job]]
+    ]
+    return ChangeReport(True, evicted, floor_warnings(copy))

@@ -1,1 +1,0 @@
-"""Slices: standing sets of GPUs, each with a queue of its own."""

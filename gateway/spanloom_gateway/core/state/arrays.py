@@ -1,0 +1,29 @@
+"""Arrays: one submission that stands for many copies of a job."""
+
+from spanloom_gateway.core.state.job import Job, Kind
+
+
+class Array(Kind):
+    """The kind of the job that stands for the whole array. Only its copies queue and run."""
+
+    name = "array"
+    can_queue = False
+
+    def __init__(self) -> None:
+        self.members: dict[Job, None] = {}
+        self.unsuccessful = 0
+
+    @property
+    def has_started(self) -> bool:
+        """Whether any of its copies holds GPUs now."""
+        return any(job.attempt for job in self.members)
+
+
+def as_array(job: Job) -> Array | None:
+    return job.kind if isinstance(job.kind, Array) else None
+
+
+def array_of(job: Job) -> Array | None:
+    """Returns the array that the job is a copy in."""
+    whole = job.membership.array
+    return as_array(whole) if whole else None

@@ -1,0 +1,140 @@
+"""The waiting jobs, and the reservations that keep the first blocked ones from starving."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from spanloom_gateway.core.demand import Demand
+from spanloom_gateway.core.state.accounts import ROOT, Account
+from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.resources import resources_of
+from spanloom_schemas.log.decisions import JobReserved
+
+_Outer = TypeVar("_Outer")
+_Inner = TypeVar("_Inner")
+_Value = TypeVar("_Value")
+
+# What a reservation is on: the root's path with a GPU model, or a tenant at its ceiling with no model.
+ReservationKey = tuple[str, str | None]
+
+
+class Request(Struct, eq=False, weakref=True):
+    """What some jobs of one class ask for, whatever their tenants. One failed search answers for them all."""
+
+    demand: Demand
+    sizes: Sequence[int]
+    resources: frozenset[str]
+    leaves: int = 0  # a mask of the tenants that have such a job
+
+
+class Bucket(Struct, eq=False):
+    """Waiting jobs that differ only in age."""
+
+    account: Account
+    class_rank: int
+    priority: int
+    preemptible: bool
+    request: Request
+    jobs: list[Job]  # oldest first; never empty
+
+
+def age(job: Job) -> int:
+    return job.number
+
+
+class Queue:
+    """The jobs that wait in the region, or in one slice."""
+
+    def __init__(self) -> None:
+        self.bucket_of: dict[Job, Bucket] = {}
+        self.by_leaf: dict[Account, dict[Bucket, None]] = {}
+        self.requests_by_class: dict[int, dict[tuple[Demand, Sequence[int]], Request]] = {}
+        self._buckets: dict[tuple[Account, Request], dict[tuple[int, bool], Bucket]] = {}
+
+    def __len__(self) -> int:
+        return len(self.bucket_of)
+
+    def add(self, job: Job, account: Account) -> None:
+        """Files the job by its age, so one that comes back gets its old place."""
+        requests, asked = self.requests_by_class.setdefault(job.class_rank, {}), (job.demand, job.sizes)
+        request = requests.get(asked) or requests.setdefault(asked, Request(*asked, resources_of(job.demand)))
+        buckets, key = self._buckets.setdefault((account, request), {}), (job.priority, job.spec.preemptible)
+        bucket = buckets.get(key)
+        if bucket is None:
+            bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [])
+            self.by_leaf.setdefault(account, {})[bucket] = None
+            request.leaves |= account.leaves
+        insort(bucket.jobs, job, key=age)
+        self.bucket_of[job] = bucket
+
+    def remove(self, job: Job) -> None:
+        if bucket := self.bucket_of.pop(job, None):
+            del bucket.jobs[bisect_left(bucket.jobs, job.number, key=age)]
+            if not bucket.jobs:
+                self._drop(bucket)
+
+    def _drop(self, bucket: Bucket) -> None:
+        account, request = bucket.account, bucket.request
+        _delete_nested(self.by_leaf, account, bucket)
+        if _delete_nested(self._buckets, (account, request), (bucket.priority, bucket.preemptible)):
+            request.leaves &= ~account.leaves
+        if not request.leaves:
+            _delete_nested(self.requests_by_class, bucket.class_rank, (request.demand, request.sizes))
+
+
+def _delete_nested(table: dict[_Outer, dict[_Inner, _Value]], outer: _Outer, inner: _Inner) -> bool:
+    """Deletes an entry, and its inner dictionary if that is then empty. Returns whether it was."""
+    del table[outer][inner]
+    if table[outer]:
+        return False
+    del table[outer]
+    return True
+
+
+class Reservation(Struct, frozen=True):
+    """A blocked job's right to start next. It names no GPUs: the job starts wherever room appears first."""
+
+    job: Job
+    tenant: str
+    since: int  # gangs with a later serial are backfill
+    backfill: dict[Attempt, None]  # those of them that are active; not tracked under a ceiling
+    backfill_gpus: Counter[str]  # theirs, by cluster
+
+
+class Reservations:
+    def __init__(self) -> None:
+        self.by_key: dict[ReservationKey, Reservation] = {}
+        self.recovering: dict[Job, None] = {}  # a fault ended their last run, so they go before the holders
+        self._keys: dict[Job, list[ReservationKey]] = {}
+
+    def of(self, job: Job) -> list[Reservation]:
+        return [self.by_key[key] for key in self._keys.get(job, ())]
+
+    def make(self, job: Job, event: JobReserved, serial: int) -> None:
+        for model in event.models or (None,):
+            key, made = (event.tenant, model), Reservation(job, event.tenant, serial, {}, Counter())
+            if before := self.by_key.get(key):
+                self._keys[before.job].remove(key)
+                if before.job.tenant == job.tenant:  # a tenant that reorders its own jobs keeps its turn
+                    made = replace(before, job=job)
+            self.by_key[key] = made
+            self._keys.setdefault(job, []).append(key)
+
+    def count_backfill(self, attempt: Attempt, times: int) -> None:
+        """Counts a gang that has just been placed (1), or has just begun to leave (-1)."""
+        for reservation in self.by_key.values():
+            if reservation.tenant == ROOT and attempt.serial > reservation.since:
+                if times > 0:
+                    reservation.backfill[attempt] = None
+                else:
+                    del reservation.backfill[attempt]
+                for cluster, allocation in attempt.footprint.nodes.items():
+                    reservation.backfill_gpus[cluster] += allocation.gpu_count * times
+
+    def drop(self, job: Job) -> None:
+        for key in self._keys.pop(job, ()):
+            del self.by_key[key]

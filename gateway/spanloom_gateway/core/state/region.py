@@ -1,0 +1,127 @@
+"""The root of the state: one region, as the log has made it."""
+
+from msgspec import Struct, field
+
+from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.fabric import Fabric
+from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.queue import Queue, Reservations
+from spanloom_gateway.core.state.services import Services
+from spanloom_gateway.core.state.slices import Slices
+from spanloom_gateway.core.state.tables import AttemptTable, Deadlines, JobTable
+from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_gateway.core.topology.cluster import Cluster
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_schemas.log.decisions import TokenIssued
+from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.spec.region import RegionConfig
+
+_UNCONFIGURED = RegionConfig("", (), ())
+
+
+class LogIdentity(Struct):
+    id: str = ""
+    incarnation: int = 0  # rises with each restore
+    format: int = 1  # the newest that may be written
+
+
+class EdgeContact(Struct):
+    """What is not known of the clusters, because they are silent or the log was restored."""
+
+    silent_since_s: dict[str, float] = field(default_factory=dict)
+    unconfirmed: set[str] = field(default_factory=set)  # yet to say what they run, after a restore
+    # By cluster: the parts that it runs although the log lost them, and their GPU masks by node.
+    unknown_parts: dict[str, tuple[UnknownPartsReported, dict[str, int]]] = field(default_factory=dict)
+
+
+class RegionState:
+    def __init__(self, max_finished_jobs: int | None = None) -> None:
+        self.log = LogIdentity()
+        self.now_s: float = 0  # of the latest decision
+        self.version = 0  # counts the events applied to this object
+        self.capacity_version = 0  # counts those of them that may have made room
+        self.config = _UNCONFIGURED
+        self.tokens: dict[str, TokenIssued] = {}  # by id, until revoked
+        # The hardware.
+        self.federation = Federation()
+        self.verdicts: dict[tuple[str, str, int | None], HealthChanged] = {}  # by cluster, node and GPU
+        self.fabric = Fabric()
+        self.contact = EdgeContact()
+        # The work.
+        self.tenancy = Tenancy(_UNCONFIGURED)
+        self.jobs = JobTable(max_finished_jobs)
+        self.attempts = AttemptTable()
+        self.deadlines = Deadlines()
+        self.queue = Queue()
+        self.reservations = Reservations()
+        self.slices = Slices()
+        self.services = Services()
+
+    @property
+    def accounts(self) -> dict[str, Account]:
+        return self.tenancy.accounts
+
+    @property
+    def clusters(self) -> dict[str, Cluster]:
+        return self.federation.clusters
+
+    @property
+    def silent(self) -> set[str]:
+        return self.federation.silent
+
+    def job(self, job_id: str) -> Job:
+        """Returns the job that a user has named. Raises RefusedError if there is none."""
+        if job_id not in self.jobs:
+            raise RefusedError("not_found", f"there is no job {job_id!r}")
+        return self.jobs[job_id]
+
+    def next_attempt_id(self, job: Job) -> AttemptId:
+        return AttemptId(job.id, self.log.incarnation, job.placements.count + 1)
+
+    def is_reachable(self, attempt: Attempt) -> bool:
+        """Whether every cluster in which the attempt still holds anything is heard from."""
+        return self.federation.silent.isdisjoint(attempt.footprint.nodes)
+
+    def unknown_attempts(self, cluster: str) -> tuple[AttemptId, ...] | None:
+        """Returns what a cluster runs although a restored log has lost it, or None if it has yet to say."""
+        if cluster in self.contact.unknown_parts:
+            return tuple(part.attempt for part in self.contact.unknown_parts[cluster][0].parts)
+        return None if self.log.incarnation > 1 else ()
+
+    def count_waiting(self, leaf: Account) -> int:
+        """Counts a tenant's waiting jobs, those in its slices included."""
+        in_slices = sum(len(slice_.queue) for slice_ in self.slices.by_tenant.get(leaf.path, ()))
+        return in_slices + sum(len(bucket.jobs) for bucket in self.queue.by_leaf.get(leaf, ()))
+
+    def grace_s(self, job: Job) -> float:
+        """Returns the time that the job gets to checkpoint, which its tenant may cap."""
+        account = self.accounts.get(job.tenant, self.tenancy.root)  # an aborted gang may outlive its tenant
+        return min(job.spec.checkpoint_grace_s, account.max_grace_s)
+
+    def reindex(self, job: Job) -> None:
+        """Brings the queues and indexes up to date with a job that has changed."""
+        self.deadlines.update(job)
+        attempt = job.attempt
+        is_waiting = attempt is None and job.is_waiting
+        if is_waiting or (attempt is None and job.outcome is not None):
+            self.jobs.unqueued.pop(job, None)
+        else:
+            self.jobs.unqueued[job] = attempt is not None and job.outcome is None and attempt.is_running
+        self.services.reindex(job)
+        self.slices.reindex(job, self.accounts)
+        if job.is_charged and (is_waiting or job in self.queue.bucket_of):
+            self._requeue(job, is_waiting)
+
+    def _requeue(self, job: Job, is_waiting: bool) -> None:
+        account = self.tenancy.accounts[job.tenant]
+        self.tenancy.changes.add(account)
+        self.queue.remove(job)
+        if not is_waiting:
+            self.reservations.drop(job)
+            self.reservations.recovering.pop(job, None)
+            return
+        self.queue.add(job, account)
+        if job.runs and job.was_hit_by_fault:
+            self.reservations.recovering[job] = None

@@ -1,0 +1,159 @@
+"""The tenant tree as a whole, with each branch's share of the region's hardware."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from math import lcm
+from typing import NamedTuple
+
+from spanloom_gateway.core.state.accounts import ROOT, Account
+from spanloom_gateway.core.state.floors import Protection, set_floors
+from spanloom_gateway.core.state.job import Attempt
+from spanloom_gateway.core.state.journal import Journal
+from spanloom_gateway.core.state.resources import Amounts
+from spanloom_gateway.core.topology.node import Node
+from spanloom_schemas.spec.region import RESOURCES, RegionConfig, Tenant
+
+
+class GangKey(NamedTuple):
+    """Gangs with one key differ as victims only in where they are, and in when they last saved."""
+
+    tenant: str
+    class_rank: int
+    priority: int
+    gpus: int
+    can_shrink: bool
+    pool: tuple[str, str]  # a cluster and a model
+
+
+class GangIndex:
+    """The active gangs, once for each cluster that they are in, so that preemption need not visit all.
+
+    No decision may depend on the order of the entries.
+    """
+
+    def __init__(self) -> None:
+        self.by_key: dict[GangKey, dict[Attempt, Node]] = {}  # with the gang's first node in that cluster
+        self.by_first_node: dict[Node, list[Attempt]] = {}
+
+    def add(self, gang: Attempt) -> None:
+        for key, node in _entries(gang):
+            self.by_key.setdefault(key, {})[gang] = node
+            self.by_first_node.setdefault(node, []).append(gang)
+
+    def remove(self, gang: Attempt) -> None:
+        for key, node in _entries(gang):
+            del self.by_key[key][gang]
+            if not self.by_key[key]:
+                del self.by_key[key]
+            self.by_first_node[node].remove(gang)
+
+
+def _entries(gang: Attempt) -> list[tuple[GangKey, Node]]:
+    job = gang.job
+    can_shrink = gang.gpus > (job.submission.spec.min_gpus or gang.gpus)  # a resize leaves this as it is
+    return [
+        (GangKey(job.tenant, job.class_rank, job.priority, gang.gpus, can_shrink, part.pool), part.nodes[0])
+        for part in gang.footprint.nodes.values()
+    ]
+
+
+class Tenancy:
+    """All the accounts. Shares are integers: each resource has a unit that makes all capacities equal."""
+
+    def __init__(self, config: RegionConfig) -> None:
+        top = Tenant(ROOT, clusters=config.clusters, most_grace_s=config.policy.most_grace_s)
+        self.root = Account(top, None)
+        self.accounts = {ROOT: self.root}  # by path, parents first
+        self.leaves: list[Account] = []  # by their bits in a mask
+        self.gangs_by_class = Counter[int]()
+        self.gang_index = GangIndex()
+        self.changes = Journal[Account]()  # leaves whose gangs, floor or waiting jobs have changed
+        self.capacity: Amounts = {}
+        self.whole = 1  # a share of everything
+        self.units: dict[str, int] = {}
+        self.floors_short: dict[str, tuple[int, int]] = {}
+        self._cached_protections: dict[Account, Protection] = {}
+        self._add_children(self.root, config.tenants)
+
+    def _add_children(self, parent: Account, tenants: Iterable[Tenant]) -> None:
+        for tenant in tenants:
+            account = Account(tenant, parent)
+            self.accounts[account.path] = account
+            parent.children.append(account)
+            self._add_children(account, tenant.children)
+            if not account.children:
+                account.leaves = 1 << len(self.leaves)
+                self.leaves.append(account)
+            parent.leaves |= account.leaves
+        weights = lcm(*(child.weight for child in parent.children))
+        for child in parent.children:
+            child.per_weight = weights // child.weight
+
+    def set_capacity(self, healthy: Amounts) -> None:
+        self.capacity = healthy
+        counted = {resource: healthy[resource] for resource in RESOURCES if resource in healthy}
+        self.whole = lcm(*counted.values())
+        self.units = {resource: self.whole // amount for resource, amount in counted.items()}
+        self.floors_short = set_floors(self.root, healthy)
+        self._cached_protections.clear()
+        self.changes.add_all()
+        for account in self.accounts.values():
+            account.clear_caches()
+
+    def add_gang(self, attempt: Attempt) -> None:
+        self.gang_index.add(attempt)
+        self.changes.add(self.count_gang(attempt, 1))
+
+    def remove_gang(self, attempt: Attempt) -> None:
+        self.gang_index.remove(attempt)
+        self.changes.add(self.count_gang(attempt, -1))
+
+    def count_gang(self, attempt: Attempt, times: int) -> Account:
+        """Counts a gang in (1) or out (-1) of the share and floor of its account, which it returns.
+
+        A trial does only this: it needs no index, since a job that a round has handled is no victim in it.
+        """
+        account = self.accounts[attempt.job.tenant]
+        if times > 0:
+            account.gangs[attempt] = None
+            self.protection(account).add(attempt)
+        else:
+            del account.gangs[attempt]
+            self.protection(account).remove(attempt)
+        account.add_active(attempt.charge, times)
+        rank = attempt.job.rank
+        account.gangs_by_rank[rank] = account.gangs_by_rank.get(rank, 0) + times
+        if not account.gangs_by_rank[rank]:
+            del account.gangs_by_rank[rank]
+        self.gangs_by_class[rank[0]] += times
+        return account
+
+    def protection(self, leaf: Account) -> Protection:
+        if leaf not in self._cached_protections:
+            self._cached_protections[leaf] = Protection(leaf)
+        return self._cached_protections[leaf]
+
+    def runs_class_below(self, class_rank: int) -> bool:
+        return any(self.gangs_by_class[lower] for lower in range(class_rank))
+
+    def share(self, account: Account) -> int:
+        """Returns the branch's dominant share over its weight. Only siblings' shares can be compared."""
+        if account.cached_share is None:
+            account.cached_share = self.share_with(account, {}, self.units)
+        return account.cached_share
+
+    def share_with(self, account: Account, extra: Amounts, among: Collection[str]) -> int:
+        """Returns the branch's share among some resources only, if it used `extra` more."""
+        active = account.active
+        shares = [
+            (active.get(resource, 0) + extra.get(resource, 0)) * unit
+            for resource, unit in self.units.items()
+            if resource in among
+        ]
+        return max(shares, default=0) * account.per_weight
+
+    def children_by_share(self, parent: Account) -> list[Account]:
+        """Returns the branch's children, the least share first."""
+        if parent.cached_children_by_share is None:
+            parent.cached_children_by_share = sorted(parent.children, key=self.share)
+        return parent.cached_children_by_share
