@@ -130,6 +130,8 @@ async def test_a_workers_log_is_fetched_from_its_edge(gateway, edge):
     await edge.assigned()
     assert (await gateway.call("GET", path))[0] == 503
     await edge.client.subscribe(SUBJECTS.worker_logs("a"), cb=serve)
+    # The first PING overtakes what is buffered, so only the second shows that the server has it.
+    await edge.client.flush()
     await edge.client.flush()
     assert await gateway.get(f"{path}?worker=0&attempt=&offset=0") == b"\xffhello"
     assert await gateway.get(f"{path}?offset=6") == b""

@@ -11,9 +11,9 @@ from spanloom_gateway.api import oidc
 from spanloom_gateway.api.callers import UnauthorizedError
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.access import Grant, GroupGrant, OidcConfig
 from tests.support.callers import bearer, shared_gateway
+from tests.support.documents import parse_document
 from tests.support.running_gateway import eventually
 from tests.support.web import serving
 

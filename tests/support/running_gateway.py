@@ -127,6 +127,8 @@ class ScriptedEdge:
         self.client = await nats.connect(self._url, allow_reconnect=False)
         self.jetstream = self.client.jetstream()
         self._assignments = await self.client.subscribe(SUBJECTS.assignments("a"))
+        # The first PING overtakes what is buffered, so only the second shows that the server has it.
+        await self.client.flush()
         await self.client.flush()
         return self
 
@@ -145,6 +147,8 @@ class ScriptedEdge:
     async def beat(self, version=None, reported=0, session="s"):
         heartbeat = msgspec.json.encode(Heartbeat(session, version, reported))
         await self.client.publish(SUBJECTS.heartbeats("a"), heartbeat)
+        # The first PING overtakes what is buffered, so only the second shows that the server has it.
+        await self.client.flush()
         await self.client.flush()
 
     async def assigned(self, wanted=lambda assignments: assignments.parts):

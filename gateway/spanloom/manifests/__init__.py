@@ -33,5 +33,5 @@ def _is_manifest(document: RawDocument) -> bool:
 
 
 def _read_job(document: RawDocument) -> Entry:
-    with document.at_fault():
+    with document.locate_errors():
         return Entry.of(convert_tree(document.tree, JobSpec))

@@ -48,8 +48,8 @@ class _Item(NamedTuple):
     head: Object
 
     @contextmanager
-    def at_fault(self) -> Iterator[None]:
-        with self.document.at_fault(), errors_under(self.place) if self.place else nullcontext():
+    def locate_errors(self) -> Iterator[None]:
+        with self.document.locate_errors(), errors_under(self.place) if self.place else nullcontext():
             yield
 
     def note(self, place: str, text: str) -> str:
@@ -60,7 +60,7 @@ def read_manifests(documents: list[RawDocument]) -> JobFile:
     entries, notes, others = [], list[str](), []
     for item in (item for document in documents for item in _objects(document)):
         if kind_type := _WORKLOADS.get((item.head.api_version.partition("/")[0], item.head.kind)):
-            with item.at_fault():
+            with item.locate_errors():
                 entry, unmet = _read_workload(item.tree, kind_type)
             entries.append(entry)
             notes += (item.note(note.place, f"not honoured: {note.instead}") for note in unmet)
@@ -80,7 +80,7 @@ def read_manifests(documents: list[RawDocument]) -> JobFile:
 
 
 def _objects(document: RawDocument) -> Iterator[_Item]:
-    with document.at_fault():
+    with document.locate_errors():
         tree = plain_tree(document.tree)
         trees = {"": tree}
         if isinstance(tree, dict) and str(tree.get("kind")).endswith("List"):  # as `kubectl get` gives

@@ -37,7 +37,7 @@ class RawDocument(NamedTuple):
         return InputError(cause, place=place, source=self.source)
 
     @contextmanager
-    def at_fault(self) -> Iterator[None]:
+    def locate_errors(self) -> Iterator[None]:
         """Adds the file and the line to an InputError whose place is a key path."""
         try:
             yield
@@ -76,12 +76,8 @@ def resolve_text(text: str, type_: type[T], resolve: Callable[[T], Resolved]) ->
     (_, tree, lines), *others = islice(read_yaml(text), 2)
     if others:
         raise InputError("a second document starts here, but a file holds one", place=f"line {others[0][0]}")
-    with RawDocument(tree, "", lines).at_fault():
+    with RawDocument(tree, "", lines).locate_errors():
         return resolve(convert_tree(tree, type_))
-
-
-def parse_document(text: str, type_: type[T]) -> T:
-    return resolve_text(text, type_, lambda document: document)
 
 
 def parse_documents(text: str, source: str) -> list[RawDocument]:

@@ -11,9 +11,9 @@ import yaml
 from spanloom_edge.backends.kubernetes.pods.identity import GATE, IDENTITY, Identity, PodSet
 from spanloom_edge.core.reconcile.feed import Position
 from spanloom_schemas.log.gang import AttemptId
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.edge import PROBE_ANNOTATION, EdgeConfig, Link
 from tests.support.charts import DEPLOY, HelmError, arguments_of, helm_command, install, render, secret_text
+from tests.support.documents import parse_document
 from tests.support.fake_machine import FakeMachine
 from tests.support.kube import Api, ApiError, control_planes
 from tests.support.nats import free_port

@@ -14,11 +14,11 @@ import pytest
 
 from spanloom_edge.monitor.monitor import Monitor
 from spanloom_schemas.log.observations import HealthChanged
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
 from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.wire.monitor import LoggedHealth, MonitorReply, MonitorRequest
 from spanloom_schemas.wire.subjects import Subjects, monitor_subject
+from tests.support.documents import parse_document
 from tests.support.health import DBE, Exporter, answer, dcgm, inventory, xid_line
 from tests.support.nats import NatsServer, free_port
 from tests.support.running_gateway import eventually

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import load_document, parse_document, parse_json, read_text
+from spanloom_schemas.parsing.documents import load_document, parse_json, read_text
 from spanloom_schemas.spec.job import JobSpec, SecretRef
+from tests.support.documents import parse_document
 
 JOB = "name: j\ngpus: 8\n"
 

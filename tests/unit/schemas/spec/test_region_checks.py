@@ -3,9 +3,9 @@
 import pytest
 
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.spec.region_checks import check_config
+from tests.support.documents import parse_document
 
 
 def check(keys):

@@ -7,8 +7,8 @@ import pytest
 
 from spanloom.files.region import load_region
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.telemetry import Telemetry
+from tests.support.documents import parse_document
 from tests.support.up import REPOSITORY
 
 

@@ -15,10 +15,11 @@ from click.testing import CliRunner
 from spanloom.cli import main
 from spanloom.errors import CommandError
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import load_document, parse_document
+from spanloom_schemas.parsing.documents import load_document
 from spanloom_schemas.spec.access import OidcConfig
 from spanloom_schemas.spec.hardware import Wiring
 from tests.support import node_objects as objects
+from tests.support.documents import parse_document
 from tests.support.dumps import NVIDIA_SMI
 from tests.support.fuzzing import SEED, TIMES, damaged_files, damaged_text, damaged_tree
 from tests.support.log_builder import LogBuilder, batch, inventory_report, submitted

@@ -6,8 +6,8 @@ import pytest
 
 from spanloom_edge.backends.kubernetes.client.api import connect
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.edge import EdgeConfig
+from tests.support.documents import parse_document
 
 CONTEXT = {"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}]}
 

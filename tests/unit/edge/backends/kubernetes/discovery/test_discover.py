@@ -7,9 +7,9 @@ import pytest
 
 from spanloom_edge.backends.kubernetes.discovery import discover
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import parse_document
 from spanloom_schemas.spec.edge import PROBE_ANNOTATION, Discovery, NodeReport
 from spanloom_schemas.spec.hardware import Inventory, Network, Nic, Wiring
+from tests.support.documents import parse_document
 from tests.support.node_objects import H100, device, node, nvidia_gpu, rdma_nic, resource_slice
 
 PRODUCT = "nvidia.com/gpu.product"
