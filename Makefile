@@ -5,10 +5,13 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 # The release that the checkpointing example is tested with. `make pins` does not move it.
 TORCH := torch==2.13.0
 
-.PHONY: run test lint install pins
+.PHONY: run quick test lint install pins
 
 run: install
 	$(BIN)/spanloom up $(ARGS)
+
+quick: install
+	$(BIN)/pytest --numprocesses 2 -m "not slow" tests/unit tests/simulation tests/compat $(ARGS)
 
 test: .venv/torch-installed
 	REQUIRE_TORCH=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)

@@ -6,7 +6,6 @@ from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError
 from spanloom_gateway.core.queries.explain import plan, why
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
