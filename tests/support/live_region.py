@@ -24,7 +24,7 @@ class LiveRegion:
             return json.load(reply)
 
     def submit(self, name, gpus, state="running", **spec):
-        """Gives the id, once the job is in this state."""
+        """Submits a job, and returns its id once it is in `state`."""
         job = self.call("POST", "/v1/jobs", {"name": name, "gpus": gpus} | spec)["id"]
         if state:
             self.wait_for(job, state)

@@ -34,4 +34,4 @@ def _spans_in(body):
 
 
 def _plain(attributes):
-    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
+    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in attributes}

@@ -20,7 +20,7 @@ def promtool(*arguments, given=None):
 
 
 def _promtool():
-    """From PATH, or else from Debian on first use, since conda-forge's Prometheus comes without it."""
+    """Returns promtool from PATH, or else from Debian, since conda-forge's Prometheus comes without it."""
     if found := shutil.which("promtool"):
         return found
     kept = platformdirs.user_cache_path("spanloom", ensure_exists=True) / "promtool"
@@ -34,7 +34,7 @@ def _promtool():
 
 @contextmanager
 def prometheus(folder, target, *more_jobs):
-    """Scrapes `target` twice a second. Gives its URL."""
+    """Runs a Prometheus that scrapes `target` twice a second, and yields its URL."""
     scrape = {"job_name": "all", "static_configs": [{"targets": [target], "labels": {"site": "west"}}]}
     settings = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scrape, *more_jobs]}
     config = folder / "prometheus.json"

@@ -1,4 +1,4 @@
-"""A real gateway in the test's own event loop, and an edge whose every word the test chooses."""
+"""A real gateway in the test's own event loop, and an edge whose messages the test chooses."""
 
 import asyncio
 import contextlib
@@ -125,15 +125,18 @@ class ScriptedEdge:
 
     async def __aenter__(self):
         self.client = await nats.connect(self._url, allow_reconnect=False)
-        self.jetstream = self.client.jetstream()
+        self.jetstream = self.client.jetstream(timeout=PATIENCE_S)
         self._assignments = await self.client.subscribe(SUBJECTS.assignments("a"))
-        # The first PING overtakes what is buffered, so only the second shows that the server has it.
-        await self.client.flush()
-        await self.client.flush()
+        await self.round_trip()
         return self
 
     async def __aexit__(self, *_):
         await self.client.close()
+
+    async def round_trip(self):
+        """Waits until the server has all that was sent. One flush is not enough: its ping can go first."""
+        await self.client.flush(PATIENCE_S)
+        await self.client.flush(PATIENCE_S)
 
     async def publish(self, data, subject=None):
         return (await self.jetstream.publish(subject or SUBJECTS.observations("a"), data)).seq
@@ -147,9 +150,24 @@ class ScriptedEdge:
     async def beat(self, version=None, reported=0, session="s"):
         heartbeat = msgspec.json.encode(Heartbeat(session, version, reported))
         await self.client.publish(SUBJECTS.heartbeats("a"), heartbeat)
-        # The first PING overtakes what is buffered, so only the second shows that the server has it.
-        await self.client.flush()
-        await self.client.flush()
+        await self.round_trip()
+
+    @contextlib.asynccontextmanager
+    async def beating(self, **heartbeat):
+        """Sends heartbeats until the block ends."""
+
+        async def repeat():
+            while not done.is_set():
+                await self.beat(**heartbeat)
+                await asyncio.sleep(0.1)
+
+        done = asyncio.Event()
+        task = asyncio.create_task(repeat())
+        try:
+            yield
+        finally:
+            done.set()
+            await task
 
     async def assigned(self, wanted=lambda assignments: assignments.parts):
         while True:

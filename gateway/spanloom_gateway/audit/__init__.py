@@ -1,1 +1,1 @@
-"""Reads a log with no server: replay, verification, reports and the archive."""
+"""Verifies a log and makes reports from it, with no server."""

@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The reports of `spanloom audit`: the state at a point, a GPU's allocations, and usage by tenant."""
 
 import itertools
 from collections import defaultdict
@@ -27,6 +27,8 @@ from spanloom_schemas.log.observations import Observation
 
 
 class AuditState(Struct, frozen=True):
+    """The region as of one record of the log."""
+
     sequence: int  # the last that was applied
     hash: str
     jobs: list[JobRecord]
@@ -38,10 +40,10 @@ class AuditState(Struct, frozen=True):
 def state_at(
     lines: Iterable[bytes], *, sequence: int | None = None, time_s: float | None = None
 ) -> AuditState:
-    """Verifies as far as it replays: up to a sequence or a Unix time, or else to the end."""
+    """Returns the state at a sequence, a Unix time, or else the end. Checks hashes up to that point."""
     entries = read_whole_log(lines)
-    timely = entries if time_s is None else until_time(entries, time_s)
-    replay = Replay(itertools.islice(timely, sequence), None)
+    selected = entries if time_s is None else until_time(entries, time_s)
+    replay = Replay(itertools.islice(selected, sequence), None)
     replay.finish()
     fold, state = replay.fold, replay.state
     if sequence is not None and fold.sequence < sequence and time_s is None:
@@ -57,7 +59,7 @@ def state_at(
 
 
 class GpuAllocation(Struct):
-    """From when the edge was asked to hold the GPU until the log shows it free."""
+    """One attempt's use of a GPU, from the request to hold it until the log shows it free."""
 
     cluster: str
     job: str
@@ -68,10 +70,10 @@ class GpuAllocation(Struct):
     from_sequence: int
     from_s: float
     to_sequence: int | None = None  # None: to the end of the log
-    to_s: float | None = None  # by the gateway's clock, so that of its next decision
+    to_s: float | None = None  # the time of the next decision, since only those carry the gateway's clock
     ran: bool = False
     ended_by: EndedBy | None = None
-    slice: str | None = None  # the id of the one that it ran in, which holds the GPU too
+    slice: str | None = None  # the id of the slice that it ran in, which holds the GPU too
 
     def covers(self, sequence: int | None, time_s: float | None) -> bool:
         if sequence is not None:
@@ -82,35 +84,36 @@ class GpuAllocation(Struct):
 
 
 def gpu_allocations(lines: Iterable[bytes], node: str, gpu: int, cluster: str | None) -> list[GpuAllocation]:
+    """Returns every allocation of one GPU in the log, oldest first."""
     replay = Replay(read_whole_log(lines))
-    state, holdings = replay.state, []
+    state, allocations = replay.state, []
     watched: list[tuple[GpuAllocation, Attempt]] = []
     for event in replay.applied():
         if isinstance(event, GangPlaced | ClaimCleared):
             attempt = state.attempts.get(event.attempt)
             if attempt and attempt.phase is Phase.HOLDING:
                 for home in _clusters_with(attempt, node, gpu):
-                    holdings.append(_begun(attempt, home, replay.fold.sequence, event.at_s))
-                    watched.append((holdings[-1], attempt))
-        for holding, attempt in watched:
-            _update(holding, attempt, replay.fold.sequence, getattr(event, "at_s", None))
-        watched = [(own, each) for own, each in watched if own.to_s is None or each.id in state.attempts]
-    for holding, _ in watched:
-        if holding.to_sequence is not None and holding.to_s is None:  # no decision follows
-            holding.to_s = state.now_s
-    home = _find_gpu(state, node, gpu, cluster, {holding.cluster for holding in holdings})
-    return [holding for holding in holdings if holding.cluster == home]
+                    allocations.append(_new_allocation(attempt, home, replay.fold.sequence, event.at_s))
+                    watched.append((allocations[-1], attempt))
+        for allocation, attempt in watched:
+            _advance(allocation, attempt, replay.fold.sequence, getattr(event, "at_s", None))
+        watched = [(held, by) for held, by in watched if held.to_s is None or by.id in state.attempts]
+    for allocation, _ in watched:
+        if allocation.to_sequence is not None and allocation.to_s is None:  # no decision follows
+            allocation.to_s = state.now_s
+    home = _find_gpu(state, node, gpu, cluster, {allocation.cluster for allocation in allocations})
+    return [allocation for allocation in allocations if allocation.cluster == home]
 
 
 def _clusters_with(attempt: Attempt, node: str, gpu: int) -> list[str]:
     return [
         cluster
         for cluster, holds in attempt.footprint.nodes.items()
-        if any(own.name == node and gpus >> gpu & 1 for own, gpus in holds)
+        if any(held_node.name == node and gpus >> gpu & 1 for held_node, gpus in holds)
     ]
 
 
-def _begun(attempt: Attempt, cluster: str, sequence: int, at_s: float) -> GpuAllocation:
+def _new_allocation(attempt: Attempt, cluster: str, sequence: int, at_s: float) -> GpuAllocation:
     job = attempt.job
     actor = job.submission.actor
     slice_id = job.membership.slice.id if job.membership.slice else None
@@ -119,22 +122,22 @@ def _begun(attempt: Attempt, cluster: str, sequence: int, at_s: float) -> GpuAll
     )
 
 
-def _update(holding: GpuAllocation, attempt: Attempt, sequence: int, decided_s: float | None) -> None:
+def _advance(allocation: GpuAllocation, attempt: Attempt, sequence: int, decided_s: float | None) -> None:
     if attempt.run is not None:
-        holding.ran, holding.ended_by = True, attempt.run.ended_by
-    if holding.cluster not in attempt.footprint.nodes:
-        holding.to_sequence = holding.to_sequence or sequence
-        holding.to_s = decided_s if holding.to_s is None else holding.to_s
+        allocation.ran, allocation.ended_by = True, attempt.run.ended_by
+    if allocation.cluster not in attempt.footprint.nodes:
+        allocation.to_sequence = allocation.to_sequence or sequence
+        allocation.to_s = decided_s if allocation.to_s is None else allocation.to_s
 
 
 def _find_gpu(state: RegionState, node: str, gpu: int, cluster: str | None, held_in: set[str]) -> str:
-    """A mistyped name must not pass for a GPU that nobody held."""
+    """Returns the GPU's cluster. Raises InputError, so that a typo does not look like an unused GPU."""
     if cluster is not None and cluster not in state.clusters:
         raise InputError(describe_unknown("cluster", cluster, state.clusters))
-    searched = [own for name, own in state.clusters.items() if cluster in (None, name)]
-    homes = {own.name: own.nodes[node].type.gpus for own in searched if node in own.nodes}
+    searched = [found for name, found in state.clusters.items() if cluster in (None, name)]
+    homes = {found.name: found.nodes[node].type.gpus for found in searched if node in found.nodes}
     if not homes:
-        raise InputError(describe_unknown("node", node, [name for own in searched for name in own.nodes]))
+        raise InputError(describe_unknown("node", node, [name for found in searched for name in found.nodes]))
     if len(homes) > 1:
         raise InputError(f"{join_words(map(quote, homes), 'and')} each have a node {node}; add --cluster")
     home, gpus = homes.popitem()
@@ -143,13 +146,15 @@ def _find_gpu(state: RegionState, node: str, gpu: int, cluster: str | None, held
     return home
 
 
-_ONE_MODEL = "gpus/"
+_MODEL_PREFIX = "gpus/"
 _MILLI_GPU_SECONDS_PER_HOUR = 1000 * 3600
 
 _Rate = tuple[str, str, int, float]  # a tenant, a model, its use in thousandths, and how much is inside
 
 
 class Usage(Struct, frozen=True):
+    """A tenant's GPU-hours of one model, split by the floor that was in force at each moment."""
+
     tenant: str
     model: str
     gpu_hours: float
@@ -158,7 +163,7 @@ class Usage(Struct, frozen=True):
 
 
 def usage(lines: Iterable[bytes], from_s: float, to_s: float) -> list[Usage]:
-    """A run counts from its commit to its release, by the gateway's clock, up to the log's last decision."""
+    """Returns the usage between two times. A run counts from its commit to its release or the log's end."""
     replay = Replay(read_whole_log(lines))
     used: dict[tuple[str, str], float] = defaultdict(float)
     inside: dict[tuple[str, str], float] = defaultdict(float)
@@ -167,11 +172,11 @@ def usage(lines: Iterable[bytes], from_s: float, to_s: float) -> list[Usage]:
     for event in replay.applied():
         if not isinstance(event, Observation) and (seconds := min(event.at_s, to_s) - counted_s) > 0:
             counted_s += seconds
-            for tenant, model, amount, covered in (rate for own in rates.values() for rate in own):
+            for tenant, model, amount, covered in itertools.chain.from_iterable(rates.values()):
                 used[tenant, model] += amount * seconds
                 inside[tenant, model] += covered * seconds
         state = replay.state
-        if state.tenancy.capacity is not capacity:  # floors are worked out again with it
+        if state.tenancy.capacity is not capacity:  # floors change with the capacity
             capacity = state.tenancy.capacity
             rates = {leaf.path: list(_rates(leaf)) for leaf in state.tenancy.leaves}
         elif isinstance(event, GangCommitted | GangReleased) and (job := state.jobs.get(event.attempt.job)):
@@ -183,13 +188,13 @@ def usage(lines: Iterable[bytes], from_s: float, to_s: float) -> list[Usage]:
 
 
 def _rates(leaf: Account) -> Iterator[_Rate]:
-    """Models with no floor of their own share what is left of the floor on `gpus`, in proportion to use."""
-    running = {key: amount for key, amount in leaf.history.running.items() if key.startswith(_ONE_MODEL)}
+    """Yields a tenant's use by model. Models without a floor share the rest of the `gpus` floor by use."""
+    running = {key: amount for key, amount in leaf.history.running.items() if key.startswith(_MODEL_PREFIX)}
     shared = leaf.floor.get(OTHER_MODELS, leaf.floor.get("gpus", 0))
     sharing = sum(amount for key, amount in running.items() if key not in leaf.floor)
     for key, amount in running.items():
         floor = leaf.floor[key] if key in leaf.floor else shared * amount / sharing
-        yield leaf.path, key.removeprefix(_ONE_MODEL), amount, min(amount, floor)
+        yield leaf.path, key.removeprefix(_MODEL_PREFIX), amount, min(amount, floor)
 
 
 def _hours(milli_gpu_seconds: float) -> float:

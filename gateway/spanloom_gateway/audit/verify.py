@@ -1,4 +1,4 @@
-"""Checks an export with no server: its chain, and the promises that its decisions must keep."""
+"""Verifies an export with no server: its hash chain, and the invariants that its decisions must keep."""
 
 import logging
 from collections import Counter, defaultdict
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 
 
 def verify(lines: Iterable[bytes], noted: Head | None = None) -> Head:
-    """Gives the export's head, or raises BrokenLogError for its first bad record."""
+    """Returns the export's head. Raises BrokenLogError for its first bad record."""
     chain, entries = open_export(lines, noted)
     if start := chain.sequence:
         for _ in entries:
@@ -40,26 +40,27 @@ def verify(lines: Iterable[bytes], noted: Head | None = None) -> Head:
     return chain.head
 
 
-_LEAST_NODES_SWEPT = 64
+_MIN_SWEEP_NODES = 64
 
 
 class Invariants:
-    """Must be shown every event of the log, just after it is applied."""
+    """Checks that no decision double-books a GPU, port or key, or exceeds a link, slice or ceiling."""
 
     def __init__(self, fold: Fold) -> None:
         self._fold = fold
-        self._holders: dict[Node, list[tuple[Attempt, int]]] = defaultdict(list)  # with masks of GPUs
-        self._most_nodes = _LEAST_NODES_SWEPT
+        self._bookings: dict[Node, list[tuple[Attempt, int]]] = defaultdict(list)  # with masks of GPUs
+        self._sweep_above_nodes = _MIN_SWEEP_NODES
         self._working_mbps = Counter[Link]()
         # A link may shrink between a writer's reading and its record. A writer has read the record
-        # before, so it is held to the most that the link has carried since that one.
-        self._widest_mbps = Counter[Link]()
+        # before, so it is held to the link's peak capacity since that one.
+        self._peak_mbps = Counter[Link]()
         self._last_was_decided = False
         self._sequence = 0
 
     def breach_by(self, event: Event) -> str | None:
+        """Returns the invariant that the event broke, in words. Call it after applying every event."""
         state = self._fold.state
-        self._note_links(event)
+        self._track_links(event)
         if isinstance(event, CircuitsChanged | PartitionSet):
             return _port_or_key_twice(state.fabric)
         if not isinstance(event, GangPlaced | ClaimCleared | GangCommitted):
@@ -71,60 +72,60 @@ class Invariants:
         if isinstance(event, ClaimCleared):
             return self._booked_twice(attempt)
         if slice_ := slice_of(attempt.job):  # its slice is charged, and holds the links
-            return self._booked_twice(attempt) or _left_slice(attempt, slice_)
-        if event.replaces and (own := as_slice(attempt.job)) and own.had_all_of(attempt):
+            return self._booked_twice(attempt) or _outside_slice(attempt, slice_)
+        if event.replaces and (job_slice := as_slice(attempt.job)) and job_slice.had_all_of(attempt):
             return self._booked_twice(attempt) or self._overbooked(attempt)  # even above a lowered ceiling
-        return self._booked_twice(attempt) or _passed_ceiling(state, attempt) or self._overbooked(attempt)
+        return self._booked_twice(attempt) or _over_ceiling(state, attempt) or self._overbooked(attempt)
 
-    def _note_links(self, event: Event) -> None:
+    def _track_links(self, event: Event) -> None:
         fold = self._fold
         if fold.sequence != self._sequence:
             if self._last_was_decided:
-                self._widest_mbps = self._working_mbps
+                self._peak_mbps = self._working_mbps
             self._sequence, self._last_was_decided = fold.sequence, fold.sequence == fold.fence
         if isinstance(event, SpineReported | RegionConfigured):
             links = fold.state.federation.spine.links.values()
             self._working_mbps = Counter({link: link.working_mbps for link in links})
-            self._widest_mbps = self._widest_mbps | self._working_mbps
+            self._peak_mbps = self._peak_mbps | self._working_mbps
 
     def _booked_twice(self, attempt: Attempt) -> str | None:
-        """Only a claim may share a GPU, and only with a gang that is leaving.
+        """Checks that the attempt shares no GPU, except as a claim on a gang that is leaving.
 
         A job in a slice holds the slice's own copies of nodes, so it meets only the slice's other jobs.
         """
         self._forget_idle_nodes()
         for holds in attempt.footprint.nodes.values():
             for node in set(holds.nodes):
-                self._holders[node] = [each for each in self._still_on(node) if each[0] is not attempt]
+                self._bookings[node] = [pair for pair in self._bookings_on(node) if pair[0] is not attempt]
             for node, gpus in holds:
-                for other, taken in self._holders[node]:
+                for other, taken in self._bookings[node]:
                     if taken & gpus and not (attempt.phase is Phase.CLAIMED and other.is_leaving):
                         return (
                             f"it books GPU {min(members(taken & gpus))} of {node.name} in {node.cluster} "
                             f"for job {attempt.job.id}, but job {other.job.id} has it"
                         )
-                self._holders[node].append((attempt, gpus))
+                self._bookings[node].append((attempt, gpus))
         return None
 
-    def _still_on(self, node: Node) -> list[tuple[Attempt, int]]:
+    def _bookings_on(self, node: Node) -> list[tuple[Attempt, int]]:
         return [
-            (each, gpus & _still_held(each, node))
-            for each, gpus in self._holders[node]
-            if node.cluster in each.footprint.nodes
+            (attempt, gpus & _still_held(attempt, node))
+            for attempt, gpus in self._bookings[node]
+            if node.cluster in attempt.footprint.nodes
         ]
 
     def _forget_idle_nodes(self) -> None:
-        """Each slice brings new copies of nodes, which would otherwise keep it in memory for ever."""
-        if len(self._holders) > self._most_nodes:
-            busy = {node: holders for node in self._holders if (holders := self._still_on(node))}
-            self._holders = defaultdict(list, busy)
-            self._most_nodes = max(2 * len(busy), _LEAST_NODES_SWEPT)
+        """Drops nodes without bookings, whose copies would otherwise keep ended slices in memory."""
+        if len(self._bookings) > self._sweep_above_nodes:
+            busy = {node: bookings for node in self._bookings if (bookings := self._bookings_on(node))}
+            self._bookings = defaultdict(list, busy)
+            self._sweep_above_nodes = max(2 * len(busy), _MIN_SWEEP_NODES)
 
     def _overbooked(self, attempt: Attempt) -> str | None:
         leaving = self._fold.state.attempts.leaving if attempt.phase is Phase.CLAIMED else ()
         for link in attempt.footprint.links.mbps:
             reserved = link.reserved_mbps - sum(other.footprint.links.mbps.get(link, 0) for other in leaving)
-            if reserved > (capacity := self._widest_mbps[link]):
+            if reserved > (capacity := self._peak_mbps[link]):
                 return (
                     f"job {attempt.job.id} brings the link between {' and '.join(link.between)} to "
                     f"{from_milli(reserved)} Gb/s, but it carries {from_milli(capacity)}"
@@ -133,10 +134,10 @@ class Invariants:
 
 
 def _still_held(attempt: Attempt, node: Node) -> int:
-    """An aborted slice keeps only the GPUs under its jobs. Any other gang keeps a whole part, or none."""
+    """Returns a mask of what the attempt keeps: all, except that an aborted slice keeps its jobs' GPUs."""
     if as_slice(attempt.job) is None or attempt.phase is not Phase.ABORTED:
         return -1
-    return sum(gpus for own, gpus in attempt.footprint.nodes[node.cluster] if own is node)
+    return sum(gpus for held_node, gpus in attempt.footprint.nodes[node.cluster] if held_node is node)
 
 
 def _two_runs(job: Job) -> str | None:
@@ -144,11 +145,11 @@ def _two_runs(job: Job) -> str | None:
     return f"job {job.id} starts attempt {live[-1]} while attempt {live[0]} runs" if live[1:] else None
 
 
-def _left_slice(attempt: Attempt, own: Slice) -> str | None:
-    """By the slice's last run, which may have ended between a writer's reading and its record."""
-    if own.job.runs and lies_within(attempt.placement, gpu_masks(own.job.runs[-1].placement)):
+def _outside_slice(attempt: Attempt, parent: Slice) -> str | None:
+    """Checks that the attempt lies within its slice's last run, even if that run has just ended."""
+    if parent.job.runs and lies_within(attempt.placement, gpu_masks(parent.job.runs[-1].placement)):
         return None
-    return f"job {attempt.job.id} is placed on GPUs that its slice, job {own.job.id}, does not hold"
+    return f"job {attempt.job.id} is placed on GPUs that its slice, job {parent.job.id}, does not hold"
 
 
 def _port_or_key_twice(fabric: Fabric) -> str | None:
@@ -157,12 +158,14 @@ def _port_or_key_twice(fabric: Fabric) -> str | None:
         for circuit in fabric.circuits
         for end, port in zip(circuit.between, circuit.ports, strict=True)
     )
-    keys = Counter(f"two slices have partition key {each.key:#06x}" for each, _ in fabric.partitions.values())
+    keys = Counter(
+        f"two slices have partition key {partition.key:#06x}" for partition, _ in fabric.partitions.values()
+    )
     return next((breach for breach, count in (ports + keys).items() if count > 1), None)
 
 
-def _passed_ceiling(state: RegionState, attempt: Attempt) -> str | None:
-    """A claim may count on what leaving gangs will give back."""
+def _over_ceiling(state: RegionState, attempt: Attempt) -> str | None:
+    """Checks the attempt's tenants against their ceilings. A claim does not count leaving gangs."""
     for account in state.accounts[attempt.job.tenant].lineage:
         used = account.active if attempt.phase is Phase.CLAIMED else account.used
         for resource, ceiling in account.ceiling.items():

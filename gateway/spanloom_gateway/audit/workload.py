@@ -1,4 +1,4 @@
-"""Turns a log into a scenario: its region as it ended, and each job with the work that it was seen to do."""
+"""Turns a log into a scenario for the simulator: the final region, and each job with its observed work."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -31,11 +31,11 @@ class Workload(Struct, frozen=True):
 def workload_of(lines: Iterable[bytes]) -> Workload:
     replay = Replay(read_whole_log(lines), None)
     changes: list[ScenarioEvent] = []  # by the log's clock
-    saving: set[str] = set()
+    checkpointing: set[str] = set()
     for event in replay.applied():
         if isinstance(event, CheckpointPolled | CheckpointSaved):
-            saving.add(event.attempt.job)
-        elif change := _change_in(replay.state, event):
+            checkpointing.add(event.attempt.job)
+        elif change := _scenario_event(replay.state, event):
             changes.append(change)
     state = replay.state
     # An array's jobs and a service's replicas are made again by their parents.
@@ -43,18 +43,18 @@ def workload_of(lines: Iterable[bytes]) -> Workload:
     if not jobs:
         raise InputError("it holds no submission to play")
     start_s = min(job.submission.at_s for job in jobs)
-    entries = tuple(_entry(state, job, start_s, saving) for job in jobs)
+    entries = tuple(_scenario_job(state, job, start_s, checkpointing) for job in jobs)
     ends_by_itself = {entry.job.name for entry in entries if entry.runs_s is not None and not entry.job.array}
     events = tuple(
-        replace(each, at_s=max(each.at_s, state.jobs[name].submission.at_s) - start_s)
-        for each in changes
-        if (name := each.cancel or each.scale or each.resize) and name not in ends_by_itself
+        replace(change, at_s=max(change.at_s, state.jobs[name].submission.at_s) - start_s)
+        for change in changes
+        if (name := change.cancel or change.scale or change.resize) and name not in ends_by_itself
     )
     scenario = Scenario(_region(state), max(state.now_s - start_s, 0), entries, events)
     return Workload(scenario, start_s, job_page(state, limit=len(state.jobs)).jobs)
 
 
-def _change_in(state: RegionState, event: Event) -> ScenarioEvent | None:
+def _scenario_event(state: RegionState, event: Event) -> ScenarioEvent | None:
     match event:
         case JobCancelled():
             return ScenarioEvent(event.at_s, cancel=event.job)
@@ -65,23 +65,23 @@ def _change_in(state: RegionState, event: Event) -> ScenarioEvent | None:
     return None
 
 
-def _entry(state: RegionState, job: Job, start_s: float, saving: set[str]) -> ScenarioJob:
-    """An array's jobs each need the mean of those that ran their course. Slices and services never do."""
+def _scenario_job(state: RegionState, job: Job, start_s: float, checkpointing: set[str]) -> ScenarioJob:
+    """Returns the job as a scenario entry. An array runs for the mean time of its uncancelled jobs."""
     submission = job.submission
     members = [state.jobs[f"{job.id}-{index}"] for index in range(submission.spec.array or 0)]
-    saves = any(each.id in saving for each in (job, *members))
-    measured = [each for each in members if each.outcome != "cancelled"] if members else [job]
-    needs_s = [need_s for each in measured if (need_s := _need_s(each, saves)) is not None]
+    checkpoints = any(member.id in checkpointing for member in (job, *members))
+    measured = [member for member in members if member.outcome != "cancelled"] if members else [job]
+    works_s = [work_s for member in measured if (work_s := _total_work_s(member, checkpoints)) is not None]
     return ScenarioJob(
-        _playable(job),
+        _playable_spec(job),
         at_s=submission.at_s - start_s,
-        runs_s=fmean(needs_s) if needs_s and submission.spec.kind == "job" else None,
-        checkpoint_s=0 if saves else None,
+        runs_s=fmean(works_s) if works_s and submission.spec.kind == "job" else None,
+        checkpoint_s=0 if checkpoints else None,
     )
 
 
-def _playable(job: Job) -> JobSpec:
-    """A schedule is played as the scalings that it caused, since a scenario's clock has no time of day."""
+def _playable_spec(job: Job) -> JobSpec:
+    """Returns the job's spec without its schedule, whose scalings are replayed as events instead."""
     spec = job.submission.spec
     # A service with ports is refused unless it has a program, which a redacted log may not show.
     command = spec.command or (("redacted",) if spec.ports else None)
@@ -90,22 +90,22 @@ def _playable(job: Job) -> JobSpec:
     )
 
 
-def _need_s(job: Job, saves: bool) -> float | None:
-    """A job that does not checkpoint starts over, so its last run is all of its work."""
-    counted = job.runs if saves else job.runs[-1:]
+def _total_work_s(job: Job, checkpoints: bool) -> float | None:
+    """Returns a finished job's work. Without checkpoints it starts over, so only its last run counts."""
+    counted = job.runs if checkpoints else job.runs[-1:]
     has_ended = job.outcome is not None and bool(counted) and counted[-1].end_s is not None
-    return sum(_work_s(job, run) for run in counted) if has_ended else None
+    return sum(_run_work_s(job, run) for run in counted) if has_ended else None
 
 
-def _work_s(job: Job, run: Run) -> float:
-    """At the job's full size."""
+def _run_work_s(job: Job, run: Run) -> float:
+    """Returns how long the run's work would take at the job's full size."""
     placement = run.placement
     gpus = len(placement.devices[0].gpus) * sum(len(part.workers) for part in placement.parts)
     return max((run.end_s or 0) - run.start_s, 0) * (gpus / job.spec.gpus if gpus else 1)
 
 
 def _region(state: RegionState) -> Region:
-    """Healthy, and with its links as built."""
+    """Returns the region's last hardware, with every node healthy and every link at full capacity."""
     hardware = {}
     for name in state.config.clusters:
         reports = state.federation.spine.reports.get(name, {}).values()

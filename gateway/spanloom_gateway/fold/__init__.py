@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Turns stored entries into state, for the live gateway and for offline replay."""

@@ -1,6 +1,6 @@
-"""The log as a folder of gzipped exports, each named by its first sequence.
+"""Stores the log as a folder of gzipped exports, each named by its first sequence.
 
-Only the last file changes, and it is replaced whole, so a reader or a crash never meets half a record.
+Only the last file changes, and it is replaced atomically, so it never holds half a record.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from spanloom_schemas.log.records import Entry
 
 _DIGITS = 12
 _SUFFIX = ".jsonl.gz"
-_FULL_BYTES = 512 * 1024  # each append copies the last file, so it must stay small
+_MAX_FILE_BYTES = 512 * 1024  # each append copies the last file, so it must stay small
 
 # What reading or writing an archive may raise.
 ARCHIVE_ERRORS = (OSError, InputError, BrokenLogError)
@@ -27,23 +27,23 @@ ARCHIVE_ERRORS = (OSError, InputError, BrokenLogError)
 class Archive:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._known_tip: tuple[tuple[Path, int], Tip] | None = None  # with the last file and its size
+        self._cached_tip: tuple[tuple[Path, int], Tip] | None = None  # with the last file and its size
 
     def starts(self) -> list[int]:
-        """The first sequence of each file, ascending."""
+        """Returns the first sequence of each file, in ascending order."""
         return sorted(int(path.name[:_DIGITS]) for path in self.folder.glob("[0-9]" * _DIGITS + _SUFFIX))
 
     def texts(self) -> Iterator[bytes]:
-        """All its lines, which read as one export."""
+        """Yields the lines of all the files, which together form one export."""
         for start in self.starts():
             yield from self._texts(start)
 
     def lines(self, start: int) -> list[Line]:
-        """Those of one file."""
+        """Returns the parsed lines of the file that begins at sequence `start`."""
         return list(read_lines(self._texts(start)))
 
     def head_before(self, sequence: int) -> Head:
-        """A point at or before this sequence from which to read on."""
+        """Returns the latest archived head at or before `sequence`."""
         start = max((start for start in self.starts() if start <= sequence), default=None)
         if start is None:
             return ORIGIN
@@ -54,18 +54,18 @@ class Archive:
         if not (starts := self.starts()):
             return None
         stamp = _stamp(self._path(starts[-1]))
-        if self._known_tip is None or self._known_tip[0] != stamp:
+        if self._cached_tip is None or self._cached_tip[0] != stamp:
             *earlier, last = self.lines(starts[-1])
             previous = last.export.previous if last.export else earlier[-1].chain if earlier else ORIGIN.hash
-            self._known_tip = stamp, Tip(Head(last.sequence - 1, previous), Head(last.sequence, last.chain))
-        return self._known_tip[1]
+            self._cached_tip = stamp, Tip(Head(last.sequence - 1, previous), Head(last.sequence, last.chain))
+        return self._cached_tip[1]
 
     def head(self) -> Head:
         tip = self.tip()
         return tip.head if tip else ORIGIN
 
     def append(self, after: Head, entries: Sequence[Entry]) -> Head:
-        """Returns once the entries are on disk, with the new head. The archive must end at `after`."""
+        """Writes the entries durably and returns the new head. The archive must end at `after`."""
         chain, texts = Chain(after), []
         extent: Extent | None = Extent(after.hash, entries[-1].sequence)
         for entry in entries:
@@ -78,11 +78,11 @@ class Archive:
             if self.head() != after:
                 raise InputError("another process has written to it", source=str(self.folder))
             path = self._path(max(self.starts(), default=1))
-            held = path.read_bytes() if path.exists() else b""
-            if len(held) >= _FULL_BYTES:
-                path, held = self._path(entries[0].sequence), b""
-            _replace(path, held + member)
-            self._known_tip = _stamp(path), Tip(previous, chain.head)
+            existing = path.read_bytes() if path.exists() else b""
+            if len(existing) >= _MAX_FILE_BYTES:
+                path, existing = self._path(entries[0].sequence), b""
+            _write_atomically(path, existing + member)
+            self._cached_tip = _stamp(path), Tip(previous, chain.head)
         return chain.head
 
     def _path(self, start: int) -> Path:
@@ -100,11 +100,11 @@ class Archive:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Fails rather than waits, for the holder may be paused."""
+        """Holds the folder's lock. Raises OSError if it is taken, since its holder may be paused."""
         if not self.folder.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _sync(self.folder.parent)
-        with open(self.folder / "lock", "ab", opener=_private) as lock:
+            _sync_folder(self.folder.parent)
+        with open(self.folder / "lock", "ab", opener=_open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield
 
@@ -113,21 +113,21 @@ def _stamp(path: Path) -> tuple[Path, int]:
     return path, path.stat().st_size
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name("draft")
-    with open(draft, "wb", opener=_private) as file:
+def _write_atomically(path: Path, content: bytes) -> None:
+    temporary = path.with_name("draft")
+    with open(temporary, "wb", opener=_open_private) as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
-    _sync(path.parent)
+    temporary.replace(path)
+    _sync_folder(path.parent)
 
 
-def _sync(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

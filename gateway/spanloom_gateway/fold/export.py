@@ -1,4 +1,4 @@
-"""The export's format: one entry a line, each with the running hash that it must give."""
+"""Writes, reads and checks exports of the log: one entry a line, each with its running hash."""
 
 import itertools
 import re
@@ -20,14 +20,14 @@ _LINE_START = b'{"sequence":'
 
 
 class Extent(Document, frozen=True):
-    """What an export claims to hold. Without it, lines could be dropped unseen from either end."""
+    """The range that an export claims to hold, so that lines dropped from either end are detected."""
 
     previous: Hash  # the running hash before the first line
     through: PositiveCount  # the sequence of the last line
 
 
 class Line(Document, frozen=True):
-    """Unknown keys are refused, because no hash would cover them."""
+    """One line of an export. Unknown keys are refused, because no hash would cover them."""
 
     sequence: PositiveCount
     subject: Annotated[str, Meta(pattern=r"^[^\n]+\Z")]
@@ -57,6 +57,7 @@ _decoder = msgspec.json.Decoder(Line)
 
 
 def write_line(entry: Entry, chain_hash: str, extent: Extent | None, *, redact: bool) -> bytes:
+    """Returns the entry as a line of an export. `redact` leaves out its private fields."""
     place = (entry.sequence, entry.subject, chain_hash, extent)
     if entry.holds_decisions:
         record = decode_record(entry.data)
@@ -77,7 +78,7 @@ def _can_be_embedded(entry: Entry) -> bool:
 
 
 def read_lines(texts: Iterable[bytes]) -> Iterator[Line]:
-    """Yields a line or more. Raises BrokenLogError for a damaged export, and InputError for other files."""
+    """Parses an export. Raises BrokenLogError if it is damaged, and InputError if it is no export."""
     stripped = (text.removeprefix(b"\xef\xbb\xbf").strip() for text in texts)
     numbered = ((number, text) for number, text in enumerate(stripped, start=1) if text)
     last = 0
@@ -97,10 +98,10 @@ def read_lines(texts: Iterable[bytes]) -> Iterator[Line]:
 
 
 def open_export(texts: Iterable[bytes], noted: Head | None = None) -> tuple[Chain, Iterator[Entry]]:
-    """The export's entries, each checked before it is given, and the chain that grows with them.
+    """Returns an export's hash chain, and an iterator that checks each entry and extends the chain.
 
-    The hashes hold no secret, so whoever can rewrite a file can work them out again. A head that was
-    noted down elsewhere exposes that, because the export must pass through it.
+    Whoever can rewrite a file can recompute its hashes. To detect that, pass as `noted` a head that was
+    recorded elsewhere: the export must pass through it.
     """
     lines = read_lines(texts)
     first = next(lines)
@@ -108,16 +109,16 @@ def open_export(texts: Iterable[bytes], noted: Head | None = None) -> tuple[Chai
         raise BrokenLogError(first.sequence, "the export does not begin here: its first line is missing")
     start = ORIGIN if first.sequence == 1 else Head(first.sequence - 1, first.export.previous)
     chain = Chain(start)
-    entries = _checked(itertools.chain([first], lines), chain)
+    entries = _checked_entries(itertools.chain([first], lines), chain)
     return chain, _passing_through(noted, chain, entries) if noted else entries
 
 
-def _checked(lines: Iterator[Line], chain: Chain) -> Iterator[Entry]:
+def _checked_entries(lines: Iterator[Line], chain: Chain) -> Iterator[Entry]:
     through = chain.head.sequence
     for line in lines:
         previous, entry = chain.head, line.entry
         chain.extend(entry)
-        # Each export of several, joined end to end, states its own extent.
+        # In concatenated exports, each states its own extent.
         if line.export and previous.sequence == through and line.export.previous == previous.hash:
             through = line.export.through
         elif line.export:

@@ -1,4 +1,7 @@
-"""Turns entries into state. The live gateway and offline replay share this, so they cannot disagree."""
+"""Applies log entries to the region's state.
+
+The live gateway and offline replay share this code, so they cannot disagree.
+"""
 
 import logging
 from collections import deque
@@ -18,13 +21,13 @@ from spanloom_schemas.spec.region import RegionConfig
 Event = Decision | Observation
 
 _MAX_SEQUENCES = 1000
-_MAX_SESSIONS = 64  # of one edge. Only one that is still alive sends a batch again.
+_MAX_SESSIONS = 64  # per edge. Only a live session resends a batch, so old ones can be dropped.
 
 _logger = logging.getLogger(__name__)
 
 
-class Sequences:
-    """Counts all that are added, and remembers the latest."""
+class SequenceTally:
+    """Counts the sequence numbers added to it, and keeps the latest ones."""
 
     def __init__(self, count: int = 0, latest: Iterable[int] = ()) -> None:
         self._count = count
@@ -39,29 +42,29 @@ class Sequences:
 
 
 class Fold:
-    """Everything that follows from a log's entries. None of it grows with the log, if jobs are forgotten."""
+    """All the state derived from a log's entries. Its size is bounded if `max_finished_jobs` is set."""
 
     def __init__(self, max_finished_jobs: int | None = None) -> None:
         self._max_finished_jobs = max_finished_jobs
         self.state = RegionState(max_finished_jobs)
         self.chain = Chain()
-        self.events = 0  # a measure of the work of replay, so an entry with none counts as one
+        self.events = 0  # measures the cost of replay, so an entry without events counts as one
         self.fence = 0  # the sequence of the last record of decisions
-        self.fence_hash = ""  # that record's own hash, by which its writer knows it
+        self.fence_hash = ""  # that record's hash, by which its writer recognises it
         self.epoch = 0
-        self.started_config: RegionConfig | None = None  # the last that came from a gateway's start
+        self.started_config: RegionConfig | None = None  # from the last region file that took effect
         self.traces: dict[str, TraceContext] = {}  # by job
-        self.set_aside = Sequences()  # malformed observations
-        self.repeated = Sequences()  # batches that had counted already
-        self.watchers: list[Callable[[Sequence[Event]], None]] = []  # told each entry's events, once applied
-        self._counters: dict[str, dict[str, int]] = {}  # the highest, by subject and session
+        self.set_aside = SequenceTally()  # malformed observations
+        self.repeated = SequenceTally()  # duplicate batches of observations
+        self.watchers: list[Callable[[Sequence[Event]], None]] = []  # called after each entry is applied
+        self._counters: dict[str, dict[str, int]] = {}  # last batch counter, by subject and session
 
     @property
     def sequence(self) -> int:
         return self.chain.sequence
 
     def apply(self, entry: Entry) -> None:
-        """Raises BrokenLogError, and changes nothing, if the entry cannot come next."""
+        """Applies the next entry. Raises BrokenLogError, and changes nothing, if it breaks the chain."""
         events = self.admit(entry)
         for event in events:
             evolve(self.state, event)
@@ -69,7 +72,7 @@ class Fold:
             watcher(events)
 
     def admit(self, entry: Entry) -> Sequence[Event]:
-        """Half of `apply`, for a caller that watches each event. It must evolve the state with them all."""
+        """Adds the entry to the chain and returns its events, which the caller must all `evolve`."""
         events: Sequence[Event]
         if decided := self.chain.extend(entry):
             record, body = decided
@@ -86,7 +89,7 @@ class Fold:
         return events
 
     def save(self) -> Snapshot:
-        """The result shares this fold's containers, so encode it before the next entry."""
+        """Returns a snapshot that shares this fold's containers, so encode it before the next entry."""
         return Snapshot(
             format=SNAPSHOT_FORMAT,
             head=self.chain.head,
@@ -104,7 +107,7 @@ class Fold:
         )
 
     def resume(self, saved: Snapshot) -> None:
-        """Raises ValueError, and changes nothing, if the snapshot contradicts itself."""
+        """Loads a snapshot. Raises ValueError, and changes nothing, if it is inconsistent."""
         try:
             self.state = snapshot.restore(saved.state, self._max_finished_jobs)
         except LookupError as error:
@@ -112,8 +115,8 @@ class Fold:
         self.chain = Chain(saved.head, saved.earlier_hashes)
         self.events, self.started_config, self.traces = saved.events, saved.started_config, saved.traces
         self.fence, self.fence_hash, self.epoch = saved.fence, saved.fence_hash, saved.epoch
-        self.set_aside = Sequences(saved.set_aside.count, saved.set_aside.latest)
-        self.repeated = Sequences(saved.repeated.count, saved.repeated.latest)
+        self.set_aside = SequenceTally(saved.set_aside.count, saved.set_aside.latest)
+        self.repeated = SequenceTally(saved.repeated.count, saved.repeated.latest)
         self._counters = saved.counters
 
     def _add_traces(self, traces: dict[str, TraceContext]) -> None:
@@ -123,6 +126,7 @@ class Fold:
         self.traces.update(traces)
 
     def _new_observations(self, entry: Entry) -> list[Observation]:
+        """Returns an edge's batch of events, or none if the batch is malformed or a duplicate."""
         try:
             batch = decode_batch(entry)
             if batch.format > self.state.log.format:  # a gateway that is rolled back could not read it
@@ -135,7 +139,7 @@ class Fold:
         if batch.session in counters and batch.counter <= counters[batch.session]:
             self.repeated.add(entry.sequence)
             return []
-        counters.pop(batch.session, None)  # so that the first is the one heard longest ago
+        counters.pop(batch.session, None)  # keeps the least recently heard session first
         counters[batch.session] = batch.counter
         if len(counters) > _MAX_SESSIONS:
             del counters[next(iter(counters))]

@@ -1,4 +1,4 @@
-"""The region as it was at any point of an export. Replay applies what was recorded, and never decides."""
+"""Replays a log event by event. Replay applies what was recorded, and never decides."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ _MAX_FINISHED_JOBS = 1000  # so that a report on any log fits in memory
 
 
 class Replay:
-    """Walks a whole log, one event at a time."""
+    """Applies a whole log to a new fold, one event at a time."""
 
     def __init__(self, entries: Iterator[Entry], max_finished_jobs: int | None = _MAX_FINISHED_JOBS) -> None:
         self.fold = Fold(max_finished_jobs)
@@ -22,7 +22,7 @@ class Replay:
         self._entries = entries
 
     def applied(self) -> Iterator[Event]:
-        """Yields each event once the state has taken it in."""
+        """Yields each event just after it is applied to the state."""
         for entry in self._entries:
             for event in self.fold.admit(entry):
                 try:
@@ -32,7 +32,7 @@ class Replay:
                         entry.sequence, f"it names {error}, which the region lacks"
                     ) from None
                 yield event
-            self.state.attempts.changed.clear()  # no edge is to be told, so it would only grow
+            self.state.attempts.changed.clear()  # only a live leader drains it
 
     def finish(self) -> None:
         for _ in self.applied():
@@ -40,6 +40,7 @@ class Replay:
 
 
 def read_whole_log(lines: Iterable[bytes]) -> Iterator[Entry]:
+    """Returns an export's checked entries. Raises InputError unless it begins at record 1."""
     chain, entries = open_export(lines)
     if chain.sequence:
         raise InputError(
@@ -50,18 +51,22 @@ def read_whole_log(lines: Iterable[bytes]) -> Iterator[Entry]:
 
 
 def until_time(entries: Iterator[Entry], time_s: float) -> Iterator[Entry]:
-    """Only a gateway's clock ends the replay. An edge's, which may be wrong, sorts out the last stretch."""
-    doubtful: list[Entry] = []
+    """Yields the entries up to `time_s`.
+
+    The first decision after that time ends the replay. An edge's clock may be wrong, so it only cuts the
+    observations that come just before that decision.
+    """
+    observations: list[Entry] = []
     for entry in entries:
         if not entry.holds_decisions:
-            doubtful.append(entry)
+            observations.append(entry)
             continue
         if any(event.at_s > time_s for event in decode_public_body(decode_record(entry.data)).events):
             break
-        yield from doubtful
-        doubtful.clear()
+        yield from observations
+        observations.clear()
         yield entry
-    yield from itertools.takewhile(lambda entry: not _observed_after(entry, time_s), doubtful)
+    yield from itertools.takewhile(lambda entry: not _observed_after(entry, time_s), observations)
 
 
 def _observed_after(entry: Entry, time_s: float) -> bool:

@@ -1,4 +1,4 @@
-"""A snapshot's bytes: JSON, compressed with zlib, whose checksum shows damage."""
+"""Encodes and decodes snapshots as JSON compressed with zlib, whose checksum detects damage."""
 
 import zlib
 
@@ -18,7 +18,7 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 
 def decode_snapshot(data: bytes) -> Snapshot:
-    """Raises ValueError, which says why."""
+    """Returns the snapshot. Raises ValueError if it is damaged, or its format is too new."""
     try:
         json = zlib.decompress(data)
         version = msgspec.json.decode(json, type=_Versioned).format
@@ -33,4 +33,5 @@ def decode_snapshot(data: bytes) -> Snapshot:
 
 
 def tip_of(snapshot: Snapshot) -> Tip:
+    """Returns the chain's heads before and after the snapshot's last entry."""
     return Tip(Head(snapshot.head.sequence - 1, snapshot.earlier_hashes[-1]), snapshot.head)

@@ -1,1 +1,1 @@
-"""Runs the core against a real log."""
+"""Runs the pure core against a real log in NATS. `gateway.py` wires the parts together."""

@@ -1,4 +1,7 @@
-"""The ways to apply a desired fabric: an operator's controller over HTTP, a model of one, or not at all."""
+"""Drives the optical switches: sends the desired fabric to a driver, and records what it has applied.
+
+The driver is an operator's controller over HTTP, or a model of one under `spanloom up`.
+"""
 
 import asyncio
 import contextlib
@@ -20,19 +23,25 @@ from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import quote
 from spanloom_schemas.wire.fabric_driver import DesiredFabric, DriverAddress, DriverReply
 
-_ANSWER_WITHIN_S = 5.0
+_DRIVER_TIMEOUT_S = 5.0
 _MAX_REPLY_BYTES = 4096
+_RETRY_AFTER_S = 0.25
+_MAX_PAUSE_S = 5.0
+_RESYNC_EVERY_S = 30.0  # restores a controller that has lost its state
+_MAX_FAILURES = 3  # in a row, before the waiting gangs are aborted
 
-# Gives the newest version that is in effect. Raises DriverError.
+_logger = logging.getLogger(__name__)
+
+# Returns the newest version that is in effect. Raises DriverError.
 Driver = Callable[[DesiredFabric], Awaitable[int]]
 
 
 class DriverError(Exception):
-    """Its text enters the log and reaches the owners of the jobs that waited."""
+    """The driver failed. The message enters the log, and reaches the owners of the waiting jobs."""
 
 
 def choose_driver(address: DriverAddress | None, fold: Fold, *, is_local: bool) -> Driver:
-    """A deployed gateway never takes the model's word for it that a real switch is set."""
+    """Returns the HTTP driver if there is an address. Else only a local region gets the model."""
     if address is not None:
         return partial(_put, address)
     return partial(_put_in_model, ModelledSwitches(), fold) if is_local else _refuse
@@ -50,11 +59,11 @@ async def _put(address: DriverAddress, desired: DesiredFabric) -> int:
             data=msgspec.json.encode(desired),
             headers=headers,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=_ANSWER_WITHIN_S),
+            timeout=aiohttp.ClientTimeout(total=_DRIVER_TIMEOUT_S),
         ) as response:
-            body = await _beginning(response.content)
+            body = await _read_limited(response.content)
     except TimeoutError:
-        raise DriverError(f"it gave no answer in {_ANSWER_WITHIN_S:g} s") from None
+        raise DriverError(f"it gave no answer in {_DRIVER_TIMEOUT_S:g} s") from None
     except aiohttp.ClientError as error:
         raise DriverError(f"it could not be reached: {error}") from None
     if response.status != HTTPStatus.OK:
@@ -68,7 +77,7 @@ async def _put(address: DriverAddress, desired: DesiredFabric) -> int:
     return applied
 
 
-async def _beginning(content: aiohttp.StreamReader) -> bytes:
+async def _read_limited(content: aiohttp.StreamReader) -> bytes:
     body = b""
     while more := await content.read(_MAX_REPLY_BYTES - len(body)):
         body += more
@@ -83,14 +92,6 @@ async def _refuse(desired: DesiredFabric) -> int:
     raise DriverError("there is none; start the gateway with --fabric-driver")
 
 
-_ASK_AGAIN_S = 0.25
-_LONGEST_PAUSE_S = 5.0
-_REMIND_EVERY_S = 30.0  # a controller that has lost its memory gets it back
-_TRIES = 3  # in a row, before the gangs that wait are given up
-
-_logger = logging.getLogger(__name__)
-
-
 class FabricReconciler:
     def __init__(self, log: Log, decider: Decider, driver: Driver) -> None:
         self._log = log
@@ -99,24 +100,24 @@ class FabricReconciler:
         self._failures = 0
 
     async def run(self) -> None:
-        """For one term of leadership. Each try sends the newest version, so none is ever queued."""
+        """Reconciles for one term of leadership. Each try sends the newest version, so none is queued."""
         fold = self._log.fold
         self._failures = 0
         while True:
             await self._log.wait_until(lambda: may_ask(fold.state))
             if desired := desired_fabric(fold.state):
-                await self._offer(desired)
+                await self._send(desired)
                 await self._pause(desired.version)
 
-    async def _offer(self, desired: DesiredFabric) -> None:
+    async def _send(self, desired: DesiredFabric) -> None:
         try:
             report = ReportFabric(await self._driver(desired))
             self._failures = 0
         except DriverError as error:
             self._failures += 1
-            if self._failures < _TRIES:
+            if self._failures < _MAX_FAILURES:
                 return
-            if self._failures == _TRIES:
+            if self._failures == _MAX_FAILURES:
                 _logger.warning("the fabric driver failed, and is tried until it works: %s", error)
             report = ReportFabric(desired.version, str(error))
         if report.version > self._log.fold.state.fabric.confirmed:
@@ -126,9 +127,9 @@ class FabricReconciler:
     async def _pause(self, version: int) -> None:
         fold = self._log.fold
         if self._failures:
-            pause_s = min(_ASK_AGAIN_S * self._failures, _LONGEST_PAUSE_S)
+            pause_s = min(_RETRY_AFTER_S * self._failures, _MAX_PAUSE_S)
         else:
-            pause_s = _REMIND_EVERY_S if fold.state.fabric.confirmed >= version else _ASK_AGAIN_S
+            pause_s = _RESYNC_EVERY_S if fold.state.fabric.confirmed >= version else _RETRY_AFTER_S
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause_s):
                 await self._log.wait_until(lambda: fold.state.fabric.version != version)

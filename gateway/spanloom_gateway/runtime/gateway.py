@@ -1,6 +1,7 @@
-"""One region's running gateway: its loops, and what the API may ask of them."""
+"""One region's running gateway. It wires the runtime's loops together, and is what the API calls."""
 
 import asyncio
+from functools import partial
 
 import msgspec
 from opentelemetry import trace
@@ -12,8 +13,7 @@ from spanloom_gateway.runtime.config.changes import LocalEdges, RegionChanges
 from spanloom_gateway.runtime.config.region_file import RegionFile
 from spanloom_gateway.runtime.config.upgrade import format_to_finalise, unchecked_edges
 from spanloom_gateway.runtime.edges.assignments import AssignmentPublisher
-from spanloom_gateway.runtime.edges.heartbeats import Heartbeats
-from spanloom_gateway.runtime.edges.liveness import Liveness
+from spanloom_gateway.runtime.edges.heartbeats import Heartbeats, Liveness
 from spanloom_gateway.runtime.edges.monitors import MonitorPoller
 from spanloom_gateway.runtime.history.compaction import Compactor
 from spanloom_gateway.runtime.leader.decider import Decider
@@ -55,27 +55,27 @@ class Gateway:
         decider = Decider(self.log, writer, self.metrics)
         self._leadership = Leadership(self.log, writer, decider, tracer)
         self._peers = Peers(self.log, writer, file.written_s)
-        self._assigner = AssignmentPublisher(self.log, writer)
+        self._publisher = AssignmentPublisher(self.log, writer)
         self._liveness = Liveness(self.log, decider)
-        self._heartbeats = Heartbeats(self.log, writer, self._assigner, self._liveness)
-        self._briefer = MonitorPoller(self.log)
+        self._heartbeats = Heartbeats(self.log, writer, self._publisher, self._liveness)
+        self._monitors = MonitorPoller(self.log)
         driver = choose_driver(fabric_driver, self.log.fold, is_local=local_edges is not None)
         self._fabric = FabricReconciler(self.log, decider, driver)
-        self.metrics.registry.register(self._briefer)
+        self.metrics.registry.register(self._monitors)
         self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
-        self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).see)
-        self._not_serving: str | None = "the gateway is still reading the log"
+        self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).observe)
+        self._unavailable_reason: str | None = "the gateway is still reading the log"
 
     async def run(self, nats_url: str, replicas: int) -> None:
-        """Until cancelled, or GatewayError."""
+        """Runs until cancelled. Raises GatewayError if it cannot start or continue."""
         connection = self.log.connection
         try:
             await connection.open(nats_url)
             last_sequence = await self.log.open(replicas)
-            await run_until_first_done(self.log.run(), self._peers.run(), self._take_part(last_sequence))
+            await run_until_first_done(self.log.run(), self._peers.run(), self._participate(last_sequence))
         finally:
-            self._not_serving = "the gateway is stopping"
+            self._unavailable_reason = "the gateway is stopping"
             await connection.close()
 
     @property
@@ -83,29 +83,30 @@ class Gateway:
         return self.log.fold.state
 
     def require_serving(self) -> None:
-        """Reads need no more than this: with NATS down, they give the last state known."""
-        if self._not_serving:
-            raise UnavailableError(self._not_serving)
+        """Raises UnavailableError while starting or stopping. Reads need only this, even with NATS down."""
+        if self._unavailable_reason:
+            raise UnavailableError(self._unavailable_reason)
 
     def require_ready(self) -> None:
+        """Raises UnavailableError unless the gateway is serving, connected, and has any awaited edges."""
         self.require_serving()
         self.log.connection.require()
         if self._wait_for_edges and (unready := self._liveness.unready()):
             raise UnavailableError(f"waiting for the edge of {', '.join(unready)}")
 
     async def execute(self, command: Command) -> None:
-        """Returns once what the command decided is applied. Raises RefusedError or UnavailableError."""
+        """Decides a command, and waits until it is applied. Raises RefusedError or UnavailableError."""
         self.require_serving()
         await self._leadership.execute(command)
 
     async def catch_up(self) -> None:
-        """So that a client sees its own writes, whichever gateway took them."""
-        if not self._not_serving:
+        """Applies all acknowledged writes, so that a client sees its own whichever gateway took them."""
+        if not self._unavailable_reason:
             await self._leadership.catch_up()
 
     def processes(self) -> Processes:
         state, epoch = self.state, self.log.fold.epoch
-        beacons = sorted((self._peers.own(), *self._peers.others()), key=lambda beacon: beacon.gateway)
+        beacons = sorted((self._peers.own_beacon(), *self._peers.others()), key=lambda beacon: beacon.gateway)
         formats = self._heartbeats.formats
         return Processes(
             state.log.format,
@@ -114,7 +115,7 @@ class Gateway:
         )
 
     async def finalise(self, actor: str) -> Finalised:
-        """Raises RefusedError or UnavailableError."""
+        """Moves the log to the newest format that all support. Raises RefusedError or UnavailableError."""
         await self._peers.wait_until_all_heard()
         self.log.connection.require()
         before = self.processes()
@@ -125,10 +126,11 @@ class Gateway:
         return Finalised(newest, changed=True, warnings=unchecked_edges(before))
 
     async def read_worker_log(self, cluster: str, request: LogRequest) -> bytes:
+        """Returns a worker's output from its edge. Raises RefusedError or UnavailableError."""
         self.log.connection.require()
         subject = self.log.subjects.worker_logs(cluster)
         try:
-            message = await self.log.connection.client.request(
+            message = await self.log.connection.request(
                 subject, msgspec.json.encode(request), _WORKER_LOG_TIMEOUT_S
             )
             reply = msgspec.json.decode(message.data, type=LogReply)
@@ -138,28 +140,28 @@ class Gateway:
             raise RefusedError("not_found", reply.error)
         return reply.data
 
-    async def _take_part(self, last_sequence: int) -> None:
+    async def _participate(self, last_sequence: int) -> None:
         await self.log.wait_for_sequence(last_sequence)
         await self._heartbeats.listen()
-        duties = (
-            self._assigner.run,
+        loops = (
+            self._publisher.run,
             self._liveness.run,
             self._heartbeats.answer,
-            self._briefer.run,
+            self._monitors.run,
             self._fabric.run,
             Compactor(self.log).run,
         )
-        leadership = self._leadership.run(lambda now_s: self._file.decide_alone(self.log.fold, now_s), duties)
-        await run_until_first_done(self._stop_when_too_old(), leadership, self._serve())
+        leadership = self._leadership.run(partial(self._file.first_decisions, self.log.fold), loops)
+        await run_until_first_done(self._stop_when_too_old(), leadership, self._start_serving())
 
-    async def _serve(self) -> None:
+    async def _start_serving(self) -> None:
         await self._leadership.wait_until_settled()
-        await self._file.offer(self.log, self._peers, self._leadership)
-        self._not_serving = None
+        await self._file.apply_if_newest(self.log, self._peers, self._leadership)
+        self._unavailable_reason = None
         await asyncio.Event().wait()
 
     async def _stop_when_too_old(self) -> None:
-        """Before it can take the fence, and write in a format that it does not know."""
+        """Raises GatewayError once the log's format is too new, before this gateway can write to it."""
         await self.log.wait_until(lambda: self.state.log.format > FORMAT_VERSION)
         raise GatewayError(
             f"the log has been finalised at format {self.state.log.format}, but this Spanloom knows only "

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Changes to a region's configuration: its file at start-up, `spanloom apply`, and format upgrades."""

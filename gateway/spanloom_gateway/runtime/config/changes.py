@@ -1,4 +1,4 @@
-"""What the gateway asks of `spanloom up`, which runs the region's edges beside it."""
+"""Previews and applies changes to a running region, for `spanloom apply`."""
 
 import asyncio
 import time
@@ -18,11 +18,13 @@ from spanloom_schemas.spec.region import RegionChange
 
 
 class LocalEdges(Protocol):
+    """The edges that `spanloom up` runs beside the gateway."""
+
     def restarted_by(self, change: RegionChange) -> list[str]:
-        """The clusters whose edges must start again to take the change."""
+        """Returns the clusters whose edges must restart to take the change."""
 
     def save_change(self, change: RegionChange) -> None:
-        """The change is in the log. The edges are to follow it, and the gateway to start with it."""
+        """Saves a change that is now in the log, for the edges and for the gateway's next start."""
 
 
 class RegionChanges:
@@ -30,10 +32,10 @@ class RegionChanges:
         self._log = log
         self._leadership = leadership
         self._local_edges = local_edges
-        self._one_at_a_time = asyncio.Lock()  # so that the local edges end on the same change as the log
+        self._apply_lock = asyncio.Lock()  # so that the local edges end on the same change as the log
 
     async def dry_run(self, change: RegionChange) -> ChangeReport:
-        """Raises RefusedError if the region cannot take it. It copies every job, so it runs in a fork."""
+        """Returns what the change would do, or raises RefusedError. It copies every job, so it forks."""
 
         def report_or_refusal() -> ChangeReport | Reason:
             try:
@@ -59,15 +61,15 @@ class RegionChanges:
             warnings += [
                 f"Cluster {cluster} keeps the nodes that its edge reports. Restart the edge to change them."
                 for cluster, hardware in change.hardware.items()
-                if _differs(state, cluster, hardware.inventory)
+                if _nodes_differ(state, cluster, hardware.inventory)
             ]
         return ChangeReport(
             report.changed or bool(restarted), [*evicted.values()], report.warnings + warnings
         )
 
     async def apply(self, actor: str, change: RegionChange) -> ChangeReport:
-        """Returns once it is in the log. Raises RefusedError or UnavailableError."""
-        async with self._one_at_a_time:
+        """Records the change, and returns what it does. Raises RefusedError or UnavailableError."""
+        async with self._apply_lock:
             report = await self.dry_run(change)
             await self._leadership.execute(Configure(actor, change.config))
             if self._local_edges:
@@ -76,7 +78,7 @@ class RegionChanges:
 
 
 def _lost_with_edge(state: RegionState, cluster: str, change: RegionChange) -> Iterator[Displaced]:
-    """Workers die with a local edge. A job that only holds GPUs stays, if its nodes do."""
+    """Yields the jobs that a local edge's restart evicts: those with workers, or on nodes that leave."""
     nodes = _nodes(change.hardware[cluster].inventory)
     for attempt in state.attempts.values():
         job = attempt.job
@@ -89,13 +91,13 @@ def _lost_with_edge(state: RegionState, cluster: str, change: RegionChange) -> I
                 yield Displaced(job.id, job.spec.name, job.tenant, f"the edge of cluster {cluster} restarts")
 
 
-def _differs(state: RegionState, cluster: str, listed: Inventory) -> bool:
+def _nodes_differ(state: RegionState, cluster: str, listed: Inventory) -> bool:
     known = state.clusters.get(cluster)
     return known is not None and bool(listed.groups) and _nodes(listed) != _nodes(known.inventory)
 
 
 def _nodes(inventory: Inventory) -> dict[str, object]:
-    """Comparable however the nodes are grouped, which a report in chunks may change."""
+    """Returns each node's hardware by name, so that inventories compare equal however they are grouped."""
     return {
         name: (inventory.profiles[group.profile], group.path, group.nvlink_domain)
         for group in inventory.groups

@@ -1,4 +1,4 @@
-"""What becomes of the region file that a gateway is started with. It counts at the start, and never again."""
+"""Decides whether the region file that a gateway starts with takes effect. It is read only at start-up."""
 
 import asyncio
 import logging
@@ -22,10 +22,13 @@ _logger = logging.getLogger(__name__)
 class RegionFile(Struct, frozen=True):
     config: RegionConfig
     written_s: float
-    is_last_applied: bool  # as under `up`, which keeps it so
+    is_last_applied: bool  # true under `spanloom up`, which saves each applied change to the file
 
-    def decide_alone(self, fold: Fold, now_s: float) -> list[Decision]:
-        """A file that is as it was at the last start must not undo what has been applied since."""
+    def first_decisions(self, fold: Fold, now_s: float) -> list[Decision]:
+        """Returns the decisions that apply this file, for a gateway that found no leader.
+
+        A file that is unchanged since the last start does not undo what has been applied since.
+        """
         is_edited = self.config != fold.started_config
         if self.config == fold.state.config and not is_edited:
             return []
@@ -37,8 +40,8 @@ class RegionFile(Struct, frozen=True):
         except RefusedError as error:
             raise self._refused(error) from None
 
-    async def offer(self, log: Log, peers: Peers, leadership: Leadership) -> None:
-        """Among other gateways, a file that differs is an edit only if it is newer than all of theirs."""
+    async def apply_if_newest(self, log: Log, peers: Peers, leadership: Leadership) -> None:
+        """Applies a changed file through the leader, if it is newer than every other gateway's."""
         if self.config == log.fold.started_config:
             return
         await peers.wait_until_all_heard()

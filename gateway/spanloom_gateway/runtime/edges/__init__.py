@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The gateway's traffic with edges outside the log: assignments, heartbeats and health monitors."""

@@ -1,4 +1,4 @@
-"""Tells each edge what is wanted of it, from applied state alone."""
+"""Publishes each edge's assignments, which are derived from the applied state alone."""
 
 import asyncio
 import logging
@@ -19,61 +19,60 @@ _logger = logging.getLogger(__name__)
 
 
 class AssignmentPublisher:
-    """Nothing here is acknowledged or sent twice. An edge that misses a message says so in its heartbeat."""
+    """Sends deltas without acknowledgements, and the whole state to an edge that has missed one."""
 
     def __init__(self, log: Log, writer: Writer) -> None:
         self._log = log
         self._writer = writer
         self._projection = Projection()
-        self._sessions: dict[str, str] = {}  # the last heard, by cluster
-        self._heard: dict[str, int | None] = {}  # the version in each cluster's last heartbeat
-        self._owed_whole: set[str] = set()
+        self._sessions: dict[str, str] = {}  # the session in each cluster's last heartbeat
+        self._versions: dict[str, int | None] = {}  # the version in each cluster's last heartbeat
+        self._needs_whole: set[str] = set()
         self._wake = asyncio.Event()
-        log.on_applied.append(self._note_applied)
-        log.connection.on_reconnect.append(self._owe_everyone)
+        log.on_applied.append(self._on_applied)
+        log.connection.on_reconnect.append(self._resend_to_all)
 
-    def hear(self, cluster: str, heartbeat: Heartbeat) -> None:
+    def on_heartbeat(self, cluster: str, heartbeat: Heartbeat) -> None:
         is_new = self._sessions.get(cluster) != heartbeat.session
         self._sessions[cluster] = heartbeat.session
-        # A busy edge is always a message or two behind. One that has lost a message stands still.
-        before, sent = self._heard.get(cluster), self._projection.version(cluster)
+        # A busy edge lags but advances. One that has lost a message stays at the same version.
+        before, sent = self._versions.get(cluster), self._projection.version(cluster)
         is_of_this_log = heartbeat.incarnation == self._log.fold.state.log.incarnation
-        now = self._heard[cluster] = heartbeat.version if is_of_this_log else None
-        is_following = before is not None and now is not None and before < now < sent
-        if is_new or not (now == sent or is_following):
-            self._owed_whole.add(cluster)
+        now = self._versions[cluster] = heartbeat.version if is_of_this_log else None
+        is_catching_up = before is not None and now is not None and before < now < sent
+        if is_new or not (now == sent or is_catching_up):
+            self._needs_whole.add(cluster)
             self._wake.set()
 
     async def run(self) -> None:
-        """For one term of leadership. Raises DeposedError."""
+        """Publishes assignments for one term of leadership. Raises DeposedError."""
         state = self._log.fold.state
         self._projection = Projection(self._log.fold.epoch, self._writer.name)
         state.attempts.changed.update(dict.fromkeys(state.attempts))
-        self._owe_everyone()
+        self._resend_to_all()
         while True:
             await self._log.connection.wait_until_up()
-            await self._writer.confirm()  # or an edge might take a deposed leader's word for a rewound log
+            await self._writer.confirm()  # to an edge, a deposed leader's message looks like a rewound log
             for cluster, assignments in self._take_due().items():
                 await self._publish(cluster, assignments)
             await wait_for_event(self._wake, None)
 
-    def _note_applied(self) -> None:
+    def _on_applied(self) -> None:
         if self._writer.leads:
             self._wake.set()
         else:
-            # Nothing else would clear them, and a term starts from all attempts.
-            self._log.fold.state.attempts.changed.clear()
+            self._log.fold.state.attempts.changed.clear()  # a new term starts from all attempts anyway
 
-    def _owe_everyone(self) -> None:
-        self._owed_whole.update(self._log.fold.state.config.clusters)
+    def _resend_to_all(self) -> None:
+        self._needs_whole.update(self._log.fold.state.config.clusters)
         self._wake.set()
 
     def _take_due(self) -> dict[str, Assignments]:
         fold, now_s = self._log.fold, time.time()
         due = self._projection.changes(fold.state, fold.sequence, now_s)
-        for cluster in sorted(self._owed_whole):
+        for cluster in sorted(self._needs_whole):
             due[cluster] = self._projection.whole(fold.state, cluster, now_s)
-        self._owed_whole.clear()
+        self._needs_whole.clear()
         return due
 
     async def _publish(self, cluster: str, assignments: Assignments) -> None:
@@ -90,6 +89,7 @@ class AssignmentPublisher:
 
 
 def encode_pages(assignments: Assignments) -> list[bytes]:
+    """Encodes the assignments as one message, or as numbered pages if they are too large for one."""
     if len(whole := _encode(assignments)) <= MAX_MESSAGE_BYTES:
         return [whole]
     pages = _split(assignments)
@@ -97,12 +97,12 @@ def encode_pages(assignments: Assignments) -> list[bytes]:
 
 
 def _split(assignments: Assignments) -> list[Assignments]:
-    """Halves until each page fits. The limit's own headroom covers the page numbers."""
+    """Halves the assignments until each page fits. The limit's headroom covers the page numbers."""
     parts, gone = assignments.parts, assignments.gone
     if len(_encode(assignments)) <= MAX_MESSAGE_BYTES:
         return [assignments]
     if len(parts) + len(gone) == 1:
-        # Its hold times out. Sent as it is, it would cost the cluster every other assignment too.
+        # Leave it out and let its hold time out, or it would block the cluster's other assignments.
         _logger.error("job %s is too large to describe to an edge", parts[0].attempt.job)
         return [replace(assignments, parts=[])]
     some_parts, some_gone = len(parts) // 2, (len(gone) + 1) // 2

@@ -1,4 +1,4 @@
-"""Tells each edge's monitor what the log holds of its cluster, and hears what the log does not hold."""
+"""Sends each edge's health monitor the faults that the log holds, and collects its live readings."""
 
 import asyncio
 import contextlib
@@ -17,22 +17,22 @@ from spanloom_schemas.log import packing
 from spanloom_schemas.wire.monitor import Fault, MonitorReply, MonitorRequest, ReadFailure, Target
 from spanloom_schemas.wire.subjects import monitor_subject
 
-_BRIEF_EVERY_S = 5
+_POLL_EVERY_S = 5
 
 
 class MonitorPoller(Collector):
-    """Briefs the monitors, and shows Prometheus the counts in their last answers."""
+    """Polls the monitors, and exports the counters in their last replies to Prometheus."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self._replies: dict[str, MonitorReply] = {}
 
     async def run(self) -> None:
-        """A leader's duty. An edge cannot read the log, so this is how a restarted one learns it."""
+        """Polls for one term. An edge cannot read the log, so a restarted one learns its faults here."""
         try:
             while True:
                 self._replies = await ask_monitors(self._log)
-                await asyncio.sleep(_BRIEF_EVERY_S)
+                await asyncio.sleep(_POLL_EVERY_S)
         finally:
             self._replies = {}
 
@@ -51,7 +51,7 @@ class MonitorPoller(Collector):
 
 
 async def ask_monitors(log: Log) -> dict[str, MonitorReply]:
-    """Leaves out the edges that do not answer."""
+    """Returns the monitors' replies by cluster, leaving out those that fail or do not answer."""
 
     async def ask(cluster: str) -> MonitorReply | None:
         with contextlib.suppress(UnavailableError):
@@ -66,6 +66,7 @@ async def ask_monitors(log: Log) -> dict[str, MonitorReply]:
 async def ask_monitor(
     log: Log, cluster: str, actor: str = "", *, inject: Fault | None = None, repair: Target | None = None
 ) -> MonitorReply:
+    """Returns one monitor's reply, after any injection or repair. Raises UnavailableError."""
     log.connection.require()
     request = MonitorRequest(logged(log.fold.state, cluster), actor, inject, repair)
     subject, payload = monitor_subject(log.subjects, cluster), packing.pack(msgspec.json.encode(request))

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The log's past: snapshots, archiving and purging, restoring, and replay for queries."""

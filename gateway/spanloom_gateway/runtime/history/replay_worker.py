@@ -1,35 +1,33 @@
-"""The process in which a gateway's log is replayed. It ends when its standard input does.
+"""The process that replays a gateway's log. It exits when its connection to the gateway closes.
 
-It and its gateway take turns, each sending one pickle: an `Errand` is answered with `Wanted` as often as
-entries are needed, and at last with what the question gave, or the reason why it was refused.
+The two take turns on that connection. The gateway sends a `Query`. The worker sends `NeedEntries` as often
+as it needs more of the log, and then the query's result, a `Refusal`, or an error for the gateway to raise.
 """
 
-import pickle
+import contextlib
 import signal
-import struct
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from multiprocessing.connection import Connection
 
 from msgspec import Struct
 
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.records import Entry
 
-LENGTH = struct.Struct("!Q")
 
-
-class Errand(Struct, frozen=True):
+class Query(Struct, frozen=True):
     question: Callable[[SeekableReplay], object]
-    through: int  # the sequence to go to, or not to pass
+    through: int  # the sequence to seek to, or with `time_s`, not to pass
     time_s: float | None
 
 
-class Wanted(Struct, frozen=True):
-    """Answered with entries, or with none if the errand has had its time."""
+class NeedEntries(Struct, frozen=True):
+    """Asks for the entries after a sequence. An empty reply means that the query is out of time."""
 
     after: int
 
@@ -38,62 +36,35 @@ class Refusal(Struct, frozen=True):
     reason: Reason
 
 
-class Fault(Struct, frozen=True):
-    traceback: str
+def serve(max_finished_jobs: int) -> None:
+    """Answers queries on the socket that is this process's standard input."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches the whole process group
+    gateway, replay = Connection(sys.stdin.fileno()), SeekableReplay(max_finished_jobs)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            gateway.send(_answer(gateway, replay, gateway.recv()))
 
 
-class OutOfTime(Struct, frozen=True):
-    reached: int
-
-
-class _OutOfTimeError(Exception):
-    pass
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return LENGTH.pack(len(data)) + data
-
-
-def _send(message: object) -> None:
-    sys.stdout.buffer.write(frame(message))
-    sys.stdout.buffer.flush()
-
-
-def _receive() -> Any:
-    if not (heading := sys.stdin.buffer.read(LENGTH.size)):
-        sys.exit()
-    return pickle.loads(sys.stdin.buffer.read(*LENGTH.unpack(heading)))
-
-
-def _carry_out(chronicle: SeekableReplay, errand: Errand) -> object:
+def _answer(gateway: Connection, replay: SeekableReplay, query: Query) -> object:
     def entries_after(after: int) -> Iterator[Entry]:
-        while after < errand.through:
-            _send(Wanted(after))
-            if not (entries := _receive()):
-                raise _OutOfTimeError
-            yield from entries[: errand.through - after]
+        while after < query.through:
+            gateway.send(NeedEntries(after))
+            if not (entries := gateway.recv()):
+                raise TimeoutError
+            yield from entries[: query.through - after]
             after = entries[-1].sequence
 
     try:
-        if errand.time_s is None:
-            chronicle.go_to(errand.through, entries_after)
+        if query.time_s is None:
+            replay.go_to(query.through, entries_after)
         else:
-            chronicle.go_to_time(errand.time_s, entries_after)
-    except _OutOfTimeError:
-        return OutOfTime(chronicle.fold.sequence)
+            replay.go_to_time(query.time_s, entries_after)
+    except TimeoutError:
+        reached = replay.fold.sequence
+        return UnavailableError(f"replay has reached record {reached:,} of {query.through:,}; ask again")
     try:
-        return errand.question(chronicle)
+        return query.question(replay)
     except RefusedError as error:
         return Refusal(error.reason)
-    except Exception:  # one question's fault must not cost everyone the bookmarks
-        return Fault(traceback.format_exc())
-
-
-def serve(max_finished_jobs: int) -> None:
-    # Ctrl-C reaches the whole group, and a gateway that has died leaves a broken pipe.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    chronicle = SeekableReplay(max_finished_jobs)
-    while True:
-        _send(_carry_out(chronicle, _receive()))
+    except Exception:  # the worker survives, so that later queries keep its bookmarks
+        return RuntimeError(f"in the process that replays the log:\n{traceback.format_exc()}")

@@ -1,6 +1,6 @@
 """Rebuilds a region's stream from its archive.
 
-Nothing is copied back. The new stream begins as a purged one would: with one record, which follows the
+No entries are copied back. The new stream begins as a purged one would: with one record, which follows the
 archive's last and becomes the fence, and a snapshot that covers it.
 """
 
@@ -24,7 +24,7 @@ from spanloom_schemas.wire.subjects import Subjects
 
 class Restored(Struct, frozen=True):
     region: str
-    sequence: int  # of the record that says so
+    sequence: int  # of the LogRestored record
     incarnation: int
     archived_s: float  # when the archive's last decision was made
     running_jobs: int
@@ -32,7 +32,7 @@ class Restored(Struct, frozen=True):
 
 
 async def restore(connection: Connection, archive: Archive, fold: Fold, replicas: int) -> Restored:
-    """`fold` has replayed the whole archive. A restore that is cut short can be run again."""
+    """Rebuilds the stream from `fold`, a replay of the whole archive. It is safe to run again."""
     state, subjects = fold.state, Subjects(fold.state.config.name)
     archived_s = state.now_s
     check_server(connection)
@@ -40,8 +40,8 @@ async def restore(connection: Connection, archive: Archive, fold: Fold, replicas
         if found := await find_stream(connection, subjects):
             _check_disposable(found, subjects)
             await connection.jetstream.delete_stream(subjects.stream)
-        entry = _mark(fold, subjects)
-        # Edges wait to publish, and must not come before the fence. So their subjects come last.
+        entry = _restore_entry(fold, subjects)
+        # Waiting edges must not publish before the fence, so their subjects are added last.
         config = stream_config(subjects, replicas)
         await connection.jetstream.add_stream(config.evolve(subjects=[subjects.decisions]))
         # Not the `first_seq` setting, under which nats-server 2.10 empties the stream at its next start.
@@ -72,9 +72,9 @@ def _check_disposable(stream: StreamInfo, subjects: Subjects) -> None:
         )
 
 
-def _mark(fold: Fold, subjects: Subjects) -> Entry:
+def _restore_entry(fold: Fold, subjects: Subjects) -> Entry:
     now_s = time.time()
-    # A stale archive cannot know how often the log has been restored since. The clock outruns any count.
+    # A stale archive cannot know how often the log has been restored since. The time exceeds any count.
     incarnation = max(fold.state.log.incarnation + 1, int(now_s))
     events: list[Decision] = [LogRestored(now_s, OPERATOR, incarnation)]
     body = Body(fold.state.log.format, incarnation, fold.epoch + 1, fold.sequence, events)

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Leader election, the leader's deciding loop, and the relay of commands from followers."""

@@ -1,6 +1,6 @@
-"""Follows the leader while it answers, and takes its place when it does not.
+"""Leader election: a gateway follows the leader while it answers, and takes over when it does not.
 
-Nothing here keeps the log safe: the fence does. These timeouts only say when to try for it.
+The writer's fence keeps the log safe. These timeouts only decide when to try for it.
 """
 
 import asyncio
@@ -20,26 +20,30 @@ from spanloom_gateway.runtime.leader.decider import ANSWER_WITHIN_S, UNSURE, Dec
 from spanloom_gateway.runtime.leader.relay import leaders_sequence, relay, serve_followers
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
-from spanloom_gateway.runtime.log.writer import Writer
+from spanloom_gateway.runtime.log.writer import FirstDecisions, Writer
 from spanloom_gateway.runtime.process.errors import DeposedError, UnavailableError
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
-from spanloom_schemas.log.decisions import Decision, WriterResumed
+from spanloom_schemas.log.decisions import WriterResumed
 from spanloom_schemas.wire.subjects import leader_subject
 
 _PROBE_EVERY_S = 0.2
 _PROBE_TIMEOUT_S = 1.0
-# Counted, not timed, so that a pause of the follower's own is one miss however long it is.
+# Counted, not timed, so that the follower's own pause is one miss however long it lasts.
 _LEASE_MISSES = 2
-_WARY_FOR_S = 300.0
+_BACKOFF_WINDOW_S = 300.0
 _MAX_DOUBLINGS = 4
 _CATCH_UP_WITHIN_S = 1.0
+_CHECK_EVERY_S = 0.5
+_OUTAGE_S = 2.0
 
 _logger = logging.getLogger(__name__)
 
-Duty = Callable[[], Coroutine[Any, Any, None]]
+LeaderLoop = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Leadership:
+    """Alternates between following and leading, and routes each command to the current leader."""
+
     def __init__(self, log: Log, writer: Writer, decider: Decider, tracer: trace.Tracer) -> None:
         self._log = log
         self._writer = writer
@@ -48,20 +52,23 @@ class Leadership:
         self._outages = OutageDetector(log, writer)
         decider.before_deciding.append(self._outages.record)
         self._deposed_s: deque[float] = deque(maxlen=_MAX_DOUBLINGS + 1)
-        self._settled = asyncio.Event()  # it has led, or has heard a leader
+        self._settled = asyncio.Event()  # set once this gateway has led, or has heard a leader
 
-    async def run(self, first_decisions: Callable[[float], list[Decision]], duties: Sequence[Duty]) -> None:
-        """`first_decisions` are made only if no other gateway is found to lead. `duties` are a leader's."""
+    async def run(self, first_decisions: FirstDecisions, loops: Sequence[LeaderLoop]) -> None:
+        """Follows and leads for ever, running `loops` during each term.
+
+        `first_decisions` go into the term's first record only if this gateway has never found a leader.
+        """
         while True:
             await self._follow()
-            await self._lead((lambda _: []) if self._settled.is_set() else first_decisions, duties)
+            await self._lead((lambda _: []) if self._settled.is_set() else first_decisions, loops)
 
     async def wait_until_settled(self) -> None:
         await self._settled.wait()
 
     async def execute(self, command: Command) -> None:
-        """Returns once what the command decided is applied here. Raises RefusedError or UnavailableError."""
-        if self._writer.leads:  # spares most requests a timer
+        """Has the leader decide a command, and waits until it applies here. Raises as the decider does."""
+        if self._writer.leads:  # avoids a timer for most requests
             return await self._decider.execute(command)
         try:
             async with asyncio.timeout(ANSWER_WITHIN_S):
@@ -75,8 +82,10 @@ class Leadership:
         return await self._decider.execute(command)
 
     async def catch_up(self) -> None:
-        """Applies all that any gateway has acknowledged so far. If nobody can say how much that is, it
-        gives up quietly: a read is better answered from the last state known than not at all."""
+        """Waits until every write that any gateway has acknowledged is applied here.
+
+        It gives up quietly if the leader does not answer, since a stale read is better than none.
+        """
         if self._writer.is_confirmed or not self._log.connection.client.is_connected:
             return
         with contextlib.suppress(DeposedError, *TRANSIENT_ERRORS):
@@ -87,7 +96,7 @@ class Leadership:
                     await self._log.wait_for_sequence(await leaders_sequence(self._log, _CATCH_UP_WITHIN_S))
 
     async def _follow(self) -> None:
-        """Until the leader is gone. NATS says so at once if its process died, but not if it only hangs."""
+        """Probes the leader until it is gone. NATS reports a dead leader at once, but not a hung one."""
         misses = 0
         while misses < self._lease_misses():
             await self._log.connection.wait_until_up()
@@ -106,22 +115,25 @@ class Leadership:
                 await asyncio.sleep(_PROBE_EVERY_S)
 
     def _lease_misses(self) -> int:
-        """If every leader's first round outlasted the lease, gateways would depose each other for ever."""
-        recent = sum(time.monotonic() < at_s + _WARY_FOR_S for at_s in self._deposed_s)
+        """Returns how many missed probes end a lease, doubling with each recent loss of leadership.
+
+        Otherwise, if every first round outlasted the lease, gateways would depose each other for ever.
+        """
+        recent = sum(time.monotonic() < at_s + _BACKOFF_WINDOW_S for at_s in self._deposed_s)
         return _LEASE_MISSES << max(recent - 1, 0)
 
-    async def _lead(self, first_decisions: Callable[[float], list[Decision]], duties: Sequence[Duty]) -> None:
-        """Until deposed, or not at all if another gets in first."""
+    async def _lead(self, first_decisions: FirstDecisions, loops: Sequence[LeaderLoop]) -> None:
+        """Tries to take the fence, and if it does, leads until deposed."""
         log, epoch = self._log, self._log.fold.epoch + 1
-        # Before the fence, or a gateway that read of the new epoch might find nobody leading it.
+        # Subscribe before taking the fence, or a gateway that reads the new epoch might find no leader.
         requests = await log.connection.client.subscribe(leader_subject(log.subjects, epoch))
         try:
             if await self._writer.take_fence(epoch, first_decisions):
                 _logger.info("leading region %s from record %d", log.subjects.region, log.fold.sequence)
                 self._settled.set()
                 followers = serve_followers(requests, log, self._decider, self._tracer)
-                own = (self._outages.watch(), self._decider.run(), followers)
-                await run_until_first_done(*own, *(duty() for duty in duties))
+                core_loops = (self._outages.watch(), self._decider.run(), followers)
+                await run_until_first_done(*core_loops, *(loop() for loop in loops))
         except DeposedError:
             self._deposed_s.append(time.monotonic())
             _logger.warning("another gateway took over (epoch %d), so this one follows", log.fold.epoch)
@@ -130,39 +142,36 @@ class Leadership:
                 await requests.unsubscribe()
 
 
-_LOOK_EVERY_S = 0.5
-_OUTAGE_S = 2.0
-
-
 class OutageDetector:
-    """An outage is a gap between the times when the stream is seen to work.
+    """Records when the leader was paused or cut off from the log, so that no gang times out for it.
 
-    That covers a stream with no majority and a paused gateway, neither of which drops the connection.
+    An outage is a gap between two confirmations by the stream. That covers a stream with no majority and a
+    paused gateway, neither of which drops the connection.
     """
 
     def __init__(self, log: Log, writer: Writer) -> None:
         self._log = log
         self._writer = writer
-        self._seen_s = time.monotonic()
+        self._confirmed_s = time.monotonic()
         self._is_unrecorded = False
 
     async def watch(self) -> None:
-        """For one term of leadership, whose first record has made up for all before it."""
-        self._seen_s, self._is_unrecorded = time.monotonic(), False
+        """Watches for outages during one term. The term's first record accounts for earlier ones."""
+        self._confirmed_s, self._is_unrecorded = time.monotonic(), False
         while True:
-            await asyncio.sleep(_LOOK_EVERY_S)
-            await self._look()
+            await asyncio.sleep(_CHECK_EVERY_S)
+            await self._check()
 
     async def record(self) -> None:
-        """Comes before each record is decided. During an outage it waits, or a timeout would land later."""
-        if time.monotonic() > self._seen_s + _OUTAGE_S:
-            await self._look()
+        """Waits out and records any outage. It runs before each round, so that no timeout comes first."""
+        if time.monotonic() > self._confirmed_s + _OUTAGE_S:
+            await self._check()
         if self._is_unrecorded:
             self._is_unrecorded = False
             if any(map(is_starting, self._log.fold.state.attempts.values())):
                 await self._writer.append([WriterResumed(time.time())], {})
 
-    async def _look(self) -> None:
+    async def _check(self) -> None:
         await self._writer.confirm()
-        before_s, self._seen_s = self._seen_s, time.monotonic()
-        self._is_unrecorded |= self._seen_s > before_s + _OUTAGE_S
+        before_s, self._confirmed_s = self._confirmed_s, time.monotonic()
+        self._is_unrecorded |= self._confirmed_s > before_s + _OUTAGE_S

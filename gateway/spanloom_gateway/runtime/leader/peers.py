@@ -1,4 +1,4 @@
-"""Which of the region's gateways are alive, and what they are. Nothing that is safe depends on it."""
+"""Discovers the region's live gateways from their beacons. No safety property depends on it."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from spanloom_schemas.wire.subjects import beacons_subject
 
 _BEACON_EVERY_S = 0.5
 _ALL_HEARD_AFTER_S = 1.5
-_FORGOTTEN_AFTER_S = 5.0
+_EXPIRES_AFTER_S = 5.0
 
 _logger = logging.getLogger(__name__)
 
@@ -28,38 +28,39 @@ class Peers:
         self._log = log
         self._writer = writer
         self._file_written_s = file_written_s
-        self._heard: dict[str, tuple[float, Beacon]] = {}  # with when, by gateway
+        self._heard: dict[str, tuple[float, Beacon]] = {}  # the last beacon and its time, by gateway
         self._listening_since_s = time.monotonic()
         self._beacon_due = asyncio.Event()
-        log.connection.on_reconnect.append(self._listen_afresh)
+        log.connection.on_reconnect.append(self._restart_listening)
 
-    def own(self) -> Beacon:
+    def own_beacon(self) -> Beacon:
         epoch = self._log.fold.epoch if self._writer.leads else None
         return Beacon(self._writer.name, FORMAT_VERSION, self._file_written_s, epoch)
 
     def others(self) -> list[Beacon]:
-        oldest_s = time.monotonic() - _FORGOTTEN_AFTER_S
+        oldest_s = time.monotonic() - _EXPIRES_AFTER_S
         self._heard = {name: heard for name, heard in self._heard.items() if heard[0] > oldest_s}
         return [beacon for _, beacon in self._heard.values()]
 
     async def wait_until_all_heard(self) -> None:
+        """Waits until every live gateway has had time to send a beacon."""
         await asyncio.sleep(self._listening_since_s + _ALL_HEARD_AFTER_S - time.monotonic())
 
     async def run(self) -> None:
-        """From before the log is read, for a gateway that is still starting is alive too."""
+        """Sends and receives beacons. It starts before the log is read, so a starting gateway counts."""
         connection, subject = self._log.connection, beacons_subject(self._log.subjects)
-        await connection.client.subscribe(subject, cb=self._hear)
-        self._listen_afresh()
+        await connection.client.subscribe(subject, cb=self._on_beacon)
+        self._restart_listening()
         while True:
             await connection.wait_until_up()
             with contextlib.suppress(*TRANSIENT_ERRORS):
-                await connection.client.publish(subject, msgspec.json.encode(self.own()))
+                await connection.client.publish(subject, msgspec.json.encode(self.own_beacon()))
             await wait_for_event(self._beacon_due, _BEACON_EVERY_S)
 
-    def _listen_afresh(self) -> None:
+    def _restart_listening(self) -> None:
         self._listening_since_s = time.monotonic()
 
-    async def _hear(self, message: Msg) -> None:
+    async def _on_beacon(self, message: Msg) -> None:
         try:
             beacon = msgspec.json.decode(message.data, type=Beacon)
         except ValueError as error:

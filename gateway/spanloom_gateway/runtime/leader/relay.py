@@ -1,4 +1,4 @@
-"""Carries a follower's commands to the leader over NATS, and their outcomes back.
+"""Relays a follower's commands to the leader over NATS, and their outcomes back.
 
 A command already names its actor, so the follower authenticates and the leader only decides.
 """
@@ -24,20 +24,21 @@ from spanloom_schemas.wire.gateways import RelayedCommand, RelayReply
 from spanloom_schemas.wire.subjects import leader_subject
 from spanloom_schemas.wire.tracing import extract_context, inject_context
 
-_KINDS: dict[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
+_COMMAND_TYPES: dict[str, type[Command]] = {kind.__name__: kind for kind in get_args(Command)}
 
 _logger = logging.getLogger(__name__)
 
 
 async def leaders_sequence(log: Log, timeout_s: float) -> int:
-    """Raises NoRespondersError if NATS knows of no leader, or another of PASSING_ERRORS."""
+    """Returns the leader's last applied sequence. Raises TRANSIENT_ERRORS, such as NoRespondersError."""
     return (await _request(log, b"", timeout_s)).sequence
 
 
 async def relay(log: Log, command: Command) -> None:
-    """Returns or refuses once this gateway has read as far as the leader had, so a caller sees its write.
+    """Has the leader decide the command, and waits until this gateway has applied the outcome.
 
-    After NoRespondersError nobody has the command. After another of PASSING_ERRORS, it may be recorded.
+    After NoRespondersError nobody received the command. After any other of TRANSIENT_ERRORS, it may still be
+    recorded.
     """
     body = msgspec.Raw(msgspec.json.encode(command))
     relayed = RelayedCommand(type(command).__name__, body, inject_context(trace.get_current_span()))
@@ -45,7 +46,7 @@ async def relay(log: Log, command: Command) -> None:
     if len(data) > MAX_MESSAGE_BYTES:
         raise RefusedError("too_large", "it is too large for a record of the log")
     outcome = await run_until_first_done(
-        _request(log, data, ANSWER_WITHIN_S), _fail_after(log, log.fold.epoch)
+        _request(log, data, ANSWER_WITHIN_S), _fail_on_new_epoch(log, log.fold.epoch)
     )
     if outcome.unavailable:
         raise UnavailableError(outcome.unavailable)
@@ -56,7 +57,7 @@ async def relay(log: Log, command: Command) -> None:
         raise RefusedError(outcome.refusal.code, outcome.refusal.message)
 
 
-async def _fail_after(log: Log, epoch: int) -> RelayReply:
+async def _fail_on_new_epoch(log: Log, epoch: int) -> RelayReply:
     await log.wait_until(lambda: log.fold.epoch != epoch)
     raise ConnectionResetError("another gateway took over")
 
@@ -68,7 +69,7 @@ async def _request(log: Log, data: bytes, timeout_s: float) -> RelayReply:
 
 
 async def serve_followers(requests: Subscription, log: Log, decider: Decider, tracer: trace.Tracer) -> None:
-    """The decider bounds how many requests wait at once."""
+    """Answers followers' probes and commands concurrently. The decider bounds how many can wait."""
 
     async def answer(message: Msg) -> None:
         outcome = RelayReply(log.fold.sequence)
@@ -85,7 +86,7 @@ async def serve_followers(requests: Subscription, log: Log, decider: Decider, tr
 async def _decide(data: bytes, log: Log, decider: Decider, tracer: trace.Tracer) -> RelayReply:
     try:
         relayed = msgspec.json.decode(unpack(data), type=RelayedCommand)
-        command = msgspec.json.decode(relayed.command, type=_KINDS[relayed.kind])
+        command = msgspec.json.decode(relayed.command, type=_COMMAND_TYPES[relayed.kind])
     except (ValueError, KeyError) as error:
         cause = f"the leading gateway does not know this change ({error}); try again once it is upgraded"
         return RelayReply(log.fold.sequence, unavailable=cause)

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The log in NATS JetStream: connecting, reading, applying and fenced writing."""

@@ -1,4 +1,4 @@
-"""The gateway's one connection to NATS, which reconnects for ever."""
+"""The gateway's one connection to NATS, which reconnects without limit."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import nats.errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
 
@@ -15,8 +16,9 @@ RETRY_AFTER_S = 0.1
 # What a call may raise while a server restarts, or a stream elects its leader.
 TRANSIENT_ERRORS = (nats.errors.Error, TimeoutError, OSError)
 
-_FIRST_CONNECT_S = 10.0
+_CONNECT_TIMEOUT_S = 10.0
 _PING_EVERY_S = 5
+_NO_RESPONDER_RETRIES = 10
 
 _logger = logging.getLogger(__name__)
 
@@ -32,17 +34,17 @@ class Connection:
     async def open(self, url: str) -> None:
         address = url.rpartition("@")[2]  # what comes before is a password
         try:
-            async with asyncio.timeout(_FIRST_CONNECT_S):
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await self.client.connect(
                     url,
                     name="spanloom-gateway",
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=RETRY_AFTER_S,  # type: ignore[arg-type]
                     ping_interval=_PING_EVERY_S,
-                    error_cb=self._note_error,
-                    disconnected_cb=self._note_disconnect,
-                    reconnected_cb=self._note_reconnect,
-                    closed_cb=self._note_close,
+                    error_cb=self._on_error,
+                    disconnected_cb=self._on_disconnect,
+                    reconnected_cb=self._on_reconnected,
+                    closed_cb=self._on_close,
                 )
         except TRANSIENT_ERRORS as error:
             raise GatewayError(f"cannot connect to NATS at {address}: {self._last_error or error}") from None
@@ -52,6 +54,7 @@ class Connection:
             await asyncio.wait_for(self.client.close(), REQUEST_TIMEOUT_S)
 
     def require(self) -> None:
+        """Raises UnavailableError if the connection is down."""
         if not self.client.is_connected:
             raise UnavailableError("the gateway cannot reach NATS; try again shortly")
 
@@ -63,28 +66,36 @@ class Connection:
             self._changed.clear()
             await self._changed.wait()
 
-    async def answers(self) -> bool:
-        """A round trip. If it succeeds, everything that the server sent earlier has arrived."""
+    async def request(self, subject: str, data: bytes, timeout_s: float) -> Msg:
+        """Sends a request, retrying briefly while nobody subscribes: the peer may be reconnecting."""
+        for _ in range(_NO_RESPONDER_RETRIES):
+            with contextlib.suppress(nats.errors.NoRespondersError):
+                return await self.client.request(subject, data, timeout_s)
+            await asyncio.sleep(RETRY_AFTER_S)
+        return await self.client.request(subject, data, timeout_s)
+
+    async def round_trip(self) -> bool:
+        """Returns whether the server answers. If so, all that either side sent earlier has arrived."""
         try:
             await self.jetstream.account_info()
         except TRANSIENT_ERRORS:
             return False
         return True
 
-    async def _note_error(self, error: Exception) -> None:
+    async def _on_error(self, error: Exception) -> None:
         self._last_error = error
-        if self.client.is_connected:  # else it is one more failed try to reconnect
+        if self.client.is_connected:  # else it is only a failed attempt to reconnect
             _logger.warning("NATS: %s", error)
 
-    async def _note_disconnect(self) -> None:
+    async def _on_disconnect(self) -> None:
         if not self.client.is_closed:
             _logger.warning("lost the connection to NATS; jobs run on, and changes wait")
 
-    async def _note_reconnect(self) -> None:
+    async def _on_reconnected(self) -> None:
         _logger.info("reconnected to NATS")
         self._changed.set()
         for callback in self.on_reconnect:
             callback()
 
-    async def _note_close(self) -> None:
+    async def _on_close(self) -> None:
         self._changed.set()

@@ -1,4 +1,4 @@
-"""How a gateway keeps its log: what it remembers, how often it takes a snapshot, and where it archives."""
+"""The live log, which applies entries in stream order. The gateway's state changes nowhere else."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.fold.snapshots import decode_snapshot, tip_of
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
-from spanloom_gateway.runtime.log.reader import read_entry, read_whole
+from spanloom_gateway.runtime.log.reader import follow_log, read_entry
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
-from spanloom_gateway.runtime.log.stream import ensure_stream, lacking
+from spanloom_gateway.runtime.log.stream import ensure_stream, missing_records_message
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
 from spanloom_gateway.runtime.process.tasks import TimeBudget
 from spanloom_schemas.log.chain import ORIGIN, BrokenLogError, Head, Tip
@@ -23,6 +23,8 @@ from spanloom_schemas.wire.subjects import Subjects
 
 
 class Retention(Struct, frozen=True):
+    """How much of the log a gateway keeps in memory, in the stream and in the archive."""
+
     archive: Path | None = None  # shared by all of a region's gateways. With none, nothing is purged.
     snapshot_every: int = 10_000  # events. The stream keeps as many records before it, for slow readers.
     max_finished_jobs: int = 10_000  # in memory. The log has the rest.
@@ -31,37 +33,39 @@ class Retention(Struct, frozen=True):
 _logger = logging.getLogger(__name__)
 
 
-class Coverage(Struct, frozen=True):
-    """How much of the log a snapshot stands for."""
+class LogPosition(Struct, frozen=True):
+    """A point in the log, by its sequence and by the count of events up to it."""
 
     sequence: int
     events: int
 
 
 class Log:
+    """Follows the region's stream, and keeps `fold` up to date with it."""
+
     def __init__(self, connection: Connection, subjects: Subjects, retention: Retention) -> None:
         self.connection = connection
         self.subjects = subjects
         self.retention = retention
         self.archive = Archive(retention.archive) if retention.archive else None
         self.fold = Fold(retention.max_finished_jobs)
-        self.covered = self.coverage()  # by the last snapshot that this gateway loaded or stored
+        self.last_snapshot = self.position()  # of the last one that this gateway loaded or stored
         self.on_applied: list[Callable[[], None]] = []
         self._applied = asyncio.Event()
 
     async def open(self, replicas: int) -> int:
-        """Comes before `run`. Starts from the snapshot, if there is one, and gives the last sequence."""
-        archived = await self._archived()
-        held = await ensure_stream(self.connection, self.subjects, replicas, archived)
+        """Opens the stream, loads any snapshot, and returns the last sequence. Call it before `run`."""
+        archived = await self._archived_through()
+        stored = await ensure_stream(self.connection, self.subjects, replicas, archived)
         try:
-            await self._resume()
+            await self._load_snapshot()
         except (ValueError, *TRANSIENT_ERRORS) as error:
             _logger.warning(
                 "the snapshot is ignored, and the whole log is read: %s", str(error) or repr(error)
             )
-        if held.first_seq > max(self.fold.sequence, archived) + 1:
-            raise GatewayError(lacking(self.subjects, held))
-        return held.last_seq
+        if stored.first_seq > max(self.fold.sequence, archived) + 1:
+            raise GatewayError(missing_records_message(self.subjects, stored))
+        return stored.last_seq
 
     async def run(self) -> None:
         async with contextlib.aclosing(self._read(self.fold.sequence)) as batches:
@@ -69,16 +73,16 @@ class Log:
                 if entries:
                     await self._apply(entries)
 
-    async def wait_until(self, holds: Callable[[], bool]) -> None:
-        """For a condition on what has been applied."""
-        while not holds():
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Waits until `condition` is true, testing it after each batch of entries is applied."""
+        while not condition():
             await self._applied.wait()
 
     async def wait_for_sequence(self, sequence: int) -> None:
         await self.wait_until(lambda: self.fold.sequence >= sequence)
 
     async def read_after(self, after: int) -> AsyncGenerator[list[Entry], None]:
-        """Reads at the caller's own budget, and never ahead of what has been checked and applied.
+        """Yields the entries after a sequence at the caller's pace, never ahead of what is applied.
 
         Raises UnavailableError, rather than waiting, if the connection is lost.
         """
@@ -89,15 +93,16 @@ class Log:
                 yield entries
                 self.connection.require()
 
-    def coverage(self) -> Coverage:
-        return Coverage(self.fold.sequence, self.fold.events)
+    def position(self) -> LogPosition:
+        return LogPosition(self.fold.sequence, self.fold.events)
 
-    async def holds(self, tip: Tip) -> bool:
+    async def contains(self, tip: Tip) -> bool:
+        """Returns whether the stream holds the entry that `tip` ends at."""
         entry = await read_entry(self.connection, self.subjects.stream, tip.head.sequence)
         return entry is not None and tip.matches_entry(entry)
 
     async def head_before(self, sequence: int) -> Head:
-        """The nearest known point, at or before this sequence, from which hashes can be worked out."""
+        """Returns the nearest known head at or before `sequence`, from which to compute hashes."""
         if self.fold.chain.remembers(sequence):
             return Head(sequence, self.fold.chain.hash_at(sequence))
         if self.archive and sequence:
@@ -106,18 +111,18 @@ class Log:
         return ORIGIN
 
     async def earliest_readable(self) -> int:
-        """The lowest sequence after which `read_after` finds everything. Raises UnavailableError."""
+        """Returns the lowest sequence that `read_after` can start from. Raises UnavailableError."""
         self.connection.require()
         try:
             purged = (await self.connection.jetstream.stream_info(self.subjects.stream)).state.first_seq - 1
         except TRANSIENT_ERRORS as error:
             raise UnavailableError(f"the stream does not answer ({error!r}); try again shortly") from None
-        if purged > 0 and self.archive and await self._archived() >= purged:
+        if purged > 0 and self.archive and await self._archived_through() >= purged:
             return min(self.archive.starts()[0] - 1, purged)
         return max(purged, 0)
 
-    async def _archived(self) -> int:
-        """The archive's last sequence. A region can run without its archive, so damage is not fatal."""
+    async def _archived_through(self) -> int:
+        """Returns the archive's last sequence, or 0 if it is unreadable: a region can run without it."""
         if self.archive is None:
             return 0
         try:
@@ -126,21 +131,21 @@ class Log:
             _logger.warning("the archive in %s cannot be read: %s", self.archive.folder, error)
             return 0
 
-    async def _resume(self) -> None:
+    async def _load_snapshot(self) -> None:
         if (data := await load_snapshot(self.connection, self.subjects)) is None:
             return
         snapshot = decode_snapshot(data)
-        if not await self.holds(tip_of(snapshot)):
+        if not await self.contains(tip_of(snapshot)):
             raise ValueError(f"the stream does not hold the record that it ends at, {snapshot.head.sequence}")
         self.fold.resume(snapshot)
-        self.covered = self.coverage()
+        self.last_snapshot = self.position()
         _logger.info("starting from the snapshot at record %d", self.fold.sequence)
 
     def _read(self, after: int) -> AsyncGenerator[list[Entry], None]:
-        return read_whole(self.connection, self.subjects.stream, self.archive, after)
+        return follow_log(self.connection, self.subjects.stream, self.archive, after)
 
     async def _apply(self, entries: list[Entry]) -> None:
-        """Those who wait are told at the end, so that the next round is decided on all of them."""
+        """Applies a batch and only then wakes the waiters, so that the next round sees all of it."""
         budget = TimeBudget()
         for entry in entries:
             await budget.yield_if_spent()
@@ -148,7 +153,7 @@ class Log:
                 self.fold.apply(entry)
             except BrokenLogError as error:
                 raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
-        self._applied.set()  # wakes those who wait now, and no others
+        self._applied.set()  # wakes only the current waiters
         self._applied.clear()
         for callback in self.on_applied:
             callback()

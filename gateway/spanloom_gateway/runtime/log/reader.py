@@ -1,7 +1,7 @@
-"""Reads the stream in order, through restarts and lost messages.
+"""Reads the log in order and without gaps: from the stream, and from the archive for what was purged.
 
-nats-py's ordered consumer drops messages under load and is slow to resume, so this pulls from a
-throwaway consumer, and makes a new one at the first sign of trouble.
+nats-py's ordered consumer drops messages under load and is slow to resume, so this pulls from an ephemeral
+consumer, and replaces it on any error.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _MAX_BYTES = 4 * 1024 * 1024
 _PULL_S = 10
 _HEARTBEAT_S = 0.5
 _STALLED_AFTER_S = 3 * _HEARTBEAT_S
-_FORGOTTEN_AFTER_S = 5  # then the server deletes a consumer that nobody pulls from
+_CONSUMER_IDLE_S = 5  # then the server deletes a consumer that nobody pulls from
 _PULL = msgspec.json.encode(
     {
         "batch": _MAX_ENTRIES,
@@ -40,13 +40,13 @@ _logger = logging.getLogger(__name__)
 
 
 class _ConsumerLostError(Exception):
-    """The stream is as it was, but this consumer can no longer be trusted to deliver it."""
+    """The consumer lost a message or failed, and must be replaced. The stream is intact."""
 
 
 async def follow_stream(connection: Connection, stream: str, after: int) -> AsyncGenerator[list[Entry], None]:
-    """Yields the entries after a sequence, for ever. An empty list means that nothing came for a while.
+    """Yields the stream's entries after a sequence, for ever. A batch is empty after an idle spell.
 
-    A gap in the stream itself is passed on, for the caller to fill or refuse.
+    Gaps in the stream itself are passed on, for the caller to fill or refuse.
     """
     last: Entry | None = None
     while True:
@@ -60,7 +60,7 @@ async def follow_stream(connection: Connection, stream: str, after: int) -> Asyn
                         last, after = entries[-1], entries[-1].sequence
                     yield entries
         except NotFoundError:
-            raise GatewayError(_rewound(stream, after)) from None
+            raise GatewayError(_rewound_message(stream, after)) from None
         except (_ConsumerLostError, *TRANSIENT_ERRORS) as error:
             _logger.debug("reading again after record %d: %r", after, error)
             await asyncio.sleep(RETRY_AFTER_S)
@@ -68,14 +68,14 @@ async def follow_stream(connection: Connection, stream: str, after: int) -> Asyn
 
 
 async def _check_still_stored(connection: Connection, stream: str, entry: Entry) -> None:
-    """A server that comes back with another store would otherwise be read as if it went on from ours."""
+    """Raises GatewayError if the stream's copy of `entry` changed, as when a server lost its store."""
     stored = await read_entry(connection, stream, entry.sequence)
     if stored is None:
-        held = (await connection.jetstream.stream_info(stream)).state
-        if held.messages and held.first_seq > entry.sequence:
-            return  # purged, so the chain must judge what follows
+        state = (await connection.jetstream.stream_info(stream)).state
+        if state.messages and state.first_seq > entry.sequence:
+            return  # purged, so only the hash chain can check what follows
     if stored != entry:
-        raise GatewayError(_rewound(stream, entry.sequence))
+        raise GatewayError(_rewound_message(stream, entry.sequence))
 
 
 async def read_entry(connection: Connection, stream: str, sequence: int) -> Entry | None:
@@ -86,7 +86,7 @@ async def read_entry(connection: Connection, stream: str, sequence: int) -> Entr
     return Entry(sequence, stored.subject or "", stored.data or b"")
 
 
-def _rewound(stream: str, sequence: int) -> str:
+def _rewound_message(stream: str, sequence: int) -> str:
     return (
         f"stream {stream} no longer holds record {sequence} as it was read: it was deleted, purged or "
         "replaced. Restore the NATS server's store, or run `spanloom restore`, then start the gateway again"
@@ -100,7 +100,7 @@ async def _consume(connection: Connection, stream: str, after: int) -> AsyncGene
             deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=after + 1,
             ack_policy=AckPolicy.NONE,
-            inactive_threshold=_FORGOTTEN_AFTER_S,
+            inactive_threshold=_CONSUMER_IDLE_S,
             mem_storage=True,
             num_replicas=1,
         ),
@@ -110,15 +110,15 @@ async def _consume(connection: Connection, stream: str, after: int) -> AsyncGene
     cursor = _Cursor(after)
     try:
         while True:
-            if not cursor.awaited:
-                cursor.awaited = _MAX_ENTRIES
+            if not cursor.remaining:
+                cursor.remaining = _MAX_ENTRIES
                 pull = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer.name}"
                 await connection.client.publish(pull, _PULL, reply=inbox.subject)
             async with asyncio.timeout(_STALLED_AFTER_S):
                 messages = [await arrived.get()]
             messages += (arrived.get_nowait() for _ in range(arrived.qsize()))
             entries = [entry for message in messages if (entry := cursor.take(message))]
-            if entries or not cursor.awaited:
+            if entries or not cursor.remaining:
                 yield entries
     finally:
         with contextlib.suppress(*TRANSIENT_ERRORS):
@@ -126,56 +126,53 @@ async def _consume(connection: Connection, stream: str, after: int) -> AsyncGene
 
 
 class _Cursor:
-    """Counts one consumer's deliveries, which tells a message lost on its way from a gap in the stream."""
+    """Counts one consumer's deliveries, to tell a message lost in transit from a gap in the stream."""
 
     def __init__(self, after: int) -> None:
-        self.awaited = 0  # of the outstanding pull
+        self.remaining = 0  # messages left in the outstanding pull
         self._sequence = after
         self._delivered = 0
 
     def take(self, message: Msg) -> Entry | None:
         if not message.reply:
-            self._note_status(message.headers or {})
+            self._handle_status(message.headers or {})
             return None
         numbers = message.metadata.sequence
         self._delivered += 1
         if numbers.consumer != self._delivered or numbers.stream <= self._sequence:
             raise _ConsumerLostError(f"delivery {self._delivered} went missing")
         self._sequence = numbers.stream
-        self.awaited -= 1
+        self.remaining -= 1
         return Entry(numbers.stream, message.subject, message.data)
 
-    def _note_status(self, headers: dict[str, str]) -> None:
+    def _handle_status(self, headers: dict[str, str]) -> None:
         status, description = headers.get("Status"), headers.get("Description", "")
         if int(headers.get("Nats-Last-Consumer", self._delivered)) != self._delivered:
             raise _ConsumerLostError("the last delivery went missing")
         if status == "408" or "MaxBytes" in description or "Batch Completed" in description:
-            self.awaited = 0
+            self.remaining = 0
         elif status != "100":
             raise _ConsumerLostError(f"{status} {description}")
 
 
-_MAX_ARCHIVED_ENTRIES = 512  # between two turns of the event loop
-
-
-async def read_whole(
+async def follow_log(
     connection: Connection, stream: str, archive: Archive | None, after: int
 ) -> AsyncGenerator[list[Entry], None]:
-    """Yields the entries after a sequence, for ever. An empty list means that nothing came for a while."""
+    """Like `follow_stream`, but fills gaps from the archive. Raises GatewayError if it cannot."""
     async with contextlib.aclosing(follow_stream(connection, stream, after)) as batches:
         async for entries in batches:
-            unbroken = _after_last_gap(entries)
-            if unbroken and (through := unbroken[0].sequence - 1) > after:
+            contiguous = _after_last_gap(entries)
+            if contiguous and (through := contiguous[0].sequence - 1) > after:
                 async with contextlib.aclosing(_read_archive(archive, after, through)) as purged:
                     async for earlier in purged:
                         yield earlier
-            if unbroken:
-                after = unbroken[-1].sequence
-            yield unbroken
+            if contiguous:
+                after = contiguous[-1].sequence
+            yield contiguous
 
 
 def _after_last_gap(entries: list[Entry]) -> list[Entry]:
-    """A purge may overtake a reader in the middle of a batch."""
+    """Returns the entries after the batch's last gap. A purge can overtake a reader within a batch."""
     first = len(entries) - 1
     while first > 0 and entries[first - 1].sequence == entries[first].sequence - 1:
         first -= 1
@@ -187,7 +184,7 @@ async def _read_archive(
 ) -> AsyncGenerator[list[Entry], None]:
     while after < through:
         try:
-            found = await asyncio.to_thread(_next_entries, archive, after, through) if archive else []
+            found = await asyncio.to_thread(_entries_in_next_file, archive, after, through) if archive else []
         except ARCHIVE_ERRORS as error:
             raise GatewayError(
                 f"record {after + 1} is purged, and the archive cannot be read: {error}"
@@ -197,14 +194,14 @@ async def _read_archive(
                 f"record {after + 1} is missing: it is no longer in the stream, and this gateway has no "
                 "archive that holds it. Give every gateway of the region the same --archive"
             )
-        for at in range(0, len(found), _MAX_ARCHIVED_ENTRIES):
-            yield found[at : at + _MAX_ARCHIVED_ENTRIES]
+        for at in range(0, len(found), _MAX_ENTRIES):
+            yield found[at : at + _MAX_ENTRIES]
             await asyncio.sleep(0)
         after = found[-1].sequence
 
 
-def _next_entries(archive: Archive, after: int, through: int) -> list[Entry]:
-    """Those that one file holds."""
+def _entries_in_next_file(archive: Archive, after: int, through: int) -> list[Entry]:
+    """Returns the entries in (`after`, `through`] from the file that holds the first of them."""
     starts = archive.starts()
     at = bisect_right(starts, after + 1)
     lines = archive.lines(starts[at - 1]) if at else []

@@ -1,4 +1,4 @@
-"""Makes the region's stream, and refuses a server or settings under which history could be lost."""
+"""Creates the region's JetStream stream, and refuses a server or settings that could lose history."""
 
 import asyncio
 import contextlib
@@ -11,12 +11,12 @@ from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.wire.subjects import Subjects
 
-# Older servers accept some stale writes under a per-subject expected sequence, and that is the fence.
 _TRIES_WHILE_FORMING = 10
-_OLDEST_SERVER = (2, 10, 27)
+# Older servers accept some stale writes under a per-subject expected sequence, which is the fence.
+_MIN_SERVER_VERSION = (2, 10, 27)
 _HEADER_BYTES = 1024
 
-_SETTINGS: dict[str, object] = {
+_REQUIRED_SETTINGS: dict[str, object] = {
     "storage": StorageType.FILE.value,
     "retention": RetentionPolicy.LIMITS.value,
     "max_msgs": -1,
@@ -38,29 +38,33 @@ _SETTINGS: dict[str, object] = {
 async def ensure_stream(
     connection: Connection, subjects: Subjects, replicas: int, archived: int
 ) -> StreamState:
-    """`archived` is the archive's last sequence. A stream that ends before it has lost history."""
+    """Finds or creates the stream, and returns its state.
+
+    Raises GatewayError if its settings are unsafe, if it has gaps, or if it ends before `archived`, the
+    archive's last sequence.
+    """
     check_server(connection)
     try:
-        info = await _open_patiently(connection, subjects, replicas, archived)
+        info = await _open_with_retries(connection, subjects, replicas, archived)
     except TRANSIENT_ERRORS as error:
         raise GatewayError(
             f"cannot open stream {subjects.stream}: {error}. Check that the server runs JetStream, that "
             f"this user may use it, and that there are servers for {replicas} replica(s)"
         ) from None
-    if faults := _faults(info.config, subjects, replicas):
+    if unsafe := _unsafe_settings(info.config, subjects, replicas):
         raise GatewayError(
-            f"stream {subjects.stream} is not safe to keep a log in: {'; '.join(faults)}. "
+            f"stream {subjects.stream} is not safe to keep a log in: {'; '.join(unsafe)}. "
             "Correct it with `nats stream edit`"
         )
     if info.state.num_deleted or (info.state.last_seq and not info.state.messages):
-        raise GatewayError(lacking(subjects, info.state))
+        raise GatewayError(missing_records_message(subjects, info.state))
     return info.state
 
 
-async def _open_patiently(
+async def _open_with_retries(
     connection: Connection, subjects: Subjects, replicas: int, archived: int
 ) -> StreamInfo:
-    """A cluster of servers that has just started refuses until it has a leader and enough peers."""
+    """Opens the stream, retrying while a new NATS cluster elects its leader and finds its peers."""
     for _ in range(_TRIES_WHILE_FORMING if replicas > 1 else 0):
         with contextlib.suppress(*TRANSIENT_ERRORS):
             return await _open(connection, subjects, replicas, archived)
@@ -79,20 +83,20 @@ async def _open(connection: Connection, subjects: Subjects, replicas: int, archi
     return info or await connection.jetstream.add_stream(stream_config(subjects, replicas))
 
 
-def lacking(subjects: Subjects, held: StreamState) -> str:
+def missing_records_message(subjects: Subjects, stored: StreamState) -> str:
     return (
-        f"stream {subjects.stream} lacks {held.last_seq - held.messages} of its {held.last_seq} records, so "
-        "the region cannot be rebuilt from it. Restore the NATS server's store, give the gateway the "
-        "region's --archive, or run `spanloom restore`"
+        f"stream {subjects.stream} lacks {stored.last_seq - stored.messages} of its {stored.last_seq} "
+        "records, so the region cannot be rebuilt from it. Restore the NATS server's store, give the gateway "
+        "the region's --archive, or run `spanloom restore`"
     )
 
 
 def check_server(connection: Connection) -> None:
     version = connection.client.connected_server_version
-    if (version.major, version.minor, version.patch) < _OLDEST_SERVER:
+    if (version.major, version.minor, version.patch) < _MIN_SERVER_VERSION:
         raise GatewayError(
             f"nats-server {version.major}.{version.minor}.{version.patch} is too old to fence writers; "
-            f"run {'.'.join(map(str, _OLDEST_SERVER))} or newer"
+            f"run {'.'.join(map(str, _MIN_SERVER_VERSION))} or newer"
         )
     if connection.client.max_payload < MAX_MESSAGE_BYTES + _HEADER_BYTES:
         raise GatewayError(
@@ -108,7 +112,7 @@ async def find_stream(connection: Connection, subjects: Subjects) -> StreamInfo 
 
 
 def stream_config(subjects: Subjects, replicas: int) -> StreamConfig:
-    """What is left out is unlimited or off by default, and is checked like any other stream's."""
+    """Returns a new stream's settings. Those left out default to unlimited or off."""
     return StreamConfig(
         name=subjects.stream,
         subjects=[subjects.log],
@@ -118,13 +122,13 @@ def stream_config(subjects: Subjects, replicas: int) -> StreamConfig:
     )
 
 
-def _faults(config: StreamConfig, subjects: Subjects, replicas: int) -> list[str]:
-    faults = [
+def _unsafe_settings(config: StreamConfig, subjects: Subjects, replicas: int) -> list[str]:
+    unsafe = [
         f"{name} is {found}, and must be {wanted}"
-        for name, wanted in (_SETTINGS | {"subjects": [subjects.log]}).items()
+        for name, wanted in (_REQUIRED_SETTINGS | {"subjects": [subjects.log]}).items()
         # A server leaves out what is off, or what it is too old to know.
         if (found := getattr(config, name, None)) != wanted and (found or wanted)
     ]
     if (config.num_replicas or 1) < replicas:
-        faults.append(f"num_replicas is {config.num_replicas}, and must be at least {replicas}")
-    return faults
+        unsafe.append(f"num_replicas is {config.num_replicas}, and must be at least {replicas}")
+    return unsafe

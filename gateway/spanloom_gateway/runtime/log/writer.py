@@ -1,7 +1,7 @@
-"""The one writer of decisions.
+"""Appends records of decisions to the log, fenced so that only one gateway can.
 
-Each write names the sequence of the last record of decisions, and the server refuses it if another has
-come since. That is the fence, and it also makes a write safe to send again.
+Each write names the sequence of the last record of decisions, and the server refuses it if another has come
+since. That is the fence, and it also makes a write safe to resend.
 """
 
 import asyncio
@@ -26,35 +26,37 @@ from spanloom_schemas.log.records import Body, Record, TraceContext, encode_reco
 
 _FIRST_INCARNATION = 1
 _CONFIRMED_FOR_S = 0.5  # well under the time that a follower waits for a leader that hangs
-_SEND_AGAIN_AFTER_S = 1.0
+_RESEND_AFTER_S = 1.0
 _CONFLICT_CODES = (10071, 10164)
 
 _logger = logging.getLogger(__name__)
 
+FirstDecisions = Callable[[float], list[Decision]]  # given the time, returns a term's opening events
+
 
 class Writer:
-    """Callers must not overlap: with two writes in flight, a deposed writer's second is accepted."""
+    """Writes one record at a time. With two in flight, a deposed writer's second would be accepted."""
 
     def __init__(self, log: Log) -> None:
         self.name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
         self._log = log
         self._epoch = 0
-        self._has_won = False  # that epoch
+        self._has_won = False  # whether this writer took the fence for `_epoch`
         self._fence = 0  # the sequence of this writer's last record
         self._confirmed_s = -math.inf
 
     @property
     def leads(self) -> bool:
-        """As far as the applied log says."""
+        """Whether this writer is the leader, according to the applied log."""
         return self._has_won and self._log.fold.epoch == self._epoch
 
     @property
     def is_confirmed(self) -> bool:
-        """Whether `confirm` would return at once."""
+        """Whether the stream has recently shown that this writer leads."""
         return self.leads and time.monotonic() <= self._confirmed_s + _CONFIRMED_FOR_S
 
-    async def take_fence(self, epoch: int, first_decisions: Callable[[float], list[Decision]]) -> bool:
-        """Deposes the writer of the epoch before. False if it, or a rival, gets a record in first."""
+    async def take_fence(self, epoch: int, first_decisions: FirstDecisions) -> bool:
+        """Writes the first record of `epoch`, deposing its predecessor. Returns False if beaten to it."""
         fold, now_s = self._log.fold, time.time()
         if epoch != fold.epoch + 1:
             return False
@@ -72,9 +74,10 @@ class Writer:
             raise DeposedError
 
     async def confirm(self) -> None:
-        """Returns once the stream has lately shown that this writer leads. Raises DeposedError.
+        """Waits until the stream has recently shown that this writer leads. Raises DeposedError.
 
-        It is for what no fence guards. After a pause, the applied log may not yet tell of a rival.
+        Call it before any action that the fence does not guard. After a pause, the applied log may not yet
+        show a new leader.
         """
         while self.leads and not self.is_confirmed:
             await self._log.connection.wait_until_up()
@@ -91,7 +94,7 @@ class Writer:
         return len(encode_record(self._record(events, {}))) <= MAX_MESSAGE_BYTES
 
     async def append(self, events: list[Decision], traces: dict[str, TraceContext]) -> None:
-        """Returns once the events are applied. They must have been decided on the state as it is now."""
+        """Writes events decided on the current state, and waits until they apply. Raises DeposedError."""
         await self._write(self._record(events, traces))
         self.check_fence()
 
@@ -102,15 +105,15 @@ class Writer:
         return make_record(body, fold.chain.head.hash)
 
     async def _write(self, record: Record) -> bool:
-        """Whether this record came next, and not a rival's.
+        """Sends the record until the fence moves, and returns whether this record moved it.
 
-        Only the log can say. A timeout may hide a stored write, and a conflict may be with our own.
+        Only the log can tell: a timeout may hide a stored write, and a conflict may be with our own.
         """
         fold, data, sent_s = self._log.fold, encode_record(record), time.monotonic()
         while fold.fence == self._fence:
             await self._send(data)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_SEND_AGAIN_AFTER_S):
+                async with asyncio.timeout(_RESEND_AFTER_S):
                     await self._log.wait_until(lambda: fold.fence != self._fence)
         if fold.fence_hash != record.hash:
             return False
@@ -130,7 +133,7 @@ class Writer:
                 _logger.warning("a write is unconfirmed (%s); if this lasts, check NATS's permissions", error)
 
     async def _check_fence_is_stored(self) -> None:
-        """After a purge, no rival's record would ever arrive to explain the conflict."""
+        """Raises GatewayError if the fence was purged, since no record would then explain a conflict."""
         if (last := await self._last_stored()) is not None and last < self._fence:
             raise GatewayError(
                 f"stream {self._log.subjects.stream} no longer holds record {self._fence}: it was purged or "
@@ -138,7 +141,7 @@ class Writer:
             )
 
     async def _last_stored(self) -> int | None:
-        """The sequence of the stream's last record of decisions, or None if it does not answer."""
+        """Returns the sequence of the stream's last record of decisions, or None if NATS is silent."""
         subjects = self._log.subjects
         try:
             last = await self._log.connection.jetstream.get_last_msg(subjects.stream, subjects.decisions)

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Process-level helpers: errors, asyncio tasks, forks and garbage collection."""

@@ -1,8 +1,8 @@
-"""How the runtime fails: for good, or for one request."""
+"""The runtime's errors."""
 
 
 class GatewayError(Exception):
-    """The gateway cannot start, or cannot go on. The message is for its operator."""
+    """The gateway cannot start or continue. The message is for its operator."""
 
 
 class ConfigRefusedError(GatewayError):
@@ -10,7 +10,7 @@ class ConfigRefusedError(GatewayError):
 
 
 class DeposedError(Exception):
-    """Another gateway has taken the fence."""
+    """Another gateway has become the leader."""
 
 
 class UnavailableError(Exception):

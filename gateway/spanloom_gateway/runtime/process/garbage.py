@@ -1,7 +1,7 @@
-"""Keeps the garbage collector's pauses short, however much the gateway holds.
+"""Keeps the garbage collector's pauses short, however much state the gateway holds.
 
-A full collection visits every job and node, though nearly all that die are freed by reference counting.
-So whatever survives one collection is left out of the later ones.
+A full collection visits every job and node, though reference counting frees nearly all that die. So only
+the young generations are collected automatically, and the oldest only when much of it is garbage.
 """
 
 import asyncio
@@ -15,54 +15,44 @@ from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_gateway.runtime.process.forks import run_in_fork
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 
-_MAX_YOUNG = 20_000  # objects, which take a few milliseconds to visit
-_LOOK_EVERY_S = 600
-_MAX_DEAD_SHARE = 0.2
+# Every second collection takes both young generations: 20,000 objects, which is a few milliseconds.
+_THRESHOLDS = (10_000, 0, 2**31 - 1)
+_CHECK_EVERY_S = 600
+_MAX_GARBAGE_SHARE = 0.2
 
 _logger = logging.getLogger(__name__)
 
 
 async def with_short_gc_pauses(service: Coroutine[Any, Any, None]) -> None:
-    """For a service that has its process to itself."""
+    """Runs a service that has its process to itself, with full collections only when they are needed."""
     with short_gc_pauses():
-        await run_until_first_done(service, _collect_the_frozen())
+        await run_until_first_done(service, _collect_when_needed())
 
 
 @contextmanager
 def short_gc_pauses() -> Iterator[None]:
+    """Turns off automatic full collections."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(_MAX_YOUNG)
-    gc.callbacks.append(_freeze_survivors)
-    gc.freeze()
+    gc.set_threshold(*_THRESHOLDS)
     try:
         yield
     finally:
-        gc.callbacks.remove(_freeze_survivors)
         gc.set_threshold(*thresholds)
-        gc.unfreeze()
 
 
-def _freeze_survivors(phase: str, _: object) -> None:
-    if phase == "stop":
-        gc.freeze()
-
-
-async def _collect_the_frozen() -> None:
-    """Cycles that die frozen pile up slowly. A copy counts them, so the long pause comes only if it pays."""
+async def _collect_when_needed() -> None:
+    """Measures the garbage in a fork now and then, and runs a full collection here if there is much."""
     while True:
-        await asyncio.sleep(_LOOK_EVERY_S)
+        await asyncio.sleep(_CHECK_EVERY_S)
         try:
-            is_due = await run_in_fork(_collect_everything) > _MAX_DEAD_SHARE
+            is_due = await run_in_fork(_garbage_share) > _MAX_GARBAGE_SHARE
         except GatewayError as error:
             _logger.warning("collecting all garbage, for it could not be counted: %s", error)
             is_due = True
         if is_due:
-            _collect_everything()
+            gc.collect()
 
 
-def _collect_everything() -> float:
-    """Gives the share of the objects that were dead."""
-    gc.freeze()
-    objects = gc.get_freeze_count()
-    gc.unfreeze()
+def _garbage_share() -> float:
+    objects = len(gc.get_objects())
     return gc.collect() / objects

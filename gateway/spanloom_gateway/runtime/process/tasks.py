@@ -1,4 +1,4 @@
-"""Two small pieces of asyncio that the runtime's loops share."""
+"""Asyncio helpers that the runtime's loops share."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,13 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 _CANCEL_AGAIN_AFTER_S = 0.5
+_BUDGET_S = 0.005
 
 T = TypeVar("T")
 
 
 async def run_until_first_done(*loops: Coroutine[Any, Any, T]) -> T:
-    """Runs the loops until one ends, then stops the rest and gives its result, or its error as it is."""
+    """Runs the loops until one ends, cancels the rest, and returns its result or raises its error."""
     tasks = [asyncio.create_task(loop) for loop in loops]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -25,29 +26,25 @@ async def run_until_first_done(*loops: Coroutine[Any, Any, T]) -> T:
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> None:
-    """Returns, with the event cleared, once it is set or the time is up."""
+    """Waits until the event is set or the timeout passes, then clears the event."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
     event.clear()
 
 
-_TURN_S = 0.005
-
-
 class TimeBudget:
-    """Make one as the work begins."""
+    """Limits how long one task holds the event loop, which the API and the leader's probes share."""
 
     def __init__(self) -> None:
-        self._until_s = time.monotonic() + _TURN_S
+        self._until_s = time.monotonic() + _BUDGET_S
 
     @property
     def is_spent(self) -> bool:
-        """Whether the work has had its turn."""
         return time.monotonic() > self._until_s
 
     async def yield_if_spent(self) -> None:
-        """Lets others run, if the work has had its turn."""
+        """Lets other tasks run if the budget is spent, and then renews it."""
         if self.is_spent:
             await asyncio.sleep(0)
-            self._until_s = time.monotonic() + _TURN_S
+            self._until_s = time.monotonic() + _BUDGET_S

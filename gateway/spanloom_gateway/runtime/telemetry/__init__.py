@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Prometheus metrics, OpenTelemetry spans and debug lines about the region and its jobs."""

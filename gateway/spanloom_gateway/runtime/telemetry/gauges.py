@@ -1,4 +1,4 @@
-"""The region as Prometheus sees it. Each scrape reads the state, so these figures cannot drift from it."""
+"""Prometheus gauges of the region and its tenants, computed from the state at each scrape."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,40 +33,42 @@ _Labels = tuple[str, ...]
 
 
 def region_gauges(state: RegionState) -> Iterator[Metric]:
-    """They name no tenant and no job, because anyone may read them."""
+    """Yields the gauges of jobs, pools and the spine. Anyone may read them, so they name no tenant."""
     region = region_view(state)
     jobs = {(name,): region.jobs.get(name, 0) for name in _LIVE_STATES}
     yield _gauge("jobs", "Jobs, by state.", ["state"], jobs.items())
     ready = {(cluster.name,): cluster.state == "ready" for cluster in region.clusters}
     yield _gauge("cluster_ready", "1 if it takes new work.", ["cluster"], ready.items())
-    yield from _pools(state, region)
-    yield from _spine(region)
+    yield from _pool_gauges(state, region)
+    yield from _spine_gauges(region)
 
 
 def tenant_gauges(state: RegionState) -> Iterator[Metric]:
     tenants = list(_flattened(tenant_tree(state).tenants))
-    for field, meaning in _TENANT_FIELDS.items():
+    for field, help_text in _TENANT_FIELDS.items():
         amounts = (
             ((tenant.path, resource), amount)
             for tenant in tenants
             for resource, amount in getattr(tenant, field).items()
         )
-        yield _gauge(f"tenant_{field}", meaning, ["tenant", "resource"], amounts)
+        yield _gauge(f"tenant_{field}", help_text, ["tenant", "resource"], amounts)
     shares = (((tenant.path,), tenant.share) for tenant in tenants)
     yield _gauge("tenant_share_ratio", "Its share of its dominant resource.", ["tenant"], shares)
     waiting = (((tenant.path,), tenant.waiting_jobs) for tenant in tenants)
     yield _gauge("tenant_waiting_jobs", "Its waiting jobs, and its children's.", ["tenant"], waiting)
 
 
-def _pools(state: RegionState, region: RegionView) -> Iterator[Metric]:
+def _pool_gauges(state: RegionState, region: RegionView) -> Iterator[Metric]:
     labels = ["cluster", "model"]
-    pools = {(each.name, pool.model): pool for each in region.clusters for pool in each.pools if pool.gpus}
-    for field, meaning in _POOL_FIELDS.items():
-        yield _gauge(field, meaning, labels, ((key, getattr(pool, field)) for key, pool in pools.items()))
+    pools = {
+        (cluster.name, pool.model): pool for cluster in region.clusters for pool in cluster.pools if pool.gpus
+    }
+    for field, help_text in _POOL_FIELDS.items():
+        yield _gauge(field, help_text, labels, ((key, getattr(pool, field)) for key, pool in pools.items()))
     used, scattered = _count_gpus(state)
     yield _gauge("used_gpus", "GPUs that jobs hold.", labels, ((key, used[key]) for key in pools))
-    meaning = "Free GPUs on nodes that are not wholly free."
-    yield _gauge("scattered_gpus", meaning, labels, ((key, scattered[key]) for key in pools))
+    help_text = "Free GPUs on nodes that are not wholly free."
+    yield _gauge("scattered_gpus", help_text, labels, ((key, scattered[key]) for key in pools))
     largest = (
         ((*key, level), gpus) for key, pool in pools.items() for level, gpus in pool.largest_job.items()
     )
@@ -74,28 +76,28 @@ def _pools(state: RegionState, region: RegionView) -> Iterator[Metric]:
 
 
 def _count_gpus(state: RegionState) -> tuple[Mapping[_Labels, int], Mapping[_Labels, int]]:
-    """From the nodes, since the bookings count a GPU twice while a claim waits for it."""
+    """Returns used and scattered GPUs by pool, from the nodes: bookings count a claimed GPU twice."""
     used, scattered = Counter[_Labels](), Counter[_Labels]()
     for name, cluster in state.clusters.items():
         holdings = Counter(
             (node.type, node.held | node.unknown) for leaf in cluster.leaves for node in leaf.nodes
         )
-        for (kind, held), count in holdings.items():
-            used[name, kind.profile.model] += held.bit_count() * count
+        for (node_type, held), count in holdings.items():
+            used[name, node_type.profile.model] += held.bit_count() * count
         for leaf in cluster.leaves:
-            for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
-                if free != kind.all_gpus and condition != CLOSED:
-                    scattered[name, kind.profile.model] += free.bit_count() * nodes.bit_count()
+            for (node_type, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
+                if free != node_type.all_gpus and condition != CLOSED:
+                    scattered[name, node_type.profile.model] += free.bit_count() * nodes.bit_count()
     return used, scattered
 
 
-def _spine(region: RegionView) -> Iterator[Metric]:
-    for name, field, meaning in (
+def _spine_gauges(region: RegionView) -> Iterator[Metric]:
+    for name, field, help_text in (
         ("capacity", "gbps", "What the link can carry for Spanloom now, in each direction."),
         ("reserved", "reserved_gbps", "What runs hold on the link."),
     ):
         rates = ((link.between, getattr(link, field) * _BYTES_PER_GIGABIT) for link in region.spine)
-        yield _gauge(f"spine_{name}_bytes_per_second", meaning, ["cluster", "peer"], rates)
+        yield _gauge(f"spine_{name}_bytes_per_second", help_text, ["cluster", "peer"], rates)
 
 
 def _flattened(tenants: list[TenantView]) -> Iterator[TenantView]:
@@ -104,8 +106,8 @@ def _flattened(tenants: list[TenantView]) -> Iterator[TenantView]:
         yield from _flattened(tenant.children)
 
 
-def _gauge(name: str, meaning: str, labels: list[str], samples: Iterable[tuple[_Labels, float]]) -> Metric:
-    family = GaugeMetricFamily(f"spanloom_{name}", meaning, labels=labels)
+def _gauge(name: str, help_text: str, labels: list[str], samples: Iterable[tuple[_Labels, float]]) -> Metric:
+    family = GaugeMetricFamily(f"spanloom_{name}", help_text, labels=labels)
     for values, amount in samples:
         family.add_metric(values, amount)
     return family

@@ -1,4 +1,4 @@
-"""What Prometheus scrapes."""
+"""The gateway's Prometheus registry: its counters, histograms and collectors."""
 
 import time
 from collections.abc import Iterator
@@ -20,6 +20,9 @@ from spanloom_schemas.spec.region import CLASSES
 
 _SEARCH_BUCKETS_S = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1)
 _APPEND_BUCKETS_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+_WAIT_BUCKETS_S = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
+# After these a job's next placement is already booked, so it never joins the queue.
+_ENDS_WITHOUT_WAIT = ("resized", "migrated")
 
 
 class Metrics:
@@ -45,7 +48,7 @@ class Metrics:
             registry=self.registry,
         )
         self._found, self._missed = searches.labels("found"), searches.labels("missed")
-        self.waits = Waits(fold, self.registry)
+        self.waits = QueueWaits(fold, self.registry)
         self.aborted_starts = Counter(
             "spanloom_aborted_starts", "Gangs given up before their commit.", registry=self.registry
         )
@@ -55,7 +58,7 @@ class Metrics:
         self._gpus_released = Counter(
             "spanloom_released_gpus", "The GPUs of those runs.", ["ended_by"], registry=self.registry
         )
-        for cause in get_args(EndedBy):  # a series that is born at 1 shows no increase
+        for cause in get_args(EndedBy):  # a series that first appears at 1 shows no increase
             self._runs_ended.labels(cause)
             self._gpus_released.labels(cause)
 
@@ -90,12 +93,9 @@ class _StateCollector(Collector):
             yield from region_gauges(fold.state)
 
 
-_BUCKETS_S = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
-# After these a job's next place is booked already, so it never stands in line.
-_MOVES = ("resized", "migrated")
+class QueueWaits(Collector):
+    """Measures how long jobs waited for their GPUs, and how long queued jobs have waited so far."""
 
-
-class Waits(Collector):
     def __init__(self, fold: Fold, registry: CollectorRegistry) -> None:
         self._fold = fold
         self._resumed_s: dict[str, float] = {}  # by job, since time spent suspended is no wait
@@ -103,25 +103,27 @@ class Waits(Collector):
             "spanloom_wait_seconds",
             "From joining the queue to the start of a run.",
             ["class"],
-            buckets=_BUCKETS_S,
+            buckets=_WAIT_BUCKETS_S,
             registry=registry,
         )
         self._by_class = [waits.labels(name) for name in CLASSES]
         registry.register(self)
 
-    def resumed(self, job_id: str, at_s: float) -> None:
+    def record_resume(self, job_id: str, at_s: float) -> None:
         jobs = self._fold.state.jobs
         if len(self._resumed_s) > 2 * len(jobs):
             self._resumed_s = {job: at_s for job, at_s in self._resumed_s.items() if job in jobs}
         self._resumed_s[job_id] = at_s
 
-    def started(self, job: Job) -> float | None:
-        """Counts the wait for the job's newest run, if there was one, and gives when it began."""
+    def record_start(self, job: Job) -> float | None:
+        """Records the wait before the job's newest run, and returns when it began, or None if none."""
         before = job.runs[-2] if len(job.runs) > 1 else None
-        if before and (before.ended_by in _MOVES or before.end_s is None):  # a slice's runs overlap
+        if before and (
+            before.ended_by in _ENDS_WITHOUT_WAIT or before.end_s is None
+        ):  # a slice's runs overlap
             return None
         start_s = job.runs[-1].start_s
-        since_s = min(self._since_s(job, before), start_s)
+        since_s = min(self._queued_since_s(job, before), start_s)
         self._by_class[job.class_rank].observe(start_s - since_s)
         return since_s
 
@@ -135,7 +137,7 @@ class Waits(Collector):
                 if job.submission.at_s >= earliest_s[rank]:
                     break  # the rest are younger still
                 earliest_s[rank] = min(
-                    earliest_s[rank], self._since_s(job, job.runs[-1] if job.runs else None)
+                    earliest_s[rank], self._queued_since_s(job, job.runs[-1] if job.runs else None)
                 )
         wanted = GaugeMetricFamily("spanloom_waiting_gpus", "What waiting jobs ask for.", labels=["class"])
         longest = GaugeMetricFamily(
@@ -146,6 +148,6 @@ class Waits(Collector):
             longest.add_metric([name], now_s - earliest_s[rank])
         yield from (wanted, longest)
 
-    def _since_s(self, job: Job, last_run: Run | None) -> float:
+    def _queued_since_s(self, job: Job, last_run: Run | None) -> float:
         queued_s = (last_run and last_run.end_s) or job.submission.at_s
         return max(queued_s, self._resumed_s.get(job.id, 0))

@@ -93,7 +93,9 @@ async def test_a_change_is_alone_in_its_record_however_busy_the_gateway(gateway,
         changes = [apply(gateway, tenants=[{"name": "default", "weight": n}]) for n in range(2, 12)]
         await asyncio.gather(*(submit() for _ in range(8)), *changes)
     kinds = [[event["type"] for event in body["events"]] for body in await gateway.records()]
-    assert [each for each in kinds[1:] if "region.configured.v1" in each] == [["region.configured.v1"]] * 10
+    assert [record for record in kinds[1:] if "region.configured.v1" in record] == [
+        ["region.configured.v1"]
+    ] * 10
 
 
 async def test_heartbeats_and_silence_follow_the_applied_clusters_and_policy(gateway, nats_server):
@@ -146,7 +148,7 @@ def edges(process):
 
 def gpus(user):
     clusters = user.json("status")["clusters"]
-    return {each["name"]: sum(pool["gpus"] for pool in each["pools"]) for each in clusters}
+    return {cluster["name"]: sum(pool["gpus"] for pool in cluster["pools"]) for cluster in clusters}
 
 
 def test_under_up_edges_follow_the_applied_clusters_and_a_restart_keeps_them(user):

@@ -8,7 +8,7 @@ import pytest
 
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.fold.archive import Archive
-from spanloom_gateway.runtime.history import compaction as keeper
+from spanloom_gateway.runtime.history import compaction
 from spanloom_gateway.runtime.log.live import Log, Retention
 from spanloom_gateway.runtime.log.snapshot_store import bucket_of, load_snapshot, store_snapshot
 from spanloom_gateway.runtime.process.errors import GatewayError
@@ -19,9 +19,9 @@ from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventual
 
 
 @pytest.fixture(autouse=True)
-def brisk(monkeypatch):
+def short_intervals(monkeypatch):
     """With a short memory for hashes, a short log does what a long one does."""
-    monkeypatch.setattr(keeper, "_EVERY_S", 0.05)
+    monkeypatch.setattr(compaction, "_EVERY_S", 0.05)
     monkeypatch.setattr(chain, "_REMEMBERED", 4)
 
 
@@ -36,19 +36,19 @@ async def connection(nats_server):
         yield connection
 
 
-def retention(nats_server, folder):
+def archiving_gateway(nats_server, folder):
     gateway = RunningGateway(nats_server.url)
     gateway.settings["retention"] = Retention(folder, snapshot_every=5)
     return gateway
 
 
-async def held(connection):
+async def stream_state(connection):
     return (await connection.jetstream.stream_info(SUBJECTS.stream)).state
 
 
 async def until_purged(connection, before):
     async def is_purged():
-        return (await held(connection)).first_seq >= before
+        return (await stream_state(connection)).first_seq >= before
 
     await eventually(is_purged)
 
@@ -67,7 +67,7 @@ async def fill(gateway, count=30):
 
 
 async def purged_region(nats_server, connection, folder):
-    async with retention(nats_server, folder) as gateway:
+    async with archiving_gateway(nats_server, folder) as gateway:
         jobs = await fill(gateway)
         await until_purged(connection, 20)
     return jobs
@@ -75,7 +75,7 @@ async def purged_region(nats_server, connection, folder):
 
 async def test_a_gateway_starts_from_the_snapshot_and_needs_no_archive(nats_server, connection, folder):
     jobs = await purged_region(nats_server, connection, folder)
-    async with retention(nats_server, None) as gateway:
+    async with archiving_gateway(nats_server, None) as gateway:
         assert await gateway.get("/v1/jobs") == jobs
         for path in ("/v1/audit/export", "/v1/events?since=0"):
             assert (await gateway.call("GET", path))[1]["code"] == "archived"
@@ -83,7 +83,7 @@ async def test_a_gateway_starts_from_the_snapshot_and_needs_no_archive(nats_serv
 
 async def test_export_and_events_reach_back_across_a_purge(nats_server, connection, folder):
     await purged_region(nats_server, connection, folder)
-    async with retention(nats_server, folder) as gateway:
+    async with archiving_gateway(nats_server, folder) as gateway:
         head = chain.Head(**await gateway.get("/v1/audit/head"))
         for since in (0, 3, 25, head.sequence - 1):
             lines = await gateway.export(f"?since={since}")
@@ -97,14 +97,14 @@ async def test_export_and_events_reach_back_across_a_purge(nats_server, connecti
 
 
 async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_server, connection, folder):
-    async with retention(nats_server, folder) as gateway:
-        follower, unaided = (Log(connection, SUBJECTS, Retention(own)) for own in (folder, None))
+    async with archiving_gateway(nats_server, folder) as gateway:
+        follower, unaided = (Log(connection, SUBJECTS, Retention(archive)) for archive in (folder, None))
         await follower.open(1)
         await fill(gateway)
         await until_purged(connection, 20)
         head = chain.Head(**await gateway.get("/v1/audit/head"))
         reading = asyncio.create_task(follower.run())
-        await asyncio.wait_for(follower.reach(head.sequence), 30)
+        await asyncio.wait_for(follower.wait_for_sequence(head.sequence), 30)
         reading.cancel()
         assert (follower.fold.chain.head, len(follower.fold.state.jobs)) == (head, 30)
         with pytest.raises(GatewayError, match="record 1 is missing"):
@@ -112,7 +112,7 @@ async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_se
 
 
 async def test_the_last_decision_is_never_purged(nats_server, connection, folder):
-    async with retention(nats_server, folder) as gateway, ScriptedEdge(nats_server.url) as edge:
+    async with archiving_gateway(nats_server, folder) as gateway, ScriptedEdge(nats_server.url) as edge:
         await fill(gateway, 3)
         for counter in range(40):
             last = await edge.publish(batch(counter=counter))
@@ -123,7 +123,7 @@ async def test_the_last_decision_is_never_purged(nats_server, connection, folder
 
         await eventually(is_archived)
         await asyncio.sleep(0.3)
-        assert (await held(connection)).first_seq == 4
+        assert (await stream_state(connection)).first_seq == 4
         await gateway.submit("fenced")
 
 
@@ -131,24 +131,24 @@ async def test_the_last_decision_is_never_purged(nats_server, connection, folder
 async def test_nothing_is_purged_without_a_sound_archive(nats_server, connection, folder, caplog, trouble):
     if trouble == "unwritable":
         folder.write_text("a file")
-    async with retention(nats_server, None) as gateway:
+    async with archiving_gateway(nats_server, None) as gateway:
         await fill(gateway)
     if trouble == "foreign":
         Archive(folder).append(chain.ORIGIN, LogBuilder().entries)
-    async with retention(nats_server, None if trouble == "none" else folder) as gateway:
+    async with archiving_gateway(nats_server, None if trouble == "none" else folder) as gateway:
         await fill(gateway)
         await eventually(lambda: load_snapshot(connection, SUBJECTS))
         await until_warned(caplog, "" if trouble == "none" else "cannot archive")
-        assert (await held(connection)).first_seq == 1
+        assert (await stream_state(connection)).first_seq == 1
 
 
 async def test_a_damaged_snapshot_is_ignored_for_the_archive(nats_server, connection, folder, caplog):
     jobs = await purged_region(nats_server, connection, folder)
     await store_snapshot(connection, SUBJECTS, b"damaged")
     with pytest.raises(GatewayError, match=r"lacks \d+ of its"):
-        await retention(nats_server, None).__aenter__()
+        await archiving_gateway(nats_server, None).__aenter__()
     caplog.clear()
-    async with retention(nats_server, folder) as gateway:
+    async with archiving_gateway(nats_server, folder) as gateway:
         assert await gateway.get("/v1/jobs") == jobs
     assert "the snapshot is ignored, and the whole log is read: it is damaged" in caplog.text
 
@@ -167,7 +167,7 @@ async def test_chunks_that_a_killed_gateway_left_go_with_the_next_snapshot(nats_
 
 
 async def test_another_logs_snapshot_is_ignored(nats_server, connection, caplog):
-    async with retention(nats_server, None) as gateway:
+    async with archiving_gateway(nats_server, None) as gateway:
         await fill(gateway, 10)
         await eventually(lambda: load_snapshot(connection, SUBJECTS))
     await connection.jetstream.delete_stream(SUBJECTS.stream)
@@ -183,7 +183,7 @@ async def test_a_lost_stream_is_not_begun_afresh_over_an_archive(nats_server, co
     await purged_region(nats_server, connection, folder)
     await connection.jetstream.delete_stream(SUBJECTS.stream)
     with pytest.raises(GatewayError, match=r"does not exist. Rebuild it with `spanloom restore`"):
-        await retention(nats_server, folder).__aenter__()
+        await archiving_gateway(nats_server, folder).__aenter__()
     shutil.rmtree(folder)
-    async with retention(nats_server, folder) as gateway:
+    async with archiving_gateway(nats_server, folder) as gateway:
         assert (await gateway.get("/v1/jobs"))["jobs"] == []

@@ -5,8 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.runtime import circuits as fabric
-from spanloom_gateway.runtime import circuits as fabric_drivers
+from spanloom_gateway.runtime import circuits
 from spanloom_schemas.spec.region import KeyRange
 from spanloom_schemas.wire.fabric_driver import DesiredFabric, DriverAddress
 from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
@@ -72,8 +71,8 @@ async def test_a_users_spanning_slice_gets_circuits_and_a_key_and_a_failing_driv
     ],
 )
 async def test_a_driver_that_fails_or_stalls_aborts_the_start(nats_server, monkeypatch, mood, code, cause):
-    monkeypatch.setattr(fabric_drivers, "_ANSWER_WITHIN_S", 0.2 if mood == "mute" else 30)
-    monkeypatch.setattr(fabric, "_ASK_AGAIN_S", 0.02)
+    monkeypatch.setattr(circuits, "_DRIVER_TIMEOUT_S", 0.2 if mood == "mute" else 30)
+    monkeypatch.setattr(circuits, "_RETRY_AFTER_S", 0.02)
     async with Controller() as controller:
         controller.mood = mood
         started = gateway_with(
@@ -106,7 +105,7 @@ async def test_a_restarted_gateway_finishes_the_change_and_the_old_ones_request_
             assert controller.applied == late
             await gateway.submit("two", kind="slice")
             await until(lambda: len(controller.applied["partitions"]) == 2)
-        deposed = fabric_drivers.choose_driver(gateway.settings["fabric_driver"], None, is_local=False)
-        with pytest.raises(fabric_drivers.DriverError, match="409"):
+        deposed = circuits.choose_driver(gateway.settings["fabric_driver"], None, is_local=False)
+        with pytest.raises(circuits.DriverError, match="409"):
             await deposed(DesiredFabric(**late))
         assert [partition["key"] for partition in controller.applied["partitions"]] == [256, 257]

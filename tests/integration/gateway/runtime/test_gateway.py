@@ -17,7 +17,9 @@ from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
 from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
 from spanloom_schemas.spec.job import MAX_WORKERS
 from spanloom_schemas.wire.assignments import Step
-from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
+from tests.support.connected import connected
+from tests.support.log_builder import SUBJECTS
+from tests.support.running_gateway import PATIENCE_S, RunningGateway, ScriptedEdge, eventually
 
 TRACE_ID = "0af7651916cd43dd8448eb211c80319c"
 TRACED = {"traceparent": f"00-{TRACE_ID}-b7ad6b7169203331-01"}
@@ -112,14 +114,28 @@ async def test_a_cluster_falls_silent_and_is_heard_again(nats_server):
     ):
         await edge.beat(reported=await edge.report())
         await eventually(lambda: gateway.events("cluster.silent"))
-        assert (await gateway.call("GET", "/readyz"))[0] == 503
-        await edge.beat()
-        await eventually(lambda: gateway.events("cluster.heard"))
+        await gateway.until_status("/readyz", 503)
+        async with edge.beating():
+            await eventually(lambda: gateway.events("cluster.heard"))
+
+
+async def test_a_request_waits_for_an_edge_that_is_about_to_subscribe(nats_server):
+    async def answer(message):
+        await message.respond(b"hello")
+
+    async with connected(nats_server.url) as connection, ScriptedEdge(nats_server.url) as edge:
+        subject = SUBJECTS.worker_logs("a")
+        request = asyncio.create_task(connection.request(subject, b"", PATIENCE_S))
+        await asyncio.sleep(0)
+        assert await connection.round_trip(), "by now the first try has found no responders"
+        await edge.client.subscribe(subject, cb=answer)
+        assert (await request).data == b"hello"
 
 
 async def test_an_outage_of_nats_gives_503_and_is_not_held_against_a_cluster(nats_server):
     async with RunningGateway(nats_server.url, silent_after_s=2) as gateway:
-        job = await gateway.submit()
+        async with ScriptedEdge(nats_server.url) as edge, edge.beating():
+            job = await gateway.submit()
         nats_server.kill()
         await gateway.until_status("/readyz", 503)
         for method, path in (("DELETE", f"/v1/jobs/{job}"), ("GET", "/v1/audit/export")):

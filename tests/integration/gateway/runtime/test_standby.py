@@ -218,14 +218,13 @@ async def test_declaring_a_cluster_lost_needs_consent_and_frees_its_jobs(nats_se
         RunningGateway(nats_server.url, silent_after_s=3) as gateway,
         ScriptedEdge(nats_server.url) as edge,
     ):
-        await edge.report()
-        job = await gateway.submit("stranded")
-        beating = asyncio.create_task(keep_beating(edge))
-        (part,) = (await edge.assigned()).parts
-        await edge.observe(PartHeld("a", part.attempt))
-        await edge.assigned(lambda it: it.parts and it.parts[0].step == Step.RUN)
-        await edge.observe(PartStarted("a", part.attempt))
-        beating.cancel()
+        async with edge.beating():
+            await edge.report()
+            job = await gateway.submit("stranded")
+            (part,) = (await edge.assigned()).parts
+            await edge.observe(PartHeld("a", part.attempt))
+            await edge.assigned(lambda it: it.parts and it.parts[0].step == Step.RUN)
+            await edge.observe(PartStarted("a", part.attempt))
         await eventually(lambda: is_silent(gateway))
 
         assert (await gateway.call("POST", "/v1/clusters/b/lost"))[0] == 404
@@ -238,12 +237,6 @@ async def test_declaring_a_cluster_lost_needs_consent_and_frees_its_jobs(nats_se
         assert loss == {"cluster": "a", "jobs": [{"id": job, "name": "stranded", "tenant": "default"}]}
         assert [event["actor"] for event in await gateway.events("cluster.lost")] == ["admin"]
         await eventually(lambda: is_queued(gateway, job))
-
-
-async def keep_beating(edge):
-    while True:
-        await edge.beat()
-        await asyncio.sleep(0.2)
 
 
 async def is_silent(gateway):

@@ -60,7 +60,7 @@ def test_a_job_in_a_slice_is_no_double_booking_and_is_not_charged_again(lines):
 def test_a_gpu_is_held_by_the_slice_and_by_the_job_in_it(lines):
     (worker,) = stories(lines, "sweep-0")[0].job.runs[0].workers
     held = gpu_allocations(lines, worker.node, worker.gpus[0], None)
-    assert [(each.job, each.slice) for each in held if each.covers(None, 60)] == [
+    assert [(use.job, use.slice) for use in held if use.covers(None, 60)] == [
         ("team", None),
         ("sweep-0", "team"),
     ]
@@ -105,8 +105,8 @@ def test_verify_lets_go_of_slices_that_have_ended():
     invariants = Invariants(replay.fold)
     assert not any(map(invariants.breach_by, replay.applied()))
     gc.collect()
-    slices = [each for each in gc.get_objects() if isinstance(each, Slice)]
-    assert sum(each.pool.live.silent is replay.state.silent for each in slices) < 25
+    slices = [item for item in gc.get_objects() if isinstance(item, Slice)]
+    assert sum(item.pool.live.silent is replay.state.silent for item in slices) < 25
 
 
 def test_whatif_gives_an_array_the_time_of_its_jobs_that_were_not_cut_short():
@@ -141,7 +141,7 @@ def test_a_redacted_export_has_nothing_private_of_a_services_update():
     at(world, 2, Cancel(ACTOR, "chat"))
     log = PlayedLog(world.events)
     whole, redacted = log.export(), log.export(redact=True)
-    found = [set(re.findall(rb"(?i)private[-_]\d", b"".join(each))) for each in (whole, redacted)]
+    found = [set(re.findall(rb"(?i)private[-_]\d", b"".join(export))) for export in (whole, redacted)]
     assert list(map(len, found)) == [7, 0]
     assert verify(redacted) == verify(whole)
     assert stories(redacted, "chat-1") == stories(whole, "chat-1")

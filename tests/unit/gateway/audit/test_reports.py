@@ -72,7 +72,7 @@ def test_verify_and_state_read_either_form(log):
 def test_a_gpu_has_one_holder_after_another(afternoon, log):
     node = afternoon.job("urgent").runs[0].workers[0].node
     holdings = answer("gpu", log, node, 3)["holdings"]
-    assert [(each["name"], each["from_s"], each["to_s"], each["ended_by"]) for each in holdings] == [
+    assert [(held["name"], held["from_s"], held["to_s"], held["ended_by"]) for held in holdings] == [
         ("big", 0, HOUR_S, "preempted"),
         ("urgent", HOUR_S, 3 * HOUR_S, "finished"),
         ("big", 3 * HOUR_S, 6 * HOUR_S, "finished"),
@@ -85,7 +85,7 @@ def test_a_gpu_has_one_holder_after_another(afternoon, log):
 
 def test_a_story_says_who_submitted_a_job_and_who_evicted_it(log):
     (story,) = answer("job", log, "big")["stories"]
-    moments = {each["type"]: each for each in story["moments"]}
+    moments = {moment["type"]: moment for moment in story["moments"]}
     assert (story["job"]["state"], moments["job.submitted.v1"]["by"]) == ("succeeded", ACTOR)
     stop = moments["gang.stopped.v1"]
     assert stop["at_s"] == HOUR_S

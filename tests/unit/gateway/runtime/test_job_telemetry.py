@@ -18,13 +18,13 @@ class Watched(RecordedWorld):
     def __init__(self, *, leads=True):
         self._fold = Fold()
         self._metrics = Metrics(self._fold)
-        self._witness = JobTelemetry(self._fold, SimpleNamespace(leads=leads), self._metrics, NO_TRACER)
+        self._telemetry = JobTelemetry(self._fold, SimpleNamespace(leads=leads), self._metrics, NO_TRACER)
         super().__init__(region(a=[2]))
 
     def record(self, event):
         super().record(event)
         self._fold.state = self.state
-        self._witness.see([event])
+        self._telemetry.observe([event])
 
     def change(self, at_s, job, **keys):
         self.run_until(at_s)

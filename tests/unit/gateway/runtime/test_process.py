@@ -54,21 +54,39 @@ async def test_cancelling_leaves_no_process():
 
 class _Cycle:
     def __init__(self, ballast):
-        self.own, self.ballast = self, [[] for _ in range(ballast)]
+        self.itself, self.ballast = self, [[] for _ in range(ballast)]
 
 
-async def test_cycles_that_die_frozen_are_collected_once_they_are_many(monkeypatch):
-    monkeypatch.setattr(garbage, "_LOOK_EVERY_S", 0.01)
+async def test_cycles_that_die_old_are_collected_once_they_are_many(monkeypatch):
+    monkeypatch.setattr(garbage, "_CHECK_EVERY_S", 0.01)
 
     async def service():
-        cycle = _Cycle(ballast=gc.get_freeze_count())
+        cycle = _Cycle(ballast=len(gc.get_objects()))
         gone = weakref.ref(cycle)
         del cycle
-        gc.collect()
+        _Cycle(ballast=200_000)  # enough to set off many automatic collections
         assert gone() is not None
         async with asyncio.timeout(60):
             while gone() is not None:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)
 
+    thresholds = gc.get_threshold()
     await garbage.with_short_gc_pauses(service())
-    assert gc.get_freeze_count() == 0
+    assert gc.get_threshold() == thresholds
+
+
+def test_automatic_collections_visit_few_objects_however_many_are_alive():
+    visited = []
+
+    def count(phase, info):
+        if phase == "start":
+            visited.append(sum(len(gc.get_objects(age)) for age in range(info["generation"] + 1)))
+
+    gc.collect(1)
+    with garbage.short_gc_pauses():
+        gc.callbacks.append(count)
+        try:
+            _Cycle(ballast=500_000)
+        finally:
+            gc.callbacks.remove(count)
+    assert 0 < max(visited) < 25_000
