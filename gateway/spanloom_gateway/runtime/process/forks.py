@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from spanloom_gateway.runtime.process.errors import GatewayError
 
@@ -38,7 +38,7 @@ async def run_in_fork(work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
-async def _fork_and_receive(work: Callable[[], object]) -> tuple[object, str | None]:
+async def _fork_and_receive(work: Callable[[], object]) -> Any:
     receiver, sender = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=_run_child, args=(work, sender), daemon=True)
     with sender:
