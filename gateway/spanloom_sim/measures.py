@@ -1,4 +1,4 @@
-"""The figures in a simulation's summary."""
+"""Computes the figures in a simulation's summary."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from spanloom_schemas.api.simulation import Summary, Timing
 
 
 class TimedSearch:
-    """Times all of a search, on the real clock: bringing the index up to date, nodes, GPUs and rank order."""
+    """Calls `find_placement` and records the real time that it takes, index updates included."""
 
     def __init__(self) -> None:
         self.placed_us: list[float] = []
@@ -47,7 +47,7 @@ def summarise(records: list[JobRecord], search: TimedSearch, gpus: int, until_s:
 
 
 def booked_runs(records: Sequence[JobRecord]) -> Iterator[tuple[JobRecord, RunRecord]]:
-    """Those that take GPUs from the region. A job in a slice runs on GPUs that the slice holds already."""
+    """Yields the runs that take GPUs from the region, which leaves out those inside a slice."""
     return ((record, run) for record in records if record.slice is None for run in record.runs)
 
 
@@ -56,6 +56,7 @@ def gpus_of(run: RunRecord) -> int:
 
 
 def gpu_seconds(records: Sequence[JobRecord], until_s: float) -> float:
+    """Returns the GPU time of the booked runs. A run that has not ended counts up to `until_s`."""
     runs = (run for _, run in booked_runs(records))
     return sum(((until_s if run.end_s is None else run.end_s) - run.start_s) * gpus_of(run) for run in runs)
 
@@ -65,12 +66,12 @@ def preemptions(records: Sequence[JobRecord]) -> int:
 
 
 def waits_s(records: Sequence[JobRecord]) -> list[float]:
-    """Until the first run, of the jobs that had one."""
+    """Returns the time from submission to the first run, for each job that ran."""
     return [record.runs[0].start_s - record.submitted_s for record in records if record.runs]
 
 
 def timing(samples: Sequence[float]) -> Timing:
-    """Percentiles by nearest rank."""
+    """Returns the count of the samples, and their p50 and p99 by nearest rank."""
     ordered = sorted(samples) or [0]
     p50, p99 = (round(ordered[ceil(len(ordered) * share) - 1], 1) for share in (0.5, 0.99))
     return Timing(len(samples), p50, p99)

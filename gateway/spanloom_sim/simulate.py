@@ -1,4 +1,4 @@
-"""Plays a scenario, and answers a dry run with no server."""
+"""Simulates a scenario, and answers a dry run without a server."""
 
 import gc
 from collections import defaultdict
@@ -26,19 +26,20 @@ _MAX_YOUNG_OBJECTS = 20_000
 
 
 def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> SimulationResult:
+    """Plays a scenario and returns its jobs' records and a summary. `on_time` is told the virtual time."""
     search = TimedSearch()
     world = World(scenario.region, search)
-    script = Script(world, scenario)
-    with _collecting_as_a_gateway_does():
+    player = ScenarioPlayer(world, scenario)
+    with _gateway_gc_threshold():
         world.run_until(scenario.until_s, on_time)
-    records = script.records()
+    records = player.records()
     gpus = world.state.federation.gpus_by_model().total()
     return SimulationResult(records, summarise(records, search, gpus, scenario.until_s))
 
 
 @contextmanager
-def _collecting_as_a_gateway_does() -> Iterator[None]:
-    """At Python's own threshold, the searches timed here would meet 30 times as many collections."""
+def _gateway_gc_threshold() -> Iterator[None]:
+    """Collects garbage as a gateway does. By default, timed searches would meet 30 times as many passes."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_MAX_YOUNG_OBJECTS)
     try:
@@ -48,11 +49,12 @@ def _collecting_as_a_gateway_does() -> Iterator[None]:
 
 
 def plan_offline(region: Region, spec: JobSpec) -> Plan:
+    """Returns the plan for a job in an idle region."""
     return plan(World(region).state, spec, 0)
 
 
-class Script:
-    """Sets a scenario's jobs and events on a world's clock. A job's name serves as its id."""
+class ScenarioPlayer:
+    """Schedules a scenario's jobs and events on a world's clock. A job's name serves as its id."""
 
     def __init__(self, world: World, scenario: Scenario) -> None:
         self._world = world
@@ -65,14 +67,18 @@ class Script:
         for entry in scenario.jobs:
             world.clock.at(entry.at_s, partial(self._submit, entry))
         for event in scenario.events:
-            world.clock.at(event.at_s, partial(self._happen, event))
+            world.clock.at(event.at_s, partial(self._apply_event, event))
 
     def records(self) -> list[JobRecord]:
-        """In the scenario's order, with an array's jobs or a service's replicas after it."""
-        state, taken = self._world.state, defaultdict[str, list[JobRecord]](list)
+        """Returns the records in the scenario's order, with an array's or a service's members after it."""
+        state, admitted = self._world.state, defaultdict[str, list[JobRecord]](list)
         for record in job_page(state, limit=len(state.jobs)).jobs:
-            taken[record.service or record.array or record.id].append(record)
-        return [each for entry in self._entries for each in taken[entry.job.name] or [self._untaken(entry)]]
+            admitted[record.service or record.array or record.id].append(record)
+        return [
+            record
+            for entry in self._entries
+            for record in admitted[entry.job.name] or [self._unadmitted_record(entry)]
+        ]
 
     def _submit(self, entry: ScenarioJob) -> None:
         name = entry.job.name
@@ -82,10 +88,10 @@ class Script:
         except RefusedError as refusal:
             self._refusals[name] = refusal.reason
 
-    def _happen(self, event: ScenarioEvent) -> None:
+    def _apply_event(self, event: ScenarioEvent) -> None:
         if event.every_s is not None:
-            again = replace(event, at_s=event.at_s + event.every_s)
-            self._world.clock.at(again.at_s, partial(self._happen, again))
+            repeat = replace(event, at_s=event.at_s + event.every_s)
+            self._world.clock.at(repeat.at_s, partial(self._apply_event, repeat))
         if event.cluster and event.node and event.health:
             self._world.record(HealthChanged(event.cluster, event.node, event.health, event.gpu))
         elif event.spine:
@@ -98,7 +104,8 @@ class Script:
             with suppress(RefusedError):  # it has ended or has not arrived, or could never have that size
                 self._world.command(Cancel(ACTOR, name) if event.cancel else Change(ACTOR, name, change))
 
-    def _untaken(self, entry: ScenarioJob) -> JobRecord:
+    def _unadmitted_record(self, entry: ScenarioJob) -> JobRecord:
+        """Returns a record for a job that was refused, or that arrives after the scenario ends."""
         spec, refusal = entry.job, self._refusals.get(entry.job.name)
         return JobRecord(
             id=spec.name,

@@ -1,4 +1,4 @@
-"""Stands in for the workers: how far each job has got, and when it finishes or saves."""
+"""Simulates the workers: each job's progress, and when it finishes or saves a checkpoint."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ class _Run(Struct):
 
 
 class Workload:
-    """The backend of every simulated edge. `report` takes what an edge says when time moves it."""
+    """The backend of every simulated edge. `report` receives the effects of finishes and checkpoints."""
 
     def __init__(self, clock: Clock, report: Callable[[Reconciler, Effects], None]) -> None:
         self._clock = clock
@@ -33,7 +33,7 @@ class Workload:
         self._runs: dict[AttemptId, _Run] = {}
 
     def add(self, job_id: str, entry: ScenarioJob) -> None:
-        """A slice or a replica runs until it is stopped, and a slice has nothing to save."""
+        """Registers a job's timing. Slices and replicas run until stopped, and slices never checkpoint."""
         if entry.job.kind != "job":
             entry = replace(
                 entry, runs_s=None, checkpoint_s=None if entry.job.kind == "slice" else entry.checkpoint_s
@@ -41,10 +41,11 @@ class Workload:
         self._entries[job_id] = entry
 
     def _entry(self, job_id: str) -> ScenarioJob:
-        """An array's jobs and a service's replicas have its id, and a number."""
+        """Returns a job's entry. A member of an array or a service, `PARENT-N`, uses its parent's."""
         return self._entries.get(job_id) or self._entries[job_id.rpartition("-")[0]]
 
-    def obey(self, edge: Reconciler, instruction: Instruction) -> Effects:
+    def execute(self, edge: Reconciler, instruction: Instruction) -> Effects:
+        """Carries out an edge's instruction at once, and returns the edge's resulting effects."""
         if isinstance(instruction, Stop):
             self._runs.pop(instruction.attempt, None)
             return edge.ended(instruction.attempt, "stopped")
@@ -58,15 +59,15 @@ class Workload:
         effects, serving, placed = edge.started(part.attempt), part.gang.serving, part.gang.placed
         if serving and serving.ports and 0 in placed.workers:
             effects += edge.ready(part.attempt, Endpoint(placed.nodes[0], serving.ports))
-        answers = self._entry(part.attempt.job).checkpoint_s is not None
-        return effects + (edge.polled(part.attempt) if answers else [])
+        can_checkpoint = self._entry(part.attempt.job).checkpoint_s is not None
+        return effects + (edge.polled(part.attempt) if can_checkpoint else [])
 
     def _begin(self, part: Part) -> _Run:
         job, gang = part.attempt.job, part.gang
         entry = self._entry(job)
-        lost_s = entry.restart_s if job in self._saved_work_s else 0
+        restart_s = entry.restart_s if job in self._saved_work_s else 0
         speed = gang.workers * len(gang.devices[0].gpus) / entry.job.gpus if entry.job.gpus else 1
-        run = self._runs[part.attempt] = _Run(self._clock.now_s + lost_s, speed, [])
+        run = self._runs[part.attempt] = _Run(self._clock.now_s + restart_s, speed, [])
         done_s = self._saved_work_s.setdefault(job, 0)
         if entry.runs_s is not None:
             left_s = max(entry.runs_s - done_s, 0) / speed
@@ -81,7 +82,7 @@ class Workload:
                 self._report(edge, edge.ended(attempt, "finished"))
 
     def _begin_saving(self, attempt: AttemptId) -> None:
-        """A job that answers does no more work once asked. One that does not works on until it is stopped."""
+        """Stops the work and starts a checkpoint. A job that cannot checkpoint works on until stopped."""
         run, checkpoint_s = self._runs.get(attempt), self._entry(attempt.job).checkpoint_s
         if run is not None and not run.saving and checkpoint_s is not None:
             run.saving = True

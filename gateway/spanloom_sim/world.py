@@ -1,4 +1,4 @@
-"""The gateway's core and an edge's core for each cluster, joined by messages that take no time."""
+"""The gateway's core and one edge core for each cluster, joined by messages that take no time."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_gateway.core.assignments.edges import Projection
-from spanloom_gateway.core.commands import Command, Configure, Schedule
+from spanloom_gateway.core.assignments.fabric import ModelledSwitches, desired_fabric
+from spanloom_gateway.core.commands import Command, Configure, ReportFabric, Schedule
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.evolve.dispatch import evolve
@@ -18,19 +19,40 @@ from spanloom_schemas.log.decisions import Decision, LogOpened
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.spec.region import Region
 from spanloom_sim.clock import Clock
-from spanloom_sim.switches import Switches
 from spanloom_sim.workload import Workload
 
 ACTOR = "simulator"
 
 
+class _FabricDriver:
+    """Applies the desired fabric to modelled switches, and reports back to the gateway."""
+
+    def __init__(self, clock: Clock, command: Callable[[ReportFabric], bool]) -> None:
+        self._clock = clock
+        self._command = command
+        self._model = ModelledSwitches()
+        self._wake_s: float | None = None
+
+    def sync(self, state: RegionState) -> bool:
+        """Applies any unconfirmed change. Returns whether the report led to an event."""
+        if state.fabric.confirmed == state.fabric.version or not (desired := desired_fabric(state)):
+            return False
+        applied = self._model.put(desired, state.config.switches, self._clock.now_s)
+        if (next_s := self._model.next_s()) is not None and next_s != self._wake_s:
+            self._wake_s = next_s
+            self._clock.at(next_s, lambda: None)  # wakes the world when the switches have settled
+        return self._command(ReportFabric(applied))
+
+
 class World:
+    """A simulated region, which starts with its configuration and hardware recorded."""
+
     def __init__(self, region: Region, search: Search = find_placement) -> None:
         self.state = RegionState()
         self.memory = LeaderMemory()
         self.clock = Clock()
-        self.workload = Workload(self.clock, self._carry_out)
-        self._switches = Switches(self.clock, self.command)
+        self.workload = Workload(self.clock, self._run_effects)
+        self._fabric_driver = _FabricDriver(self.clock, self.command)
         self._search = search
         self._sequence = 0
         self._projection = Projection()
@@ -45,6 +67,7 @@ class World:
                 self.record(observation)
 
     def record(self, event: Decision | Observation) -> None:
+        """Applies an event to the state. Every decision and observation passes through here."""
         self._sequence += 1
         evolve(self.state, event)
 
@@ -69,10 +92,10 @@ class World:
         return bool(proposal.events)
 
     def run_until(self, until_s: float, on_time: Callable[[float], None] = lambda _: None) -> None:
-        """Plays on, and leaves the clock at the last instant at which anything happened."""
+        """Runs up to `until_s`, and leaves the clock at the last instant at which anything happened."""
         while True:
             self._deliver_assignments()
-            if self.command(Schedule()) or self._switches.follow(self.state):
+            if self.command(Schedule()) or self._fabric_driver.sync(self.state):
                 continue
             next_s = earliest(self.memory.next_round_s, self.clock.next_s())
             if next_s is None or next_s > until_s:
@@ -88,13 +111,13 @@ class World:
             for cluster, assignments in self._projection.changes(self.state, self._sequence, now_s).items():
                 edge = self._edges[cluster]
                 edge.confirm(now_s)
-                self._carry_out(edge, edge.assign(assignments, now_s))
+                self._run_effects(edge, edge.assign(assignments, now_s))
 
-    def _carry_out(self, edge: Reconciler, effects: Effects) -> None:
+    def _run_effects(self, edge: Reconciler, effects: Effects) -> None:
         pending = deque(effects)
         while pending:
             effect = pending.popleft()
             if isinstance(effect, Instruction):
-                pending += self.workload.obey(edge, effect)
+                pending += self.workload.execute(edge, effect)
             else:
                 self.record(effect)

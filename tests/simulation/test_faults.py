@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from spanloom_edge.core.reconcile.orphans import Orphans
 from spanloom_gateway.core.evolve import fabric, gangs, slices
 from spanloom_sim.faults.checkers import ViolationError
-from spanloom_sim.faults.network import Stream
+from spanloom_sim.faults.environment import Stream
 from spanloom_sim.faults.trial import play
 
 
@@ -67,13 +67,13 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
             lambda attempt, hand_over=slices.hand_over: hand_over(attempt) and (),
             "outside its slice",
         ),
-        (Orphans, "unknown_parts", lambda survivors: [], "two live attempts"),
+        (Orphans, "unknown_parts", lambda orphans: [], "two live attempts"),
     ],
     ids=[
         "the wait for circuits",
         "the wait for a key",
         "a slice's wait for its jobs",
-        "the report of survivors",
+        "the report of orphans",
     ],
 )
 def test_without_a_safeguard_its_checker_fails_a_seed(monkeypatch, owner, name, without_it, violation):

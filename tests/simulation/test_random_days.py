@@ -17,7 +17,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import GangAborted, GangPlaced
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
 from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
-from spanloom_sim.simulate import Script
+from spanloom_sim.simulate import ScenarioPlayer
 from tests.support.invariants import check, fingerprint
 from tests.support.placement_rules import check_placement
 from tests.support.random_regions import random_health, random_job, random_region
@@ -39,13 +39,13 @@ def play_day(seed):
     )
     cancels = tuple(ScenarioEvent(rng.randrange(500), cancel=f"j{number}") for number in range(5))
     world = RecordedWorld(where)
-    script = Script(world, Scenario(where, 10**6, entries, cancels))
+    player = ScenarioPlayer(world, Scenario(where, 10**6, entries, cancels))
     for _ in range(10):
         fault = random_health(rng, where)
         world.clock.at(rng.randrange(500), partial(world.record, fault))
         world.clock.at(500, partial(world.record, HealthChanged(fault.cluster, fault.node, "healthy")))
     world.run_until(10**6)
-    return where, world, script.records()
+    return where, world, player.records()
 
 
 def digest_of_some_days():

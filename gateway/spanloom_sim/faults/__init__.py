@@ -1,1 +1,1 @@
-"""The production cores under seeded faults, with one checker for each property."""
+"""Runs the production cores under seeded faults, with one checker for each property."""

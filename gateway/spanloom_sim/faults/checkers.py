@@ -1,4 +1,4 @@
-"""One checker for each property. Each raises ViolationError."""
+"""One checker for each property. Each raises ViolationError if its property does not hold."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -14,9 +14,9 @@ from spanloom_gateway.core.state.slices import slice_of
 from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.log.gang import AttemptId, SpineHold
 from spanloom_schemas.log.records import Entry
-from spanloom_sim.faults.driver import Driver
-from spanloom_sim.faults.machines import Machines
-from spanloom_sim.faults.plot import CEILINGS
+from spanloom_sim.faults.environment import Machines
+from spanloom_sim.faults.fabric_driver import FabricDriver
+from spanloom_sim.faults.scenario import CEILINGS
 
 
 class ViolationError(Exception):
@@ -24,14 +24,15 @@ class ViolationError(Exception):
 
 
 def no_double_booking(machines: Machines) -> None:
-    """A slice has no workers, so it is a second holder only to the books: see `audit_and_replay_agree`."""
-    workers = (each for each in machines.running.values() if not each.gang.is_slice)
-    users = Counter(gpu for each in workers for gpu in each.gpus)
+    """Checks that no two workers run on one GPU. Slices' own holds are left to `audit_and_replay_agree`."""
+    parts = (part for part in machines.running.values() if not part.gang.is_slice)
+    users = Counter(gpu for part in parts for gpu in part.gpus)
     if shared := [gpu for gpu, count in users.items() if count > 1]:
         raise ViolationError(f"double booking: two workers run on {min(shared)}")
 
 
 def no_two_live_attempts(machines: Machines) -> None:
+    """Checks that no job runs twice at once, and that no attempt is started twice."""
     live: dict[tuple[str, int], AttemptId] = {}
     for (attempt, _), workers in machines.accounted_for().items():
         # A restored log numbers its replicas again, so across a restore one name is two replicas.
@@ -43,18 +44,18 @@ def no_two_live_attempts(machines: Machines) -> None:
 
 
 def no_passed_ceiling(machines: Machines, incarnation: int) -> None:
-    """A restored log cannot charge the runs that it has lost."""
+    """Checks the tenants' ceilings. Runs from before a restore are left out: the log may have lost them."""
     counted = [
-        each for (attempt, _), each in machines.accounted_for().items() if attempt.incarnation == incarnation
+        part for (attempt, _), part in machines.accounted_for().items() if attempt.incarnation == incarnation
     ]
     for tenant, ceiling in CEILINGS.items():
-        gpus = {gpu for each in counted if each.gang.tenant == tenant for gpu in each.gpus}
+        gpus = {gpu for part in counted if part.gang.tenant == tenant for gpu in part.gpus}
         if len(gpus) > ceiling:
             raise ViolationError(f"passed ceiling: {tenant} runs on {len(gpus)} GPUs")
 
 
 def jobs_stay_in_their_slice(state: RegionState, machines: Machines) -> None:
-    """They run only on GPUs that an edge has held for it, and it stays booked under them."""
+    """Checks that a slice's jobs run only on GPUs held for the slice, and that those stay booked."""
     for (attempt, _), workers in machines.running.items():
         if workers.gang.slice and not any(
             workers.gpus <= held for held in machines.slice_gpus[workers.gang.slice]
@@ -63,25 +64,27 @@ def jobs_stay_in_their_slice(state: RegionState, machines: Machines) -> None:
     for inner in state.attempts.values():
         if inner.is_displaced and inner.run is None:
             continue  # its slice may have gone between the search and the record, and it will never start
-        if (own := slice_of(inner.job)) and (clusters := inner.footprint.nodes.keys()):
-            ground = own.backing
-            is_booked = ground is not None and clusters <= ground.footprint.nodes.keys()
-            if not (ground and is_booked and lies_within(inner.placement, gpu_masks(ground.placement))):
+        if (parent := slice_of(inner.job)) and (clusters := inner.footprint.nodes.keys()):
+            backing = parent.backing
+            is_booked = backing is not None and clusters <= backing.footprint.nodes.keys()
+            if not (backing and is_booked and lies_within(inner.placement, gpu_masks(backing.placement))):
                 raise ViolationError(f"outside its slice: {inner.id} holds GPUs that its slice does not")
 
 
-def no_port_or_key_twice(driver: Driver) -> None:
-    ports = Counter(port for each in driver.circuits for port in zip(each.between, each.ports, strict=True))
+def no_port_or_key_twice(driver: FabricDriver) -> None:
+    ports = Counter(
+        port for circuit in driver.circuits for port in zip(circuit.between, circuit.ports, strict=True)
+    )
     keys = Counter(partition.key for partition in driver.partitions)
-    if twice := [each for each, count in (*ports.items(), *keys.items()) if count > 1]:
+    if twice := [name for name, count in (*ports.items(), *keys.items()) if count > 1]:
         raise ViolationError(f"port or key used twice: {twice[0]}")
 
 
 def circuits_carry_the_traffic(
-    driver: Driver, machines: Machines, spines: Mapping[AttemptId, tuple[SpineHold, ...]]
+    driver: FabricDriver, machines: Machines, spines: Mapping[AttemptId, tuple[SpineHold, ...]]
 ) -> None:
-    """No gang starts before its circuits work, and none loses one while it runs in two clusters."""
-    running = (attempt for (attempt, _), each in machines.accounted_for().items() if not each.gang.slice)
+    """Checks that each gang that runs in several clusters has working circuits for its bandwidth."""
+    running = (attempt for (attempt, _), part in machines.accounted_for().items() if not part.gang.slice)
     needed_gbps = defaultdict[tuple[str, str], float](float)
     for attempt, parts in Counter(running).items():
         for hold in spines[attempt] if parts > 1 else ():
@@ -94,25 +97,27 @@ def circuits_carry_the_traffic(
             )
 
 
-def slices_keep_their_keys(driver: Driver, machines: Machines) -> None:
+def slices_keep_their_keys(driver: FabricDriver, machines: Machines) -> None:
+    """Checks that the nodes of a job in a slice are in the slice's partition."""
     for (attempt, _), workers in machines.accounted_for().items():
         gang = workers.gang
         if gang.slice and not gang.is_slice:
-            own = (
-                each
-                for each in driver.partitions
-                if (each.slice, each.key) == (gang.slice, gang.partition_key)
-            )
-            admitted = {node for each in own for members in each.members for node in members.nodes}
+            admitted = {
+                node
+                for partition in driver.partitions
+                if (partition.slice, partition.key) == (gang.slice, gang.partition_key)
+                for members in partition.members
+                for node in members.nodes
+            }
             if not admitted.issuperset(gang.placed.nodes):
                 raise ViolationError(f"outside its partition: {attempt}, with key {gang.partition_key}")
 
 
 class PartialGangs:
-    """A gang may run in part only until its deadline, counted while the gateway and its edges can act."""
+    """Checks that no gang runs in part for longer than `max_s`, once the faults have ended."""
 
-    def __init__(self, most_s: float) -> None:
-        self._most_s = most_s
+    def __init__(self, max_s: float) -> None:
+        self._max_s = max_s
         self._since_s: dict[AttemptId, float] = {}
 
     def check(self, machines: Machines, now_s: float) -> None:
@@ -123,18 +128,18 @@ class PartialGangs:
         for (attempt, _), workers in (machines.running | finished).items():
             present[attempt] += len(workers.gang.placed.workers)
         partial = [
-            attempt for (attempt, _), each in machines.running.items() if present[attempt] < each.gang.workers
+            attempt for (attempt, _), part in machines.running.items() if present[attempt] < part.gang.workers
         ]
         self._since_s = {attempt: self._since_s.get(attempt, now_s) for attempt in partial}
         for attempt, since_s in self._since_s.items():
-            if now_s - since_s > self._most_s:
+            if now_s - since_s > self._max_s:
                 raise ViolationError(f"partial gang: {attempt} has run in part since {since_s:.0f} s")
 
 
-def no_leaked_reservation(state: RegionState, machines: Machines, driver: Driver) -> None:
-    """For when every job has ended."""
-    everywhere = (node for cluster in state.clusters.values() for node in cluster.nodes.values())
-    nodes = [node.name for node in everywhere if node.held or node.unknown]
+def no_leaked_reservation(state: RegionState, machines: Machines, driver: FabricDriver) -> None:
+    """Checks that nothing is held or running, once every job has ended."""
+    all_nodes = (node for cluster in state.clusters.values() for node in cluster.nodes.values())
+    nodes = [node.name for node in all_nodes if node.held or node.unknown]
     links = [link.between for link in state.federation.spine.links.values() if link.reserved_mbps]
     fabric = [*state.fabric.circuits, *state.fabric.partitions, *driver.circuits, *driver.partitions]
     leaks = [
@@ -150,25 +155,25 @@ def no_leaked_reservation(state: RegionState, machines: Machines, driver: Driver
 
 
 def audit_and_replay_agree(entries: list[Entry], live: Iterable[Fold]) -> None:
-    """The log keeps the invariants of `audit verify`, and a replay of it gives each gateway's state."""
+    """Checks the invariants of `audit verify`, and that a replay of the log gives each gateway's state."""
     replayed = Fold()
     invariants = Invariants(replayed)
-    for fold in sorted(live, key=lambda each: each.sequence):
+    for fold in sorted(live, key=lambda fold: fold.sequence):
         for entry in entries[replayed.sequence : fold.sequence]:
             for event in replayed.admit(entry):
                 evolve(replayed.state, event)
                 if breach := invariants.breach_by(event):
                     raise ViolationError(f"record {entry.sequence} fails the audit: {breach}")
-        if fold.sequence and _seen(replayed.state) != _seen(fold.state):
+        if fold.sequence and _api_views(replayed.state) != _api_views(fold.state):
             raise ViolationError(f"replay differs from a live state at record {fold.sequence}")
 
 
-def _seen(state: RegionState) -> object:
+def _api_views(state: RegionState) -> object:
     return job_page(state, limit=len(state.jobs) + 1), region_view(state), tenant_tree(state)
 
 
 def progress(state: RegionState, acknowledged: Iterable[str]) -> None:
-    """For when the faults have long stopped."""
+    """Checks that every acknowledged job is in the state and has ended, long after the faults have."""
     if lost := sorted(name for name in acknowledged if name not in state.jobs):
         raise ViolationError(f"no progress: {lost[0]} is lost")
     for job in reversed(state.jobs.by_age):

@@ -1,4 +1,4 @@
-"""Plays one seed: jobs and faults until the calm, and then until every job has ended."""
+"""Runs one seed: jobs under faults at first, and then without faults until every job has ended."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,93 +19,107 @@ from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from spanloom_sim.clock import Clock
 from spanloom_sim.faults import checkers
 from spanloom_sim.faults.checkers import ViolationError
-from spanloom_sim.faults.driver import Driver
 from spanloom_sim.faults.edge import Edge, Site
+from spanloom_sim.faults.environment import TICK_S, Environment, Machines, Network, Stream
+from spanloom_sim.faults.fabric_driver import FabricDriver
 from spanloom_sim.faults.gateway import Gateway
-from spanloom_sim.faults.machines import Machines
-from spanloom_sim.faults.network import Network, Stream
-from spanloom_sim.faults.plot import LINK_GBPS, START_TIMEOUT_S, random_region
-from spanloom_sim.faults.stage import BEAT_S, Stage
-from spanloom_sim.faults.users import ACTOR, Users
+from spanloom_sim.faults.scenario import ACTOR, LINK_GBPS, START_TIMEOUT_S, Users, random_region
 
-_FAULTS = 7
-_CALM_S = 40
-_LATEST_MESSAGE_S = _CALM_S + 16
-_GIVE_UP_S = 1200
-_FIRST_KILL_S = 3 * BEAT_S  # after its start, by when an edge has killed the survivors whose time is up
+_FAULTS_PER_SEED = 7
+_FAULTS_END_S = 40
+_STABLE_FROM_S = _FAULTS_END_S + 16  # by when every delayed message has arrived
+_TIMEOUT_S = 1200
+_FIRST_KILL_S = 3 * TICK_S  # the longest that a new edge takes to kill orphans that are overdue
 
 
 def play(seed: int) -> None:
-    """Raises ViolationError, whose message begins with the seed."""
+    """Runs one seed. Raises ViolationError, whose message begins with the seed, if a property fails."""
     try:
-        _Trial(seed).run()
+        _Simulation(seed).run()
     except (ViolationError, BrokenLogError) as error:
         raise ViolationError(f"seed {seed}: {error}") from error
     except Exception as error:
         raise ViolationError(f"seed {seed}: a core raised {error!r}") from error
 
 
-class _Trial:
+class _Simulation:
     def __init__(self, seed: int) -> None:
         clock, rng = Clock(), Random(seed)
-        network, self._region = Network(clock, rng, _CALM_S), random_region(rng)
-        self._stage = stage = Stage(clock, rng, network, Stream(network), Machines(), _CALM_S, self._check)
-        self._driver = Driver(stage)
+        network, self._region = Network(clock, rng, _FAULTS_END_S), random_region(rng)
+        self._env = env = Environment(
+            clock, rng, network, Stream(network), Machines(), _FAULTS_END_S, self._check
+        )
+        self._driver = FabricDriver(env)
         self._gateways = [
-            Gateway(stage, name, self._region.config, self._driver, self._publish) for name in ("one", "two")
+            Gateway(env, name, self._region.config, self._driver, self._publish) for name in ("one", "two")
         ]
-        self._sites = [Site(name, each, rng.random() < 0.5) for name, each in self._region.hardware.items()]
-        self._edges = {site.cluster: Edge(stage, site, self._heartbeat) for site in self._sites}
-        self._users = Users(stage, self._ask)
+        self._sites = [
+            Site(name, hardware, rng.random() < 0.5) for name, hardware in self._region.hardware.items()
+        ]
+        self._edges = {site.cluster: Edge(env, site, self._heartbeat) for site in self._sites}
+        self._users = Users(env, self._send_command)
         self._declared_lost: set[str] = set()
         self._incarnation = 1
-        # As committed, even if a restore loses that.
+        # Each run's spine bandwidth, kept here because a restore may lose it from the log.
         self._spines: dict[AttemptId, tuple[SpineHold, ...]] = {}
         faults = (
-            *(self._crash, self._pause, self._usurp, self._cut_off, self._cut_off, self._restore),
-            *(self._break_node, self._hamper_spine, self._users.meddle, self._users.reshape),
+            *(
+                self._crash,
+                self._pause,
+                self._force_takeover,
+                self._disconnect,
+                self._disconnect,
+                self._restore,
+            ),
+            *(
+                self._break_node,
+                self._degrade_spine,
+                self._users.cancel_or_reprioritise,
+                self._users.resize_or_update,
+            ),
         )
-        for _ in range(_FAULTS):
-            clock.at(rng.uniform(2, _CALM_S), rng.choice(faults))
-        clock.at(_LATEST_MESSAGE_S, self._mend_all)
+        for _ in range(_FAULTS_PER_SEED):
+            clock.at(rng.uniform(2, _FAULTS_END_S), rng.choice(faults))
+        clock.at(_STABLE_FROM_S, self._repair_all)
 
     def run(self) -> None:
-        stage, clock = self._stage, self._stage.clock
-        partial_gangs = checkers.PartialGangs(START_TIMEOUT_S + 4 * BEAT_S)
-        for beat_s in range(0, _GIVE_UP_S, BEAT_S):
-            while (next_s := clock.next_s()) is not None and next_s <= beat_s:
+        env, clock = self._env, self._env.clock
+        partial_gangs = checkers.PartialGangs(START_TIMEOUT_S + 4 * TICK_S)
+        for tick_s in range(0, _TIMEOUT_S, TICK_S):
+            while (next_s := clock.next_s()) is not None and next_s <= tick_s:
                 clock.advance_to(next_s)
-            self._tend()
-            checkers.jobs_stay_in_their_slice(self._state, stage.machines)
-            if beat_s > _LATEST_MESSAGE_S:
-                self._wind_up()
-                partial_gangs.check(stage.machines, beat_s)
-                if self._is_over():
+            self._supervise()
+            checkers.jobs_stay_in_their_slice(self._state, env.machines)
+            if tick_s > _STABLE_FROM_S:
+                self._end_long_running()
+                partial_gangs.check(env.machines, tick_s)
+                if self._is_finished():
                     break
         checkers.progress(
-            self._state, self._users.acknowledged | {each.job for each in self._users.unanswered}
+            self._state, self._users.acknowledged | {submit.job for submit in self._users.unanswered}
         )
-        checkers.no_leaked_reservation(self._state, stage.machines, self._driver)
-        checkers.audit_and_replay_agree(stage.stream.entries, [gateway.fold for gateway in self._gateways])
+        checkers.no_leaked_reservation(self._state, env.machines, self._driver)
+        checkers.audit_and_replay_agree(env.stream.entries, [gateway.fold for gateway in self._gateways])
 
     @property
     def _state(self) -> RegionState:
-        """Of the gateway that has read furthest."""
+        """The state of the gateway that has read furthest."""
         return max((gateway.fold for gateway in self._gateways), key=lambda fold: fold.sequence).state
 
-    def _is_over(self) -> bool:
+    def _is_finished(self) -> bool:
         state, driver = self._state, self._driver
         booked = [
             *state.attempts,
             *(part for report, _ in state.contact.unknown_parts.values() for part in report.parts),
         ]
         fabric = state.fabric.circuits or state.fabric.partitions or driver.circuits or driver.partitions
-        is_busy = booked or fabric or self._stage.machines.running or self._users.unanswered
+        is_busy = booked or fabric or self._env.machines.running or self._users.unanswered
         return len(state.jobs.finished) == len(state.jobs) and not is_busy
 
     def _check(self) -> None:
-        machines, state = self._stage.machines, self._state
-        self._note_spines(state)
+        """Checks the safety properties. It is called whenever workers start or the fabric changes."""
+        machines, state = self._env.machines, self._state
+        self._record_spines(state)
         self._write_off(state)
         checkers.no_double_booking(machines)
         checkers.no_two_live_attempts(machines)
@@ -116,129 +130,131 @@ class _Trial:
         if self._region.config.switches:
             checkers.circuits_carry_the_traffic(self._driver, machines, self._spines)
 
-    def _note_spines(self, state: RegionState) -> None:
+    def _record_spines(self, state: RegionState) -> None:
         self._spines |= {run.attempt: run.placement.spine for job in state.jobs.by_age for run in job.runs}
 
     def _write_off(self, state: RegionState) -> None:
-        """The two risks that the manual states, for parts that the log no longer books."""
-        machines, now_s = self._stage.machines, self._stage.clock.now_s
+        """Exempts from the checkers the unbooked parts that run under a risk stated in availability.md."""
+        machines, now_s = self._env.machines, self._env.clock.now_s
         for (attempt, cluster), workers in machines.running.items():
             edge, booked = self._edges[cluster], state.attempts.get(attempt)
-            is_unattended = not edge.is_alive or now_s < edge.born_s + _FIRST_KILL_S
+            is_unattended = not edge.is_alive or now_s < edge.started_s + _FIRST_KILL_S
             is_at_risk = cluster in self._declared_lost or (workers.gang.lost_after_s and is_unattended)
             if is_at_risk and (booked is None or cluster in booked.gone):
                 machines.written_off.add((attempt, cluster))
 
-    def _tend(self) -> None:
-        """What supervisors, standbys and clients do: restart, take over and try again."""
-        stage = self._stage
+    def _supervise(self) -> None:
+        """Restarts crashed processes, lets a standby take over if no leader can act, and retries requests."""
+        env = self._env
         for site in self._sites:
-            if not self._edges[site.cluster].is_alive and not stage.misfortune(0.5):
-                self._edges[site.cluster] = Edge(stage, site, self._heartbeat)
+            if not self._edges[site.cluster].is_alive and not env.inject_fault(0.5):
+                self._edges[site.cluster] = Edge(env, site, self._heartbeat)
         for gateway in self._gateways:
-            if not gateway.is_up and not stage.misfortune(0.5):
+            if not gateway.is_up and not env.inject_fault(0.5):
                 gateway.restart()
-        cut_off = stage.network.cut_off
-        if not any(each.leads and not each.is_paused and each.name not in cut_off for each in self._gateways):
-            stage.rng.choice(self._gateways).take_over()
-        self._users.take_answers(
-            self._state, [each for gateway in self._gateways for each in gateway.refused]
+        disconnected = env.network.disconnected
+        if not any(
+            gateway.is_leader and not gateway.is_paused and gateway.name not in disconnected
+            for gateway in self._gateways
+        ):
+            env.rng.choice(self._gateways).take_over()
+        self._users.collect_answers(
+            self._state, [command for gateway in self._gateways for command in gateway.refused]
         )
-        self._users.try_again()
+        self._users.retry()
 
-    def _wind_up(self) -> None:
-        """An operator kills the replicas of a service that a restore has lost."""
-        self._users.wind_up(self._state)
-        machines = self._stage.machines
+    def _end_long_running(self) -> None:
+        """Cancels slices and services, and kills the replicas of any service that a restore has lost."""
+        self._users.cancel_long_running(self._state)
+        machines = self._env.machines
         for site in self._sites:
             for attempt, workers in machines.of_cluster(site.cluster).items():
                 if workers.gang.serving and workers.gang.serving.service not in self._state.jobs:
                     machines.end((attempt, site.cluster), "failed")
                     site.on_exit(attempt, "failed")
 
-    def _ask(self, command: Command) -> None:
+    def _send_command(self, command: Command) -> None:
         for gateway in self._gateways:
-            if gateway.leads and command not in gateway.commands:
+            if gateway.is_leader and command not in gateway.commands:
                 gateway.commands.append(command)
 
     def _heartbeat(self, cluster: str, heartbeat: Heartbeat, answered: Callable[[], None]) -> None:
         for gateway in self._gateways:
-            if gateway.leads:
-                hear = partial(gateway.hear, cluster, heartbeat, answered)
-                self._stage.network.send((cluster, gateway.name), hear)
+            if gateway.is_leader:
+                on_heartbeat = partial(gateway.on_heartbeat, cluster, heartbeat, answered)
+                self._env.network.send((cluster, gateway.name), on_heartbeat)
 
     def _publish(self, gateway: str, cluster: str, assignments: Assignments) -> None:
-        self._stage.network.send((gateway, cluster), lambda: self._edges[cluster].receive(assignments))
+        self._env.network.send((gateway, cluster), lambda: self._edges[cluster].receive(assignments))
 
-    def _for_a_while(self, undo: Callable[[], None]) -> None:
-        stage = self._stage
-        stage.after(min(stage.rng.uniform(1, 25), _LATEST_MESSAGE_S - stage.clock.now_s), undo)
+    def _undo_later(self, undo: Callable[[], None]) -> None:
+        env = self._env
+        env.after(min(env.rng.uniform(1, 25), _STABLE_FROM_S - env.clock.now_s), undo)
 
     def _crash(self) -> None:
-        self._stage.rng.choice(
-            [each.crash for each in self._gateways] + [each.crash for each in self._edges.values()]
-        )()
+        processes: list[Gateway | Edge] = [*self._gateways, *self._edges.values()]
+        self._env.rng.choice(processes).crash()
 
     def _pause(self) -> None:
-        gateway = self._stage.rng.choice(self._gateways)
+        gateway = self._env.rng.choice(self._gateways)
         gateway.is_paused = True
-        self._for_a_while(partial(setattr, gateway, "is_paused", False))
+        self._undo_later(partial(setattr, gateway, "is_paused", False))
 
-    def _usurp(self) -> None:
-        self._stage.rng.choice(self._gateways).take_over()
+    def _force_takeover(self) -> None:
+        self._env.rng.choice(self._gateways).take_over()
 
-    def _cut_off(self) -> None:
-        stage = self._stage
-        name = stage.rng.choice([*self._edges, *self._edges, *(gateway.name for gateway in self._gateways)])
-        stage.network.cut_off.add(name)
-        self._for_a_while(partial(stage.network.cut_off.discard, name))
-        if name in self._edges and stage.rng.random() < 0.3:
-            stage.after(10, partial(self._declare_lost, name))
-        if name in self._edges and stage.rng.random() < 0.3:
-            stage.after(1, lambda: self._edges[name].crash())
+    def _disconnect(self) -> None:
+        env = self._env
+        name = env.rng.choice([*self._edges, *self._edges, *(gateway.name for gateway in self._gateways)])
+        env.network.disconnected.add(name)
+        self._undo_later(partial(env.network.disconnected.discard, name))
+        if name in self._edges and env.rng.random() < 0.3:
+            env.after(10, partial(self._declare_lost, name))
+        if name in self._edges and env.rng.random() < 0.3:
+            env.after(1, lambda: self._edges[name].crash())
 
     def _declare_lost(self, cluster: str) -> None:
         self._declared_lost.add(cluster)
-        self._ask(DeclareLost(ACTOR, cluster))
+        self._send_command(DeclareLost(ACTOR, cluster))
 
     def _restore(self) -> None:
-        """From an archive that may end anywhere. The jobs that it lacks are lost, as the manual says."""
-        stage, stream = self._stage, self._stage.stream
+        """Restores the log from an archive that ends at a random record. Later jobs are lost."""
+        env, stream = self._env, self._env.stream
         if not stream.fence:
             return
-        whole = _replay(stream.entries).state
-        self._note_spines(whole)
-        self._write_off(whole)
-        self._users.take_answers(whole, [])
+        latest = _replay(stream.entries).state
+        self._record_spines(latest)
+        self._write_off(latest)
+        self._users.collect_answers(latest, [])
         first = next(entry.sequence for entry in stream.entries if entry.holds_decisions)
-        stream.go_back_to(stage.rng.randint(first, len(stream.entries)))
+        stream.truncate(env.rng.randint(first, len(stream.entries)))
         fold = _replay(stream.entries)
         self._users.acknowledged &= fold.state.jobs.keys()
         self._incarnation += 1
         for gateway in self._gateways:
             gateway.forget_log()
         for edge in self._edges.values():
-            if stage.rng.random() < 0.3:
+            if env.rng.random() < 0.3:
                 edge.crash()
-        mark = LogRestored(stage.clock.now_s + 1, OPERATOR, self._incarnation)
+        mark = LogRestored(env.clock.now_s + 1, OPERATOR, self._incarnation)
         body = Body(FORMAT_VERSION, self._incarnation, fold.epoch + 1, fold.sequence, [mark])
         stream.append_decisions(encode_record(make_record(body, fold.chain.head.hash)), stream.fence)
 
     def _break_node(self) -> None:
-        rng = self._stage.rng
+        rng = self._env.rng
         cluster = rng.choice(list(self._edges))
         self._observe(
             HealthChanged(cluster, f"{cluster}{rng.randrange(3)}", rng.choice(["down", "throttled"]))
         )
 
-    def _hamper_spine(self) -> None:
+    def _degrade_spine(self) -> None:
         self._driver.is_stalled = True
-        self._for_a_while(partial(setattr, self._driver, "is_stalled", False))
+        self._undo_later(partial(setattr, self._driver, "is_stalled", False))
         for link in self._region.hardware["a"].links:
             self._observe(SpineReported("a", (replace(link, working_gbps=LINK_GBPS // 2),)))
 
-    def _mend_all(self) -> None:
-        self._tend()
+    def _repair_all(self) -> None:
+        self._supervise()
         for cluster, hardware in self._region.hardware.items():
             self._observe(SpineReported(cluster, hardware.links))
             for node in hardware.inventory.groups[0].names:

@@ -1,1 +1,1 @@
-"""One HTML page about a simulation, which needs nothing else to be read."""
+"""Renders a simulation's result as one self-contained HTML page."""

@@ -1,4 +1,4 @@
-"""Puts the page together."""
+"""Builds the report's HTML: headline figures, plots and a table of tenants."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -54,6 +54,7 @@ def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> st
 
 
 def _sections(series: Series, records: Sequence[JobRecord]) -> Iterator[tuple[str, str, str]]:
+    """Yields the heading, the caption and the HTML of each section."""
     end_s = series.end_s
     use = [Line("Held", _percent(series.held, series.gpus), _BLUE)]
     yield (
@@ -65,8 +66,8 @@ def _sections(series: Series, records: Sequence[JobRecord]) -> Iterator[tuple[st
     yield "Queue", "The GPUs that waiting jobs ask for.", plot("Queue", queue, end_s, "", "stacked", 5)
     unit, length_s = time_unit(max(filter(None, series.longest_wait_s), default=0))
     waits = [
-        Line("Longest", [each and each / length_s for each in series.longest_wait_s], _PINK),
-        Line("Median", [each and each / length_s for each in series.median_wait_s], _BLUE),
+        Line("Longest", [wait_s and wait_s / length_s for wait_s in series.longest_wait_s], _PINK),
+        Line("Median", [wait_s and wait_s / length_s for wait_s in series.median_wait_s], _BLUE),
     ]
     note = "Until a job's first run, by when it was submitted. Jobs that never ran are left out."
     yield "Waits", note, plot("Waits", waits, end_s, f" {unit}", "dots")
@@ -82,7 +83,7 @@ def _sections(series: Series, records: Sequence[JobRecord]) -> Iterator[tuple[st
 
 
 def _shares(series: Series) -> list[Line]:
-    by_use = sorted(series.held_by_tenant.items(), key=lambda each: -sum(each[1]))
+    by_use = sorted(series.held_by_tenant.items(), key=lambda item: -sum(item[1]))
     lines = [
         Line(tenant, _percent(held, series.gpus), colour)
         for colour, (tenant, held) in enumerate(by_use[:_MAX_TENANTS_PLOTTED])
@@ -99,17 +100,17 @@ def _tenant_table(series: Series, records: Sequence[JobRecord]) -> str:
         by_tenant[record.tenant].append(record)
     headings = ("Tenant", "Jobs", "Ran", "GPU hours", "Median wait", "99th percentile", "Preemptions")
     rows = ["".join(f"<th>{heading}" for heading in headings)]
-    for tenant, own in sorted(by_tenant.items()):
-        wait = timing(waits_s(own))
+    for tenant, jobs in sorted(by_tenant.items()):
+        wait = timing(waits_s(jobs))
         gpu_hours = fmean(series.held_by_tenant.get(tenant, [0])) * series.end_s / 3600
-        waits = [_duration(each_s) if wait.count else "" for each_s in (wait.p50, wait.p99)]
+        waits = [_duration(wait_s) if wait.count else "" for wait_s in (wait.p50, wait.p99)]
         cells = (
             escape(tenant),
-            f"{len(own):,}",
+            f"{len(jobs):,}",
             f"{wait.count:,}",
             f"{gpu_hours:,.1f}",
             *waits,
-            f"{preemptions(own):,}",
+            f"{preemptions(jobs):,}",
         )
         rows.append("".join(f"<td>{cell}" for cell in cells))
     return f"<table>{''.join(f'<tr>{row}' for row in rows)}</table>"

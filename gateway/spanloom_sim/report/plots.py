@@ -1,4 +1,4 @@
-"""Plots over time, as SVG with no script. The page's style sheet gives them their colours."""
+"""Draws time series as SVG with no script. The page's style sheet gives them their colours."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -15,7 +15,7 @@ _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 class Line(Struct, frozen=True):
     label: str
-    values: Sequence[float | None]  # one for each bin; None leaves a gap
+    values: Sequence[float | None]  # one for factor bin; None leaves a gap
     colour: int
 
 
@@ -29,7 +29,7 @@ class _Frame(Struct, frozen=True):
         return f"{_HEIGHT - _BOTTOM - value / self.top * (_HEIGHT - _BOTTOM - _TOP):.1f}"
 
     def steps(self, values: Sequence[float]) -> list[str]:
-        """Both ends of each bin."""
+        """Returns the points of a step line: one at each end of each bin."""
         bins = len(values)
         return [
             f"{self.x((at + end) / bins)},{self.y(value)}"
@@ -39,6 +39,7 @@ class _Frame(Struct, frozen=True):
 
 
 def time_unit(longest_s: float) -> tuple[str, int]:
+    """Returns the name and length of the largest unit that fits three times into `longest_s`."""
     return next(((name, length_s) for name, length_s in _TIME_UNITS if longest_s >= 3 * length_s), ("s", 1))
 
 
@@ -48,12 +49,12 @@ def plot(
     end_s: float,
     unit: str,
     style: Literal["stacked", "dots"],
-    least_top: float = 0,
+    min_top: float = 0,
 ) -> str:
     columns = [
         [value or 0 for value in column] for column in zip(*(line.values for line in lines), strict=True)
     ]
-    highest = max([least_top, *map(sum if style == "stacked" else max, columns)]) or 1
+    highest = max([min_top, *map(sum if style == "stacked" else max, columns)]) or 1
     step = _tick_step(highest)
     frame = _Frame(ceil(round(highest / step, 6)) * step)
     marks = _areas(frame, lines) if style == "stacked" else _dots(frame, lines)
@@ -67,7 +68,7 @@ def plot(
 
 def _tick_step(highest: float) -> float:
     power = 10.0 ** floor(log10(highest / _MAX_TICKS))
-    return next(power * each for each in (1, 2, 5, 10) if power * each * _MAX_TICKS >= highest)
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor * _MAX_TICKS >= highest)
 
 
 def _axes(frame: _Frame, step: float, end_s: float, unit: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What happened over time, worked out from the jobs' records. Each value is an exact mean over one bin."""
+"""Computes time series from the jobs' records. Each amount is the exact mean over one bin."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,14 +41,12 @@ def series_of(scenario: Scenario, records: Sequence[JobRecord]) -> Series:
         gpus=gpus,
         held=held,
         held_by_tenant={tenant: _means(steps, end_s) for tenant, steps in sorted(by_tenant.items())},
-        waiting=_means(
-            (step for each in records for step in _waiting(each, cancels_s.get(each.name))), end_s
-        ),
+        waiting=_means((step for job in records for step in _waiting(job, cancels_s.get(job.name))), end_s),
         fragmentation=[
-            own / (gpus - used) if gpus > used else None for own, used in zip(stranded, held, strict=True)
+            idle / (gpus - used) if gpus > used else None for idle, used in zip(stranded, held, strict=True)
         ],
-        median_wait_s=[timing(own).p50 if own else None for own in waits],
-        longest_wait_s=[max(own, default=None) for own in waits],
+        median_wait_s=[timing(bin_waits).p50 if bin_waits else None for bin_waits in waits],
+        longest_wait_s=[max(bin_waits, default=None) for bin_waits in waits],
     )
 
 
@@ -62,7 +60,7 @@ def _node_sizes(scenario: Scenario) -> dict[tuple[str, str], int]:
 
 
 def _end_s(scenario: Scenario, records: Sequence[JobRecord]) -> float:
-    """When the last thing happened, or the scenario's end if a job runs on."""
+    """Returns the time of the last submission or run's end, or the scenario's end if a job still runs."""
     ends_s = [
         scenario.until_s if run.end_s is None else run.end_s for record in records for run in record.runs
     ]
@@ -75,7 +73,7 @@ def _span(start_s: float, end_s: float | None, amount: float) -> list[_Step]:
 
 
 def _means(steps: Iterable[_Step], end_s: float) -> list[float]:
-    """A step counts in part for its own bin, and wholly from the next."""
+    """Returns the mean in each bin. A step counts in part for its own bin, and wholly from the next."""
     changes = [0.0] * (_BINS + 1)
     for at_s, amount in steps:
         if at_s < end_s:
@@ -86,8 +84,9 @@ def _means(steps: Iterable[_Step], end_s: float) -> list[float]:
 
 
 def _waiting(record: JobRecord, cancelled_s: float | None) -> Iterator[_Step]:
+    """Yields the changes in the GPUs for which one job waits."""
     if record.kind in ("array", "service"):
-        return  # its members do the waiting
+        return  # its members are counted instead
     since_s: float | None = record.submitted_s
     for run in record.runs:
         yield from _span(run.start_s if since_s is None else since_s, run.start_s, record.gpus)
@@ -99,7 +98,7 @@ def _waiting(record: JobRecord, cancelled_s: float | None) -> Iterator[_Step]:
 
 
 def _stranded(records: Sequence[JobRecord], sizes: dict[tuple[str, str], int]) -> Iterator[_Step]:
-    """The idle GPUs of the nodes that are partly held."""
+    """Yields the changes in the number of idle GPUs on partly held nodes."""
     changes = [
         (at_s, amount, node)
         for _, run in booked_runs(records)
