@@ -57,8 +57,8 @@ def main():
             times_s = [_reaction_s(user, client, exporter, job) for _ in range(faults)]
         finally:
             user.close()
-    median_ms, most_ms = 1000 * statistics.median(times_s), 1000 * max(times_s)
-    print(f"{faults} faults: median {median_ms:.0f} ms, slowest {most_ms:.0f} ms")
+    median_ms, max_ms = 1000 * statistics.median(times_s), 1000 * max(times_s)
+    print(f"{faults} faults: median {median_ms:.0f} ms, slowest {max_ms:.0f} ms")
     raise SystemExit(max(times_s) >= 1)
 
 

@@ -18,7 +18,7 @@ _JOBS_AT_ONCE = 250
 
 def measure():
     rng, sizes = random.Random(1), sizes_up_to(1024)
-    for gpus, most_mb in _MAX_MB.items():
+    for gpus, max_mb in _MAX_MB.items():
         with live_region(shared_ring(gpus)) as live:
             yield Figure(f"Gateway at {gpus:,} GPUs, idle", _peak_mb(live.gateway), "MB")
             live.submit_all(jobs_filling(gpus, 0.7))
@@ -30,9 +30,7 @@ def measure():
                 live.settle()
                 live.cancel_all(ids)
             live.settle()
-            yield Figure(
-                f"Gateway at {gpus:,} GPUs, in use", _peak_mb(live.gateway), "MB", ("under", most_mb)
-            )
+            yield Figure(f"Gateway at {gpus:,} GPUs, in use", _peak_mb(live.gateway), "MB", ("under", max_mb))
 
 
 def _peak_mb(process):

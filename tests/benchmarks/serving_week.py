@@ -25,7 +25,7 @@ class Week(Struct):
     held: float  # the fraction of all GPU time that some job had
     useful: float  # less saves, restarts, and replicas beyond those that the load asked for
     training_gpus: float  # at work, on average
-    most_restarts: int  # of the training job, in one day
+    max_restarts: int  # of the training job, in one day
     longest_wait_s: float  # from a rise in load until enough replicas run
 
 
@@ -72,7 +72,7 @@ def measure(scenario):
         held=outcome.summary.gpu_use,
         useful=(trained + served) / (ALL_GPUS * until_s),
         training_gpus=trained / until_s,
-        most_restarts=max(Counter(run.start_s // DAY_S for run in runs[1:]).values(), default=0),
+        max_restarts=max(Counter(run.start_s // DAY_S for run in runs[1:]).values(), default=0),
         longest_wait_s=max(wait_s(*step) for step in load),
     )
 
@@ -88,7 +88,7 @@ def main():
         week = measure(scenario)
         print(
             f"{name}: {week.held:.1%} held, {week.useful:.1%} useful, "
-            f"{week.training_gpus:,.0f} GPUs training, at most {week.most_restarts} restarts a day, "
+            f"{week.training_gpus:,.0f} GPUs training, at most {week.max_restarts} restarts a day, "
             f"longest wait {week.longest_wait_s:g} s"
         )
 

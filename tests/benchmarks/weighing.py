@@ -1,4 +1,4 @@
-"""What a weighed search takes, and what its bound on work loses: `python -m tests.benchmarks.weighing`.
+"""What comparing costs takes, and what its bound on work loses: `python -m tests.benchmarks.weighing`.
 
 One cluster of 102,400 GPUs has 1 to 8 nodes taken in each rack of 16. The loss is in modelled communication
 time, against a search that is allowed 20 times the work.
@@ -12,7 +12,7 @@ from unittest import mock
 from spanloom_gateway.core.placement import variants
 from spanloom_gateway.core.placement.cost import layouts
 from spanloom_gateway.core.placement.cost import model as cost
-from spanloom_gateway.core.placement.optimizer import compare as weighing
+from spanloom_gateway.core.placement.optimizer import compare
 from tests.benchmarks.figures import cpu_s
 from tests.support.fabrics import analyse, occupy, search, with_network
 from tests.support.regions import RecordedWorld, hall, job, rack, region
@@ -50,23 +50,23 @@ def step_s(world, spec):
     return analyse(world, spec, search(world, spec)).estimate.communication_s
 
 
-def least_steps_s(network):
-    world, most_work = part_used(network), 20 * cost.MAX_WORK
+def best_steps_s(network):
+    world, max_work = part_used(network), 20 * cost.MAX_WORK
     with contextlib.ExitStack() as patches:
-        for module in (cost, layouts, variants, weighing):
-            patches.enter_context(mock.patch.object(module, "MAX_WORK", most_work))
+        for module in (cost, layouts, variants, compare):
+            patches.enter_context(mock.patch.object(module, "MAX_WORK", max_work))
         return {name: step_s(world, spec) for name, spec in _JOBS.items()}
 
 
 def main():
     print(f"{'fabric':<10}{'GPUs':>16}{'first search ms':>17}{'estimate ms':>13}{'loss':>8}")
     for fabric, network in _NETWORKS.items():
-        least_s, world = least_steps_s(network), part_used(network)
+        best_s, world = best_steps_s(network), part_used(network)
         gc.freeze()  # as a gateway does
         for name, spec in _JOBS.items():
             search_ms = 1000 * cpu_s(search, world, spec)
             estimate_ms = 1000 * cpu_s(analyse, world, spec, search(world, spec))
-            loss = step_s(world, spec) / least_s[name] - 1
+            loss = step_s(world, spec) / best_s[name] - 1
             print(f"{fabric:<10}{name:>16}{search_ms:>17.0f}{estimate_ms:>13.0f}{loss:>8.1%}")
 
 
