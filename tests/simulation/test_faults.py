@@ -16,9 +16,9 @@ def test_every_property_holds_under_faults(first):
         play(seed)
 
 
-def play_until_one_fails(violation=""):
+def play_until_one_fails(violation="", first=0):
     """Passes over other violations, since one missing safeguard may break several properties."""
-    for seed in range(2000):
+    for seed in range(first, 2000):
         try:
             play(seed)
         except ViolationError as error:
@@ -57,17 +57,18 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "without_it", "violation"),
+    ("owner", "name", "without_it", "violation", "first"),
     [
-        (fabric, "circuits_needed", lambda attempts: Counter(), "too few circuits"),
-        (fabric, "_missing_partition", lambda state, attempt: [], "outside its partition"),
+        (fabric, "circuits_needed", lambda attempts: Counter(), "too few circuits", 0),
+        (fabric, "_missing_partition", lambda state, attempt: [], "outside its partition", 0),
         (
             slices,
             "hand_over",
             lambda attempt, hand_over=slices.hand_over: hand_over(attempt) and (),
             "outside its slice",
+            0,
         ),
-        (Orphans, "unknown_parts", lambda orphans: [], "two live attempts"),
+        (Orphans, "unknown_parts", lambda orphans: [], "two live attempts", 194),  # no earlier seed fails
     ],
     ids=[
         "the wait for circuits",
@@ -76,7 +77,7 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
         "the report of orphans",
     ],
 )
-def test_without_a_safeguard_its_checker_fails_a_seed(monkeypatch, owner, name, without_it, violation):
+def test_without_a_safeguard_its_checker_fails_a_seed(monkeypatch, owner, name, without_it, violation, first):
     monkeypatch.setattr(owner, name, without_it)
     with pytest.raises(ViolationError, match=violation):
-        play_until_one_fails(violation)
+        play_until_one_fails(violation, first)

@@ -2,14 +2,19 @@
 
 from statistics import mean
 
+import pytest
+
 from tests.support.exact import judge
 
 
-def test_small_placements_are_found_whenever_they_exist_and_cost_nearly_the_least():
-    verdicts = [judge(seed) for seed in range(770)]
+@pytest.mark.parametrize(
+    ("cases", "min_feasible"), [(140, 90), pytest.param(770, 500, marks=pytest.mark.slow)]
+)
+def test_small_placements_are_found_whenever_they_exist_and_cost_nearly_the_least(cases, min_feasible):
+    verdicts = [judge(seed) for seed in range(cases)]
     assert [seed for seed, each in enumerate(verdicts) if each.found != each.exists] == []
     gaps = [each.gap for each in verdicts if each.exists]
-    assert len(verdicts) > len(gaps) >= 500
+    assert len(verdicts) > len(gaps) >= min_feasible
     assert min(gaps) > -1e-9, "the exhaustive search missed what the engine found"
     assert mean(gaps) <= 0.02
     assert max(gaps) <= 0.10

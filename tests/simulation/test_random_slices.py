@@ -39,7 +39,7 @@ class CheckedWorld(RecordedWorld):
         assert fingerprint(restore(saved)) == fingerprint(self.state)
 
 
-def plot(world, rng):
+def schedule_random_day(world, rng):
     def sometime(action, *arguments, **keys):
         world.clock.at(rng.randrange(400), partial(action, *arguments, **keys))
 
@@ -81,7 +81,7 @@ def plot(world, rng):
 @pytest.mark.parametrize("seed", range(10))
 def test_no_job_leaves_its_slice_and_everything_ends(seed):
     world = CheckedWorld(region({"ab": 400}, a=[2, 2], b=[3], tenants=TENANTS, policy=Policy(min_run_s=30)))
-    plot(world, random.Random(seed))
+    schedule_random_day(world, random.Random(seed))
     world.run_until(10**6)
     assert not any(isinstance(event, PartRefused) for event in world.events)
     assert not world.state.attempts

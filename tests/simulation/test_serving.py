@@ -80,5 +80,5 @@ def test_a_service_ends_up_as_it_was_asked_to_be_and_a_snapshot_and_the_tail_agr
 def test_the_example_week_restarts_training_four_times_a_day_and_beats_a_fixed_split():
     scenario = load_scenario(WEEK)
     shared, split = measure(scenario), measure(fixed_split(scenario))
-    assert (shared.most_restarts, shared.longest_wait_s) == (4, 0)
+    assert (shared.max_restarts, shared.longest_wait_s) == (4, 0)
     assert (round(shared.useful, 3), round(split.useful, 3)) == (0.940, 0.811)

@@ -117,13 +117,13 @@ def test_no_gang_starves_behind_an_endless_stream_of_small_jobs(seed):
 
 def water_fill(tenants, amount, wanted, prefix=""):
     """Each level shares what its parent got by weight, and hands on what a branch cannot use."""
-    most = {each.name: _usable(each, wanted, prefix) for each in tenants}
-    thirsty, shares = sorted(tenants, key=lambda each: Fraction(most[each.name], each.weight)), {}
-    for at, each in enumerate(thirsty):
-        own = min(most[each.name], Fraction(amount * each.weight, sum(t.weight for t in thirsty[at:])))
-        amount -= own
+    usable = {each.name: _usable(each, wanted, prefix) for each in tenants}
+    by_need, shares = sorted(tenants, key=lambda each: Fraction(usable[each.name], each.weight)), {}
+    for at, each in enumerate(by_need):
+        share = min(usable[each.name], Fraction(amount * each.weight, sum(t.weight for t in by_need[at:])))
+        amount -= share
         path = prefix + each.name
-        shares |= water_fill(each.children, own, wanted, path + "/") if each.children else {path: own}
+        shares |= water_fill(each.children, share, wanted, path + "/") if each.children else {path: share}
     return shares
 
 

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core import commands
+from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state.job import Phase
@@ -28,7 +29,7 @@ def tenants(ceiling):
     return (Tenant("x", floor={"gpus": 24}), Tenant("y", floor={"gpus": 8}, ceiling={"gpus": ceiling}))
 
 
-class Play(ScriptedCore):
+class SlowRegion(ScriptedCore):
     def __init__(self, seed):
         groups = [rack(2, block="g0"), rack(2, block="g1")]
         parts = {"switches": SWITCHES, "partition_keys": KeyRange(1, 3), "policy": Policy(min_run_s=30)}
@@ -75,14 +76,16 @@ class Play(ScriptedCore):
         elif rng.random() < 0.3:
             self.submit(name, rng.choice([2, 8, 16]), **keys)
         else:
-            own = rng.choice(slices).job
-            self.submit(name, rng.randint(1, 8), slice=own.id, tenant=own.tenant, priority=rng.randrange(2))
+            parent = rng.choice(slices).job
+            self.submit(
+                name, rng.randint(1, 8), slice=parent.id, tenant=parent.tenant, priority=rng.randrange(2)
+            )
 
     def resize(self):
         if slices := self.state.slices.all():
             self.change(self.rng.choice(slices).job.id, gpus=self.rng.randint(1, 40))
 
-    def upset(self):
+    def disturb(self):
         rng, state = self.rng, self.state
         node, job = rng.choice(NODES), rng.choice([*state.jobs, "none"])
         rng.choice(
@@ -106,9 +109,9 @@ class Play(ScriptedCore):
     def restart(self):
         copy = restore(msgspec.json.decode(msgspec.json.encode(save(self.state)), type=SavedState))
         assert fingerprint(copy) == fingerprint(self.state)
-        self.state = copy
+        self.state, self.memory = copy, LeaderMemory()
 
-    def calm_down(self):
+    def answer_everything(self):
         for cluster in sorted(self.state.silent):
             self.do(commands.SetSilent(cluster, False))
         for _ in range(40):
@@ -118,15 +121,15 @@ class Play(ScriptedCore):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_books_hold_and_no_change_hangs(seed):
-    play = Play(seed)
-    acts = [play.answer, play.drive, play.arrive, play.resize, play.upset]
-    for act in play.rng.choices(acts, [8, 3, 2, 1, 4], k=300):
+    core = SlowRegion(seed)
+    acts = [core.answer, core.drive, core.arrive, core.resize, core.disturb]
+    for act in core.rng.choices(acts, [8, 3, 2, 1, 4], k=300):
         with suppress(commands.RefusedError):
             act()
-    play.calm_down()
-    assert not play.state.attempts.claims
-    assert not play.state.attempts.leaving
-    for job in [job for job in play.state.jobs.by_age if not job.outcome]:
-        play.cancel(job.id)
-    play.calm_down()
-    assert play.state.attempts == play.state.fabric.circuits == play.state.fabric.partitions == {}
+    core.answer_everything()
+    assert not core.state.attempts.claims
+    assert not core.state.attempts.leaving
+    for job in [job for job in core.state.jobs.by_age if not job.outcome]:
+        core.cancel(job.id)
+    core.answer_everything()
+    assert core.state.attempts == core.state.fabric.circuits == core.state.fabric.partitions == {}

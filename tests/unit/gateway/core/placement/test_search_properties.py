@@ -46,7 +46,7 @@ def churn(rng, world, where, booked):
         world.record(random_health(rng, where))
 
 
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in (1, 2))])
 def test_every_placement_keeps_every_promise(batch):
     rng, seen = random.Random(batch), Counter()
     for _ in range(20):
