@@ -1,6 +1,7 @@
 """The gateway's dealings with an edge, and its own life."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import time
@@ -151,17 +152,15 @@ async def test_an_outage_of_nats_gives_503_and_is_not_held_against_a_cluster(nat
 
 
 async def test_a_pause_of_the_gateway_is_not_held_against_a_cluster(nats_server):
-    async with (
-        RunningGateway(nats_server.url, silent_after_s=1) as gateway,
-        ScriptedEdge(nats_server.url) as edge,
-    ):
-        await edge.beat()
-        await edge.assigned(is_whole)
-        time.sleep(2.1)  # noqa: ASYNC251 - the pause
+    async with ScriptedEdge(nats_server.url) as edge, contextlib.AsyncExitStack() as stack:
+        async with edge.beating():
+            gateway = await stack.enter_async_context(RunningGateway(nats_server.url, silent_after_s=1))
+            await edge.assigned(is_whole)
+        time.sleep(2.2)  # noqa: ASYNC251 - the pause
         await asyncio.sleep(0.1)
-        await edge.beat()
-        await gateway.submit()
-        assert await gateway.events("cluster.silent") == []
+        async with edge.beating():
+            await gateway.submit()
+            assert await gateway.events("cluster.silent") == []
 
 
 async def test_a_fault_in_one_command_or_round_spares_the_rest(nats_server, monkeypatch):
