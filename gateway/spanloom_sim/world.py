@@ -24,26 +24,6 @@ from spanloom_sim.workload import Workload
 ACTOR = "simulator"
 
 
-class _FabricDriver:
-    """Applies the desired fabric to modelled switches, and reports back to the gateway."""
-
-    def __init__(self, clock: Clock, command: Callable[[ReportFabric], bool]) -> None:
-        self._clock = clock
-        self._command = command
-        self._model = ModelledSwitches()
-        self._wake_s: float | None = None
-
-    def sync(self, state: RegionState) -> bool:
-        """Applies any unconfirmed change. Returns whether the report led to an event."""
-        if state.fabric.confirmed == state.fabric.version or not (desired := desired_fabric(state)):
-            return False
-        applied = self._model.put(desired, state.config.switches, self._clock.now_s)
-        if (next_s := self._model.next_s()) is not None and next_s != self._wake_s:
-            self._wake_s = next_s
-            self._clock.at(next_s, lambda: None)  # wakes the world when the switches have settled
-        return self._command(ReportFabric(applied))
-
-
 class World:
     """A simulated region, which starts with its configuration and hardware recorded."""
 
@@ -52,7 +32,8 @@ class World:
         self.memory = LeaderMemory()
         self.clock = Clock()
         self.workload = Workload(self.clock, self._run_effects)
-        self._fabric_driver = _FabricDriver(self.clock, self.command)
+        self._switches = ModelledSwitches()
+        self._switches_wake_s: float | None = None
         self._search = search
         self._sequence = 0
         self._projection = Projection()
@@ -74,15 +55,9 @@ class World:
     def command(self, command: Command) -> bool:
         """Carries out a command at once, or a round if one is due. Returns whether that led to any event."""
         is_round = isinstance(command, Schedule)
-        commands = [] if is_round else [(command, None)]
+        commands, now_s = [] if is_round else [(command, None)], self.clock.now_s
         proposal = next_record(
-            self.state,
-            self.memory,
-            commands,
-            self.clock.now_s,
-            fits=None,
-            search=self._search,
-            with_round=is_round,
+            self.state, self.memory, commands, now_s, fits=None, search=self._search, with_round=is_round
         )
         for error in (proposal.round_error, *proposal.outcomes):
             if error is not None:
@@ -95,7 +70,7 @@ class World:
         """Runs up to `until_s`, and leaves the clock at the last instant at which anything happened."""
         while True:
             self._deliver_assignments()
-            if self.command(Schedule()) or self._fabric_driver.sync(self.state):
+            if self.command(Schedule()) or self._apply_fabric():
                 continue
             next_s = earliest(self.memory.next_round_s, self.clock.next_s())
             if next_s is None or next_s > until_s:
@@ -104,6 +79,17 @@ class World:
             self.clock.advance_to(next_s)
             self.memory.next_round_s = next_s  # every instant ends with a round
             on_time(self.clock.now_s)
+
+    def _apply_fabric(self) -> bool:
+        """Acts as the fabric driver for any unconfirmed change. Returns whether that led to an event."""
+        state = self.state
+        if state.fabric.confirmed == state.fabric.version or not (desired := desired_fabric(state)):
+            return False
+        applied = self._switches.put(desired, state.config.switches, self.clock.now_s)
+        if (next_s := self._switches.next_s()) is not None and next_s != self._switches_wake_s:
+            self._switches_wake_s = next_s
+            self.clock.at(next_s, lambda: None)  # wakes the world when the switches have settled
+        return self.command(ReportFabric(applied))
 
     def _deliver_assignments(self) -> None:
         now_s = self.clock.now_s

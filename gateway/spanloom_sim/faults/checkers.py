@@ -57,9 +57,8 @@ def no_passed_ceiling(machines: Machines, incarnation: int) -> None:
 def jobs_stay_in_their_slice(state: RegionState, machines: Machines) -> None:
     """Checks that a slice's jobs run only on GPUs held for the slice, and that those stay booked."""
     for (attempt, _), workers in machines.running.items():
-        if workers.gang.slice and not any(
-            workers.gpus <= held for held in machines.slice_gpus[workers.gang.slice]
-        ):
+        name = workers.gang.slice
+        if name and not any(workers.gpus <= held for held in machines.slice_gpus[name]):
             raise ViolationError(f"outside its slice: {attempt} runs on {sorted(workers.gpus)}")
     for inner in state.attempts.values():
         if inner.is_displaced and inner.run is None:
@@ -142,14 +141,7 @@ def no_leaked_reservation(state: RegionState, machines: Machines, driver: Fabric
     nodes = [node.name for node in all_nodes if node.held or node.unknown]
     links = [link.between for link in state.federation.spine.links.values() if link.reserved_mbps]
     fabric = [*state.fabric.circuits, *state.fabric.partitions, *driver.circuits, *driver.partitions]
-    leaks = [
-        *nodes,
-        *links,
-        *fabric,
-        *state.tenancy.root.used,
-        *state.reservations.by_key,
-        *machines.running,
-    ]
+    leaks = [*nodes, *links, *fabric, *state.tenancy.root.used, *state.reservations.by_key, *machines.running]
     if leaks:
         raise ViolationError(f"leaked reservation: {leaks}")
 

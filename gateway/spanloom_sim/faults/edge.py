@@ -168,10 +168,8 @@ class Edge:
         env.on_change()
         outcome: PartOutcome = "failed" if env.inject_fault(0.1) else "finished"
         if not part.gang.is_slice and (part.gang.serving is None or outcome == "failed"):
-            env.after(
-                env.rng.choice([12, 12, 30]) + env.rng.uniform(0, 2),
-                partial(self._exit, part.attempt, outcome),
-            )
+            runs_s = env.rng.choice([12, 12, 30]) + env.rng.uniform(0, 2)
+            env.after(runs_s, partial(self._exit, part.attempt, outcome))
         return self._report_running(part)
 
     def _adopt(self, part: Part) -> Effects:

@@ -17,6 +17,7 @@ from spanloom_sim.clock import Clock
 
 SUBJECTS = Subjects("faults")
 TICK_S = 2  # between heartbeats and retries; longer than in production, to keep a seed cheap
+_CHANCES = (0, 0.03, 0.15)  # that a message is lost, repeated or delayed; a seed draws one for each
 
 PartKey = tuple[AttemptId, str]  # (attempt, cluster)
 Gpus = frozenset[tuple[str, int]]  # (node, GPU)
@@ -30,9 +31,7 @@ class Network:
         self._clock = clock
         self._rng = rng
         self._faults_end_s = faults_end_s
-        self._loss_chance, self._repeat_chance, self._delay_chance = (
-            rng.choice([0, 0.03, 0.15]) for _ in range(3)
-        )
+        self._loss_chance, self._repeat_chance, self._delay_chance = (rng.choice(_CHANCES) for _ in range(3))
 
     def send(self, ends: tuple[str, ...], deliver: Callable[[], None]) -> None:
         """Schedules `deliver`, unless the message is lost or one of its `ends` is disconnected."""

@@ -20,9 +20,8 @@ class FabricDriver:
         self._newest = self._applied = (0, 0)  # an incarnation and a version
 
     def working_gbps(self) -> Counter[tuple[str, str]]:
-        working = [
-            circuit.between for circuit, ready_s in self.circuits.items() if ready_s <= self._env.clock.now_s
-        ]
+        now_s = self._env.clock.now_s
+        working = [circuit.between for circuit, ready_s in self.circuits.items() if ready_s <= now_s]
         return Counter(working * int(SWITCH.port_gbps))
 
     def call(self, gateway: str, desired: DesiredFabric, answer: Callable[[ReportFabric], None]) -> None:

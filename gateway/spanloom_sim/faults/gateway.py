@@ -7,14 +7,7 @@ import msgspec
 
 from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.assignments.fabric import desired_fabric
-from spanloom_gateway.core.commands import (
-    OPERATOR,
-    Command,
-    Configure,
-    RefusedError,
-    ReportFabric,
-    SetSilent,
-)
+from spanloom_gateway.core.commands import OPERATOR, Command, Configure, RefusedError, ReportFabric, SetSilent
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.record import next_record
@@ -76,9 +69,8 @@ class Gateway:
         """Restarts from a snapshot of the state that it had reached."""
         self.is_up = True
         if self.fold.state.log.id:
-            self.fold.state = restore(
-                msgspec.json.decode(msgspec.json.encode(save(self.fold.state)), type=SavedState)
-            )
+            snapshot = msgspec.json.encode(save(self.fold.state))
+            self.fold.state = restore(msgspec.json.decode(snapshot, type=SavedState))
 
     def take_over(self) -> None:
         """Tries to become the leader by writing a record. The fence decides whether it does."""
@@ -100,11 +92,8 @@ class Gateway:
             self.commands.append(SetSilent(cluster, False))
         else:
             self._env.network.send((self.name, cluster), answered)
-        expected = (
-            self._sessions.get(cluster),
-            self.fold.state.log.incarnation,
-            self._projection.version(cluster),
-        )
+        incarnation = self.fold.state.log.incarnation
+        expected = self._sessions.get(cluster), incarnation, self._projection.version(cluster)
         if (heartbeat.session, heartbeat.incarnation, heartbeat.version) != expected:
             self._sessions[cluster] = heartbeat.session
             self._publish(self.name, cluster, self._projection.whole(self.fold.state, cluster, self._now_s()))
@@ -180,9 +169,8 @@ class Gateway:
         return len(encode_record(self._record(events))) <= MAX_MESSAGE_BYTES
 
     def _record(self, events: list[Decision]) -> Record:
-        body = Body(
-            FORMAT_VERSION, self.fold.state.log.incarnation or 1, self._epoch, self.fold.sequence, events
-        )
+        incarnation = self.fold.state.log.incarnation or 1
+        body = Body(FORMAT_VERSION, incarnation, self._epoch, self.fold.sequence, events)
         return make_record(body, self.fold.chain.head.hash)
 
     def _write(self, events: list[Decision]) -> None:
@@ -192,9 +180,8 @@ class Gateway:
 
     def _send(self) -> None:
         if self._in_flight is not None:
-            self._env.network.send(
-                (self.name,), partial(self._store, self.fold, self._in_flight[0], self._fence)
-            )
+            store = partial(self._store, self.fold, self._in_flight[0], self._fence)
+            self._env.network.send((self.name,), store)
 
     def _store(self, fold: Fold, data: bytes, fence: int) -> None:
         if fold is self.fold:  # a write to a stream that is lost is lost with it

@@ -134,9 +134,8 @@ class Users:
         rng = self._env.rng
         spec = rng.choice(self._specs)
         change = JobChange(priority=5)
-        self._send_command(
-            Cancel(ACTOR, spec.name) if rng.random() < 0.5 else Change(ACTOR, spec.name, change)
-        )
+        command = Cancel(ACTOR, spec.name) if rng.random() < 0.5 else Change(ACTOR, spec.name, change)
+        self._send_command(command)
 
     def resize_or_update(self) -> None:
         """Resizes the slices, and scales or updates the service."""
@@ -145,11 +144,9 @@ class Users:
             if spec.kind == "slice":
                 self._send_command(Change(ACTOR, spec.name, JobChange(gpus=rng.choice(SLICE_SIZES))))
             elif spec.kind == "service":
-                changes = [
-                    JobChange(replicas=rng.randrange(4)),
-                    JobChange(command=("work", str(rng.random()))),
-                ]
-                self._send_command(Change(ACTOR, spec.name, rng.choice(changes)))
+                scale = JobChange(replicas=rng.randrange(4))
+                update = JobChange(command=("work", str(rng.random())))
+                self._send_command(Change(ACTOR, spec.name, rng.choice([scale, update])))
 
     def cancel_long_running(self, state: RegionState) -> None:
         """Cancels each service whose replicas are all ready, and each slice that has no jobs left."""

@@ -62,22 +62,9 @@ class _Simulation:
         self._incarnation = 1
         # Each run's spine bandwidth, kept here because a restore may lose it from the log.
         self._spines: dict[AttemptId, tuple[SpineHold, ...]] = {}
-        faults = (
-            *(
-                self._crash,
-                self._pause,
-                self._force_takeover,
-                self._disconnect,
-                self._disconnect,
-                self._restore,
-            ),
-            *(
-                self._break_node,
-                self._degrade_spine,
-                self._users.cancel_or_reprioritise,
-                self._users.resize_or_update,
-            ),
-        )
+        faults = [self._crash, self._pause, self._force_takeover, self._disconnect, self._disconnect]
+        faults += [self._restore, self._break_node, self._degrade_spine]
+        faults += [self._users.cancel_or_reprioritise, self._users.resize_or_update]
         for _ in range(_FAULTS_PER_SEED):
             clock.at(rng.uniform(2, _FAULTS_END_S), rng.choice(faults))
         clock.at(_STABLE_FROM_S, self._repair_all)
@@ -95,9 +82,8 @@ class _Simulation:
                 partial_gangs.check(env.machines, tick_s)
                 if self._is_finished():
                     break
-        checkers.progress(
-            self._state, self._users.acknowledged | {submit.job for submit in self._users.unanswered}
-        )
+        unanswered = {submit.job for submit in self._users.unanswered}
+        checkers.progress(self._state, self._users.acknowledged | unanswered)
         checkers.no_leaked_reservation(self._state, env.machines, self._driver)
         checkers.audit_and_replay_agree(env.stream.entries, [gateway.fold for gateway in self._gateways])
 
@@ -158,9 +144,8 @@ class _Simulation:
             for gateway in self._gateways
         ):
             env.rng.choice(self._gateways).take_over()
-        self._users.collect_answers(
-            self._state, [command for gateway in self._gateways for command in gateway.refused]
-        )
+        refused = [command for gateway in self._gateways for command in gateway.refused]
+        self._users.collect_answers(self._state, refused)
         self._users.retry()
 
     def _end_long_running(self) -> None:
@@ -243,9 +228,8 @@ class _Simulation:
     def _break_node(self) -> None:
         rng = self._env.rng
         cluster = rng.choice(list(self._edges))
-        self._observe(
-            HealthChanged(cluster, f"{cluster}{rng.randrange(3)}", rng.choice(["down", "throttled"]))
-        )
+        node = f"{cluster}{rng.randrange(3)}"
+        self._observe(HealthChanged(cluster, node, rng.choice(["down", "throttled"])))
 
     def _degrade_spine(self) -> None:
         self._driver.is_stalled = True

@@ -57,11 +57,8 @@ def _sections(series: Series, records: Sequence[JobRecord]) -> Iterator[tuple[st
     """Yields the heading, the caption and the HTML of each section."""
     end_s = series.end_s
     use = [Line("Held", _percent(series.held, series.gpus), _BLUE)]
-    yield (
-        "Use",
-        "The share of the region's GPUs that jobs hold.",
-        plot("Use", use, end_s, "%", "stacked", 100),
-    )
+    note = "The share of the region's GPUs that jobs hold."
+    yield "Use", note, plot("Use", use, end_s, "%", "stacked", 100)
     queue = [Line("GPUs asked for", series.waiting, _AMBER)]
     yield "Queue", "The GPUs that waiting jobs ask for.", plot("Queue", queue, end_s, "", "stacked", 5)
     unit, length_s = time_unit(max(filter(None, series.longest_wait_s), default=0))
@@ -75,11 +72,8 @@ def _sections(series: Series, records: Sequence[JobRecord]) -> Iterator[tuple[st
     note = "The share of the idle GPUs that a job of whole nodes cannot use. Faulty GPUs count as idle."
     yield "Fragmentation", note, plot("Fragmentation", stranded, end_s, "%", "stacked", 5)
     note = "The share of the region's GPUs that each tenant holds."
-    yield (
-        "Shares",
-        note,
-        plot("Shares", _shares(series), end_s, "%", "stacked", 100) + _tenant_table(series, records),
-    )
+    shares = plot("Shares", _shares(series), end_s, "%", "stacked", 100)
+    yield "Shares", note, shares + _tenant_table(series, records)
 
 
 def _shares(series: Series) -> list[Line]:
