@@ -1,12 +1,12 @@
-// The gateway's public API, with the token that this tab was given.
+// Calls the gateway's public API with this tab's token.
 
 const TOKEN_KEY = "spanloom.token";
-const PASSING_STATUSES = [429, 502, 503, 504];
+const TRANSIENT_STATUSES = [429, 502, 503, 504];
 const RETRY_MS = 700;
 
-/** Sends `trouble`, with a sentence, while a request is being retried, and `refused` for a bad token. */
-export const news = new EventTarget();
-const troubles = new Map(); // by request
+/** Dispatches `retrying`, with a message, while a request is retried, and `refused` for a bad token. */
+export const apiEvents = new EventTarget();
+const retryNotices = new Map(); // by request
 
 export class Problem extends Error {
   constructor(status, detail) {
@@ -21,7 +21,7 @@ export const token = {
   forget: () => sessionStorage.removeItem(TOKEN_KEY),
 };
 
-/** Tries again after a passing failure, until the signal aborts it. A long replay goes on in this way. */
+/** Fetches a route, and retries transient failures (such as an unfinished replay) until the signal aborts. */
 export async function get(path, query = {}, signal = undefined) {
   const given = Object.entries(query).filter(([, value]) => value !== undefined && value !== null);
   const url = `v1/${path}?${new URLSearchParams(given)}`;
@@ -31,25 +31,25 @@ export async function get(path, query = {}, signal = undefined) {
       try {
         return await fetchOnce(url, signal);
       } catch (error) {
-        if (!PASSING_STATUSES.includes(error.status)) throw error;
+        if (!TRANSIENT_STATUSES.includes(error.status)) throw error;
         report(request, error.message);
         await pause(RETRY_MS);
       }
     }
   } finally {
-    if (troubles.has(request)) report(request, null);
+    if (retryNotices.has(request)) report(request, null);
   }
 }
 
-/** Follows a list's pages, which may be short or empty, for at least `most` rows. */
-export async function list(path, key, query, signal, most = Infinity) {
+/** Follows a list's pages, which may be short or empty, for at least `minRows` rows. */
+export async function list(path, key, query, signal, minRows = Infinity) {
   const rows = [];
   let cursor = null;
   do {
     const page = await get(path, { ...query, cursor }, signal);
     rows.push(...page[key]);
     cursor = page.next;
-  } while (cursor !== null && rows.length < most);
+  } while (cursor !== null && rows.length < minRows);
   return { rows, hasMore: cursor !== null };
 }
 
@@ -67,13 +67,13 @@ async function fetchOnce(url, signal) {
     signal?.throwIfAborted();
     throw new Problem(503, "the gateway does not answer, so this may be out of date");
   }
-  if (response.status === 401) news.dispatchEvent(new CustomEvent("refused", { detail: body.detail }));
+  if (response.status === 401) apiEvents.dispatchEvent(new CustomEvent("refused", { detail: body.detail }));
   if (!response.ok) throw new Problem(response.status, body.detail);
   return body;
 }
 
 function report(request, sentence) {
-  if (sentence) troubles.set(request, sentence);
-  else troubles.delete(request);
-  news.dispatchEvent(new CustomEvent("trouble", { detail: [...troubles.values()].at(-1) }));
+  if (sentence) retryNotices.set(request, sentence);
+  else retryNotices.delete(request);
+  apiEvents.dispatchEvent(new CustomEvent("retrying", { detail: [...retryNotices.values()].at(-1) }));
 }

@@ -1,4 +1,4 @@
-// Numbers, times and sentences, as people read them.
+// Formats numbers, times and sentences.
 
 const UNITS_S = [
   ["d", 86400],
@@ -17,11 +17,11 @@ export const sentence = (text) => capital(text).replace(/\.?$/, ".");
 export const sum = (items, amountOf) => items.reduce((total, item) => total + amountOf(item), 0);
 
 export function duration(seconds) {
-  const [unit, lengthS] = UNITS_S.find(([, each]) => seconds >= 2 * each) ?? ["s", 1];
+  const [unit, lengthS] = UNITS_S.find(([, unitS]) => seconds >= 2 * unitS) ?? ["s", 1];
   return `${Math.floor(Math.max(seconds, 0) / lengthS)} ${unit}`;
 }
 
-/** Such as `3.2 of 12.8 Tb/s`. */
+/** Formats a link's reserved and total bandwidth, such as `3.2 of 12.8 Tb/s`. */
 export function linkUse(link) {
   if (!link.gbps) return "down";
   const [unit, gbps] = link.gbps >= 1000 ? ["Tb/s", 1000] : ["Gb/s", 1];

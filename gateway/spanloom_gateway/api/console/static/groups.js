@@ -1,17 +1,17 @@
-// A run's ranks on the map, coloured by their parallel groups.
+// Colours a run's ranks on the map by their parallel groups.
 
 import { h } from "./dom.js";
 import { number } from "./format.js";
 import { swatch } from "./parts.js";
 import { series } from "./theme.js";
 
-const MOST_SHADES = 64;
-const MOST_IN_LEGEND = 10;
+const MAX_SHADES = 64;
+const MAX_IN_LEGEND = 10;
 const OUTSIDE = { label: "", colour: "var(--free)" };
 const INSIDE = { label: "", colour: "var(--running)" };
 const GROUPS = Array.from({ length: 10 }, (_, at) => ({ label: "", colour: series(at) }));
 
-/** For each GPU of the map, its rank in the run, or -1. Ranks run through the workers in order. */
+/** Returns each GPU's rank in the run, or -1. Ranks run through the workers in order. */
 export function ranksOf(layout, run) {
   const ranks = new Int32Array(layout.gpus).fill(-1);
   let rank = 0;
@@ -25,7 +25,7 @@ export function ranksOf(layout, run) {
   return ranks;
 }
 
-/** The dimensions with more than one rank, each with the step in ranks between two of its indices. */
+/** Returns the dimensions that have more than one rank, each with its stride in ranks. */
 export function axesOf(sizes) {
   let stride = 1;
   const axes = sizes.map(([name, size]) => ({ name, size, stride: (stride *= size) / size }));
@@ -37,7 +37,7 @@ export const indexOf = (rank, { size, stride }) => Math.floor(rank / stride) % s
 /** A group is the ranks that differ only along its axis. */
 const groupOf = (rank, { size, stride }) => Math.floor(rank / (stride * size)) * stride + (rank % stride);
 
-/** Gives a `lookOf` for `paint`, and a legend. `by` is `index` or `group`. */
+/** Returns a `lookOf` for `paint`, and a legend. `by` is `index` or `group`. */
 export function colouringOf(ranks, axis, by) {
   const only = (lookOfRank) => (gpu) => (ranks[gpu] < 0 ? OUTSIDE : lookOfRank(ranks[gpu]));
   if (!axis) return { lookOf: only(() => INSIDE), legend: h("span", {}, swatch(INSIDE.colour), "Its GPUs") };
@@ -45,10 +45,10 @@ export function colouringOf(ranks, axis, by) {
     const legend = `The ${number(axis.size)} ranks of a ${axis.name} group share a colour. Colours repeat.`;
     return { lookOf: only((rank) => GROUPS[groupOf(rank, axis) % GROUPS.length]), legend };
   }
-  const count = Math.min(axis.size, MOST_SHADES);
+  const count = Math.min(axis.size, MAX_SHADES);
   const shades = Array.from({ length: count }, (_, at) => ({ label: "", colour: shade(at / (count - 1)) }));
   const lookOfIndex = (index) => shades[Math.floor((index * count) / axis.size)];
-  const listed = Math.min(axis.size, MOST_IN_LEGEND);
+  const listed = Math.min(axis.size, MAX_IN_LEGEND);
   const indices = Array.from({ length: listed }, (_, at) =>
     Math.round((at * (axis.size - 1)) / (listed - 1)),
   );
@@ -61,12 +61,12 @@ export function colouringOf(ranks, axis, by) {
   };
 }
 
-/** From violet to amber, growing lighter, so that the order shows without hue too. */
+/** Returns a colour from violet to amber. It also grows lighter, so that the order shows without hue. */
 function shade(share) {
   return `oklch(${0.5 + 0.32 * share} 0.16 ${290 - 210 * share})`;
 }
 
-/** The halls that a run touches if they are several, and else the box round its nodes. */
+/** Returns the box around a run's halls if it has several, and else around its nodes. */
 export function boundsOf(layout, run) {
   const halls = layout.halls.filter(({ name }) => run.workers.some(({ cluster }) => cluster === name));
   const boxes =
@@ -74,13 +74,13 @@ export function boundsOf(layout, run) {
       ? halls
       : run.workers.flatMap(({ cluster, node }) => layout.nodesIn(cluster).get(node) ?? []);
   if (!boxes.length) return null;
-  const least = (edgeOf) => boxes.reduce((edge, box) => Math.min(edge, edgeOf(box)), Infinity);
+  const minimum = (edgeOf) => boxes.reduce((edge, box) => Math.min(edge, edgeOf(box)), Infinity);
   const margin = halls.length > 1 ? 0 : 6;
-  const [x, y] = [least((box) => box.x) - margin, least((box) => box.y) - margin];
+  const [x, y] = [minimum((box) => box.x) - margin, minimum((box) => box.y) - margin];
   return {
     x,
     y,
-    w: margin - least((box) => -box.x - box.w) - x,
-    h: margin - least((box) => -box.y - box.h) - y,
+    w: margin - minimum((box) => -box.x - box.w) - x,
+    h: margin - minimum((box) => -box.y - box.h) - y,
   };
 }

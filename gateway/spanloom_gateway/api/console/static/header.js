@@ -37,9 +37,9 @@ export class Header {
   }
 
   show({ view }) {
-    const own = view === "job" ? "jobs" : view;
+    const activeTab = view === "job" ? "jobs" : view;
     const tab = (name) =>
-      h("a", { href: href(name), "aria-current": name === own ? "page" : undefined }, capital(name));
+      h("a", { href: href(name), "aria-current": name === activeTab ? "page" : undefined }, capital(name));
     patch(this.#tabs, TABS.map(tab));
   }
 }

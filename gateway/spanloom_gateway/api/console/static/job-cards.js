@@ -1,21 +1,21 @@
-// The words and figures of a job's page.
+// The cards on a job's page.
 
 import { h } from "./dom.js";
 import { capital, count, duration, moment, number, sum } from "./format.js";
 import { badge, card, facts, jobLink, reasonOf, table } from "./parts.js";
 import { adjust, href } from "./route.js";
 
-const MOST_RUNS = 10;
+const MAX_RUNS = 10;
 const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
 
 export function summaryCard({ job, place_in_line: place, latest_start_s: latestS }) {
   const { serving } = job;
-  const each = job.kind === "service" || job.kind === "array" ? " each" : "";
+  const suffix = job.kind === "service" || job.kind === "array" ? " each" : "";
   return card(
     "Job",
     facts([
       ["Tenant", h("a", { href: href("jobs", { tenant: job.tenant }) }, job.tenant)],
-      ["Asks for", `${count(job.gpus, "GPU")}${each}, as ${job.class} at priority ${job.priority}`],
+      ["Asks for", `${count(job.gpus, "GPU")}${suffix}, as ${job.class} at priority ${job.priority}`],
       ["In slice", job.slice],
       ["In array", job.array && jobLink(job.array, job.array)],
       ["Replica of", job.service],
@@ -31,7 +31,7 @@ export function summaryCard({ job, place_in_line: place, latest_start_s: latestS
   );
 }
 
-/** What runs in a slice, or makes up an array or a service. */
+/** Lists the jobs of a slice or an array, or the replicas of a service. */
 export function membersCard({ kind }, { rows, hasMore }) {
   const title = `${hasMore ? "Latest" : "Its"} ${kind === "service" ? "replicas" : "jobs"}`;
   const name = ["Job", (job) => jobLink(job.id, job.name)];
@@ -49,7 +49,7 @@ export function explanationCard({ job, explanation }, isWaiting) {
   return card(
     isWaiting ? "Why it waits" : job.runs.length ? "Placement" : "Outcome",
     job.reason && h("p", {}, reasonOf(job.reason)),
-    explanation.map((each) => h("p", {}, withCode(each))),
+    explanation.map((line) => h("p", {}, withCode(line))),
   );
 }
 
@@ -78,11 +78,11 @@ export function runsCard({ runs }, nowS) {
       ),
     );
   };
-  const title = runs.length > MOST_RUNS ? `The last ${MOST_RUNS} of ${number(runs.length)} runs` : "Runs";
-  return runs.length > 0 && card(title, runs.slice(-MOST_RUNS).map(item));
+  const title = runs.length > MAX_RUNS ? `The last ${MAX_RUNS} of ${number(runs.length)} runs` : "Runs";
+  return runs.length > 0 && card(title, runs.slice(-MAX_RUNS).map(item));
 }
 
-/** Each moment leads to the region as it then was. */
+/** Lists a job's moments, each with a link to the region at that record. */
 export function storyOf(moments) {
   const item = ({ sequence, at_s: atS, by, text }) => {
     const record = h(

@@ -1,4 +1,4 @@
-// The keys that work everywhere, and the list of all keys.
+// The global keyboard shortcuts, and the dialog that lists all shortcuts.
 
 import { h } from "./dom.js";
 import { facts } from "./parts.js";

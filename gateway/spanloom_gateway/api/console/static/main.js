@@ -1,6 +1,6 @@
 // Starts the console, and keeps the view that is shown in step with the address and with the log.
 
-import { get, news, pause } from "./api.js";
+import { apiEvents, get, pause } from "./api.js";
 import { h, patch } from "./dom.js";
 import { sentence } from "./format.js";
 import { Header } from "./header.js";
@@ -16,11 +16,11 @@ import { TenantsView } from "./view-tenants.js";
 
 // Each has an `element`, and an async `show(route, nowS, signal)`.
 const VIEWS = { region: RegionView, jobs: JobsView, queue: QueueView, tenants: TenantsView, job: JobView };
-const LEAST_REST_MS = 250;
+const MIN_REST_MS = 250;
 
 const notice = h("div", { class: "notice", role: "status" });
 document.body.append(notice);
-news.addEventListener("trouble", ({ detail }) => patch(notice, detail && sentence(detail)));
+apiEvents.addEventListener("retrying", ({ detail }) => patch(notice, detail && sentence(detail)));
 
 const header = new Header(await signIn());
 const timeline = new Timeline(await get("position"));
@@ -33,7 +33,7 @@ let shown = null; // the view, its key, and what aborts its requests
 let loading = null;
 let isStale = false;
 
-/** One load at a time: whatever is asked for meanwhile is done by one more. */
+/** Reloads the view. Calls made during a load are merged into one more load. */
 function refresh() {
   isStale = true;
   loading ??= (async () => {
@@ -84,13 +84,13 @@ function followAddress() {
   refresh();
 }
 
-/** Rests for at least as long as a load took, so that a busy region costs each console a bounded share. */
+/** Refreshes as the log grows. It pauses for longer than each load took, to bound the gateway's load. */
 async function followLog() {
   for (;;) {
     timeline.extendTo(await get("position", { after: timeline.end.sequence }));
     const beganMs = performance.now();
     if (current().at === undefined && !document.hidden) await refresh();
-    await pause(Math.max(LEAST_REST_MS, 2 * (performance.now() - beganMs)));
+    await pause(Math.max(MIN_REST_MS, 2 * (performance.now() - beganMs)));
   }
 }
 

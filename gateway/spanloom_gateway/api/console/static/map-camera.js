@@ -1,7 +1,7 @@
-// Which part of the map's grid is on the screen.
+// Tracks which part of the map's grid is on the screen.
 
-const MOST_SCALE = 64;
-const MOST_FITTED_SCALE = 36;
+const MAX_SCALE = 64;
+const MAX_FITTED_SCALE = 36;
 const MARGIN = 18;
 
 export class Camera {
@@ -35,15 +35,15 @@ export class Camera {
     this.y += dy;
   }
 
-  /** About a point of the screen, and never so far out that the whole is lost. */
+  /** Zooms about a point of the screen. The size of the whole map bounds zooming out. */
   zoom(factor, x, y, whole) {
-    const scale = Math.min(Math.max(this.scale * factor, this.#scaleFor(whole) / 2), MOST_SCALE);
+    const scale = Math.min(Math.max(this.scale * factor, this.#scaleFor(whole) / 2), MAX_SCALE);
     this.x = x - ((x - this.x) * scale) / this.scale;
     this.y = y - ((y - this.y) * scale) / this.scale;
     this.scale = scale;
   }
 
-  /** Pans as little as brings a box into view. */
+  /** Pans just far enough to bring a box into view. */
   reveal(box) {
     const [x, y, w, h] = this.rectOf(box);
     const shift = (start, size, room) =>
@@ -52,7 +52,7 @@ export class Camera {
   }
 
   #scaleFor({ w, h }) {
-    const scale = Math.min((this.width - 2 * MARGIN) / w, (this.height - 2 * MARGIN) / h, MOST_FITTED_SCALE);
+    const scale = Math.min((this.width - 2 * MARGIN) / w, (this.height - 2 * MARGIN) / h, MAX_FITTED_SCALE);
     return Math.max(scale, 0.01);
   }
 }

@@ -1,4 +1,4 @@
-// Reads what the map shows, and files it by GPU.
+// Reads what the map shows, and indexes it by GPU.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
@@ -12,7 +12,7 @@ export async function readHardware(at, signal) {
   return { region, maps };
 }
 
-/** For each GPU, the holding that has it, if any. A job in a slice comes after it, and so wins. */
+/** Returns each GPU's holding, if any. A job in a slice is listed after the slice, and so replaces it. */
 export function holdersOf(layout, holdings) {
   const holders = new Array(layout.gpus).fill(null);
   for (const holding of holdings) {
@@ -26,7 +26,7 @@ export function holdersOf(layout, holdings) {
   return holders;
 }
 
-/** For each GPU, the gravest of its conditions, if any. */
+/** Returns each GPU's most severe condition, if any. */
 export function conditionsOf(layout, maps) {
   const conditions = new Array(layout.gpus).fill(null);
   for (const { name, troubles } of maps) {
@@ -43,7 +43,7 @@ function mark(byGpu, node, gpus, value) {
   else for (const gpu of gpus) if (gpu < node.group.gpus) byGpu[node.first + gpu] = value;
 }
 
-/** For the heading of each hall. */
+/** Returns the note for each hall's heading. */
 export function notesOf(region) {
   const noteOf = ({ state, pools }) => {
     const gpus = sum(pools, (pool) => pool.gpus);
@@ -57,7 +57,7 @@ export function notesOf(region) {
   return new Map(region.clusters.map((cluster) => [cluster.name, noteOf(cluster)]));
 }
 
-/** The first lines of a tip. */
+/** Returns the tooltip lines that give a GPU's location. */
 export function whereIs(layout, gpu) {
   const { name, cluster, first, group } = layout.nodeOf(gpu);
   const domain = group.nvlink_domain && ` · NVLink domain ${group.nvlink_domain}`;

@@ -9,22 +9,22 @@ const NODE_LINES_FROM = 3;
 const GPU_LINES_FROM = 6.5;
 const NAMES_FROM = 28;
 const NAME_HEIGHT = 17;
-const LEAST_LABELLED_REACH = 18;
-const LEAST_FONT = 8;
-const MOST_LINK_LABELS = 8;
+const MIN_LABELLED_REACH = 18;
+const MIN_FONT = 8;
+const MAX_LINK_LABELS = 8;
 
-const ink = (name) => resolve(`var(--${name})`).css;
+const themed = (name) => resolve(`var(--${name})`).css;
 
 /** A scene has a `layout`, a `bitmap` with a pixel for each cell, `notes` on halls, `links` and a `cursor`. */
 export function draw(context, camera, scene) {
   const pen = new Pen(context, camera);
   const { layout, cursor } = scene;
-  context.fillStyle = ink("page");
+  context.fillStyle = themed("page");
   context.fillRect(0, 0, camera.width, camera.height);
   const curves = curvesOf(layout.halls, scene.links, camera);
   for (const curve of curves) pen.link(curve);
   const halls = layout.halls.filter((hall) => camera.sees(hall));
-  for (const hall of halls) pen.outline(hall, 8, ink("line"), ink("card"));
+  for (const hall of halls) pen.outline(hall, 8, themed("line"), themed("card"));
   context.imageSmoothingEnabled = camera.scale * devicePixelRatio < 1;
   const tiles = camera.scale < NODE_LINES_FROM ? [] : layout.tiles.filter((tile) => camera.sees(tile));
   if (camera.scale >= NAMES_FROM) {
@@ -36,7 +36,7 @@ export function draw(context, camera, scene) {
   }
   for (const domain of layout.domains) if (camera.sees(domain)) pen.domain(domain);
   for (const hall of halls) pen.heading(hall, scene.notes.get(hall.name));
-  if (curves.length <= MOST_LINK_LABELS) for (const curve of curves) pen.linkLabel(curve);
+  if (curves.length <= MAX_LINK_LABELS) for (const curve of curves) pen.linkLabel(curve);
   if (cursor >= 0) pen.cursor(layout.nodeOf(cursor), layout.cellOf(cursor));
 }
 
@@ -47,22 +47,22 @@ function curvesOf(halls, links, camera) {
   const peerOf = (link, hall) => byName.get(link.between.find((name) => name !== hall.name));
   const bearing = (hall, peer) => (peer.isBelow === hall.isBelow ? 1e9 / (peer.x - hall.x) : peer.x);
   const port = (link, hall) => {
-    const own = known.filter((each) => each.between.includes(hall.name));
-    const place = own.filter(
-      (each) => bearing(hall, peerOf(each, hall)) < bearing(hall, peerOf(link, hall)),
+    const hallLinks = known.filter((other) => other.between.includes(hall.name));
+    const place = hallLinks.filter(
+      (other) => bearing(hall, peerOf(other, hall)) < bearing(hall, peerOf(link, hall)),
     ).length;
     const [x, y, w, h] = camera.rectOf(hall);
     const reach = hall.corridor * camera.scale * (peerOf(link, hall).isBelow === hall.isBelow ? 0.36 : 0.55);
     return {
-      x: x + (w * (place + 1)) / (own.length + 1),
+      x: x + (w * (place + 1)) / (hallLinks.length + 1),
       y: hall.isBelow ? y : y + h,
       reach: hall.isBelow ? -reach : reach,
     };
   };
-  const most = Math.max(...known.map((link) => link.gbps), 1);
+  const maxGbps = Math.max(...known.map((link) => link.gbps), 1);
   return known.map((link) => {
     const [from, to] = link.between.map((name) => port(link, byName.get(name)));
-    return { link, from, to, width: 2 + Math.min(20 / known.length, 7) * Math.sqrt(link.gbps / most) };
+    return { link, from, to, width: 2 + Math.min(20 / known.length, 7) * Math.sqrt(link.gbps / maxGbps) };
   });
 }
 
@@ -86,36 +86,36 @@ class Pen {
     context.moveTo(from.x, from.y);
     context.bezierCurveTo(from.x, from.y + from.reach, to.x, to.y + to.reach, to.x, to.y);
     context.setLineDash(link.gbps ? [] : [5, 5]);
-    this.#stroke(ink(link.gbps ? "wire" : "faulty"), width);
+    this.#stroke(themed(link.gbps ? "wire" : "faulty"), width);
     context.setLineDash([]);
     if (link.gbps && link.reserved_gbps) {
-      this.#stroke(ink("running"), Math.max(width * Math.min(link.reserved_gbps / link.gbps, 1), 1.5));
+      this.#stroke(themed("running"), Math.max(width * Math.min(link.reserved_gbps / link.gbps, 1), 1.5));
     }
   }
 
   linkLabel({ link, from, to }) {
-    if (Math.abs(from.reach) < LEAST_LABELLED_REACH) return;
+    if (Math.abs(from.reach) < MIN_LABELLED_REACH) return;
     const [x, y] = [(from.x + to.x) / 2, (from.y + to.y) / 2 + (3 * (from.reach + to.reach)) / 8];
     this.#context.font = `11px ${this.#family}`;
     const width = this.#context.measureText(linkUse(link)).width + 16;
-    this.#rounded([x - width / 2, y - 10, width, 20], 10, ink("line"), ink("card"), 1);
-    this.#text(linkUse(link), x, y, "11px", ink(link.gbps ? "text" : "bad"), "center");
+    this.#rounded([x - width / 2, y - 10, width, 20], 10, themed("line"), themed("card"), 1);
+    this.#text(linkUse(link), x, y, "11px", themed(link.gbps ? "text" : "bad"), "center");
   }
 
   heading(hall, { text, isAlarm }) {
     const [x, y, w] = this.#camera.rectOf(hall);
     const [band, inset] = [hall.heading * this.#camera.scale, Math.max(hall.margin * this.#camera.scale, 4)];
-    const size = Math.min(Math.max(band * 0.55, LEAST_FONT), 15);
-    const most = Math.max(Math.floor((w - 2 * inset) / (size * 0.62)), 2); // letters
-    const name = hall.name.length > most ? `${hall.name.slice(0, most - 1)}…` : hall.name;
-    const taken = this.#text(name, x + inset, y + band / 2, `600 ${size}px`, ink("text"), "left");
+    const size = Math.min(Math.max(band * 0.55, MIN_FONT), 15);
+    const maxLetters = Math.max(Math.floor((w - 2 * inset) / (size * 0.62)), 2);
+    const name = hall.name.length > maxLetters ? `${hall.name.slice(0, maxLetters - 1)}…` : hall.name;
+    const taken = this.#text(name, x + inset, y + band / 2, `600 ${size}px`, themed("text"), "left");
     const room = w - 2 * inset - taken - 10;
     this.#text(
       text,
       x + w - inset,
       y + band / 2,
       `${size * 0.88}px`,
-      ink(isAlarm ? "bad" : "muted"),
+      themed(isAlarm ? "bad" : "muted"),
       "right",
       room,
     );
@@ -123,23 +123,23 @@ class Pen {
 
   domain(domain) {
     const { scale } = this.#camera;
-    if (domain.margin * scale >= 2) this.outline(domain, 5, ink("line"));
+    if (domain.margin * scale >= 2) this.outline(domain, 5, themed("line"));
     const size = Math.min(domain.heading * scale * 0.72, 13);
-    if (size < LEAST_FONT) return;
+    if (size < MIN_FONT) return;
     const [x, y, w] = this.#camera.rectOf(domain);
     const middle = y + domain.heading * scale - Math.min((domain.heading * scale) / 2, 14);
     const font = `${domain.margin ? 600 : 400} ${size}px`;
-    this.#text(domain.name, x + domain.margin * scale, middle, font, ink("muted"), "left", w);
+    this.#text(domain.name, x + domain.margin * scale, middle, font, themed("muted"), "left", w);
   }
 
   tile(tile) {
     const { scale } = this.#camera;
-    this.#context.fillStyle = ink("card");
+    this.#context.fillStyle = themed("card");
     if (scale >= GPU_LINES_FROM) this.#rule(tile, 1, 1, 1);
     this.#rule(tile, tile.nodeW, tile.nodeH, scale < GPU_LINES_FROM ? 1 : Math.round(scale * 0.3));
   }
 
-  /** From close by: its name, and each of its GPUs. */
+  /** Draws a node in close-up, with its name and each of its GPUs. */
   node(node, bitmap) {
     for (let y = node.y; y < node.y + node.h; y++) {
       for (let x = node.x; x < node.x + node.w; x++) {
@@ -147,16 +147,16 @@ class Pen {
       }
     }
     const [left, top, w] = this.#camera.rectOf(node);
-    this.#text(node.name, left, top + NAME_HEIGHT - 7, "11px", ink("muted"), "left", w - 4);
+    this.#text(node.name, left, top + NAME_HEIGHT - 7, "11px", themed("muted"), "left", w - 4);
   }
 
   cursor(node, cell) {
     const isClose = this.#camera.scale >= NAMES_FROM;
-    if (!isClose) this.outline(node, 2, ink("text"));
+    if (!isClose) this.outline(node, 2, themed("text"));
     this.#rounded(
       isClose ? this.#closeRectOf(node, cell) : this.#camera.rectOf(cell),
       2,
-      ink("text"),
+      themed("text"),
       null,
       2,
     );
@@ -170,7 +170,7 @@ class Pen {
     );
   }
 
-  /** Lines in the card's colour: to the right of each column, and at the top of each row. */
+  /** Draws grid lines in the card's colour: to the right of each column, and at the top of each row. */
   #rule(tile, stepX, stepY, width) {
     const { scale, width: screenW, height: screenH } = this.#camera;
     const [left, top, w, h] = this.#camera.rectOf(tile);
@@ -198,7 +198,7 @@ class Pen {
     Object.assign(this.#context, { strokeStyle, lineWidth }).stroke();
   }
 
-  /** Gives its width. Text that does not fit is left out. */
+  /** Draws text if it fits, and returns its width. */
   #text(text, x, y, font, fillStyle, textAlign, room = Infinity) {
     Object.assign(this.#context, {
       font: `${font} ${this.#family}`,

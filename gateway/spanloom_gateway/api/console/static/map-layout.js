@@ -4,7 +4,7 @@
 import { sum } from "./format.js";
 
 const ASPECT = 1.55; // of the whole, and of each domain
-const LEAST_HALL_SIDE = 24;
+const MIN_HALL_SIDE = 24;
 
 export class Layout {
   gpus = 0;
@@ -15,7 +15,7 @@ export class Layout {
   #grid;
   #nodeIndices;
 
-  /** From the API's map of each cluster. */
+  /** Builds the layout from the API's map of each cluster. */
   constructor(maps) {
     const columns = Math.ceil(maps.length / 2);
     const aspect = maps.length === 1 ? ASPECT : (ASPECT * 2.4) / columns;
@@ -29,10 +29,10 @@ export class Layout {
         aspect,
       ),
     );
-    const side = Math.max(...contents.map(({ w, h }) => Math.sqrt(w * h)), LEAST_HALL_SIDE);
+    const side = Math.max(...contents.map(({ w, h }) => Math.sqrt(w * h)), MIN_HALL_SIDE);
     const boxes = contents.map((content, at) => {
-      const least = { ...content, w: Math.max(content.w, Math.ceil(side * 0.7)) }; // for its heading
-      return frame(least, maps[at].name, Math.ceil(side * 0.03), Math.ceil(side * 0.06 * Math.sqrt(columns)));
+      const wide = { ...content, w: Math.max(content.w, Math.ceil(side * 0.7)) }; // for its heading
+      return frame(wide, maps[at].name, Math.ceil(side * 0.03), Math.ceil(side * 0.06 * Math.sqrt(columns)));
     });
     this.#placeHalls(
       [boxes.slice(0, columns), boxes.slice(columns)],
@@ -42,7 +42,7 @@ export class Layout {
     this.#index();
   }
 
-  /** The index of the GPU in a cell, or -1. */
+  /** Returns the index of the GPU in a cell, or -1. */
   gpuAt(x, y) {
     return x < 0 || y < 0 || x >= this.w || y >= this.h
       ? -1
@@ -57,7 +57,7 @@ export class Layout {
     return this.nodes[this.#nodeIndices[gpu]];
   }
 
-  /** The nearest GPU in a direction, across any gap; at the edge of the map, the same one. */
+  /** Returns the nearest GPU in a direction, across any gap; at the edge of the map, the same one. */
   beside(gpu, dx, dy) {
     const from = this.cellOf(gpu);
     for (let ahead = 1; ahead < this.w + this.h; ahead++) {
@@ -69,7 +69,7 @@ export class Layout {
     return gpu;
   }
 
-  /** A cluster's nodes, by name. */
+  /** Returns a cluster's nodes, by name. */
   nodesIn(cluster) {
     return this.halls.find((hall) => hall.name === cluster)?.nodes ?? new Map();
   }
@@ -130,14 +130,14 @@ export class Layout {
   }
 }
 
-/** The domains at one depth or, below the last level, the tiles. */
+/** Returns the domains at one depth or, below the last level, the tiles. */
 function boxesOf(groups, depth, levels) {
   if (depth === levels.length) {
     return [...Map.groupBy(groups, (group) => `${group.gpus} ${group.nvlink_domain}`).values()].map(tileOf);
   }
   const domains = [...Map.groupBy(groups, (group) => group.path[depth])];
-  const contents = domains.map(([, own]) => pack(boxesOf(own, depth + 1, levels), ASPECT));
-  const side = Math.sqrt(contents.reduce((most, { w, h }) => Math.max(most, w * h), 0));
+  const contents = domains.map(([, members]) => pack(boxesOf(members, depth + 1, levels), ASPECT));
+  const side = Math.sqrt(contents.reduce((area, { w, h }) => Math.max(area, w * h), 0));
   const isOneTile = depth === levels.length - 1 && contents.every(({ children }) => children.length === 1);
   const margin = isOneTile ? 0 : Math.ceil(side * 0.025);
   const heading = Math.ceil(side * (isOneTile ? 0.12 : 0.06));
@@ -167,7 +167,7 @@ function frame(content, name, margin, heading) {
   return { name, margin, heading, children, w: content.w + 2 * margin, h: content.h + heading + margin };
 }
 
-/** On shelves, in order, at whichever width comes nearest to the aspect. */
+/** Packs boxes on shelves, in order, at the width that comes nearest to the aspect ratio. */
 function pack(boxes, aspect) {
   const area = sum(boxes, (box) => box.w * box.h);
   const gap = Math.ceil(Math.sqrt(area / (boxes.length || 1)) * 0.05);
@@ -175,7 +175,7 @@ function pack(boxes, aspect) {
     shelve(boxes, Math.sqrt(area * aspect) * stretch, gap),
   );
   const extent = ({ w, h }) => Math.max(w, h * aspect);
-  return tries.reduce((best, each) => (extent(each) < extent(best) ? each : best));
+  return tries.reduce((best, other) => (extent(other) < extent(best) ? other : best));
 }
 
 function shelve(boxes, width, gap) {

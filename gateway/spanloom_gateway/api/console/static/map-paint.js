@@ -5,7 +5,7 @@ import { number } from "./format.js";
 import { swatch } from "./parts.js";
 import { series } from "./theme.js";
 
-const MOST_IN_LEGEND = 14;
+const MAX_IN_LEGEND = 14;
 const RUNNING = ["running", "running-2", "running-3"].map((name) => look("Running", name));
 const LOOKS = {
   free: look("Free", "free"),
@@ -30,19 +30,20 @@ export const conditionLabel = (condition) => LOOKS[condition].label;
 
 /** `lookOf(gpu)` gives a label and a colour, as one object for all the GPUs that share them. */
 export function paint(gpus, lookOf) {
-  const inks = new Uint16Array(gpus);
+  const indices = new Uint16Array(gpus);
   const entries = new Map();
   let last, entry;
   for (let gpu = 0; gpu < gpus; gpu++) {
-    const own = lookOf(gpu);
-    if (own !== last) {
-      if (!entries.has(own)) entries.set(own, { ...own, ink: entries.size, gpus: 0 });
-      [last, entry] = [own, entries.get(own)];
+    const gpuLook = lookOf(gpu);
+    if (gpuLook !== last) {
+      if (!entries.has(gpuLook)) entries.set(gpuLook, { ...gpuLook, index: entries.size, gpus: 0 });
+      [last, entry] = [gpuLook, entries.get(gpuLook)];
     }
-    inks[gpu] = entry.ink;
+    indices[gpu] = entry.index;
     entry.gpus++;
   }
-  return { inks, colours: [...entries.keys()].map(({ colour }) => colour), entries: [...entries.values()] };
+  const colours = [...entries.keys()].map(({ colour }) => colour);
+  return { indices, colours, entries: [...entries.values()] };
 }
 
 /** Each takes the holders and conditions by GPU, and the paths of the tenants, and gives a `lookOf`. */
@@ -56,13 +57,13 @@ export const COLOURINGS = {
 };
 
 function byHolder(holders, conditions, lookOfHolding) {
-  let last, own;
+  let last, lastLook;
   return (gpu) => {
     const holding = holders[gpu];
     if (!holding)
       return conditions[gpu] && conditions[gpu] !== "throttled" ? LOOKS[conditions[gpu]] : LOOKS.free;
-    if (holding !== last) [last, own] = [holding, lookOfHolding(holding)];
-    return own;
+    if (holding !== last) [last, lastLook] = [holding, lookOfHolding(holding)];
+    return lastLook;
   };
 }
 
@@ -74,20 +75,20 @@ function lookOfUse({ id, kind, state }) {
   return RUNNING[[...id].reduce((total, letter) => total + letter.charCodeAt(0), 0) % RUNNING.length];
 }
 
-/** The commonest labels, with their counts. */
+/** Returns the commonest labels, with their counts. */
 export function legendOf({ entries }) {
   const totals = [...Map.groupBy(entries, (entry) => entry.label)]
-    .map(([label, own]) => ({
+    .map(([label, group]) => ({
       label,
-      colour: own[0].colour,
-      gpus: own.reduce((total, each) => total + each.gpus, 0),
+      colour: group[0].colour,
+      gpus: group.reduce((total, entry) => total + entry.gpus, 0),
     }))
     .sort((one, other) => other.gpus - one.gpus);
   const item = ({ label, colour, gpus }) =>
     h("span", {}, swatch(colour), `${label} `, h("span", { class: "muted" }, number(gpus)));
-  const rest = totals.length - MOST_IN_LEGEND;
+  const rest = totals.length - MAX_IN_LEGEND;
   return [
-    totals.slice(0, MOST_IN_LEGEND).map(item),
+    totals.slice(0, MAX_IN_LEGEND).map(item),
     rest > 0 && h("span", { class: "muted" }, `and ${rest} more`),
   ];
 }

@@ -8,7 +8,7 @@ import { resolve } from "./theme.js";
 
 const ZOOM_STEP = 1.6;
 const LONG_STEP = 8;
-const MOST_CLICK_TRAVEL = 4;
+const MAX_CLICK_TRAVEL = 4;
 const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 export class GpuMap {
@@ -61,7 +61,7 @@ export class GpuMap {
   }
 
   /**
-   * A painting has `colours`, and `inks`, an index into them for each GPU. `describe(gpu)` gives a tip,
+   * A painting has `colours`, and `indices` into them, one for each GPU. `describe(gpu)` gives a tip,
    * and `linkOf(gpu)` perhaps an address. `home` is the box to fit, if not the whole.
    */
   show({ painting, notes, links, describe, linkOf, home }) {
@@ -69,7 +69,7 @@ export class GpuMap {
     const image = new ImageData(layout.w, layout.h);
     const pixels = new Uint32Array(image.data.buffer);
     const palette = Uint32Array.from(painting.colours, (colour) => resolve(colour).pixel);
-    for (let gpu = 0; gpu < layout.gpus; gpu++) pixels[layout.cells[gpu]] = palette[painting.inks[gpu]];
+    for (let gpu = 0; gpu < layout.gpus; gpu++) pixels[layout.cells[gpu]] = palette[painting.indices[gpu]];
     const bitmap = new OffscreenCanvas(layout.w, layout.h);
     bitmap.getContext("2d").putImageData(image, 0, 0);
     this.#scene = { layout, bitmap, notes, links, describe, linkOf };
@@ -118,8 +118,8 @@ export class GpuMap {
     this.#canvas.style.cursor = this.#cursor >= 0 && this.#scene.linkOf(this.#cursor) ? "pointer" : "";
     if (this.#cursor < 0) return;
     const [x, y, w, h] = this.#camera.rectOf(this.layout.cellOf(this.#cursor));
-    const beside = (start, size, own, room) =>
-      `${Math.max(start + size + 14 + own < room ? start + size + 14 : start - 14 - own, 0)}px`;
+    const beside = (start, size, tipSize, room) =>
+      `${Math.max(start + size + 14 + tipSize < room ? start + size + 14 : start - 14 - tipSize, 0)}px`;
     this.#tip.style.left = beside(x, w, this.#tip.offsetWidth, this.#camera.width);
     this.#tip.style.top = beside(y, h, this.#tip.offsetHeight, this.#camera.height);
   }
@@ -144,7 +144,7 @@ export class GpuMap {
     this.#redraw();
   }
 
-  /** About a point, or else the cursor, or else the middle. */
+  /** Zooms about a point, or else the cursor, or else the middle. */
   #zoom(factor, point = null) {
     const camera = this.#camera;
     const cell = this.#cursor >= 0 ? camera.rectOf(this.layout.cellOf(this.#cursor)) : null;
@@ -169,7 +169,7 @@ export class GpuMap {
   }
 
   #release(event) {
-    if (this.#travel !== null && this.#travel <= MOST_CLICK_TRAVEL) this.#open(this.#gpuUnder(event));
+    if (this.#travel !== null && this.#travel <= MAX_CLICK_TRAVEL) this.#open(this.#gpuUnder(event));
     this.#travel = null;
   }
 

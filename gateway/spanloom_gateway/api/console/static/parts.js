@@ -11,7 +11,7 @@ export const swatch = (colour) => h("span", { class: "swatch", "--colour": colou
 export const reasonOf = ({ code, message }) => [badge(code), " ", message];
 export const jobLink = (id, name) => h("a", { class: "name", href: href("job", { id }) }, name);
 
-/** Buttons that set one parameter of the address. */
+/** Returns buttons that set one parameter of the address. */
 export function choices(label, parameter, values, chosen, nameOf = capital) {
   const button = (value) =>
     h(
@@ -22,7 +22,7 @@ export function choices(label, parameter, values, chosen, nameOf = capital) {
   return h("div", { class: "choices", role: "group", "aria-label": label }, values.map(button));
 }
 
-/** Fills lie end to end, and marks across them. Each is an amount and a colour. */
+/** Returns a stacked bar with marks across it. Each fill and mark is an amount and a colour. */
 export function bar(whole, fills, marks = []) {
   const sized = ([amount, colour]) => ({
     "--share": `${(100 * amount) / (whole || 1)}%`,
@@ -36,7 +36,7 @@ export function bar(whole, fills, marks = []) {
   );
 }
 
-/** A column is a heading, a function from a row to its cell, and perhaps a class. */
+/** Returns a table. A column is a heading, a function from a row to its cell, and perhaps a class. */
 export function table(columns, rows) {
   const cells = (row) => columns.map(([, cellOf, kind]) => h("td", { class: kind }, cellOf(row)));
   return h(
@@ -59,7 +59,7 @@ export function table(columns, rows) {
   );
 }
 
-/** Terms and their values, without those that have none. */
+/** Returns a list of terms and values, leaving out the terms with no value. */
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value || value === 0);
   return h(

@@ -1,6 +1,6 @@
-// Where the reader is. It all lies in the address's fragment, so any view of any moment can be linked to.
+// Keeps the current view in the URL's fragment, so that any view of any moment can be linked to.
 
-/** `view`, and the parameters, of which `at` is the log's sequence and is absent while live. */
+/** Returns `view` and the parameters. `at` is the log's sequence, and is absent while live. */
 export function current() {
   const [, view, query] = location.hash.match(/^#\/([a-z]*)\??(.*)/) ?? [];
   const parameters = Object.fromEntries(new URLSearchParams(query));
@@ -8,7 +8,7 @@ export function current() {
   return { ...parameters, view: view || "region", at };
 }
 
-/** A link to a view of the moment that is shown now, unless `at` names another. */
+/** Returns a link to a view of the moment that is shown now, unless `at` names another. */
 export function href(view, parameters = {}) {
   const given = Object.entries({ at: current().at, ...parameters }).filter(
     ([, value]) => value || value === 0,

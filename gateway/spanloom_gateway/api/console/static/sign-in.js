@@ -1,36 +1,36 @@
 // Gets a token: from the link that `spanloom up` prints, or else from the reader.
 
-import { get, news, token } from "./api.js";
+import { apiEvents, get, token } from "./api.js";
 import { h, patch } from "./dom.js";
 import { sentence } from "./format.js";
 
-const EXCUSE_KEY = "spanloom.excuse";
+const NOTICE_KEY = "spanloom.notice";
 
 /** Resolves, with the caller's identity, once the gateway has taken a token. */
 export async function signIn() {
   takeLinkedToken();
   addEventListener("hashchange", () => takeLinkedToken() && location.reload());
-  const form = new Form(sessionStorage.getItem(EXCUSE_KEY));
-  sessionStorage.removeItem(EXCUSE_KEY);
+  const form = new Form(sessionStorage.getItem(NOTICE_KEY));
+  sessionStorage.removeItem(NOTICE_KEY);
   for (;;) {
     if (!token.get()) token.set(await form.ask());
     try {
       if (!/^[!-~]+$/.test(token.get())) throw new Error("a token is one word of printable ASCII");
       const identity = await get("identity");
       form.element.remove();
-      news.addEventListener("refused", (event) => signOut(event.detail));
+      apiEvents.addEventListener("refused", (event) => signOut(event.detail));
       return identity;
     } catch (error) {
       token.forget();
-      form.complain(error.message);
+      form.showError(error.message);
     }
   }
 }
 
-/** Loading the page again leaves nothing of what was shown. */
-export function signOut(excuse = "") {
+/** Forgets the token, and reloads the page to clear what was shown. */
+export function signOut(notice = "") {
   token.forget();
-  sessionStorage.setItem(EXCUSE_KEY, excuse);
+  sessionStorage.setItem(NOTICE_KEY, notice);
   location.reload();
 }
 
@@ -64,11 +64,11 @@ class Form {
     this.#file,
   );
 
-  constructor(excuse) {
-    if (excuse) this.complain(excuse);
+  constructor(notice) {
+    if (notice) this.showError(notice);
   }
 
-  complain(text) {
+  showError(text) {
     patch(this.#alert, sentence(text));
   }
 

@@ -1,4 +1,4 @@
-// Light or dark: as the system has it, until the reader chooses. Also gives its colours to the canvas.
+// The light or dark theme, which follows the system until the reader chooses, and its colours for the canvas.
 
 const KEY = "spanloom.theme";
 const SERIES = 10;
@@ -15,7 +15,7 @@ export function toggleTheme() {
   announce();
 }
 
-/** Any CSS colour, as `css` that a canvas takes and as a `pixel` of its image data. */
+/** Resolves a CSS colour to the `css` that a canvas takes, and to a `pixel` of its image data. */
 export function resolve(colour) {
   if (!resolved.has(colour)) {
     root.style.color = colour;

@@ -1,4 +1,4 @@
-// The slider over the log. Its steps are records, so a quiet night takes no room and a busy minute much.
+// The slider over the log. It steps by record, not by time.
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
@@ -7,12 +7,12 @@ import { adjust, current } from "./route.js";
 
 const PLAY_STEP_MS = 200;
 const SEEK_EVERY_MS = 120; // browsers ignore a page that changes its address much more often
-const MOST_PLAY_STEPS = 300;
+const MAX_PLAY_STEPS = 300;
 
 export class Timeline {
   #stride = 0; // in records, while it plays
   #timer = null;
-  #sought = null; // a sequence that is not in the address yet
+  #target = null; // a sequence that is not in the address yet
   #slider = h("input", {
     type: "range",
     min: 1,
@@ -68,35 +68,35 @@ export class Timeline {
     this.#seek(this.#sequence + records);
   }
 
-  /** From the record that is shown or, while live, from the first. */
+  /** Pauses, or plays from the record that is shown (from the first, while live). */
   togglePlay() {
     const from = current().at ?? 1;
-    this.#stride = this.#stride ? 0 : Math.ceil((this.end.sequence - from) / MOST_PLAY_STEPS);
+    this.#stride = this.#stride ? 0 : Math.ceil((this.end.sequence - from) / MAX_PLAY_STEPS);
     if (current().at === undefined) this.#goTo(from);
     else this.advance();
     this.show();
   }
 
-  /** For when a record has been shown, so that playing never runs ahead of the gateway. */
+  /** Plays the next step. Called once a record is shown, so that playing never outruns the gateway. */
   advance() {
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => this.#stride && this.#goTo(this.#sequence + this.#stride), PLAY_STEP_MS);
   }
 
   get #sequence() {
-    return this.#sought ?? current().at ?? this.end.sequence;
+    return this.#target ?? current().at ?? this.end.sequence;
   }
 
   #seek(sequence) {
-    if (this.#sought === null) {
+    if (this.#target === null) {
       setTimeout(() => {
-        this.#goTo(this.#sought);
-        this.#sought = null;
+        this.#goTo(this.#target);
+        this.#target = null;
         this.show();
       }, SEEK_EVERY_MS);
     }
     this.#stride = 0;
-    this.#sought = Math.min(Math.max(sequence, 1), this.end.sequence);
+    this.#target = Math.min(Math.max(sequence, 1), this.end.sequence);
     this.show();
   }
 

@@ -10,7 +10,7 @@ import { notesOf, readHardware, whereIs } from "./map-data.js";
 import { paint } from "./map-paint.js";
 import { badge, choices } from "./parts.js";
 
-const MOST_MEMBERS = 50;
+const MAX_MEMBERS = 50;
 const WAYS = { index: "Index in group", group: "Group" };
 
 export class JobView {
@@ -46,9 +46,9 @@ export class JobView {
     const isWaiting = job.state === "queued" || job.state === "suspended";
     const hasMap = !isWaiting && Boolean(run?.workers.some(({ gpus }) => gpus.length));
     const axes = kind === "slice" ? [] : axesOf(detail.sizes);
-    const query = { at, parent: job.id, order: "newest", limit: MOST_MEMBERS };
+    const query = { at, parent: job.id, order: "newest", limit: MAX_MEMBERS };
     const members =
-      kind !== "job" && membersCard(job, await list("roster", "jobs", query, signal, MOST_MEMBERS));
+      kind !== "job" && membersCard(job, await list("roster", "jobs", query, signal, MAX_MEMBERS));
     if (hasMap) this.#showRun(run, axes, route, await readHardware(at, signal));
     for (const part of [this.#controls, this.#map.element, this.#legend]) part.hidden = !hasMap;
     patch(
@@ -75,7 +75,7 @@ export class JobView {
       run.spine.find(({ between }) => String(between) === String(link.between))?.gbps ?? 0;
     const describe = (rank) => [
       h("div", {}, h("b", {}, `Rank ${number(rank)}`)),
-      h("div", {}, axes.map((each) => `${each.name} ${indexOf(rank, each)}`).join(" · ")),
+      h("div", {}, axes.map((dimension) => `${dimension.name} ${indexOf(rank, dimension)}`).join(" · ")),
     ];
     this.#map.show({
       painting: paint(layout.gpus, lookOf),
@@ -100,7 +100,7 @@ export class JobView {
     patch(this.#legend, legend);
   }
 
-  /** Nothing else waits for it, since a gateway's first story takes a replay of the whole log. */
+  /** Loads the story in the background, since the first one takes a replay of the whole log. */
   async #readStory(read) {
     this.#storyWanted = read;
     if (this.#isReadingStory) return;

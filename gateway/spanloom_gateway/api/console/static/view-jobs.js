@@ -7,7 +7,7 @@ import { badge, choices, empty, jobLink, reasonOf, table } from "./parts.js";
 import { adjust, current } from "./route.js";
 
 const PAGE = 100;
-const MOST_ROWS = 1000;
+const MAX_ROWS = 1000;
 const STAGES = ["", "placed", "waiting", "ended"];
 
 const kindOf = ({ kind, slice }) =>
@@ -38,8 +38,8 @@ class Listing {
   );
 
   async fill({ at, tenant, text, rows }, signal, { heading, query, columns, nothing }) {
-    const most = Math.min(Number(rows) || PAGE, MOST_ROWS);
-    const found = await list("roster", "jobs", { ...query, at, tenant, text, limit: most }, signal, most);
+    const limit = Math.min(Number(rows) || PAGE, MAX_ROWS);
+    const found = await list("roster", "jobs", { ...query, at, tenant, text, limit }, signal, limit);
     const clear = h(
       "button",
       { "aria-label": "Show every tenant", onclick: () => adjust({ tenant: "" }) },
@@ -50,11 +50,11 @@ class Listing {
       this.#rows,
       found.rows.length ? table(columns, found.rows) : empty(tenant || text ? "No job matches." : nothing),
     );
-    const more = h("button", { onclick: () => adjust({ rows: most + 3 * PAGE }) }, "Show more");
+    const more = h("button", { onclick: () => adjust({ rows: limit + 3 * PAGE }) }, "Show more");
     patch(
       this.#more,
       found.hasMore &&
-        (most < MOST_ROWS ? more : h("span", { class: "muted" }, "There are more. Search to find them.")),
+        (limit < MAX_ROWS ? more : h("span", { class: "muted" }, "There are more. Search to find them.")),
     );
   }
 }
@@ -65,7 +65,7 @@ export class JobsView extends Listing {
     return this.fill(route, signal, {
       heading: [
         h("h1", {}, "Jobs"),
-        choices("Stage", "stage", STAGES, stage, (each) => capital(each || "all")),
+        choices("Stage", "stage", STAGES, stage, (name) => capital(name || "all")),
       ],
       query: { stage, order: "newest" },
       nothing: stage

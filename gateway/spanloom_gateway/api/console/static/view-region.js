@@ -102,12 +102,12 @@ function leavesOf(tenants) {
 }
 
 function describeUse(holding, condition) {
-  const trouble = condition && h("div", {}, conditionLabel(condition));
-  if (!holding) return trouble || h("div", {}, "Free");
-  if (!holding.id) return [trouble, h("div", {}, "Another tenant's")];
+  const warning = condition && h("div", {}, conditionLabel(condition));
+  if (!holding) return warning || h("div", {}, "Free");
+  if (!holding.id) return [warning, h("div", {}, "Another tenant's")];
   const kind = holding.kind === "slice" && "Slice ";
   return [
-    trouble,
+    warning,
     h("div", {}, kind, h("b", {}, holding.name), " ", badge(holding.state)),
     h("div", { class: "muted" }, holding.tenant),
   ];
@@ -115,14 +115,14 @@ function describeUse(holding, condition) {
 
 function figures({ clusters, jobs }, held) {
   const pools = clusters.flatMap((cluster) => cluster.pools);
-  const gpus = sum(pools, (each) => each.gpus);
+  const gpus = sum(pools, (item) => item.gpus);
   const figure = (value, label, link) => h(link ? "a" : "div", { href: link }, h("strong", {}, value), label);
   return h(
     "section",
     { class: "card figures" },
     figure(percent(held, gpus), `held, of ${count(gpus, "GPU")}`),
     figure(
-      number(sum(pools, (each) => each.unhealthy_gpus)),
+      number(sum(pools, (item) => item.unhealthy_gpus)),
       "GPUs unwell",
       href("region", { colour: "health" }),
     ),
@@ -133,7 +133,7 @@ function figures({ clusters, jobs }, held) {
 
 function pool({ model, nodes, gpus, free_gpus: free, largest_job: largest }) {
   if (!gpus) return h("div", {}, h("small", {}, count(nodes, "CPU node")));
-  const fits = Object.entries(largest).map(([level, most]) => `${number(most)} in one ${level}`);
+  const fits = Object.entries(largest).map(([level, size]) => `${number(size)} in one ${level}`);
   return h(
     "div",
     { title: `The largest job that could start: ${fits.join(", ")}` },
@@ -176,11 +176,11 @@ function fabricCard({ switches, failure, partition_keys: keys }) {
   );
 }
 
-function link(each) {
+function link(view) {
   return h(
     "div",
     { class: "item" },
-    h("div", { class: "spread" }, each.between.join(" – "), h("small", { class: "number" }, linkUse(each))),
-    bar(each.gbps, [[Math.min(each.reserved_gbps, each.gbps), "var(--running)"]]),
+    h("div", { class: "spread" }, view.between.join(" – "), h("small", { class: "number" }, linkUse(view))),
+    bar(view.gbps, [[Math.min(view.reserved_gbps, view.gbps), "var(--running)"]]),
   );
 }

@@ -6,7 +6,7 @@ import { number, percent } from "./format.js";
 import { bar, choices, swatch, table } from "./parts.js";
 import { href } from "./route.js";
 
-const [OWN, BORROWED, FLOOR, CEILING] = ["running", "leaving", "text", "faulty"].map(
+const [USED, BORROWED, FLOOR, CEILING] = ["running", "leaving", "text", "faulty"].map(
   (name) => `var(--${name})`,
 );
 const NAMES = {
@@ -30,7 +30,7 @@ export class TenantsView {
     );
     const resources = [...new Set(["gpus", ...named.sort()])];
     const resource = resources.includes(asked) ? asked : "gpus";
-    const nameOf = (each) => NAMES[each] ?? each.replace("gpus/", "");
+    const nameOf = (key) => NAMES[key] ?? key.replace("gpus/", "");
     patch(
       this.element,
       h(
@@ -52,14 +52,14 @@ function flatten(tenants) {
 
 function columnsOf(tenants, resource) {
   const amountsOf = (tenant) =>
-    [tenant.used, tenant.floor, tenant.ceiling].map((each) => each[resource] ?? 0);
-  const most = Math.max(...tenants.flatMap(amountsOf));
+    [tenant.used, tenant.floor, tenant.ceiling].map((amounts) => amounts[resource] ?? 0);
+  const scale = Math.max(...tenants.flatMap(amountsOf));
   const amount = (key) => (tenant) =>
     resource in tenant[key] ? number(tenant[key][resource]) : h("span", { class: "muted" }, "–");
   return [
     ["Tenant", nameOf],
     ["Weight", (tenant) => number(tenant.weight), "number"],
-    ["Use", (tenant) => useOf(tenant, resource, most)],
+    ["Use", (tenant) => useOf(tenant, resource, scale)],
     ["Used", amount("used"), "number"],
     ["Floor", amount("floor"), "number"],
     ["Borrowed", amount("borrowed"), "number"],
@@ -84,16 +84,16 @@ function nameOf({ path, children }) {
   return h("div", look, h("a", { href: href("jobs", { tenant: path }), title: path }, steps.at(-1)));
 }
 
-function useOf({ used, borrowed, floor, ceiling }, resource, most) {
+function useOf({ used, borrowed, floor, ceiling }, resource, scale) {
   const lent = borrowed[resource] ?? 0;
   const marks = [
     [floor[resource], FLOOR],
     [ceiling[resource], CEILING],
   ].filter(([amount]) => amount !== undefined);
   return bar(
-    most,
+    scale,
     [
-      [(used[resource] ?? 0) - lent, OWN],
+      [(used[resource] ?? 0) - lent, USED],
       [lent, BORROWED],
     ],
     marks,
@@ -103,7 +103,7 @@ function useOf({ used, borrowed, floor, ceiling }, resource, most) {
 function legend() {
   const mark = (colour) => h("i", { class: "mark", "--colour": colour });
   const items = [
-    [swatch(OWN), "Used"],
+    [swatch(USED), "Used"],
     [swatch(BORROWED), "Borrowed, above the floor"],
     [mark(FLOOR), "Floor"],
     [mark(CEILING), "Ceiling"],
