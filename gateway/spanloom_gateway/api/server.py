@@ -1,12 +1,19 @@
-"""Starts a gateway and serves its API."""
+"""Starts a gateway, and serves its routes."""
 
+import asyncio
+import functools
 import ssl
 
 from aiohttp import web
 from msgspec import Struct
 
-from spanloom_gateway.api.app import make_app
 from spanloom_gateway.api.auth.authentication import AccessConfig
+from spanloom_gateway.api.console import routes as console
+from spanloom_gateway.api.http.openapi import describe
+from spanloom_gateway.api.http.problems import MAX_BODY_BYTES
+from spanloom_gateway.api.http.routing import JSON, Call, Route, needs_token
+from spanloom_gateway.api.middleware import Middleware
+from spanloom_gateway.api.routes import as_of, gateways, jobs, log, offload, region, slices, tokens
 from spanloom_gateway.runtime.config.changes import LocalEdges
 from spanloom_gateway.runtime.config.region_file import RegionFile
 from spanloom_gateway.runtime.gateway import Gateway
@@ -16,10 +23,49 @@ from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.tracing import open_tracer
 
-_LAST_ANSWERS_S = 0.2  # at shutdown, before whatever still streams is cut off
+_SHUTDOWN_GRACE_S = 0.2  # before the responses that still stream are cut off
 
 
-async def run_gateway(settings: "GatewaySettings") -> None:
+class GatewaySettings(Struct, frozen=True, kw_only=True):
+    """What one gateway process is started with."""
+
+    nats_url: str
+    config: RegionConfig
+    config_written_s: float = 0  # when its file was last changed
+    host: str
+    port: int
+    access: AccessConfig
+    tls: ssl.SSLContext | None = None
+    retention: Retention = Retention()
+    replicas: int = 1
+    wait_for_edges: bool = False  # it is ready only once every cluster has reported
+    local_edges: LocalEdges | None = None
+    fabric_driver: DriverAddress | None = None
+
+
+@functools.cache
+def _openapi_document() -> bytes:
+    return describe(ROUTES)
+
+
+async def _openapi(call: Call) -> web.Response:
+    """This description."""
+    return web.Response(body=_openapi_document(), content_type=JSON)
+
+
+ROUTES: tuple[Route, ...] = (
+    *jobs.ROUTES,
+    *slices.ROUTES,
+    *region.ROUTES,
+    *log.ROUTES,
+    *gateways.ROUTES,
+    *tokens.ROUTES,
+    *console.ROUTES,
+    Route("GET", "/openapi.json", _openapi, JSON),
+)
+
+
+async def run_gateway(settings: GatewaySettings) -> None:
     """Runs until cancelled. Raises GatewayError if it cannot start, or cannot go on."""
     access, local_edges = settings.access, settings.local_edges
     if not access.admin_token or access.admin_token != access.admin_token.strip():
@@ -35,10 +81,10 @@ async def run_gateway(settings: "GatewaySettings") -> None:
             fabric_driver=settings.fabric_driver,
         )
         runner = web.AppRunner(
-            make_app(gateway, access),
+            _make_app(gateway, access),
             access_log=None,
             handler_cancellation=True,
-            shutdown_timeout=_LAST_ANSWERS_S,
+            shutdown_timeout=_SHUTDOWN_GRACE_S,
         )
         await runner.setup()
         try:
@@ -49,23 +95,22 @@ async def run_gateway(settings: "GatewaySettings") -> None:
             await runner.cleanup()
 
 
+def _make_app(gateway: Gateway, access: AccessConfig) -> web.Application:
+    middleware = Middleware(gateway, access)
+    app = web.Application(middlewares=[middleware.admit], client_max_size=MAX_BODY_BYTES)
+    app[log.OPEN_STREAMS] = set()
+    app[offload.FORK_LOCK] = asyncio.Lock()
+    app.cleanup_ctx.append(functools.partial(as_of.replayer_context, gateway.log))
+    for route in ROUTES:
+        serve = functools.partial(middleware.serve, route)
+        app.router.add_route(route.method, route.path, serve)
+        if not needs_token(route.path):
+            app.router.add_head(route.path, serve)  # some load balancers probe with it
+    return app
+
+
 async def _listen(runner: web.AppRunner, host: str, port: int, tls: ssl.SSLContext | None) -> None:
     try:
         await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
     except OSError as error:
         raise GatewayError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
-
-
-class GatewaySettings(Struct, frozen=True, kw_only=True):
-    nats_url: str
-    config: RegionConfig
-    config_written_s: float = 0  # when its file was last changed
-    host: str
-    port: int
-    access: AccessConfig
-    tls: ssl.SSLContext | None = None
-    retention: Retention = Retention()
-    replicas: int = 1
-    wait_for_edges: bool = False  # it is ready only once every cluster has reported
-    local_edges: LocalEdges | None = None
-    fabric_driver: DriverAddress | None = None

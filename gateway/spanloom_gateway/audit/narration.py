@@ -1,15 +1,14 @@
-"""An event of a job's story, in words. Nothing private is told."""
+"""Says what an event did to a job. The words name no other job and nothing private, and give no reason."""
 
-from spanloom_gateway.core.state.job import Job
-from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event
 from spanloom_schemas.log import decisions, fabric, observations
 from spanloom_schemas.log.gang import Placement
-from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobSpec
 
-# For events whose kind says it all. Any other is told by its tag.
+# The events whose words do not depend on their fields.
 _PLAIN: dict[type, str] = {
+    decisions.JobSucceeded: "succeeded",
+    decisions.JobFailed: "failed",
     decisions.JobCancelled: "cancelled",
     decisions.BackOffEnded: "its back-off is over",
     decisions.JobReserved: "blocked, and next in line",
@@ -18,7 +17,10 @@ _PLAIN: dict[type, str] = {
     decisions.GangCommitted: "every edge holds its part, and the run begins",
     decisions.GraceExpired: "its time to checkpoint is over",
     decisions.LogRestored: "the log is restored from its archive, and may have lost what came just before",
+    decisions.RolloutHalted: "its rollout is halted",
+    decisions.ReplicaRetired: "retired",
     fabric.PartitionRemoved: "its partition key is given back",
+    observations.PartRefused: "its part is refused",
     observations.PartHeld: "its part is held",
     observations.PartStarted: "its workers run",
     observations.RendezvousFound: "worker 0 has an address",
@@ -27,43 +29,29 @@ _PLAIN: dict[type, str] = {
 }
 
 
-def narrate(state: RegionState, event: Event) -> str:
-    told = _PLAIN.get(type(event)) or _of_job(state, event) or _of_service(event) or _of_cluster(event)
-    return told or tag_of(event)
+def narrate(event: Event) -> str:
+    words = _PLAIN.get(type(event)) or _of_job(event) or _of_service(event) or _of_cluster(event)
+    return words or tag_of(event)
 
 
-def title(state: RegionState, job_id: str) -> str:
-    if (job := state.jobs.get(job_id)) is None:
-        return f"job {job_id}"
-    return f"job {job.id} ({job.spec.name}, of tenant {job.tenant}, submitted by {job.submission.actor})"
-
-
-def ending(job: Job) -> str:
-    return f"{job.outcome}{_why(job.reason)}"
-
-
-def _of_job(state: RegionState, event: Event) -> str | None:
+def _of_job(event: Event) -> str | None:
     match event:
         case decisions.JobSubmitted(spec=spec):
-            return f"submitted to tenant {event.tenant}: {_what(spec)}, class {spec.job_class}"
+            return f"submitted to tenant {event.tenant}: {_describe_spec(spec)}, class {spec.job_class}"
         case decisions.JobChanged():
-            holds = {None: "", True: "suspended", False: "resumed"}[event.suspended]
+            suspension = {None: "", True: "suspended", False: "resumed"}[event.suspended]
             priority = "" if event.priority is None else f"given priority {event.priority}"
             size = "" if event.gpus is None else f"resized to {event.gpus} GPUs"
-            return " and ".join(filter(None, (holds, priority, size)))
-        case decisions.JobSucceeded():
-            return f"succeeded{_why(event.reason)}"
-        case decisions.JobFailed():
-            return f"failed{_why(event.reason)}"
+            return " and ".join(filter(None, (suspension, priority, size)))
         case decisions.JobBackedOff():
-            return f"backs off for {event.until_s - event.at_s:.0f} s{_why(event.reason)}"
+            return f"backs off for {event.until_s - event.at_s:.0f} s"
         case decisions.GangPlaced():
             verb = "claims" if event.hold_by_s is None else "is placed on"
-            return f"attempt {event.attempt.number} {verb} {_where(event.placement)}"
+            return f"attempt {event.attempt.number} {verb} {_describe_placement(event.placement)}"
         case decisions.GangAborted():
-            return f"attempt {event.attempt.number} is given up{_why(event.reason)}{_for(state, event)}"
+            return f"attempt {event.attempt.number} is given up"
         case decisions.GangStopped():
-            return f"asked to stop ({event.ended_by}){_why(event.reason)}{_for(state, event)}"
+            return f"asked to stop ({event.ended_by})"
         case decisions.GangReleased():
             return f"the run is over ({event.ended_by})"
     return None
@@ -82,20 +70,14 @@ def _of_service(event: Event) -> str | None:
             return "updated to a new revision" if back_to is None else f"rolled back to revision {back_to}"
         case decisions.ServiceScheduled():
             return f"its schedule asks for {event.replicas} replicas"
-        case decisions.RolloutHalted():
-            return f"its rollout is halted{_why(event.halt.reason)}"
         case decisions.ReplicasAdded():
             replicas = "a replica" if event.count == 1 else f"{event.count} replicas"
             return f"the service gains {replicas} of revision {event.revision}"
-        case decisions.ReplicaRetired():
-            return f"retired{_why(event.reason)}"
     return None
 
 
 def _of_cluster(event: Event) -> str | None:
     match event:
-        case observations.PartRefused():
-            return f"its part is refused{_why(event.reason)}"
         case observations.PartEnded():
             return ": ".join(filter(None, (f"its part ended ({event.outcome})", event.message)))
         case observations.CheckpointSaved():
@@ -116,7 +98,7 @@ def _of_cluster(event: Event) -> str | None:
     return None
 
 
-def _what(spec: JobSpec) -> str:
+def _describe_spec(spec: JobSpec) -> str:
     gpus = f"{spec.gpus} GPUs" + (f" in slice {spec.slice}" if spec.slice else "")
     if spec.kind == "slice":
         return f"a slice of {gpus}"
@@ -129,15 +111,7 @@ def tag_of(event: Event) -> str:
     return str(event.__struct_config__.tag)
 
 
-def _why(reason: Reason | None) -> str:
-    return f": {reason.message}" if reason else ""
-
-
-def _for(state: RegionState, event: decisions.GangAborted | decisions.GangStopped) -> str:
-    return f"; evicted by {title(state, event.preempted_by)}" if event.preempted_by else ""
-
-
-def _where(placement: Placement) -> str:
+def _describe_placement(placement: Placement) -> str:
     gpus = len(placement.devices[0].gpus) * sum(len(part.workers) for part in placement.parts)
     what = f"{gpus} {placement.model} GPUs" if gpus else "CPUs"
     return f"{what} in {', '.join(part.cluster for part in placement.parts)}"

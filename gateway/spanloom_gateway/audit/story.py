@@ -1,17 +1,28 @@
-"""One job's whole story, from its submission to its end."""
+"""A job's story: each event that concerns it, from its submission to its end."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import takewhile
 
 from msgspec import Struct
 
-from spanloom_gateway.audit.narration import ending, narrate, tag_of, title
+from spanloom_gateway.audit.narration import narrate, tag_of
 from spanloom_gateway.core.queries.jobs import job_record
+from spanloom_gateway.core.queries.visibility import (
+    AUDITOR,
+    Reader,
+    StoredReason,
+    job_ref,
+    reason_in_event,
+    subject_of,
+    visible_reason,
+)
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.slices import as_slice
 from spanloom_gateway.fold.fold import Event
 from spanloom_gateway.fold.replay import Replay, read_whole_log
+from spanloom_schemas.api.console import Moment as MomentView
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.errors import InputError, quote
 from spanloom_schemas.log.decisions import (
@@ -24,81 +35,101 @@ from spanloom_schemas.log.decisions import (
     ReplicasAdded,
 )
 from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.reasons import JobRef
 
 
-class Moment(Struct, frozen=True):
+class Moment(Struct, frozen=True, omit_defaults=True):
+    """One event of a job's story, before it is filtered for a reader and put into words."""
+
     sequence: int
-    at_s: float | None  # None for an edge's report, which the gateway's clock does not date
+    at_s: float | None
     type: str
-    by: str  # the person who caused it, else `gateway` or the edge
-    text: str
+    by: str
+    action: str  # what happened to the job; empty if it evicts a victim
+    cause: StoredReason | None = None
+    victim: JobRef | None = None
 
 
 class Story(Struct):
     job: JobRecord  # as the log leaves it
-    moments: list[Moment]
-
-
-class JobStory(Struct, frozen=True):
-    moments: list[Moment]
+    moments: list[MomentView]
 
 
 def stories(lines: Iterable[bytes], job: str) -> list[Story]:
-    """Of the job with this id, or of every job with this name."""
+    """Returns, from an export, the story of the job with this id, or of every job with this name."""
     replay = Replay(read_whole_log(lines))
-    state, teller = replay.state, Teller(replay.state)
+    state, recorder = replay.state, Teller(replay.state)
     found: dict[str, Story] = {}
     for event in replay.applied():
-        for own in filter(None, map(state.jobs.get, _born_of(event))):
-            if job in (own.id, own.spec.name):
-                found[own.id] = Story(job_record(state, own.id), [])
-        for own_id, moment in teller.moments_of(replay.fold.sequence, event, found):
-            found[own_id].moments.append(moment)
-            if state.jobs[own_id].outcome:  # it may be forgotten before the log ends
-                found[own_id].job = job_record(state, own_id)
+        for created in filter(None, map(state.jobs.get, _created_by(event))):
+            if job in (created.id, created.spec.name):
+                found[created.id] = Story(job_record(state, created.id), [])
+        for job_id, entry in recorder.moments_of(replay.fold.sequence, event, found):
+            found[job_id].moments.append(moment_of(state, state.jobs[job_id], entry))
+            if state.jobs[job_id].outcome:  # it may be forgotten before the log ends
+                found[job_id].job = job_record(state, job_id)
     if not found:
         raise InputError(f"no job has the id or name {quote(job)}")
-    for own_id in found.keys() & state.jobs.keys():
-        found[own_id].job = job_record(state, own_id)
+    for job_id in found.keys() & state.jobs.keys():
+        found[job_id].job = job_record(state, job_id)
     return list(found.values())
 
 
+def moment_of(state: RegionState, job: Job, entry: Moment, reader: Reader = AUDITOR) -> MomentView:
+    """Puts an entry of the job's story into words, without what the reader may not see."""
+    text = f"evicts {_title(reader.job_ref(entry.victim))}" if entry.victim else entry.action
+    if entry.cause:
+        text += f": {visible_reason(state, job, entry.cause, reader).message}"
+        if preemptor := reader.job_ref(entry.cause.preemptor):
+            text += f"; evicted by {_title(preemptor)}"
+    return MomentView(entry.sequence, entry.at_s, entry.type, entry.by, text)
+
+
+def _title(job: JobRef | None) -> str:
+    if job is None:
+        return "another job"
+    details = f" ({job.name}, of tenant {job.tenant}, submitted by {job.submitted_by})" if job.name else ""
+    return f"job {job.id}{details}"
+
+
 class Teller:
-    """Must be shown every event, just after it is applied."""
+    """Turns events into story entries. It must be given every event, just after the state has applied it."""
 
     def __init__(self, state: RegionState) -> None:
         self._state = state
         self._last_ended = next(reversed(state.jobs.finished), None)
 
     def moments_of(self, sequence: int, event: Event, jobs: Collection[str]) -> list[tuple[str, Moment]]:
-        """What the event adds to the stories of these jobs."""
+        """Returns what the event adds to the stories of these jobs, each with its job's id."""
         state = self._state
+        by = f"edge {event.cluster}" if isinstance(event, Observation) else getattr(event, "actor", "gateway")
+        entry = partial(Moment, sequence, getattr(event, "at_s", None), tag_of(event), by)
         # A job may end with its slice, its array or its service, and have no event of its own.
-        texts = {job.id: ending(job) for job in self._take_ended() if job.id in jobs}
-        if concerned := [own for own in _concerned(state, event) if own in jobs and own in state.jobs]:
-            texts |= dict.fromkeys(concerned, narrate(state, event))
-        evictor, victim = getattr(event, "preempted_by", None), subject_of(event)
-        if evictor and evictor in jobs and evictor in state.jobs and victim and victim != evictor:
-            texts[evictor] = f"evicts {title(state, victim)}"
-        return [(own, _moment(sequence, event, text)) for own, text in texts.items()]
+        entries = {
+            job.id: entry(str(job.outcome), StoredReason(job.reason) if job.reason else None)
+            for job in self._take_ended()
+            if job.id in jobs
+        }
+        if concerned := [job for job in _concerned(state, event) if job in jobs and job in state.jobs]:
+            entries |= dict.fromkeys(concerned, entry(narrate(event), reason_in_event(state, event)))
+        preemptor, victim = getattr(event, "preempted_by", None), subject_of(event)
+        if preemptor and preemptor in jobs and preemptor in state.jobs and victim and victim != preemptor:
+            entries[preemptor] = entry("", victim=job_ref(state, victim))
+        return list(entries.items())
 
     def _take_ended(self) -> list[Job]:
+        """Returns the jobs that have ended since the last call."""
         ended = list(takewhile(lambda job: job is not self._last_ended, reversed(self._state.jobs.finished)))
         self._last_ended = ended[0] if ended else self._last_ended
         return ended
 
 
-def subject_of(event: Event) -> str | None:
-    """The id of the job that an event is about, if it is about one."""
-    attempt = getattr(event, "attempt", None)
-    return attempt.job if attempt else getattr(event, "job", None)
-
-
 def _concerned(state: RegionState, event: Event) -> list[str]:
+    """Returns the ids of the jobs whose stories the event belongs in."""
     if isinstance(event, JobChanged) and (job := state.jobs.get(event.job)):
-        return [each.id for each in (job, *(() if as_slice(job) else job.kind.members))]
+        return [job.id, *(() if as_slice(job) else (member.id for member in job.kind.members))]
     if subject := subject_of(event):
-        return list(dict.fromkeys((subject, *_born_of(event))))
+        return list(dict.fromkeys((subject, *_created_by(event))))
     if isinstance(event, ClusterFellSilent | ClusterHeard | ClusterLost):
         current = (attempt for attempt in state.attempts.values() if attempt is attempt.job.attempt)
         return [attempt.job.id for attempt in current if event.cluster in attempt.clusters]
@@ -107,15 +138,10 @@ def _concerned(state: RegionState, event: Event) -> list[str]:
     return []
 
 
-def _born_of(event: Event) -> list[str]:
-    """An array's jobs and a service's replicas have no submission of their own."""
+def _created_by(event: Event) -> list[str]:
+    """Returns the ids of the jobs that the event creates, with an array's copies and a service's replicas."""
     if isinstance(event, JobSubmitted):
         return [event.job, *(f"{event.job}-{index}" for index in range(event.spec.array or 0))]
     if isinstance(event, ReplicasAdded):
         return [f"{event.job}-{number}" for number in range(event.first, event.first + event.count)]
     return []
-
-
-def _moment(sequence: int, event: Event, text: str) -> Moment:
-    by = f"edge {event.cluster}" if isinstance(event, Observation) else getattr(event, "actor", "gateway")
-    return Moment(sequence, getattr(event, "at_s", None), tag_of(event), by, text)

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""What the API, `--json` and the simulator return, and the small request bodies that only the API takes."""

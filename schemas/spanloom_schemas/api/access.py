@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""API tokens and identities, as the API takes and returns them."""
 
 from typing import Annotated
 
@@ -7,13 +7,10 @@ from msgspec import Meta, Struct
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.values import Document
 
-# With no colon, so that a token's holder cannot pass for one of the issuer's people.
+# With no colon, so that a token's holder cannot pass for an OIDC user.
 Holder = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@+-]*\Z", max_length=128)]
 
-
 DEFAULT_MAX_REQUESTS_PER_S = 4000
-
-
 WARNING_HEADER = "Spanloom-Warning"
 
 

@@ -1,4 +1,4 @@
-"""What the API gives to those who draw a region, now or as it was. Every key is always present."""
+"""The console's compact views of a region, now or at a point of the log. Every key is always present."""
 
 from typing import Literal
 
@@ -67,7 +67,7 @@ class HoldingPage(Struct, frozen=True):
 
 
 class JobSummary(Struct, frozen=True, rename={"job_class": "class"}):
-    """A job record without its runs, which list every worker."""
+    """A job record without its runs, which are large because they list every worker."""
 
     id: str
     name: str
@@ -96,3 +96,15 @@ class Roster(Struct, frozen=True):
 class JobDetail(Struct, frozen=True):
     why: Why
     sizes: list[tuple[str, int]]  # of the latest run's dimensions, in rank order: the first changes fastest
+
+
+class Moment(Struct, frozen=True):
+    sequence: int
+    at_s: float | None  # None for an edge's report, which the gateway's clock does not date
+    type: str
+    by: str  # the person who caused it, else `gateway` or the edge
+    text: str
+
+
+class JobStory(Struct, frozen=True):
+    moments: list[Moment]

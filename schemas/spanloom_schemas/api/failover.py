@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The API's views of the region's gateways and edges, of upgrades, and of lost clusters."""
 
 from msgspec import Struct
 

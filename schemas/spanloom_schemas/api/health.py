@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The API's views of unhealthy devices and links."""
 
 from spanloom_schemas.values import Message
 from spanloom_schemas.wire.monitor import DeviceView, SourceView

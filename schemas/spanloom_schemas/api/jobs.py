@@ -1,4 +1,4 @@
-"""Services, as the API gives them. Every key is always present."""
+"""The API's views of jobs, slices and services, and its explanations. Every key is always present."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from spanloom_schemas.log.gang import EndedBy, SpineHold
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import Schedule
 from spanloom_schemas.spec.region import JobClass
+
+HIDDEN_ID = "hidden"  # stands for the id of a job that the reader may not see
 
 
 class ServiceStatus(Struct, frozen=True):
@@ -129,7 +131,7 @@ class TrafficView(Struct, frozen=True):
 
 
 class Estimate(Struct, frozen=True):
-    """Modelled, not measured."""
+    """The communication in a training step, as the cost model estimates it. It is not measured."""
 
     communication_s: float  # in each step, with nothing overlapped
     bubble: float  # the share of a step for which each pipeline stage is idle

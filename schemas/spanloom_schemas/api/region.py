@@ -1,14 +1,10 @@
-"""TODO: say what this module is for."""
+"""The API's views of the hardware, the tenants and drains, and its report on a change to the region."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from spanloom_schemas.values import (
-    Document,
-    Message,
-    Name,
-)
+from spanloom_schemas.values import Document, Message, Name
 
 
 class CircuitView(Struct, frozen=True):
@@ -101,7 +97,7 @@ class ChangeReport(Struct, frozen=True):
 
 
 class DrainChange(Document, frozen=True):
-    """With neither `domain` nor `nodes`, every node that the cluster has now."""
+    """Drains or undrains nodes. With neither `domain` nor `nodes`, it covers all that the cluster has now."""
 
     drained: bool
     # Not empty, so that a script whose list came out empty does not drain the whole cluster.

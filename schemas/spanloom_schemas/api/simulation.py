@@ -1,4 +1,4 @@
-"""TODO: say what this module is for."""
+"""The result of a simulation."""
 
 from msgspec import Struct
 

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""Who a caller is, what it may do, and how often."""

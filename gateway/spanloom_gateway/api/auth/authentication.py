@@ -8,8 +8,8 @@ import time
 
 from msgspec import Struct
 
-from spanloom_gateway.api.callers import Caller, UnauthorizedError
-from spanloom_gateway.api.oidc import Issuer
+from spanloom_gateway.api.auth.authorization import Caller, UnauthorizedError
+from spanloom_gateway.api.auth.oidc import Issuer
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.api.access import DEFAULT_MAX_REQUESTS_PER_S
 from spanloom_schemas.spec.access import Grant, OidcConfig
@@ -17,21 +17,17 @@ from spanloom_schemas.spec.access import Grant, OidcConfig
 ADMIN = Caller("admin", (Grant("admin"),))
 ANONYMOUS = Caller("anonymous", ())
 
-_PREFIX = "spanloom_"  # lets secret scanners know one
+_PREFIX = "spanloom_"  # lets secret scanners recognise a token
 _SECRET_BYTES = 32
-_STRANGERS_GATHER_S = 0.05
+_CATCH_UP_DELAY_S = 0.05
 
 
 class AccessConfig(Struct, frozen=True):
-    """Whom a gateway lets in, beside the holders of the tokens in its log, and how often."""
+    """A gateway's admin token, its OIDC issuer and its rate limit. API tokens are in the log."""
 
     admin_token: str
     oidc: OidcConfig | None = None
-    most_requests_per_s: int = DEFAULT_MAX_REQUESTS_PER_S  # for each tenant
-
-
-def needs_token(path: str) -> bool:
-    return path == "/v1" or path.startswith("/v1/")
+    max_requests_per_s: int = DEFAULT_MAX_REQUESTS_PER_S  # for each tenant
 
 
 def new_token(token_id: str) -> str:
@@ -39,11 +35,11 @@ def new_token(token_id: str) -> str:
 
 
 def digest_of(token: str) -> str:
-    """A fast hash is enough for 256 random bits. Comparing digests also hides a token's length."""
+    """Returns a token's SHA-256. A fast hash is enough for 256 random bits, and it hides the length."""
     return hashlib.sha256(token.encode(errors="surrogateescape")).hexdigest()
 
 
-class Doorkeeper:
+class Authenticator:
     def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
         self._gateway = gateway
         self._admin_digest = digest_of(access.admin_token)
@@ -51,39 +47,42 @@ class Doorkeeper:
         self._next_catch_up: asyncio.Task[None] | None = None
 
     async def identify(self, authorization: str) -> Caller:
-        """Raises UnauthorizedError, or UnavailableError if it cannot tell yet."""
-        token = _bearer(authorization)
+        """Returns the caller. Raises UnauthorizedError, or UnavailableError if it cannot tell yet."""
+        token = _bearer_token(authorization)
         digest = digest_of(token)
         if hmac.compare_digest(digest, self._admin_digest):
             return ADMIN
         if token.startswith(_PREFIX):
             if _id_of(token) not in self._gateway.state.tokens:
-                await self._catch_up_for_stranger()
-            return self._holder(token, digest)
+                await self._catch_up_in_batch()
+            return self._token_holder(token, digest)
         if self._issuer and token.isascii() and token.count(".") == 2:
             return await self._issuer.identify(token)
         raise UnauthorizedError("the Bearer token is not one of this gateway's")
 
     def recheck(self, authorization: str) -> None:
-        """For after more of the log is read, which may have revoked the token."""
-        token = _bearer(authorization)
+        """Raises UnauthorizedError if the records applied since `identify` have revoked the token."""
+        token = _bearer_token(authorization)
         if token.startswith(_PREFIX) and not hmac.compare_digest(
             digest := digest_of(token), self._admin_digest
         ):
-            self._holder(token, digest)
+            self._token_holder(token, digest)
 
-    async def _catch_up_for_stranger(self) -> None:
-        """Another gateway may have just issued the token. Anyone can send one, so they share a round trip."""
+    async def _catch_up_in_batch(self) -> None:
+        """Catches up with the leader, which may have just issued the token.
 
-        async def soon() -> None:
-            await asyncio.sleep(_STRANGERS_GATHER_S)
+        Anyone can send unknown tokens, so the requests that arrive together share one round trip.
+        """
+
+        async def catch_up() -> None:
+            await asyncio.sleep(_CATCH_UP_DELAY_S)
             self._next_catch_up = None
             await self._gateway.catch_up()
 
-        self._next_catch_up = self._next_catch_up or asyncio.create_task(soon())
+        self._next_catch_up = self._next_catch_up or asyncio.create_task(catch_up())
         await asyncio.shield(self._next_catch_up)
 
-    def _holder(self, token: str, digest: str) -> Caller:
+    def _token_holder(self, token: str, digest: str) -> Caller:
         self._gateway.require_serving()  # part of the log may lack the token, or its revocation
         issued = self._gateway.state.tokens.get(_id_of(token))
         if issued is None or not hmac.compare_digest(digest, issued.digest):
@@ -93,7 +92,7 @@ class Doorkeeper:
         return Caller(issued.holder, issued.grants)
 
 
-def _bearer(authorization: str) -> str:
+def _bearer_token(authorization: str) -> str:
     scheme, _, token = authorization.partition(" ")
     if scheme.lower() != "bearer" or not token.strip():
         raise UnauthorizedError("send a token as `Authorization: Bearer TOKEN`")

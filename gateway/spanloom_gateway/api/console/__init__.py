@@ -1,1 +1,1 @@
-"""The web console: its files, and the routes that it needs beyond those of the command line."""
+"""The web console: its static files, and the routes that only it needs."""

@@ -1,19 +1,20 @@
-"""Pages over all of a region's jobs. A page ends early, perhaps empty, rather than hold up the gateway."""
+"""The console's paged lists. A page ends early, perhaps empty, rather than hold up the event loop."""
 
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta
 
-from spanloom_gateway.api.callers import is_within
-from spanloom_gateway.api.console.as_of import AsOf
+from spanloom_gateway.api.routes.as_of import AsOf
 from spanloom_gateway.core.queries.jobs import state_of
-from spanloom_gateway.core.queries.maps import holding_of
+from spanloom_gateway.core.queries.maps import Stage, belongs_to, holding_of, stage_of, summary_of
 from spanloom_gateway.core.queries.reasons import Reasons
-from spanloom_gateway.core.queries.summaries import Stage, belongs_to, stage_of, summary_of
+from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within
 from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.console import HoldingPage, JobSummary, Roster
 from spanloom_schemas.api.jobs import JobState
@@ -39,12 +40,14 @@ class SummaryQuery(HoldingsQuery, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-def holdings_page(query: HoldingsQuery, state: RegionState) -> HoldingPage:
-    return HoldingPage(*_page(state, holding_of, "oldest", _MAX_HOLDINGS, query.cursor))
+def holdings_page(query: HoldingsQuery, state: RegionState, reader: Reader = AUDITOR) -> HoldingPage:
+    return HoldingPage(
+        *_page(state, partial(holding_of, reader=reader), "oldest", _MAX_HOLDINGS, query.cursor)
+    )
 
 
-def summary_page(query: SummaryQuery, subtrees: Sequence[str] | None, state: RegionState) -> Roster:
-    """Of the tenants in these subtrees, or else of all."""
+def summary_page(query: SummaryQuery, state: RegionState, reader: Reader = AUDITOR) -> Roster:
+    """Returns a page of the reader's jobs that match the query."""
     reasons, text = Reasons(state), query.text.casefold()
     parent = state.jobs.get(query.parent or "")
 
@@ -55,9 +58,9 @@ def summary_page(query: SummaryQuery, subtrees: Sequence[str] | None, state: Reg
             and (query.state is None or query.state == state_of(job))
             and (query.parent is None or (parent is not None and belongs_to(job, parent)))
             and (query.tenant is None or is_within(job.tenant, query.tenant))
-            and (subtrees is None or any(is_within(job.tenant, subtree) for subtree in subtrees))
+            and reader.sees(job.tenant)
         )
-        return summary_of(state, job, reasons) if is_wanted else None
+        return summary_of(state, job, reader, reasons) if is_wanted else None
 
     return Roster(*_page(state, row_of, query.order, query.limit, query.cursor))
 
@@ -65,20 +68,16 @@ def summary_page(query: SummaryQuery, subtrees: Sequence[str] | None, state: Reg
 def _page(
     state: RegionState, row_of: Callable[[Job], Row | None], order: Order, limit: int, cursor: str | None
 ) -> tuple[list[Row], str | None]:
-    """A cursor is the number of the first job that has not been looked at."""
+    """Returns a page's rows and the next cursor, which is the number of the first job not yet looked at."""
     jobs, deadline_s = state.jobs.by_age, time.perf_counter() + _PAGE_S
     if order == "oldest":
-        places = range(bisect_left(jobs, int(cursor or 0), key=_number), len(jobs))
+        indices = range(bisect_left(jobs, int(cursor or 0), key=age), len(jobs))
     else:
-        places = range(bisect_right(jobs, int(cursor or state.jobs.submissions), key=_number) - 1, -1, -1)
+        indices = range(bisect_right(jobs, int(cursor or state.jobs.submissions), key=age) - 1, -1, -1)
     rows: list[Row] = []
-    for at in places:
-        if len(rows) == limit or (at != places.start and time.perf_counter() > deadline_s):
+    for at in indices:
+        if len(rows) == limit or (at != indices.start and time.perf_counter() > deadline_s):
             return rows, str(jobs[at].number)
         if (row := row_of(jobs[at])) is not None:
             rows.append(row)
     return rows, None
-
-
-def _number(job: Job) -> int:
-    return job.number

@@ -1,1 +1,1 @@
-"""TODO: say what this package is for."""
+"""The API's routes, by subject, and the helpers that only they use."""

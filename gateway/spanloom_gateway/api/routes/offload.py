@@ -1,4 +1,4 @@
-"""Explains and plans jobs without holding up the gateway."""
+"""Runs slow explanations and plans in a forked copy of the gateway, one at a time, and quick ones inline."""
 
 import asyncio
 import time
@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from spanloom_gateway.api.calls import Call
-from spanloom_gateway.core.decide.admission import resolve
+from spanloom_gateway.api.http.routing import Call
+from spanloom_gateway.core.decide.handlers.jobs import check_submission
 from spanloom_gateway.core.placement.search import has_room
 from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.process.forks import run_in_fork
@@ -20,37 +21,36 @@ from spanloom_schemas.spec.job import JobSpec
 
 T = TypeVar("T")
 
-FORKING = web.AppKey("forking", asyncio.Lock)
+FORK_LOCK = web.AppKey("fork_lock", asyncio.Lock)
 
-MAX_INLINE_GPUS = 8192  # on the event loop
-_MAX_RACKS_SEARCHED_HERE = 500
-
-
-async def explained(call: Call, job_id: str, explain: Callable[[RegionState, str], T]) -> T:
-    """A slow explanation is worked out in a copy of the process, one at a time."""
-    if _is_slow(call.gateway.state, call.gateway.state.job(job_id)):
-        async with call.request.app[FORKING]:
-            call.gateway.state.job(job_id)  # if it was forgotten meanwhile, the refusal must come from here
-            return await run_in_fork(partial(explain, call.gateway.state, job_id))
-    return explain(call.gateway.state, job_id)
+MAX_INLINE_GPUS = 8192
+_MAX_INLINE_RACKS = 500
 
 
-async def planned(call: Call, spec: JobSpec) -> Plan:
-    """Likewise for a dry run."""
+async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader], T]) -> T:
+    """Returns an explanation of the job in the request's path."""
+    if _is_slow(call.gateway.state, call.gateway.state.job(call.job_id)):
+        async with call.request.app[FORK_LOCK]:
+            call.gateway.state.job(call.job_id)  # it may be forgotten by now, and a fork cannot refuse
+            return await run_in_fork(partial(explain, call.gateway.state, call.job_id, call.reader))
+    return explain(call.gateway.state, call.job_id, call.reader)
+
+
+async def plan_job(call: Call, spec: JobSpec) -> Plan:
     state = call.gateway.state
     if spec.gpus > MAX_INLINE_GPUS or (
-        _has_many_racks(state) and not has_room(state.federation, resolve(state, spec).demand)
+        _has_many_racks(state) and not has_room(state.federation, check_submission(state, spec)[0].demand)
     ):
-        async with call.request.app[FORKING]:
-            resolve(call.gateway.state, spec)  # a refusal must come from here
-            return await run_in_fork(partial(plan, call.gateway.state, spec, time.time()))
-    return plan(state, spec, time.time())
+        async with call.request.app[FORK_LOCK]:
+            check_submission(call.gateway.state, spec)  # a fork cannot refuse
+            return await run_in_fork(partial(plan, call.gateway.state, spec, time.time(), call.reader))
+    return plan(state, spec, time.time(), call.reader)
 
 
 def _is_slow(state: RegionState, job: Job) -> bool:
-    """A placed job's groups are measured rank by rank. A waiting one is searched for in many shapes."""
+    # A placed job's groups are measured rank by rank, and a waiting job is searched for in many shapes.
     return job.spec.gpus > MAX_INLINE_GPUS or (job.is_waiting and _has_many_racks(state))
 
 
 def _has_many_racks(state: RegionState) -> bool:
-    return sum(len(cluster.leaves) for cluster in state.clusters.values()) > _MAX_RACKS_SEARCHED_HERE
+    return sum(len(cluster.leaves) for cluster in state.clusters.values()) > _MAX_INLINE_RACKS

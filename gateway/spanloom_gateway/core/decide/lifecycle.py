@@ -21,12 +21,12 @@ from spanloom_schemas.log.decisions import (
 )
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.observations import PartEnded, PartRefused
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import Displacement, Reason
 
 _FIRST_BACK_OFF_S = 1
 _LONGEST_BACK_OFF_S = 300
 _SUSPENDED = Reason("suspended", "the job was suspended")
-DISPLACED = Reason("displaced", "its slice gave up these GPUs")
+DISPLACED = Displacement().reason()
 
 
 class Lifecycle:

@@ -19,9 +19,7 @@ from spanloom_schemas.log.fabric import (
     PartitionRemoved,
     PartitionSet,
 )
-from spanloom_schemas.log.reasons import Reason
-
-_FAILED = "fabric_failed"
+from spanloom_schemas.log.reasons import FabricFailure, Reason
 
 
 def circuits_changed(state: RegionState, event: CircuitsChanged) -> None:
@@ -57,7 +55,7 @@ def failed(state: RegionState, event: FabricFailed) -> None:
     state.fabric.failure = event
     for attempt in state.fabric.users:
         if attempt.awaits_fabric is not None:
-            attempt.awaits_fabric = Reason(_FAILED, f"the fabric driver failed: {event.message}")
+            attempt.awaits_fabric = FabricFailure(event.message).reason()
             attempt.deadline_s = event.at_s
             state.reindex(attempt.job)
 
@@ -94,7 +92,7 @@ def _update_gates(state: RegionState) -> None:
     fabric.changes += 1
     short = circuits_needed(fabric.live_users()) - fabric.working_circuits()
     for attempt in fabric.users:
-        has_failed = attempt.awaits_fabric is not None and attempt.awaits_fabric.code == _FAILED
+        has_failed = attempt.awaits_fabric is not None and attempt.awaits_fabric.code == "fabric_failed"
         if attempt.phase is Phase.HOLDING and not has_failed:
             slice_ = slice_of(attempt.job)
             user = slice_.backing if slice_ and slice_.backing else attempt

@@ -1,60 +1,70 @@
-"""Tells a user where a job runs or would run, and why there."""
+"""The answers to `plan` and `why`: where a job would run or runs and why there, or why it does not fit."""
 
 from spanloom_gateway.core.decide.handlers.jobs import check_submission, why_never_admitted
-from spanloom_gateway.core.decide.scheduler.nomination import (
-    dry_run,
-)
+from spanloom_gateway.core.decide.scheduler.nomination import dry_run
 from spanloom_gateway.core.decide.slices.jobs import find_room_in
+from spanloom_gateway.core.demand import parallel_sizes
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
 from spanloom_gateway.core.placement.diagnosis.misses import analyse_miss
 from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis, describe_placement
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.queries.forecast import latest_start_s, place_in_line
-from spanloom_gateway.core.queries.jobs import by_node, job_record, workers_of
+from spanloom_gateway.core.queries.jobs import job_record, workers_of
 from spanloom_gateway.core.queries.reasons import Reasons
-from spanloom_gateway.core.queries.slice_waits import wait_in
+from spanloom_gateway.core.queries.slices import merge_slice_workers, why_waiting_in
+from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, job_ref
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import Slice, as_gang, slice_of
-from spanloom_schemas.api.jobs import Analysis, Plan, Why
+from spanloom_schemas.api.console import JobDetail
+from spanloom_schemas.api.jobs import HIDDEN_ID, Analysis, Plan, Why
 from spanloom_schemas.log.decisions import JobSubmitted
 from spanloom_schemas.log.gang import Placement
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.spec.job import JobSpec
 
 
-def plan(state: RegionState, spec: JobSpec, now_s: float) -> Plan:
-    """What a submission would get now, were no other job waiting."""
-    applicant, slice_ = check_submission(state, spec)
-    submission = JobSubmitted(now_s, "", "", as_gang(spec), applicant.account.path, applicant.vendor)
-    job = Job.submitted(submission, state.jobs.submissions, applicant.demand)
-    reason = why_never_admitted(state, spec, applicant, slice_)
+def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDITOR) -> Plan:
+    """Returns what a submission would get now if no other job were waiting. Changes nothing."""
+    resolved, slice_ = check_submission(state, spec)
+    submission = JobSubmitted(now_s, "", "", as_gang(spec), resolved.account.path, resolved.vendor)
+    job = Job.submitted(submission, state.jobs.submissions, resolved.demand)
+    refusal = why_never_admitted(state, spec, resolved, slice_)
     if slice_ is not None:
-        return _plan_in(state, slice_, job, reason)
-    start = None if reason else dry_run(state, job, now_s)
+        return _plan_in_slice(state, slice_, job, refusal)
+    start = None if refusal else dry_run(state, job, now_s)
     if start is None:
-        explanation, analysis = _why_not(state, job)
-        return Plan(False, [], (), [], reason or Reasons(state).of(job), explanation, analysis)
+        return Plan(False, [], (), [], refusal or Reasons(state).of(job, reader), *_why_not(state, job))
     placement = start.booking.placement
     explanation, analysis = _why_there(state, job, placement)
-    explanation += [f"{each.attempt.job.spec.name} would be {each.reason.message}." for each in start.victims]
-    victims = [each.attempt.job.id for each in start.victims]
-    workers = by_node(workers_of(placement)) if spec.kind == "slice" else workers_of(placement)
-    return Plan(True, workers, placement.spine, victims, None, explanation, analysis)
+    victims = [(reader.job_ref(job_ref(state, stop.attempt.job.id)), stop.reason) for stop in start.victims]
+    ids = [victim.id if victim else HIDDEN_ID for victim, _ in victims]
+    workers = merge_slice_workers(spec.kind, workers_of(placement))
+    return Plan(True, workers, placement.spine, ids, None, explanation + _describe_victims(victims), analysis)
 
 
-def _plan_in(state: RegionState, own: Slice, job: Job, never: Reason | None) -> Plan:
-    choice = find_room_in(own, job, find_placement) if own.is_open and not never else None
+def _describe_victims(victims: list[tuple[JobRef | None, Reason]]) -> list[str]:
+    """Words a plan's victims. Each reason names only the planned job. None is a victim that goes unnamed."""
+    sentences = [f"{victim.name} would be {reason.message}." for victim, reason in victims if victim]
+    if others := len(victims) - len(sentences):
+        jobs = "A job of another tenant" if others == 1 else f"{others:,} jobs of other tenants"
+        sentences.append(f"{jobs} would make room for it.")
+    return sentences
+
+
+def _plan_in_slice(state: RegionState, slice_: Slice, job: Job, refusal: Reason | None) -> Plan:
+    choice = find_room_in(slice_, job, find_placement) if slice_.is_open and not refusal else None
     if choice is None:
-        return Plan(False, [], (), [], never or wait_in(own, job), [])
+        return Plan(False, [], (), [], refusal or why_waiting_in(slice_, job), [])
     placement = choice.as_placement()
     return Plan(True, workers_of(placement), placement.spine, [], None, *_why_there(state, job, placement))
 
 
-def why(state: RegionState, job_id: str) -> Why:
+def why(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> Why:
+    """Explains a job's placement, or why the region has no room for it."""
     job = state.job(job_id)
     last = job.attempt or (job.runs[-1] if job.outcome and job.runs else None)
     if last:
@@ -67,8 +77,16 @@ def why(state: RegionState, job_id: str) -> Why:
         explanation.append(
             "It holds a reservation: jobs that started after it took that will make way for it."
         )
-    record = job_record(state, job_id)
+    record = job_record(state, job_id, reader)
     return Why(record, explanation, place_in_line(state, job), latest_start_s(state, job), analysis)
+
+
+def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> JobDetail:
+    """Returns what `why` does, with the parallel sizes of the job's latest run."""
+    answer, spec = why(state, job_id, reader), state.job(job_id).spec
+    runs = answer.job.runs
+    gpus = sum(len(worker.gpus) for worker in runs[-1].workers) if runs else spec.gpus
+    return JobDetail(answer, list(parallel_sizes(spec, gpus)))
 
 
 def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list[str], Analysis]:

@@ -1,4 +1,4 @@
-"""What can be known of a waiting job's future."""
+"""A waiting job's place in its queue, and the latest time at which it will start."""
 
 from bisect import bisect_left
 
@@ -15,29 +15,29 @@ from spanloom_gateway.core.state.slices import slice_of
 
 
 def place_in_line(state: RegionState, job: Job) -> int | None:
-    """In its slice, or among its tenant's jobs. The order between tenants changes with each start and end."""
+    """Returns a job's place, from 1, in its slice's or its tenant's queue. Tenants have no fixed order."""
     queue = slice_.queue if (slice_ := slice_of(job)) else state.queue
-    own = queue.bucket_of.get(job)
-    if own is None:
+    bucket = queue.bucket_of.get(job)
+    if bucket is None:
         return None
     ahead = 0
-    for line in queue.by_leaf[own.account]:
-        rank, own_rank = (line.class_rank, line.priority), (own.class_rank, own.priority)
-        if rank >= own_rank:
-            ahead += len(line.jobs) if rank > own_rank else bisect_left(line.jobs, job.number, key=age)
+    for other in queue.by_leaf[bucket.account]:
+        other_rank, rank = (other.class_rank, other.priority), (bucket.class_rank, bucket.priority)
+        if other_rank >= rank:
+            ahead += len(other.jobs) if other_rank > rank else bisect_left(other.jobs, job.number, key=age)
     return ahead + 1
 
 
 def latest_start_s(state: RegionState, job: Job) -> float | None:
-    """Known for a claim, and for a reservation that time limits will satisfy, unless it is then displaced."""
+    """Returns the latest start of a claim, or of a reservation that time limits will satisfy, else None."""
     if job.attempt is not None and job.attempt.phase is Phase.CLAIMED:
         return max(
-            (each.deadline_s or state.now_s for each in blockers(state, job.attempt) or ()), default=None
+            (gang.deadline_s or state.now_s for gang in blockers(state, job.attempt) or ()), default=None
         )
-    return _when_reservation_is_met_s(state, job) if state.reservations.of(job) else None
+    return _reservation_start_s(state, job) if state.reservations.of(job) else None
 
 
-def _when_reservation_is_met_s(state: RegionState, job: Job) -> float | None:
+def _reservation_start_s(state: RegionState, job: Job) -> float | None:
     account, demand = state.accounts[job.tenant], resized(job.demand, job.sizes[0])
     preemptor = preemptor_of(state, job, demand, floor_claim(state, account, job) is not None)
     if preemptor is None:
@@ -45,7 +45,7 @@ def _when_reservation_is_met_s(state: RegionState, job: Job) -> float | None:
     candidates = Candidates(state, preemptor, state.now_s, ())
     candidates.include_backfill()
     evictable = [
-        each.attempt for each in candidates.all() if not (each.protected_gpus or each.for_fair_share)
+        victim.attempt for victim in candidates.all() if not (victim.protected_gpus or victim.for_fair_share)
     ]
     ends_s = {
         gang: gang.run.start_s + gang.job.spec.time_limit_s + state.grace_s(gang.job)
@@ -62,6 +62,6 @@ def _when_reservation_is_met_s(state: RegionState, job: Job) -> float | None:
         for gang in sorted(ends_s, key=ends_s.__getitem__):
             trial.vacate(gang)
             if tx.try_book(account, demand):
-                # Any job may yet jump the reservation, and is then owed its grace.
+                # A job may yet be backfilled onto the reservation, and is then owed its grace.
                 return ends_s[gang] + state.tenancy.root.max_grace_s
     return None

@@ -1,10 +1,11 @@
-"""What is unwell, since when, why, and which jobs it touches."""
+"""The unhealthy devices and links: since when, why, and which jobs they affect."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.spine import Link
@@ -17,10 +18,10 @@ from spanloom_schemas.wire.monitor import DeviceView, LoggedHealth, MonitorReply
 _WORST_FIRST = ("down", "faulty", "throttled", "unknown")
 
 _Worker = tuple[Job, Run, Devices]
-_Sees = Callable[[str], bool]  # whether a tenant's jobs may be named
 
 
 def logged(state: RegionState, cluster: str) -> LoggedHealth:
+    """Returns what the log says of a cluster's devices and links, for its edge's monitor."""
     spine = state.federation.spine
     reports = spine.reports.get(cluster, {})
     return LoggedHealth(
@@ -30,12 +31,15 @@ def logged(state: RegionState, cluster: str) -> LoggedHealth:
     )
 
 
-def health_view(state: RegionState, replies: Mapping[str, MonitorReply], sees: _Sees) -> HealthView:
-    """`replies` are from the edges that answered."""
+def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader: Reader) -> HealthView:
+    """Joins the log's verdicts with the `replies` of the edges that answered."""
     devices = [
-        DeviceView(each.cluster, each.node, each.gpu, None, each.health, each.since_s, each.reasons)
-        for each in state.verdicts.values()
-        if each.cluster in state.config.clusters and state.clusters[each.cluster].nodes[each.node].leaf
+        DeviceView(
+            verdict.cluster, verdict.node, verdict.gpu, None, verdict.health, verdict.since_s, verdict.reasons
+        )
+        for verdict in state.verdicts.values()
+        if verdict.cluster in state.config.clusters
+        and state.clusters[verdict.cluster].nodes[verdict.node].leaf
     ]
     devices += [
         replace(device, cluster=cluster)
@@ -44,15 +48,16 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply], sees: _
         if device.health != "healthy"
     ]
     devices.sort(key=_order)
-    workers = _workers_on(state, {(device.cluster, device.node) for device in devices}, sees)
+    workers = _workers_on(state, {(device.cluster, device.node) for device in devices}, reader)
     links = (
-        _link_view(state, link, replies, sees) for _, link in sorted(state.federation.spine.links.items())
+        _link_view(state, link, replies, reader) for _, link in sorted(state.federation.spine.links.items())
     )
     return HealthView(
         devices=[_with_jobs(device, workers[device.cluster, device.node]) for device in devices],
         omitted=sum(reply.omitted for reply in replies.values()),
         links=[link for link in links if link.reasons],
-        sources=[source for reply in replies.values() for source in reply.sources],
+        # A source's error may hold an operator's URL.
+        sources=[source for reply in replies.values() for source in reply.sources if reader.sees_all],
         unanswered=[cluster for cluster in state.config.clusters if cluster not in replies],
     )
 
@@ -63,19 +68,19 @@ def _order(device: DeviceView) -> tuple[int, str, str, str, int]:
 
 
 def _workers_on(
-    state: RegionState, nodes: set[tuple[str, str]], sees: _Sees
+    state: RegionState, nodes: set[tuple[str, str]], reader: Reader
 ) -> Mapping[tuple[str, str], list[_Worker]]:
     workers = defaultdict(list)
-    for job, run in _telling_runs(state) if nodes else ():
-        for part in run.placement.parts if sees(job.tenant) else ():
+    for job, run in _affected_runs(state) if nodes else ():
+        for part in run.placement.parts if reader.sees(job.tenant) else ():
             for node, at in zip(part.nodes, part.devices, strict=True):
                 if (part.cluster, node) in nodes:
                     workers[part.cluster, node].append((job, run, run.placement.devices[at]))
     return workers
 
 
-def _telling_runs(state: RegionState) -> Iterator[tuple[Job, Run]]:
-    """Of unfinished jobs: the runs that go on, and those that bad hardware may have ended."""
+def _affected_runs(state: RegionState) -> Iterator[tuple[Job, Run]]:
+    """Yields unfinished jobs' live runs, and the runs of theirs that bad hardware may have ended."""
     for job in state.jobs.values():
         for run in job.runs if job.outcome is None else ():
             if run.end_s is None or run.ended_by in ("fault", "migrated"):
@@ -94,13 +99,15 @@ def _with_jobs(device: DeviceView, workers: Iterable[_Worker]) -> DeviceView:
     return replace(device, jobs=tuple(jobs), moved=tuple(moved))
 
 
-def _link_view(state: RegionState, link: Link, replies: Mapping[str, MonitorReply], sees: _Sees) -> LinkView:
+def _link_view(
+    state: RegionState, link: Link, replies: Mapping[str, MonitorReply], reader: Reader
+) -> LinkView:
     reasons: list[str] = []
     stepped_s: list[float] = []
     for end, peer in (link.between, link.between[::-1]):
         report = state.federation.spine.reports.get(end, {}).get(peer)
-        if report and (troubles := list(_troubles(report))):
-            reasons.append(f"{end} reports {', '.join(troubles)}")
+        if report and (symptoms := list(_symptoms(report))):
+            reasons.append(f"{end} reports {', '.join(symptoms)}")
             if end in replies and peer in replies[end].stepped_s:
                 stepped_s.append(replies[end].stepped_s[peer])
     holders = (attempt for attempt in state.attempts.values() if link in attempt.footprint.links.mbps)
@@ -112,11 +119,13 @@ def _link_view(state: RegionState, link: Link, replies: Mapping[str, MonitorRepl
         usable_gbps=from_milli(link.working_mbps),
         reserved_gbps=from_milli(link.reserved_mbps),
         latency_us=link.latency_us,
-        jobs=tuple(dict.fromkeys(attempt.job.spec.name for attempt in holders if sees(attempt.job.tenant))),
+        jobs=tuple(
+            dict.fromkeys(attempt.job.spec.name for attempt in holders if reader.sees(attempt.job.tenant))
+        ),
     )
 
 
-def _troubles(report: SpineLink) -> Iterator[str]:
+def _symptoms(report: SpineLink) -> Iterator[str]:
     if report.stale:
         yield "no fresh readings"
     if report.working_gbps is not None and report.working_gbps < report.gbps:

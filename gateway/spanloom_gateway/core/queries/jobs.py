@@ -1,4 +1,4 @@
-"""Jobs, as the API gives them."""
+"""Jobs as the API shows them: their states, records, pages and counts."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -8,25 +8,28 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.queries.arrays import array_state
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import service_state, service_status
+from spanloom_gateway.core.queries.slices import merge_slice_workers, require_slice, slice_view
+from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within, run_reason
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Job, Phase, Run
+from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import as_slice
-from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, Worker
+from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, SliceList, SliceView, Worker
 from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.gang import AttemptId, Placement
 from spanloom_schemas.log.observations import ObservedWorker
 
 
 def state_of(job: Job) -> JobState:
+    if (array := as_array(job)) and (from_copies := array_state(array)):
+        return from_copies
+    if (service := as_service(job)) and (from_replicas := service_state(job, service)):
+        return from_replicas
     attempt = job.attempt
-    if (array := as_array(job)) and array.has_started:
-        return "running"
-    if as_service(job) is not None and not (job.outcome or job.suspended):
-        return service_state(job)
     if attempt is None:
         return job.outcome or ("suspended" if job.suspended else "queued")
     if attempt.is_leaving:
@@ -35,6 +38,7 @@ def state_of(job: Job) -> JobState:
 
 
 def workers_of(placement: Placement, run: Run | None = None) -> list[Worker]:
+    """Returns a placement's workers by index, with what the edges have reported of them in the run."""
     by_index = {}
     for part in placement.parts:
         for index, node, at in zip(part.workers, part.nodes, part.devices, strict=True):
@@ -53,28 +57,27 @@ def workers_of(placement: Placement, run: Run | None = None) -> list[Worker]:
     return [by_index[index] for index in range(len(by_index))]
 
 
-def by_node(workers: list[Worker]) -> list[Worker]:
-    """A slice's workers, joined into one for each node."""
-    together: dict[tuple[str, str], list[Worker]] = {}
-    for worker in workers:
-        together.setdefault((worker.cluster, worker.node), []).append(worker)
-    return [
-        Worker(
-            *place,
-            gpus=tuple(sorted(gpu for each in own for gpu in each.gpus)),
-            nics=tuple(sorted({nic for each in own for nic in each.nics})),
-            numa=tuple(sorted({socket for each in own for socket in each.numa})),
-        )
-        for place, own in together.items()
-    ]
+def job_record(
+    state: RegionState, job_id: str, reader: Reader = AUDITOR, reasons: Reasons | None = None
+) -> JobRecord:
+    """Returns the record of a job that the reader sees. Calls that share `reasons` share its searches."""
+    return _record(state, state.job(job_id), reader, reasons or Reasons(state))
 
 
-def job_record(state: RegionState, job_id: str, reasons: Reasons | None = None) -> JobRecord:
-    return _record(state, state.job(job_id), reasons or Reasons(state))
+def slice_record(state: RegionState, job_id: str, reader: Reader) -> SliceView:
+    slice_ = require_slice(state, job_id)
+    return slice_view(slice_, state_of(slice_.job), Reasons(state).of(slice_.job, reader))
+
+
+def slice_list(state: RegionState, reader: Reader) -> SliceList:
+    """Returns the reader's slices that have not ended."""
+    jobs = (slice_.job for slice_ in state.slices.all())
+    return SliceList([slice_record(state, job.id, reader) for job in jobs if reader.sees(job.tenant)])
 
 
 def job_page(
     state: RegionState,
+    reader: Reader = AUDITOR,
     *,
     name: str | None = None,
     tenant: str | None = None,
@@ -83,36 +86,46 @@ def job_page(
     slice: str | None = None,
     limit: int,
     cursor: str | None = None,
-    most_scanned: int | None = None,
+    max_scanned: int | None = None,
 ) -> JobPage:
-    """Oldest first. A tenant includes those beneath it. With `most_scanned`, any page may be short."""
+    """Returns a page of the reader's jobs that match, oldest first. A tenant includes those beneath it.
+
+    A cursor is the number of the first job that was left out. With `max_scanned`, any page may be short.
+    """
     if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
         raise RefusedError("bad_cursor", "cursor: pass the `next` of the page before, unchanged")
-    if tenant is not None and tenant not in state.accounts:
-        raise RefusedError(
-            "unknown_tenant", f"tenant: {describe_unknown('tenant', tenant, filter(None, state.accounts))}"
-        )
+    if tenant is not None:
+        check_tenant(state, tenant, reader)
     by_age = state.jobs.by_age
-    first = bisect_left(by_age, int(cursor or 0), key=lambda job: job.number)
-    end = len(by_age) if most_scanned is None else min(first + most_scanned, len(by_age))
+    first = bisect_left(by_age, int(cursor or 0), key=age)
+    end = len(by_age) if max_scanned is None else min(first + max_scanned, len(by_age))
     jobs = (by_age[at] for at in range(first, end))
     matching = (
         job
         for job in jobs
         if name in (None, job.spec.name)
-        and (tenant is None or f"{job.tenant}/".startswith(f"{tenant}/"))
+        and (tenant is None or is_within(job.tenant, tenant))
+        and reader.sees(job.tenant)
         and (array is None or job.array_id == array)
         and slice in (None, job.submission.slice)
         and (job_state is None or job_state == state_of(job))
     )
     found, reasons = list(islice(matching, limit + 1)), Reasons(state)
     left_out = found[limit:] or by_age[end : end + 1]
-    records = [_record(state, job, reasons) for job in found[:limit]]
+    records = [_record(state, job, reader, reasons) for job in found[:limit]]
     return JobPage(records, str(left_out[0].number) if left_out else None)
 
 
+def check_tenant(state: RegionState, tenant: str, reader: Reader) -> None:
+    """Refuses a tenant that the region lacks, with a hint from the tenants that the reader sees."""
+    is_above_own = any(is_within(subtree, tenant) for subtree in reader.subtrees or ())
+    if tenant not in state.accounts and not is_above_own:
+        known = (path for path in state.accounts if path and reader.sees(path))
+        raise RefusedError("unknown_tenant", f"tenant: {describe_unknown('tenant', tenant, known)}")
+
+
 def count_jobs(state: RegionState) -> dict[str, int]:
-    """Visits no job that waits or simply runs, for there may be hundreds of thousands."""
+    """Counts jobs by state, without visiting the many that are queued or simply running."""
     others = [job for job, simply_runs in state.jobs.unqueued.items() if not simply_runs]
     counts = Counter[str](map(attrgetter("outcome"), state.jobs.finished))
     counts.subtract(job.outcome for job in others if job.outcome)
@@ -125,9 +138,9 @@ def count_jobs(state: RegionState) -> dict[str, int]:
 def find_worker(
     state: RegionState, job_id: str, worker: int, attempt_number: int | None = None
 ) -> tuple[str, AttemptId]:
-    """The cluster that ran a worker, in the given attempt or else the latest run."""
+    """Returns the cluster and the attempt that ran a worker: the given attempt, or else the latest run."""
     job = state.job(job_id)
-    if as_array(job) or as_slice(job) or as_service(job):
+    if job.kind.name != "job":
         raise RefusedError("not_found", f"{job.spec.name} has no output of its own; ask for one of its jobs")
     runs = [run for run in job.runs if attempt_number in (None, run.attempt.number)]
     if not runs:
@@ -139,7 +152,8 @@ def find_worker(
     raise RefusedError("not_found", f"job {job.spec.name} has no worker {worker}")
 
 
-def _record(state: RegionState, job: Job, reasons: Reasons) -> JobRecord:
+def _record(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobRecord:
+    service = as_service(job)
     return JobRecord(
         id=job.id,
         name=job.spec.name,
@@ -148,30 +162,29 @@ def _record(state: RegionState, job: Job, reasons: Reasons) -> JobRecord:
         priority=job.priority,
         gpus=job.spec.gpus,
         state=state_of(job),
-        reason=reasons.of(job),
+        reason=reasons.of(job, reader),
         submitted_s=job.submission.at_s,
         submitted_by=job.submission.actor,
-        runs=[_run_record(job, run) for run in job.runs],
+        runs=[_run_record(state, job, run, reader) for run in job.runs],
         service=job.membership.replica.service_name if job.membership.replica else None,
-        replicas=service.replicas if (service := as_service(job)) else None,
-        serving=service_status(state, job),
+        replicas=service.replicas if service else None,
+        serving=service_status(state, job, service) if service else None,
         kind=job.kind.name,
         slice=job.slice_name,
         array=job.array_id,
     )
 
 
-def _run_record(job: Job, run: Run) -> RunRecord:
-    workers = workers_of(run.placement, run)
+def _run_record(state: RegionState, job: Job, run: Run, reader: Reader) -> RunRecord:
     return RunRecord(
         attempt=run.attempt.number,
         start_s=run.start_s,
         end_s=run.end_s,
         ended_by=None if run.end_s is None else run.ended_by,
-        reason=run.reason,
-        preempted_by=run.preempted_by,
+        reason=run_reason(state, job, run, reader),
+        preempted_by=run.preempted_by and reader.job_id(state, run.preempted_by),
         model=run.placement.model,
-        workers=by_node(workers) if as_slice(job) else workers,
+        workers=merge_slice_workers(job.kind.name, workers_of(run.placement, run)),
         spine=run.placement.spine,
         failed_worker=run.failed_worker if run.ended_by == "failed" else None,
     )

@@ -1,15 +1,29 @@
-"""Every GPU of a region, compactly: the nodes, what ails them, and who holds them."""
+"""The console's compact views: a cluster's nodes and their conditions, who holds which GPUs, and job rows."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.queries.forecast import place_in_line
 from spanloom_gateway.core.queries.jobs import state_of
+from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.api.console import ClusterMap, Condition, HeldPart, Holding, MapGroup, Trouble
+from spanloom_schemas.api.console import (
+    ClusterMap,
+    Condition,
+    HeldPart,
+    Holding,
+    JobSummary,
+    MapGroup,
+    Trouble,
+)
 from spanloom_schemas.errors import describe_unknown
+
+Stage = Literal["waiting", "placed", "ended"]
 
 
 def cluster_map(state: RegionState, name: str) -> ClusterMap:
@@ -23,12 +37,14 @@ def cluster_map(state: RegionState, name: str) -> ClusterMap:
         groups.append(
             MapGroup(group.path, group.nvlink_domain, profile.model, profile.wiring.gpus, group.names)
         )
-    unwell = sorted((node for node in cluster.degraded_nodes if node.leaf), key=lambda node: node.name)
-    return ClusterMap(name, inventory.levels, groups, [each for node in unwell for each in _troubles(node)])
+    unhealthy = sorted((node for node in cluster.degraded_nodes if node.leaf), key=lambda node: node.name)
+    return ClusterMap(
+        name, inventory.levels, groups, [trouble for node in unhealthy for trouble in _troubles(node)]
+    )
 
 
-def holding_of(job: Job) -> Holding | None:
-    """A claim holds nothing yet: its GPUs are still those of the jobs that are leaving."""
+def holding_of(job: Job, reader: Reader) -> Holding | None:
+    """Returns the GPUs that a job holds, if any. A claim holds none until the leaving jobs have gone."""
     attempt = job.attempt
     if attempt is None or attempt.phase is Phase.CLAIMED:
         return None
@@ -39,6 +55,8 @@ def holding_of(job: Job) -> Holding | None:
         if part.cluster not in freed
     ]
     gpu_sets = [devices.gpus for devices in placement.devices]
+    if not reader.sees(job.tenant):
+        return Holding(None, None, None, "job", state_of(job), gpu_sets, parts)
     return Holding(job.id, job.spec.name, job.tenant, job.spec.kind, state_of(job), gpu_sets, parts)
 
 
@@ -59,3 +77,41 @@ def _troubles(node: Node) -> Iterator[Trouble]:
             yield Trouble(node.name, condition, tuple(members(mask)))
     if node.health == "down":
         yield Trouble(node.name, "down", None)
+
+
+def stage_of(job: Job) -> Stage:
+    if job.outcome and job.attempt is None:
+        return "ended"
+    return "waiting" if state_of(job) in ("queued", "suspended") else "placed"
+
+
+def belongs_to(job: Job, parent: Job) -> bool:
+    """Returns whether the job runs in that slice, or is a copy in that array or a replica of that service."""
+    return (
+        job.membership.slice is parent
+        or job.membership.array is parent
+        or (job.membership.replica is not None and job.membership.replica.service == parent.id)
+    )
+
+
+def summary_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobSummary:
+    run = job.runs[-1] if job.runs else None
+    return JobSummary(
+        id=job.id,
+        name=job.spec.name,
+        kind=job.kind.name,
+        slice=job.slice_name,
+        array=job.array_id,
+        tenant=job.tenant,
+        job_class=job.spec.job_class,
+        priority=job.priority,
+        gpus=job.spec.gpus,
+        state=state_of(job),
+        reason=reasons.of(job, reader),
+        place_in_line=place_in_line(state, job),
+        submitted_s=job.submission.at_s,
+        submitted_by=job.submission.actor,
+        start_s=run.start_s if run else None,
+        end_s=run.end_s if run else None,
+        clusters=[part.cluster for part in run.placement.parts] if run else [],
+    )

@@ -8,13 +8,14 @@ from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.region import ChangeReport, Displaced
 from spanloom_schemas.log.decisions import GangAborted, GangStopped
+from spanloom_schemas.log.reasons import EVICTION_CODES
 from spanloom_schemas.spec.region import RegionConfig
 
-_DISPLACING = {"preempted", "shrunk", "moved_for_floor", "defragmented", "link_shrunk"}
+_REPORTED_CODES = {*EVICTION_CODES, "link_shrunk"}
 
 
 def preview(state: RegionState, config: RegionConfig, now_s: float) -> ChangeReport:
-    """Applies the change to a copy of the state, and runs one round on that."""
+    """Returns whom a new configuration would evict, by running one round on a copy of the state."""
     changes = decide(state, Configure("", config), now_s)
     if not changes:
         return ChangeReport(False, [], floor_warnings(state))
@@ -23,7 +24,9 @@ def preview(state: RegionState, config: RegionConfig, now_s: float) -> ChangeRep
     evicted = [
         Displaced(job.id, job.spec.name, job.tenant, event.reason.message)
         for event in decide(copy, Schedule(), now_s)
-        if isinstance(event, GangStopped | GangAborted) and event.reason and event.reason.code in _DISPLACING
+        if isinstance(event, GangStopped | GangAborted)
+        and event.reason
+        and event.reason.code in _REPORTED_CODES
         for job in [state.jobs[event.attempt.job]]
     ]
     return ChangeReport(True, evicted, floor_warnings(copy))

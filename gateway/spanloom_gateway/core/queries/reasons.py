@@ -1,6 +1,7 @@
-"""Why a job is not running. Worked out from the state on demand, so that waiting adds nothing to the log."""
+"""Why a job is not running. It is worked out on demand, so that waiting adds nothing to the log."""
 
 from collections.abc import Hashable
+from functools import partial
 
 from spanloom_gateway.core.decide.admission import why_never
 from spanloom_gateway.core.decide.booking import (
@@ -16,63 +17,71 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
 from spanloom_gateway.core.placement.search import Miss, find_any_placement
-from spanloom_gateway.core.queries.services import shortfall
-from spanloom_gateway.core.queries.slice_waits import wait_in, wait_to_grow
+from spanloom_gateway.core.queries.arrays import array_reason
+from spanloom_gateway.core.queries.services import service_reason
+from spanloom_gateway.core.queries.slices import why_not_growing, why_waiting_in
+from spanloom_gateway.core.queries.visibility import (
+    AUDITOR,
+    Reader,
+    StoredReason,
+    job_ref,
+    run_reason,
+    visible_reason,
+)
 from spanloom_gateway.core.state.accounts import Account
-from spanloom_gateway.core.state.arrays import Array, as_array
+from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import as_slice, slice_of
-from spanloom_schemas.log.reasons import Reason
+from spanloom_gateway.core.state.slices import slice_of
+from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
 
 _ABOUT_TO_START = Reason("about_to_start", "there is room, and the next round places it")
+_MAX_BLOCKERS_NAMED = 10
 
 
 class Reasons:
-    """Good for one reading of the state: jobs that are alike share a search."""
+    """Finds jobs' reasons, with one search for all jobs that are alike. Valid until the state changes."""
 
     def __init__(self, state: RegionState) -> None:
         self._state = state
-        self._waits: dict[Hashable, Reason] = {}
+        self._waits: dict[Hashable, Reason] = {}  # these name no other job, so all readers share them
         self._rooms: dict[Demand, bool] = {}
 
-    def of(self, job: Job) -> Reason | None:
+    def of(self, job: Job, reader: Reader = AUDITOR) -> Reason | None:
+        """Returns why the job waits, is stopping or has ended, or None if there is nothing to explain."""
+        state = self._state
         if job.attempt is not None:
-            return _attempt_reason(self._state, job.attempt)
+            return _attempt_reason(state, job.attempt, reader)
         if job.outcome is not None:
-            return job.reason
+            return visible_reason(state, job, StoredReason(job.reason), reader) if job.reason else None
         if job.suspended:
             return Reason("suspended", "suspended until it is resumed")
         if array := as_array(job):
-            return self._of_array(array)
+            return array_reason(array, partial(self.of, reader=reader))
         if service := as_service(job):
-            return shortfall(job, service, self.of)
+            return service_reason(state, job, service, reader, partial(self.of, reader=reader))
         if job.runs_unknown:
             return Reason("running_unknown", "an edge still runs an attempt that the restored log has lost")
-        if unconfirmed := ", ".join(sorted(self._state.contact.unconfirmed)):
+        if unconfirmed := ", ".join(sorted(state.contact.unconfirmed)):
             return Reason("awaiting_edges", f"the log was restored, and {unconfirmed} must say what it runs")
-        if job.retries.back_off is not None:
-            return Reason(
-                "backing_off", f"will try again after a pause: {job.retries.back_off.reason.message}"
-            )
-        return self._of_waiting(job)
+        if back_off := job.retries.back_off:
+            cause = visible_reason(state, job, StoredReason(back_off.reason), reader)
+            return Reason("backing_off", f"will try again after a pause: {cause.message}")
+        if slice_ := slice_of(job):
+            key = (slice_, job.demand, job.sizes, job.spec.preemptible)
+            return self._waits.get(key) or self._waits.setdefault(key, why_waiting_in(slice_, job))
+        return self._of_queued(job)
 
-    def _of_array(self, array: Array) -> Reason | None:
-        return None if array.has_started else self.of(next(iter(array.members)))
-
-    def _of_waiting(self, job: Job) -> Reason:
-        if (own := slice_of(job)) is not None:
-            inside = (own, job.demand, job.sizes, job.spec.preemptible)
-            return self._waits.get(inside) or self._waits.setdefault(inside, wait_in(own, job))
+    def _of_queued(self, job: Job) -> Reason:
         state, account = self._state, self._state.accounts[job.tenant]
         if job.spec.preemptible and not account.has_ceiling and self._has_room(job):
-            return _ABOUT_TO_START  # what most submissions are told, so it is kept cheap
+            return _ABOUT_TO_START  # the usual answer to a submission, so it skips the floor test
         claim = floor_claim(state, account, job)
         key = (job.tenant, job.demand, job.sizes, job.spec.preemptible, claim)
         if key not in self._waits:
-            self._waits[key] = why_never(state, account, job.spec, job.demand) or _wait(
+            self._waits[key] = why_never(state, account, job.spec, job.demand) or _why_queued(
                 state, account, job, claim
             )
         return self._waits[key]
@@ -84,7 +93,7 @@ class Reasons:
         return self._rooms[demand]
 
 
-def _wait(state: RegionState, account: Account, job: Job, claim: FloorClaim | None) -> Reason:
+def _why_queued(state: RegionState, account: Account, job: Job, claim: FloorClaim | None) -> Reason:
     fits_floor = claim is not None
     demand = claim.demand if claim and not job.spec.preemptible else resized(job.demand, job.sizes[0])
     found = find_booking(state.federation, account, demand, find_any_placement)
@@ -95,7 +104,7 @@ def _wait(state: RegionState, account: Account, job: Job, claim: FloorClaim | No
         )
     if isinstance(found, Booking):
         return _ABOUT_TO_START
-    reason = _describe_wait(state, account, demand, found)
+    reason = _why_unbooked(state, account, demand, found)
     if fits_floor and isinstance(found, Miss) and not is_unreported:
         return Reason(
             "floor_blocked",
@@ -104,7 +113,7 @@ def _wait(state: RegionState, account: Account, job: Job, claim: FloorClaim | No
     return reason
 
 
-def _describe_wait(state: RegionState, account: Account, demand: Demand, found: Miss | AtCeiling) -> Reason:
+def _why_unbooked(state: RegionState, account: Account, demand: Demand, found: Miss | AtCeiling) -> Reason:
     if isinstance(found, AtCeiling):
         owner, resource = found.account, found.resource
         used, ceiling = from_milli(owner.used.get(resource, 0)), from_milli(owner.ceiling[resource])
@@ -120,14 +129,25 @@ def _describe_wait(state: RegionState, account: Account, demand: Demand, found: 
     return describe_miss(state.federation, searched, found)
 
 
-def _attempt_reason(state: RegionState, attempt: Attempt) -> Reason | None:
+def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Reason | None:
     if silent := [cluster for cluster in attempt.footprint.nodes if cluster in state.silent]:
         return Reason("cluster_silent", f"nothing is heard from {', '.join(silent)}; its GPUs stay booked")
     if attempt.phase is Phase.CLAIMED:
-        names = ", ".join(blocker.job.spec.name for blocker in (blockers(state, attempt) or [])[:10])
-        return Reason(
-            "awaiting_vacancy", f"its place is booked, and it starts when {names or 'the last job'} has left"
-        )
-    if (own := as_slice(attempt.job)) and own.is_open and attempt.gpus < own.job.spec.gpus:
-        return wait_to_grow(state, own, attempt)
-    return attempt.run.reason if attempt.run else attempt.awaits_fabric
+        leaving = (blockers(state, attempt) or [])[:_MAX_BLOCKERS_NAMED]
+        return _awaiting_vacancy([reader.job_ref(job_ref(state, gang.job.id)) for gang in leaving])
+    if reason := why_not_growing(state, attempt, reader):
+        return reason
+    if attempt.run:
+        return run_reason(state, attempt.job, attempt.run, reader)
+    wait = attempt.awaits_fabric
+    return visible_reason(state, attempt.job, StoredReason(wait), reader) if wait else None
+
+
+def _awaiting_vacancy(leaving: list[JobRef | None]) -> Reason:
+    """Words a claim's wait for these jobs. None stands for a job that the reader may not see."""
+    names = ", ".join(job.name for job in leaving if job)
+    if None not in leaving:
+        when = f"{names or 'the last job'} has left"
+    else:
+        when = f"{names} and the other jobs there have left" if names else "the jobs there have left"
+    return Reason("awaiting_vacancy", f"its place is booked, and it starts when {when}")

@@ -1,18 +1,27 @@
-"""The clusters and the spine, as the API gives them."""
+"""The hardware as the API shows it: the clusters and their free capacity, the spine, and the switches."""
 
 from collections import Counter
 
-from spanloom_gateway.core.queries.capacity import count_islands, largest_jobs
-from spanloom_gateway.core.queries.fabric import fabric_view
 from spanloom_gateway.core.queries.jobs import count_jobs
+from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
-from spanloom_gateway.core.topology.node import CLOSED, THROTTLED
-from spanloom_schemas.api.region import ClusterView, LinkView, PoolView, RegionView
+from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED, NodeType
+from spanloom_schemas.api.region import (
+    CircuitView,
+    ClusterView,
+    FabricView,
+    LinkView,
+    PoolView,
+    RegionView,
+    SwitchView,
+)
+from spanloom_schemas.log.reasons import FabricFailure
+from spanloom_schemas.spec.region import Switch
 from spanloom_schemas.values import from_milli
 
 
-def region_view(state: RegionState) -> RegionView:
+def region_view(state: RegionState, reader: Reader = AUDITOR) -> RegionView:
     clusters = [
         ClusterView(
             name,
@@ -30,7 +39,9 @@ def region_view(state: RegionState) -> RegionView:
         if (link.reserved_mbps if link.switch else link.built_mbps)
         and set(between) <= set(state.config.clusters)
     ]
-    return RegionView(state.config.name, clusters, spine, count_jobs(state), fabric=fabric_view(state))
+    return RegionView(
+        state.config.name, clusters, spine, count_jobs(state), fabric=_fabric_view(state, reader)
+    )
 
 
 def _pools(cluster: Cluster, is_silent: bool) -> list[PoolView]:
@@ -50,7 +61,77 @@ def _pools(cluster: Cluster, is_silent: bool) -> list[PoolView]:
         kinds = {kind: count for kind, count in cluster.types.items() if kind.profile.model == model}
         gpus = sum(kind.gpus * count for kind, count in kinds.items())
         vendor = next(iter(kinds)).profile.vendor
-        counts = (sum(kinds.values()), gpus, free[model], unhealthy[model], *count_islands(cluster, model))
-        largest = {level: 0 if is_silent else gpus for level, gpus in largest_jobs(cluster, model).items()}
+        counts = (sum(kinds.values()), gpus, free[model], unhealthy[model], *_count_islands(cluster, model))
+        largest = {level: 0 if is_silent else gpus for level, gpus in _largest_jobs(cluster, model).items()}
         pools.append(PoolView(model, vendor, *counts, largest))
     return pools
+
+
+def _count_islands(cluster: Cluster, model: str) -> tuple[int, int]:
+    """Returns the number of a model's islands, and of those whose GPUs are all free and healthy."""
+    total = whole = 0
+    domains: dict[str, bool] = {}
+    for leaf in cluster.leaves:
+        for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
+            if kind.profile.model != model or not kind.has_islands:
+                continue
+            healthy = free if condition == OPEN else 0
+            if name := leaf.nvlink_domain:
+                domains[name] = domains.get(name, True) and healthy == kind.all_gpus
+                continue
+            for island in (island for island in kind.islands if island.bit_count() > 1):
+                total += nodes.bit_count()
+                whole += nodes.bit_count() * (healthy & island == island)
+    return total + len(domains), whole + sum(domains.values())
+
+
+def _largest_jobs(cluster: Cluster, model: str) -> dict[str, int]:
+    """Returns, by level, the most GPUs that a job with default workers could start on in one domain."""
+    levels = cluster.inventory.levels
+    frees: set[tuple[NodeType, int]] = set()
+    in_whole_nodes = Counter[tuple[str, object, int]]()  # by level, domain and size of node
+    for leaf in cluster.leaves:
+        for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
+            if kind.profile.model != model or condition == CLOSED:
+                continue
+            frees.add((kind, free))
+            if free == kind.all_gpus:
+                gpus = kind.gpus * nodes.bit_count()
+                in_whole_nodes["cluster", (), kind.gpus] += gpus
+                for depth, level in enumerate(levels, 1):
+                    in_whole_nodes[level, leaf.path[:depth], kind.gpus] += gpus
+                if leaf.nvlink_domain:
+                    in_whole_nodes["island", leaf.nvlink_domain, kind.gpus] += gpus
+    in_node = max((free.bit_count() for _, free in frees), default=0)
+    in_island = max(((free & mask).bit_count() for kind, free in frees for mask in kind.islands), default=0)
+    largest = {"island": in_island} | dict.fromkeys(("node", *reversed(levels), "cluster"), in_node)
+    for (level, _, _), gpus in in_whole_nodes.items():
+        largest[level] = max(largest[level], gpus)
+    return largest
+
+
+def _fabric_view(state: RegionState, reader: Reader) -> FabricView | None:
+    fabric, config = state.fabric, state.config
+    if not (fabric.is_configured or fabric.confirmed < fabric.version):
+        return None
+    failure = None
+    if fabric.failure:
+        failure = fabric.failure.message if reader.sees_all else FabricFailure(None).reason().message
+    switches = [_switch_view(state, switch) for switch in config.switches]
+    return FabricView(fabric.version, fabric.confirmed, failure, switches, len(fabric.partitions))
+
+
+def _switch_view(state: RegionState, switch: Switch) -> SwitchView:
+    ports = [pool for pool in state.federation.spine.ports if pool.switch == switch.name]
+    circuits = [
+        CircuitView(circuit.between, circuit.ports, confirmed=since <= state.fabric.confirmed)
+        for circuit, since in sorted(state.fabric.circuits.items())
+        if circuit.switch == switch.name
+    ]
+    return SwitchView(
+        name=switch.name,
+        port_gbps=switch.port_gbps,
+        ports={pool.end: pool.count for pool in ports},
+        free_ports={pool.end: max(pool.count - pool.used, 0) for pool in ports},
+        circuits=circuits,
+    )

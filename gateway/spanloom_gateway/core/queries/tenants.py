@@ -1,5 +1,8 @@
-"""The tenant tree, as the API gives it."""
+"""The tenant tree as the API shows it: each tenant's floor, ceiling, use and share."""
 
+from msgspec.structs import replace
+
+from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import OTHER_MODELS
 from spanloom_gateway.core.state.region import RegionState
@@ -8,11 +11,24 @@ from spanloom_schemas.api.region import TenantTree, TenantView
 from spanloom_schemas.values import from_milli
 
 
-def tenant_tree(state: RegionState) -> TenantTree:
-    return TenantTree([_view(state, child) for child in state.tenancy.root.children], floor_warnings(state))
+def tenant_tree(state: RegionState, reader: Reader = AUDITOR) -> TenantTree:
+    """Returns the tree, cut down to the reader's subtrees and the tenants above them."""
+    tenants = [_view(state, child) for child in state.tenancy.root.children]
+    return TenantTree(_pruned(tenants, reader), floor_warnings(state))
+
+
+def _pruned(tenants: list[TenantView], reader: Reader) -> list[TenantView]:
+    if reader.subtrees is None:
+        return tenants
+    return [
+        replace(tenant, children=_pruned(tenant.children, reader))
+        for tenant in tenants
+        if reader.sees(tenant.path) or any(is_within(subtree, tenant.path) for subtree in reader.subtrees)
+    ]
 
 
 def floor_warnings(state: RegionState) -> list[str]:
+    """Returns a warning for each resource of which the floors promise more than is healthy."""
     return [
         f"Floors promise {from_milli(promised)} {resource}, but the healthy hardware has "
         f"{from_milli(healthy)}, so they are all scaled down."
@@ -33,11 +49,11 @@ def _view(state: RegionState, account: Account) -> TenantView:
     return TenantView(
         path=account.path,
         weight=account.tenant.weight,
-        floor=_written(floor),
-        ceiling=_written(account.ceiling),
-        used=_written(used),
-        borrowed=_written(
-            {key: used[key] - most for key, most in covered.items() if used.get(key, 0) > most}
+        floor=_in_units(floor),
+        ceiling=_in_units(account.ceiling),
+        used=_in_units(used),
+        borrowed=_in_units(
+            {key: used[key] - amount for key, amount in covered.items() if used.get(key, 0) > amount}
         ),
         dominant_resource=dominant,
         share=shares[dominant] / tenancy.whole if dominant else 0,
@@ -46,5 +62,5 @@ def _view(state: RegionState, account: Account) -> TenantView:
     )
 
 
-def _written(amounts: Amounts) -> dict[str, float]:
+def _in_units(amounts: Amounts) -> dict[str, float]:
     return {resource: from_milli(amount) for resource, amount in sorted(amounts.items())}

@@ -15,7 +15,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.job import Attempt
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log import reasons
 
 Pieces = dict[Attempt, list[Victim]]  # an elastic gang may be taken in two
 _Holder = TypeVar("_Holder", Booking, Victim)
@@ -109,10 +109,10 @@ class Eviction:
         )
         for gpus in sizes_to_try(job.sizes, protected_gpus, largest):
             if successor := self._tx.try_book(account, resized(job.demand, gpus)):
-                reason = self._reason("shrunk", f"shrunk from {attempt.gpus} to {gpus} GPUs")
+                reason = self._reason("shrunk", attempt.gpus, gpus)
                 self.stops[attempt] = Stop(attempt, "resized", reason, self._take(account, successor))
                 return True
-        self.stops[attempt] = Stop(attempt, "preempted", self._reason("preempted", "stopped"))
+        self.stops[attempt] = Stop(attempt, "preempted", self._reason("preempted"))
         return not protected_gpus
 
     def _largest_after_shrinking(self, attempt: Attempt, protected_gpus: int) -> int:
@@ -136,7 +136,7 @@ class Eviction:
         if successor is None:
             return False
         code = "moved_for_floor" if self._preemptor.fits_floor else "defragmented"
-        self.stops[attempt] = Stop(attempt, "migrated", self._reason(code, "moved"), successor)
+        self.stops[attempt] = Stop(attempt, "migrated", self._reason(code), successor)
         return True
 
     def _take(self, account: Account, holder: _Holder) -> _Holder:
@@ -144,6 +144,8 @@ class Eviction:
         self._trial.charge(account, holder.charge)
         return holder
 
-    def _reason(self, code: str, what: str) -> Reason:
+    def _reason(self, code: str, from_gpus: int | None = None, to_gpus: int | None = None) -> reasons.Reason:
         job = self._preemptor.job
-        return Reason(code, f"{what} to make room for {job.spec.name}, of tenant {job.tenant}")
+        return reasons.Eviction(
+            code, reasons.JobRef(job.id, job.spec.name, job.tenant), from_gpus, to_gpus
+        ).reason()

@@ -30,7 +30,7 @@ from spanloom_schemas.log.decisions import (
 )
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.observations import PartRefused
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import LateReplica, Reason, RolloutHalt
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.job import Rollout
 
@@ -138,12 +138,8 @@ class _Controller:
         back_to = max(map(revision_of, old), key=lambda revision: (ready[revision], revision))
         failures, pause = recent_failures(late), late.retries.back_off
         cause = pause.reason if pause else failures[0].reason if failures else None
-        message = (
-            f"revision {self._service.revision} is halted, because {late.spec.name} was not ready within "
-            f"{self._rollout.ready_within_s:g} s{f' ({cause.message})' if cause else ''}; "
-            f"revision {back_to} serves on"
-        )
-        halt = RolloutHalted(self._now_s, self._job.id, Halt(Reason("rollout_halted", message), back_to))
+        replica = LateReplica(late.spec.name, self._service.revision, self._rollout.ready_within_s, cause)
+        halt = RolloutHalted(self._now_s, self._job.id, Halt(RolloutHalt(replica, back_to).reason(), back_to))
         return [halt, *self._retire(unproven, _NEVER_READY)]
 
     def _has_settled(self, replica: Job) -> bool:

@@ -17,7 +17,7 @@ from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Bucket
 from spanloom_gateway.core.state.slices import Slice
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import Eviction, JobRef
 
 _MAX_JOBS_PER_ROUND = 64
 
@@ -73,9 +73,9 @@ class SlicePolicy:
         self._is_blocked = True
         if (victims := self._choose_victims(job, demands[-1])) is not None:
             self._is_making_room = True  # which no job behind it may take
-            message = f"stopped to make room for {job.spec.name}, which is ahead in the slice"
+            reason = Eviction("preempted", JobRef(job.id, job.spec.name), in_slice=True).reason()
             for gang in victims:
-                self._tx.stop(Stop(gang, "preempted", Reason("preempted", message)), job.id)
+                self._tx.stop(Stop(gang, "preempted", reason), job.id)
 
     def admitted(self, job: Job, nomination: Nomination) -> None:
         self._placed.add(job)

@@ -20,7 +20,7 @@ from spanloom_schemas.log.decisions import (
 )
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.observations import PartRefused
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import Displacement, Reason
 
 _MAX_ROLLBACKS = 4  # since its last run: an edge that refuses all of them will not have the slice
 
@@ -61,7 +61,7 @@ class HostedLifecycle(Lifecycle):
         run = slice_.backing.run if slice_.backing else None
         if run is None or run.reason is None:
             return GangStopped(self.now_s, attempt.id, "migrated", DISPLACED, save_by_s)
-        reason = Reason(DISPLACED.code, f"slice {slice_.job.spec.name}: {run.reason.message}")
+        reason = Displacement(slice_.job.spec.name, run.reason).reason()
         ended_by: EndedBy = (
             "cancelled" if self.job.outcome else "preempted" if run.preempted_by else "migrated"
         )

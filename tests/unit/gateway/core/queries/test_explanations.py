@@ -114,7 +114,7 @@ def test_the_largest_job_of_each_level_could_start(seed):
 
 
 def test_the_llama_example_takes_six_pods_and_the_time_that_the_docs_give():
-    examples = Path(__file__).parents[3] / "docs" / "examples"
+    examples = Path(__file__).parents[5] / "docs" / "examples"
     world = RecordedWorld(load_region(examples / "llama3-region.yaml"))
     told = plan(world.state, load_document(examples / "llama3-405b.yaml", JobSpec), 0)
     assert told.explanation[0] == "hall: 2,048 workers of 8 x H100, on 2,048 nodes in 6 pods."

@@ -1,4 +1,4 @@
-"""The routes that give out the log.
+"""The routes that stream the log: its events, and its export.
 
 Each client reads the stream for itself, at its own pace, so a slow one holds a batch and no more.
 """
@@ -9,8 +9,9 @@ from collections.abc import AsyncGenerator, Sequence
 import msgspec
 from aiohttp import web
 
-from spanloom_gateway.api.calls import Call, Route, reply
+from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.queries.visibility import visible_events
 from spanloom_gateway.fold.export import Extent, write_line
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
@@ -23,11 +24,12 @@ from spanloom_schemas.values import Count, Document
 OPEN_STREAMS = web.AppKey("open_streams", set[web.StreamResponse])
 
 _MAX_STREAMS = 128
-_KEPT_FROM_MEMBERS = 32  # so that they cannot shut auditors out
+_STREAMS_RESERVED = 32  # so that members cannot shut auditors out
 _EVENT_STREAM = "text/event-stream"
 _JSON_LINES = "application/x-ndjson"
 _RESUME_HEADER = "Last-Event-ID"
 _KEEP_ALIVE = b":\n\n"
+ROUTES = RouteTable()
 
 
 class EventsQuery(Document, frozen=True):
@@ -39,33 +41,50 @@ class ExportQuery(Document, frozen=True):
     redact: bool = False
 
 
+@ROUTES.add("GET", "/v1/audit/head", Head, needs="auditor")
 async def _head(call: Call) -> web.Response:
+    """Read the newest sequence and its running hash."""
     return reply(call.gateway.log.fold.chain.head)
 
 
+@ROUTES.add("GET", "/v1/audit/export", _JSON_LINES, query=ExportQuery, needs="auditor")
 async def _export(call: Call) -> web.StreamResponse:
+    """Export the log, a record a line."""
     log, query = call.gateway.log, call.query(ExportQuery)
-    check_known(log, query.since)
+    check_not_past_end(log, query.since)
     start = await log.head_before(query.since)
-    await _check_within_reach(log, start.sequence)
-    return await _stream(call, _JSON_LINES, _lines(log, query, start))
+    await _check_not_purged(log, start.sequence)
+    return await _stream(call, _JSON_LINES, _export_lines(log, query, start))
 
 
+@ROUTES.add(
+    "GET",
+    "/v1/events",
+    _EVENT_STREAM,
+    query=EventsQuery,
+    headers={_RESUME_HEADER: Count},
+    needs="any",
+    filtered=True,
+)
 async def _events(call: Call) -> web.StreamResponse:
+    """Follow the log as server-sent events, with private values left out.
+
+    A member gets its own jobs' and the hardware's.
+    """
     log = call.gateway.log
     starts = (call.header(_RESUME_HEADER, Count), call.query(EventsQuery).since, log.fold.sequence)
     after = next(start for start in starts if start is not None)
-    check_known(log, after)
-    await _check_within_reach(log, after)
-    return await _stream(call, _EVENT_STREAM, _messages(call, after))
+    check_not_past_end(log, after)
+    await _check_not_purged(log, after)
+    return await _stream(call, _EVENT_STREAM, _event_messages(call, after))
 
 
-def check_known(log: Log, sequence: int) -> None:
+def check_not_past_end(log: Log, sequence: int) -> None:
     if sequence > log.fold.sequence:
         raise RefusedError("past_the_end", f"the log ends at record {log.fold.sequence}, before {sequence}")
 
 
-async def _check_within_reach(log: Log, after: int) -> None:
+async def _check_not_purged(log: Log, after: int) -> None:
     if after < (earliest := await log.earliest_readable()):
         raise RefusedError(
             "archived",
@@ -76,7 +95,7 @@ async def _check_within_reach(log: Log, after: int) -> None:
 
 async def _stream(call: Call, content_type: str, chunks: AsyncGenerator[bytes, None]) -> web.StreamResponse:
     request, streams = call.request, call.request.app[OPEN_STREAMS]
-    if len(streams) >= _MAX_STREAMS - (0 if call.caller.sees_all else _KEPT_FROM_MEMBERS):
+    if len(streams) >= _MAX_STREAMS - (0 if call.reader.sees_all else _STREAMS_RESERVED):
         raise UnavailableError(f"{len(streams)} clients are reading the log already; try again shortly")
     response = web.StreamResponse(headers={"Content-Type": content_type, "Cache-Control": "no-store"})
     streams.add(response)
@@ -86,7 +105,7 @@ async def _stream(call: Call, content_type: str, chunks: AsyncGenerator[bytes, N
             async for chunk in chunks:
                 await response.write(chunk)
     except (UnavailableError, GatewayError, BrokenLogError, ConnectionError):
-        # The status has been sent. A broken connection is the one way left to say that this is not all.
+        # The status has been sent. A broken connection is the only way left to signal the failure.
         if request.transport:
             request.transport.abort()
     finally:
@@ -94,8 +113,8 @@ async def _stream(call: Call, content_type: str, chunks: AsyncGenerator[bytes, N
     return response
 
 
-async def _lines(log: Log, query: ExportQuery, start: Head) -> AsyncGenerator[bytes, None]:
-    """The hashes are worked out again, and must end at the live head, so a store changed since fails."""
+async def _export_lines(log: Log, query: ExportQuery, start: Head) -> AsyncGenerator[bytes, None]:
+    """Yields the export. It hashes the stored records again, and fails unless they give the live head."""
     end, chain = log.fold.chain.head, Chain(start)
     if query.since == end.sequence:
         return
@@ -114,15 +133,15 @@ async def _lines(log: Log, query: ExportQuery, start: Head) -> AsyncGenerator[by
                 return
 
 
-async def _messages(call: Call, after: int) -> AsyncGenerator[bytes, None]:
+async def _event_messages(call: Call, after: int) -> AsyncGenerator[bytes, None]:
     log = call.gateway.log
     yield _KEEP_ALIVE  # some proxies hold the headers back until there is a body
     async with contextlib.aclosing(log.read_after(after)) as batches:
         async for entries in batches:
-            if not (entries and call.caller.sees_all):  # a member may get nothing from a whole batch
+            if not (entries and call.reader.sees_all):  # a member may get nothing from a whole batch
                 yield _KEEP_ALIVE
             for entry in entries:
-                if events := call.sight.events(_public_events(log, entry)):
+                if events := visible_events(call.gateway.state, _public_events(log, entry), call.reader):
                     data = msgspec.json.encode({"sequence": entry.sequence, "events": events})
                     yield b"id: %d\ndata: %b\n\n" % (entry.sequence, data)
 
@@ -136,35 +155,3 @@ def _public_events(log: Log, entry: Entry) -> Sequence[Decision | Observation]:
         return decode_batch(entry).events
     except ValueError:
         return ()
-
-
-ROUTES = (
-    Route(
-        "GET",
-        "/v1/events",
-        _events,
-        "Follow the log as server-sent events, with private values left out. "
-        "A member gets its own jobs' and the hardware's.",
-        _EVENT_STREAM,
-        query=EventsQuery,
-        headers={_RESUME_HEADER: Count},
-        needs="any",
-    ),
-    Route(
-        "GET",
-        "/v1/audit/export",
-        _export,
-        "Export the log, a record a line.",
-        _JSON_LINES,
-        query=ExportQuery,
-        needs="auditor",
-    ),
-    Route(
-        "GET",
-        "/v1/audit/head",
-        _head,
-        "Read the newest sequence and its running hash.",
-        Head,
-        needs="auditor",
-    ),
-)

@@ -2,13 +2,13 @@
 
 import pytest
 
-from spanloom_gateway.api import jobs
+from spanloom_gateway.api.routes import jobs
 from tests.support.running_gateway import RunningGateway
 
 
-@pytest.mark.parametrize("most_scanned", [1, 3])
-async def test_pages_are_full_and_the_last_has_no_cursor(nats_server, monkeypatch, most_scanned):
-    monkeypatch.setattr(jobs, "_MAX_SCANNED", most_scanned)
+@pytest.mark.parametrize("max_scanned", [1, 3])
+async def test_pages_are_full_and_the_last_has_no_cursor(nats_server, monkeypatch, max_scanned):
+    monkeypatch.setattr(jobs, "_MAX_SCANNED", max_scanned)
     async with RunningGateway(nats_server.url) as gateway:
         ids = [await gateway.submit(f"j{number}") for number in range(14)]
         for number in (1, 2, 7, 9):

@@ -8,58 +8,59 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from spanloom_gateway.api.auth.authentication import ADMIN, ANONYMOUS, digest_of, new_token
-from spanloom_gateway.api.calls import Call, Route, reply
+from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.core.commands import IssueToken, RefusedError, RevokeToken
 from spanloom_schemas.api.access import Identity, NewToken, TokenList, TokenRequest, TokenView
 from spanloom_schemas.log.decisions import TokenIssued
 
 _ID_BYTES = 6
-_OWN_ACTORS = (ADMIN.actor, ANONYMOUS.actor, "operator")
+_RESERVED_ACTORS = (ADMIN.actor, ANONYMOUS.actor, "operator")
+ROUTES = RouteTable()
 
 
+@ROUTES.add("POST", "/v1/tokens", NewToken, status=HTTPStatus.CREATED, body=TokenRequest)
 async def _issue(call: Call) -> web.Response:
-    wanted = await call.body(TokenRequest)
-    if wanted.holder in _OWN_ACTORS:
-        raise RefusedError("reserved_name", f"holder: the log uses {wanted.holder} for another actor")
+    """Issue an API token."""
+    request = await call.body(TokenRequest)
+    if request.holder in _RESERVED_ACTORS:
+        raise RefusedError("reserved_name", f"holder: the log uses {request.holder} for another actor")
     token_id = secrets.token_hex(_ID_BYTES)
     token = new_token(token_id)
-    expires_s = None if wanted.lasts_s is None else time.time() + wanted.lasts_s
+    expires_s = None if request.lasts_s is None else time.time() + request.lasts_s
     await call.gateway.execute(
-        IssueToken(call.actor, token_id, wanted.holder, wanted.grants, digest_of(token), expires_s)
+        IssueToken(call.actor, token_id, request.holder, request.grants, digest_of(token), expires_s)
     )
     response = reply(NewToken(**asdict(_find(call, token_id)), token=token), HTTPStatus.CREATED)
     response.headers["Cache-Control"] = "no-store"
     return response
 
 
+@ROUTES.add("GET", "/v1/tokens", TokenList, needs="auditor")
 async def _list(call: Call) -> web.Response:
+    """List the tokens that are not revoked."""
     return reply(TokenList([_view(issued) for issued in call.gateway.state.tokens.values()]))
 
 
+@ROUTES.add("DELETE", "/v1/tokens/{token}", TokenView)
 async def _revoke(call: Call) -> web.Response:
+    """Revoke a token, by its id."""
     token = _find(call, call.request.match_info["token"])
     await call.gateway.execute(RevokeToken(call.actor, token.id))
     return reply(token)
 
 
+@ROUTES.add("GET", "/v1/identity", Identity, needs="any", filtered=True)
 async def _identity(call: Call) -> web.Response:
+    """Say who is calling, with which grants."""
     return reply(Identity(call.actor, call.caller.grants))
 
 
 def _find(call: Call, token_id: str) -> TokenView:
     if (issued := call.gateway.state.tokens.get(token_id)) is None:
-        # Not quoted, for it may be a whole token given in place of its id.
+        # The id is not quoted, since it may be a whole token given in place of its id.
         raise RefusedError("not_found", "no token has that id; `spanloom token list` shows them")
     return _view(issued)
 
 
 def _view(issued: TokenIssued) -> TokenView:
     return TokenView(issued.token, issued.holder, issued.grants, issued.actor, issued.at_s, issued.expires_s)
-
-
-ROUTES = (
-    Route("POST", "/v1/tokens", _issue, "Issue an API token.", NewToken, HTTPStatus.CREATED, TokenRequest),
-    Route("GET", "/v1/tokens", _list, "List the tokens that are not revoked.", TokenList, needs="auditor"),
-    Route("DELETE", "/v1/tokens/{token}", _revoke, "Revoke a token, by its id.", TokenView),
-    Route("GET", "/v1/identity", _identity, "Say who is calling, with which grants.", Identity, needs="any"),
-)

@@ -1,4 +1,4 @@
-"""Reads the region as it is, or as it was at a sequence or a time."""
+"""Runs a query on the live state, or on a replay up to a sequence or a time."""
 
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Annotated, TypeVar
 from aiohttp import web
 from msgspec import Meta
 
-from spanloom_gateway.api.calls import Call
-from spanloom_gateway.api.history import check_known
+from spanloom_gateway.api.http.routing import Call
+from spanloom_gateway.api.routes.log import check_not_past_end
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.history.replayer import Replayer
@@ -26,31 +26,32 @@ class AsOf(Document, frozen=True, kw_only=True):
     at_s: Annotated[float, Meta(ge=0, le=10**12)] | None = None  # a Unix time
 
 
-async def keep_replayer(log: Log, app: web.Application) -> AsyncIterator[None]:
-    """For `cleanup_ctx`."""
+async def replayer_context(log: Log, app: web.Application) -> AsyncIterator[None]:
+    """Keeps a replayer for the application's life, as one of its `cleanup_ctx`."""
     replayer = app[_REPLAYER] = Replayer(log)
     yield
     await replayer.close()
 
 
-async def read(call: Call, point: AsOf, view: Callable[[RegionState], T]) -> T:
-    """The view must pickle."""
+async def query_as_of(call: Call, point: AsOf, view: Callable[[RegionState], T]) -> T:
+    """Returns the view of the state at that point. The view must pickle, to reach the replay process."""
     if is_now(call, point):
         return view(call.gateway.state)
-    return await replay(call, point, partial(_of_state, view))
+    return await query_replay(call, point, partial(_of_state, view))
 
 
 def is_now(call: Call, point: AsOf) -> bool:
     return point.at_s is None and point.at in (None, call.gateway.log.fold.sequence)
 
 
-async def replay(call: Call, point: AsOf, question: Callable[[SeekableReplay], T]) -> T:
+async def query_replay(call: Call, point: AsOf, question: Callable[[SeekableReplay], T]) -> T:
+    """Has the replay process move to that point, and answer the question there."""
     end = call.gateway.log.fold.sequence
     if point.at is not None and point.at_s is not None:
         raise InputError("give `at` or `at_s`, not both", place="query")
-    check_known(call.gateway.log, point.at or 0)
+    check_not_past_end(call.gateway.log, point.at or 0)
     return await call.request.app[_REPLAYER].ask(question, end if point.at is None else point.at, point.at_s)
 
 
-def _of_state(view: Callable[[RegionState], T], chronicle: SeekableReplay) -> T:
-    return view(chronicle.fold.state)
+def _of_state(view: Callable[[RegionState], T], replay: SeekableReplay) -> T:
+    return view(replay.fold.state)

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 
 from spanloom.cli import main
 from spanloom.client import blocking
-from spanloom_gateway.api import rates
+from spanloom_gateway.api.auth import rate_limit
 from spanloom_gateway.api.auth.authentication import AccessConfig
-from spanloom_gateway.api.callers import Caller
-from spanloom_gateway.api.literals import secret_warnings
+from spanloom_gateway.api.auth.authorization import Caller
+from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_schemas.parsing.documents import parse_json
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.spec.job import JobSpec
@@ -25,7 +25,7 @@ from tests.support.running_gateway import TOKEN
 @pytest.fixture
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
-    monkeypatch.setattr(rates, "time", clock)
+    monkeypatch.setattr(rate_limit, "time", clock)
     return clock
 
 
@@ -38,7 +38,7 @@ async def spanloom(gateway, token, *arguments, status=0):
 
 def test_two_thousand_requests_a_second_pass_even_in_bursts(clock):
     limits, mia = (
-        rates.Rates(AccessConfig("").most_requests_per_s),
+        rate_limit.RateLimiter(AccessConfig("").max_requests_per_s),
         Caller("mia", (Grant("member", "zebra"),)),
     )
     for clock.now_s in range(5):
@@ -47,7 +47,7 @@ def test_two_thousand_requests_a_second_pass_even_in_bursts(clock):
 
 
 async def test_a_tenants_members_share_a_rate_that_holds_up_nobody_else(nats_server, clock, monkeypatch):
-    async with shared_gateway(nats_server.url, {"most_requests_per_s": 2}) as gateway:
+    async with shared_gateway(nats_server.url, {"max_requests_per_s": 2}) as gateway:
         zoe, zed = await issue(gateway, "zoe", "zebra"), await issue(gateway, "zed", "zebra")
         mia = await issue(gateway, "mia", "research")
         callers = [zoe, zed, zoe, zed, zoe, zed, mia, *[{}] * 5]

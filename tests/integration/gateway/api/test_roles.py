@@ -8,7 +8,8 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.api.auth import authentication as auth
+from spanloom_gateway.api import server
+from spanloom_gateway.api.auth import authentication
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.log.observations import HealthChanged, PartEnded, PartHeld, PartStarted
 from spanloom_schemas.spec.region import KeyRange
@@ -183,6 +184,16 @@ async def test_no_route_names_another_tenant_or_its_jobs_on_either_side_of_an_ev
         (run,) = (await gateway.call("GET", f"/v1/jobs/{low}", **mia))[1]["runs"]
         assert (run["ended_by"], run["preempted_by"]) == ("preempted", "hidden")
         assert run["reason"]["message"].endswith("to make room for another job")
+        for route in ("PATCH /v1/jobs/{id}", "DELETE /v1/jobs/{id}"):
+            status, text = await attempt(gateway, route, mia, low)
+            assert (status, "stripes" in text, high in text) == (200, False, False)
+
+
+async def test_a_route_that_is_not_marked_as_filtered_is_closed_to_members(nats_server, monkeypatch):
+    monkeypatch.setattr(server, "ROUTES", [replace(route, filtered=False) for route in server.ROUTES])
+    async with shared_gateway(nats_server.url) as gateway:
+        callers = [await issue(gateway, "mia", "zebra"), await issue(gateway, "audrey", "auditor")]
+        assert [(await gateway.call("GET", "/v1/jobs", **headers))[0] for headers in callers] == [403, 200]
 
 
 async def test_a_member_neither_sees_nor_uses_another_tenants_slice(nats_server):
@@ -245,7 +256,7 @@ async def test_requests_with_no_valid_token_share_their_round_trips(nats_server,
         monkeypatch.setattr(Gateway, "catch_up", catch_up)
         assert (await gateway.call("GET", "/v1/jobs", **bearer("wrong")))[0] == 401
         assert asked == []
-        monkeypatch.setattr(auth, "_STRANGERS_GATHER_S", 1)
+        monkeypatch.setattr(authentication, "_CATCH_UP_DELAY_S", 1)
         strangers = [gateway.call("GET", "/v1/jobs", **bearer(f"spanloom_{n}_0")) for n in range(20)]
         assert {status for status, _ in await asyncio.gather(*strangers)} == {401}
         assert 1 <= len(asked) < 20

@@ -1,4 +1,4 @@
-"""What a handler is given, and how a route describes it."""
+"""A route, the call that its handler is given, and the reply that it returns."""
 
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -7,19 +7,20 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from spanloom_gateway.api.callers import Caller, Needs
-from spanloom_gateway.api.sight import Sight
+from spanloom_gateway.api.auth.authorization import Caller, Needs
+from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.parsing.documents import parse_json
 
 JSON = "application/json"
-ANSWER = web.ResponseKey("answer", object)  # the struct in a reply's body
 
 T = TypeVar("T")
 
 
 class Call(msgspec.Struct, frozen=True):
+    """A request from a known caller. Its methods that parse raise InputError."""
+
     gateway: Gateway
     request: web.Request
     caller: Caller
@@ -29,8 +30,12 @@ class Call(msgspec.Struct, frozen=True):
         return self.caller.actor
 
     @property
-    def sight(self) -> Sight:
-        return Sight(self.caller, self.gateway.state)
+    def reader(self) -> Reader:
+        return self.caller.reader
+
+    @property
+    def job_id(self) -> str:
+        return self.request.match_info["id"]
 
     async def body(self, type_: type[T]) -> T:
         return parse_json(await self.request.read(), type_)
@@ -55,22 +60,40 @@ def _convert(text: str | dict[str, str], type_: type[T], place: str) -> T:
         raise InputError(str(error).replace("`$.", "`"), place=place) from None
 
 
+Handler = Callable[[Call], Awaitable[web.StreamResponse]]
+
+
 class Route(msgspec.Struct, frozen=True):
-    """The router and the OpenAPI description are both made from these."""
+    """One method and path. The router and the OpenAPI document are both made from routes."""
 
     method: str
     path: str
-    handler: Callable[[Call], Awaitable[web.StreamResponse]]
-    summary: str
-    gives: type | str  # a struct, sent as JSON, or else a media type
+    handler: Handler
+    response: type | str  # a struct, sent as JSON, or else a media type
     status: HTTPStatus = HTTPStatus.OK
     body: type | None = None
     query: type | None = None
     headers: dict[str, Any] = msgspec.field(default_factory=dict)  # their types, by name
     needs: Needs = "admin"  # under /v1; an admin may do all that the other roles may
+    # Members are refused unless this is set. It promises that the handler passes `call.reader` to its
+    # queries, or that the response can name no other tenant.
+    filtered: bool = False
+
+
+class RouteTable(list[Route]):
+    def add(self, method: str, path: str, response: type | str, **rest: Any) -> Callable[[Handler], Handler]:
+        """Returns a decorator that routes to a handler. The handler's docstring is the OpenAPI summary."""
+
+        def register(handler: Handler) -> Handler:
+            self.append(Route(method, path, handler, response, **rest))
+            return handler
+
+        return register
 
 
 def reply(value: object, status: HTTPStatus = HTTPStatus.OK) -> web.Response:
-    response = web.Response(status=status, body=msgspec.json.encode(value), content_type=JSON)
-    response[ANSWER] = value
-    return response
+    return web.Response(status=status, body=msgspec.json.encode(value), content_type=JSON)
+
+
+def needs_token(path: str) -> bool:
+    return path == "/v1" or path.startswith("/v1/")

@@ -10,7 +10,7 @@ import aiohttp
 import jwt
 import msgspec
 
-from spanloom_gateway.api.callers import Caller, UnauthorizedError
+from spanloom_gateway.api.auth.authorization import Caller, UnauthorizedError
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.spec.access import Grant, OidcConfig, is_secure_url
 from spanloom_schemas.values import Name
@@ -23,7 +23,7 @@ _KEYS_USABLE_S = 24 * 3600  # while the issuer is down
 _FETCH_EVERY_S = 10  # at most, however many tokens name unknown keys
 _FETCH_TIMEOUT_S = 5
 _MAX_DOCUMENT_BYTES = 1024 * 1024
-_MAX_REMEMBERED = 4096
+_MAX_CACHED_TOKENS = 4096
 
 _logger = logging.getLogger(__name__)
 
@@ -38,13 +38,15 @@ class _KeySet(msgspec.Struct, frozen=True):
 
 
 class Issuer:
+    """Verifies one issuer's tokens, and keeps its keys fresh."""
+
     def __init__(self, config: OidcConfig) -> None:
         self._config = config
         self._keys: list[jwt.PyJWK] = []
         self._fetched_s = self._tried_s = -math.inf
         self._fetch: asyncio.Task[None] | None = None
         # Checking a signature costs as much as the rest of a submission.
-        self._checked: dict[str, tuple[Caller, float]] = {}  # with when each expires, by token
+        self._verified: dict[str, tuple[Caller, float]] = {}  # with when each expires, by token
 
     async def identify(self, token: str) -> Caller:
         if time.monotonic() - self._fetched_s > _KEYS_USABLE_S:
@@ -52,17 +54,17 @@ class Issuer:
             if time.monotonic() - self._fetched_s > _KEYS_USABLE_S:
                 raise UnavailableError("the gateway cannot read the issuer's keys; its log has the cause")
         elif time.monotonic() - self._fetched_s > _KEYS_FRESH_S:
-            self._refresh()  # in the background, so that a slow issuer slows nobody
-        if (known := self._checked.get(token)) and time.time() < known[1]:
+            self._refresh()  # in the background, so that a slow issuer delays no request
+        if (known := self._verified.get(token)) and time.time() < known[1]:
             return known[0]
         try:
             claims = await self._verify(token)
         except jwt.PyJWTError as error:
             raise UnauthorizedError(f"the OIDC token is not valid: {error}") from None
         caller = self._caller(claims)
-        if len(self._checked) >= _MAX_REMEMBERED:
-            self._checked.clear()
-        self._checked[token] = (caller, int(claims["exp"]))
+        if len(self._verified) >= _MAX_CACHED_TOKENS:
+            self._verified.clear()
+        self._verified[token] = (caller, int(claims["exp"]))
         return caller
 
     async def _verify(self, token: str) -> dict[str, Any]:
@@ -82,9 +84,9 @@ class Issuer:
         )
 
     def _key(self, key_id: str | None) -> jwt.PyJWK | None:
-        """A token need not name its key if the issuer has only one."""
-        fitting = [key for key in self._keys if key_id in (None, key.key_id)]
-        return fitting[0] if len(fitting) == 1 else None
+        """Returns the key with this id. A token need not name its key if the issuer has only one."""
+        matching = [key for key in self._keys if key_id in (None, key.key_id)]
+        return matching[0] if len(matching) == 1 else None
 
     def _caller(self, claims: dict[str, Any]) -> Caller:
         config = self._config
@@ -97,11 +99,12 @@ class Issuer:
             raise UnauthorizedError(f"the OIDC token needs {wanted}") from None
         if config.actor_claim == "email" and claims.get("email_verified", True) not in (True, "true"):
             raise UnauthorizedError("the issuer has not verified the OIDC token's email address")
-        held = {groups} if isinstance(groups, str) else set(groups)
-        grants = (Grant(each.role, each.tenant) for each in config.grants if each.group in held)
+        names = {groups} if isinstance(groups, str) else set(groups)
+        grants = (Grant(grant.role, grant.tenant) for grant in config.grants if grant.group in names)
         return Caller(f"oidc:{name}", tuple(dict.fromkeys(grants)))
 
     def _refresh(self) -> asyncio.Task[None]:
+        """Returns the latest fetch of the keys, after starting another if that is not too soon."""
         if self._fetch is None or (self._fetch.done() and time.monotonic() - self._tried_s > _FETCH_EVERY_S):
             self._tried_s = time.monotonic()
             self._fetch = asyncio.create_task(self._replace_keys())
@@ -115,7 +118,7 @@ class Issuer:
             _logger.warning("cannot read the keys of %s: %r", self._config.issuer, error)
             return
         self._fetched_s = time.monotonic()
-        self._checked.clear()  # their key may have been withdrawn
+        self._verified.clear()  # their key may have been withdrawn
 
 
 async def _published_keys(issuer: str) -> list[jwt.PyJWK]:

@@ -7,15 +7,14 @@ from typing import Any
 
 import msgspec
 
-from spanloom_gateway.api import problems
-from spanloom_gateway.api.auth.authentication import needs_token
-from spanloom_gateway.api.calls import JSON, Route
+from spanloom_gateway.api.http import problems
+from spanloom_gateway.api.http.routing import JSON, Route, needs_token
 
 Json = dict[str, Any]
 
 
 def describe(routes: Sequence[Route]) -> bytes:
-    named = (kind for route in routes for kind in (route.gives, route.body) if isinstance(kind, type))
+    named = (kind for route in routes for kind in (route.response, route.body) if isinstance(kind, type))
     types = list(dict.fromkeys([problems.Problem, *named]))
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
@@ -36,13 +35,17 @@ def describe(routes: Sequence[Route]) -> bytes:
 
 
 def _operation(route: Route, schemas: dict[type, Json]) -> Json:
-    gives = {route.gives: {}} if isinstance(route.gives, str) else {JSON: {"schema": schemas[route.gives]}}
+    content = (
+        {route.response: {}}
+        if isinstance(route.response, str)
+        else {JSON: {"schema": schemas[route.response]}}
+    )
     problem = {problems.CONTENT_TYPE: {"schema": schemas[problems.Problem]}}
     operation: Json = {
-        "summary": route.summary,
+        "summary": " ".join((route.handler.__doc__ or "").split()),
         "parameters": _parameters(route),
         "responses": {
-            str(route.status.value): {"description": route.status.phrase, "content": gives},
+            str(route.status.value): {"description": route.status.phrase, "content": content},
             "default": {"description": "What went wrong", "content": problem},
         },
     }

@@ -1,4 +1,4 @@
-"""Notices secrets written into a job, which the log would keep for ever. A guess, so only a warning."""
+"""Warns of what looks like a literal secret in a job, since the log would keep it for ever."""
 
 import re
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from spanloom_schemas.spec.job import JobChange, JobSpec
 
 _FREE_TEXT = ("env", "command", "template", "per_cluster", "roles")
 _MAX_WARNINGS = 5
-_LONGEST_PLACE = 200
-_SHORTEST_SECRET = 6
+_MAX_PLACE_LENGTH = 200
+_MIN_SECRET_LENGTH = 6
 
 # The word comes last, so that MAX_TOKENS, TOKENIZER and TOKEN_FILE pass.
 _SECRET_NAME = re.compile(
@@ -31,17 +31,17 @@ _NO_SECRET = re.compile(r"[$/<{-]|\./|[0-9.]{1,12}\Z")  # a variable, path, plac
 
 
 def secret_warnings(spec: JobSpec | JobChange) -> list[str]:
-    """Each names a place and never its value, and is ASCII, to fit a header."""
+    """Returns a warning for each suspect place. A warning omits the value, and is ASCII, to fit a header."""
     tree = {key: msgspec.to_builtins(part) for key in _FREE_TEXT if (part := getattr(spec, key, None))}
     return [
-        f"{place[:_LONGEST_PLACE]!a} looks like a secret, and the log keeps a job for ever."
+        f"{place[:_MAX_PLACE_LENGTH]!a} looks like a secret, and the log keeps a job for ever."
         " Give it in `env` as {secret: NAME, key: KEY}."
         for place in islice(_suspects(tree, "", ""), _MAX_WARNINGS)
     ]
 
 
 def _suspects(value: object, place: str, name: str) -> Iterator[str]:
-    """`name` is what the value is called: its key, its variable, or the flag before it."""
+    """Yields the suspect places in a value. `name` is its key, its variable, or the flag before it."""
     if isinstance(value, str):
         settings = [(name, value), *_SETTING.findall(value)]
         if _SECRET_SHAPE.search(value) or any(_is_secret(*setting) for setting in settings):
@@ -57,4 +57,6 @@ def _suspects(value: object, place: str, name: str) -> Iterator[str]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return len(value) >= _SHORTEST_SECRET and not _NO_SECRET.match(value) and bool(_SECRET_NAME.search(name))
+    return (
+        len(value) >= _MIN_SECRET_LENGTH and not _NO_SECRET.match(value) and bool(_SECRET_NAME.search(name))
+    )

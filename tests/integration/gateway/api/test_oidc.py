@@ -7,8 +7,8 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from spanloom_gateway.api import oidc
-from spanloom_gateway.api.callers import UnauthorizedError
+from spanloom_gateway.api.auth import oidc
+from spanloom_gateway.api.auth.authorization import UnauthorizedError
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.access import Grant, GroupGrant, OidcConfig

@@ -1,4 +1,4 @@
-"""Every error, as an RFC 9457 problem document."""
+"""Turns every error into an RFC 9457 problem document."""
 
 import logging
 from http import HTTPStatus
@@ -6,7 +6,7 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import web
 
-from spanloom_gateway.api.callers import UnauthorizedError
+from spanloom_gateway.api.auth.authorization import UnauthorizedError
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import InputError
@@ -19,7 +19,7 @@ _STATUS_OF_REFUSAL = {
     "not_found": HTTPStatus.NOT_FOUND,
     "conflict": HTTPStatus.CONFLICT,
 }
-_WAIT_S_AFTER_REFUSAL = {"rate_limited": 1, "too_many_waiting": 30}
+_RETRY_AFTER_S = {"rate_limited": 1, "too_many_waiting": 30}
 
 _logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Problem(msgspec.Struct, frozen=True):
     type: str = "about:blank"
 
 
-def problem(
+def _problem(
     status: HTTPStatus, code: str, detail: str, headers: dict[str, str] | None = None
 ) -> web.Response:
     # The detail may quote a request, in which aiohttp keeps undecodable bytes as lone surrogates.
@@ -42,33 +42,34 @@ def problem(
 
 
 def problem_for(request: web.Request, error: Exception) -> web.Response:
+    """Returns the response for an error. One that is not expected is logged, and gives a 500."""
     match error:
         case InputError():
-            return problem(HTTPStatus.BAD_REQUEST, "bad_input", str(error))
+            return _problem(HTTPStatus.BAD_REQUEST, "bad_input", str(error))
         case UnauthorizedError():
             challenge = {"WWW-Authenticate": "Bearer"}
-            return problem(HTTPStatus.UNAUTHORIZED, "unauthorized", str(error), challenge)
-        case RefusedError(reason=reason) if reason.code in _WAIT_S_AFTER_REFUSAL:
-            wait = {"Retry-After": str(_WAIT_S_AFTER_REFUSAL[reason.code])}
-            return problem(HTTPStatus.TOO_MANY_REQUESTS, reason.code, reason.message, wait)
+            return _problem(HTTPStatus.UNAUTHORIZED, "unauthorized", str(error), challenge)
+        case RefusedError(reason=reason) if reason.code in _RETRY_AFTER_S:
+            wait = {"Retry-After": str(_RETRY_AFTER_S[reason.code])}
+            return _problem(HTTPStatus.TOO_MANY_REQUESTS, reason.code, reason.message, wait)
         case RefusedError(reason=reason):
             status = _STATUS_OF_REFUSAL.get(reason.code, HTTPStatus.UNPROCESSABLE_ENTITY)
-            return problem(status, reason.code, reason.message)
+            return _problem(status, reason.code, reason.message)
         case UnavailableError():
-            return problem(HTTPStatus.SERVICE_UNAVAILABLE, "unavailable", str(error), {"Retry-After": "1"})
+            return _problem(HTTPStatus.SERVICE_UNAVAILABLE, "unavailable", str(error), {"Retry-After": "1"})
         case web.HTTPNotFound():
             detail = f"there is nothing at {request.path}; /openapi.json lists the routes"
-            return problem(HTTPStatus.NOT_FOUND, "no_route", detail)
+            return _problem(HTTPStatus.NOT_FOUND, "no_route", detail)
         case web.HTTPMethodNotAllowed():
             allowed = ", ".join(sorted(error.allowed_methods))
             detail = f"{request.path} takes {allowed}, not {request.method}"
-            return problem(HTTPStatus.METHOD_NOT_ALLOWED, "wrong_method", detail, {"Allow": allowed})
+            return _problem(HTTPStatus.METHOD_NOT_ALLOWED, "wrong_method", detail, {"Allow": allowed})
         case web.HTTPRequestEntityTooLarge():
             detail = f"a request's body may hold {MAX_BODY_BYTES} bytes at most"
-            return problem(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "too_large", detail)
+            return _problem(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "too_large", detail)
         case web.RequestPayloadError() | ConnectionError():
-            return problem(HTTPStatus.BAD_REQUEST, "bad_input", "the request's body is damaged or cut short")
+            return _problem(HTTPStatus.BAD_REQUEST, "bad_input", "the request's body is damaged or cut short")
     _logger.error("%s %s failed", request.method, request.path, exc_info=error)
-    return problem(
+    return _problem(
         HTTPStatus.INTERNAL_SERVER_ERROR, "internal", "the gateway hit a fault; its log has the cause"
     )

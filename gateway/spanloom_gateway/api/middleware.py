@@ -1,0 +1,111 @@
+"""What every request passes through: authentication, the rate limit, tracing and the route's access rules."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from opentelemetry import trace
+
+from spanloom_gateway.api.auth.authentication import ANONYMOUS, AccessConfig, Authenticator
+from spanloom_gateway.api.auth.authorization import Caller, UnauthorizedError
+from spanloom_gateway.api.auth.rate_limit import RateLimiter
+from spanloom_gateway.api.http.problems import problem_for
+from spanloom_gateway.api.http.routing import Call, Route, needs_token
+from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.runtime.gateway import Gateway
+from spanloom_gateway.runtime.process.errors import UnavailableError
+from spanloom_schemas.wire.tracing import NO_TRACER, extract_context
+
+_CALLER = web.RequestKey("caller", Caller)
+_RECHECK_EVERY_S = 1.0
+
+
+class Middleware:
+    def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
+        self._gateway = gateway
+        self._authenticator = Authenticator(gateway, access)
+        self._rate_limiter = RateLimiter(access.max_requests_per_s)
+
+    @web.middleware
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Identifies the caller, and turns errors into problems, even for a path that has no route."""
+        try:
+            request[_CALLER] = await self._authenticate(request) if needs_token(request.path) else ANONYMOUS
+            return await handler(request)
+        except Exception as error:
+            return problem_for(request, error)
+
+    async def serve(self, route: Route, request: web.Request) -> web.StreamResponse:
+        """Runs a route's handler for an admitted request, in a span if it is traced."""
+        call = Call(self._gateway, request, request[_CALLER])
+        if not needs_token(route.path):
+            return await route.handler(call)  # probes come every few seconds, and would bury the traces
+        if self._gateway.tracer is NO_TRACER and "traceparent" not in request.headers:
+            return await self._handle(route, call)
+        with _request_span(route, call) as span:
+            try:
+                response = await self._handle(route, call)
+            except Exception as error:
+                response = problem_for(request, error)
+            span.set_attribute("http.response.status_code", response.status)
+            if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                span.set_status(trace.StatusCode.ERROR)
+            return response
+
+    async def _authenticate(self, request: web.Request) -> Caller:
+        caller = await self._authenticator.identify(_authorization(request))
+        if not caller.grants:
+            raise RefusedError("forbidden", f"none of the groups of {caller.actor} has a role here")
+        self._rate_limiter.charge(caller)
+        await self._gateway.catch_up()  # after the checks, since it costs the leader a round trip
+        self._authenticator.recheck(_authorization(request))
+        return caller
+
+    async def _handle(self, route: Route, call: Call) -> web.StreamResponse:
+        self._gateway.require_serving()
+        _authorize(route, call)
+        if not isinstance(route.response, str):
+            return await route.handler(call)
+        watcher = asyncio.create_task(self._disconnect_when_token_lapses(call.request))  # it may stream
+        try:
+            return await route.handler(call)
+        finally:
+            watcher.cancel()
+
+    async def _disconnect_when_token_lapses(self, request: web.Request) -> None:
+        with contextlib.suppress(UnauthorizedError, UnavailableError):
+            while True:
+                await asyncio.sleep(_RECHECK_EVERY_S)
+                await self._authenticator.identify(_authorization(request))
+        if request.transport:
+            request.transport.abort()
+
+
+def _authorization(request: web.Request) -> str:
+    return request.headers.get("Authorization", "")
+
+
+def _authorize(route: Route, call: Call) -> None:
+    """Refuses a caller that lacks the route's role, or that may not reach the job whose id is in the path."""
+    if not call.caller.has(route.needs):
+        raise RefusedError("forbidden", f"{route.method} {route.path} needs the role {route.needs}")
+    if not (route.filtered or call.reader.sees_all):
+        raise RefusedError("forbidden", f"{route.method} {route.path} would show other tenants")
+    if "id" in call.request.match_info:
+        call.caller.require_job(call.gateway.state, call.job_id, to_act=route.needs == "member")
+
+
+def _request_span(route: Route, call: Call) -> contextlib.AbstractContextManager[trace.Span]:
+    """Starts a span in the caller's trace, linked to the trace of the job that the request is about."""
+    headers = call.request.headers
+    job_trace = call.gateway.log.fold.traces.get(call.request.match_info.get("id", ""))
+    job_span = trace.get_current_span(extract_context(job_trace)) if job_trace else None
+    return call.gateway.tracer.start_as_current_span(
+        f"{route.method} {route.path}",
+        extract_context({name: headers[name] for name in ("traceparent", "tracestate") if name in headers}),
+        trace.SpanKind.SERVER,
+        {"http.request.method": route.method, "http.route": route.path, "spanloom.actor": call.actor},
+        [trace.Link(job_span.get_span_context())] if job_span else [],
+    )

@@ -1,0 +1,180 @@
+"""The routes about jobs. Services and arrays are submitted, read and changed as any job is."""
+
+import secrets
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta
+
+from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.routes.offload import explain_job, plan_job
+from spanloom_gateway.api.routes.secret_warnings import secret_warnings
+from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.queries import explain
+from spanloom_gateway.core.queries.jobs import find_worker, job_page, job_record
+from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.queries.services import endpoints
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.runtime.process.tasks import TimeBudget
+from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Why
+from spanloom_schemas.spec.job import JobChange, JobSpec
+from spanloom_schemas.values import Count, Document, PositiveCount
+from spanloom_schemas.wire.assignments import LogRequest
+
+_ID_BYTES = 6
+_MAX_SCANNED = 128  # jobs, between two yields to the event loop
+_BYTES = "application/octet-stream"
+_KEY_HEADER = "Idempotency-Key"
+_RequestKey = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=255)]
+REQUEST_KEY = {_KEY_HEADER: _RequestKey}
+ROUTES = RouteTable()
+
+
+class JobsQuery(Document, frozen=True):
+    name: str | None = None
+    tenant: str | None = None
+    state: JobState | None = None
+    array: str | None = None  # an id, like the next
+    slice: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    cursor: str | None = None
+
+
+class LogsQuery(Document, frozen=True):
+    worker: Count = 0
+    attempt: PositiveCount | None = None  # None: the latest
+    offset: Count = 0
+
+
+@ROUTES.add(
+    "POST",
+    "/v1/jobs",
+    JobRecord,
+    status=HTTPStatus.CREATED,
+    body=JobSpec,
+    headers=REQUEST_KEY,
+    needs="member",
+    filtered=True,
+)
+async def _submit(call: Call) -> web.Response:
+    """Submit a job. The answer comes once it is in the log."""
+    spec = await call.body(JobSpec)
+    job_id, state = await submit_spec(call, spec), call.gateway.state
+    reasons = _reasons_at(state, call.gateway.log.fold.sequence)
+    response = reply(job_record(state, job_id, call.reader, reasons), HTTPStatus.CREATED)
+    response.headers["Location"] = f"/v1/jobs/{job_id}"
+    return _with_warnings(response, spec)
+
+
+async def submit_spec(call: Call, spec: JobSpec) -> str:
+    """Submits a job, and returns its id. If the request repeats a REQUEST_KEY, that is the first job's."""
+    key, state = call.header(_KEY_HEADER, _RequestKey), call.gateway.state
+    spec, job_id = call.caller.with_tenant(state, spec), _new_id(state)
+    await call.gateway.execute(Submit(call.actor, job_id, spec, key))
+    if not key or (first_id := state.jobs.request_keys[call.actor, key]) == job_id:
+        return job_id
+    first = state.jobs[first_id]
+    if not call.reader.sees(first.tenant):  # the holder has another token, with other grants
+        raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job")
+    if first.submission.spec != spec:
+        raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job, {first_id}")
+    return first_id
+
+
+@lru_cache(maxsize=1)
+def _reasons_at(state: RegionState, sequence: int) -> Reasons:
+    """Returns one `Reasons` for all of a record's submissions, so that similar jobs share a search."""
+    return Reasons(state)
+
+
+def _with_warnings(response: web.Response, spec: JobSpec | JobChange) -> web.Response:
+    response.headers.extend((WARNING_HEADER, warning) for warning in secret_warnings(spec))
+    return response
+
+
+def _new_id(state: RegionState) -> str:
+    while (job_id := secrets.token_hex(_ID_BYTES)) in state.jobs:
+        pass
+    return job_id
+
+
+@ROUTES.add("GET", "/v1/jobs", JobPage, query=JobsQuery, needs="any", filtered=True)
+async def _list(call: Call) -> web.Response:
+    """List jobs, a page at a time."""
+    # Short scans keep a long page or a long search from holding the event loop.
+    query, budget = call.query(JobsQuery), TimeBudget()
+    call.caller.require_listable(query.tenant)
+    jobs: list[JobRecord] = []
+    cursor = query.cursor
+    while True:
+        page = job_page(
+            call.gateway.state,
+            call.reader,
+            name=query.name,
+            tenant=query.tenant,
+            job_state=query.state,
+            array=query.array,
+            slice=query.slice,
+            limit=query.limit + 1 - len(jobs),  # the extra job shows that there is a next page, and where
+            cursor=cursor,
+            max_scanned=_MAX_SCANNED,
+        )
+        jobs += page.jobs
+        if len(jobs) > query.limit:
+            return reply(JobPage(jobs[:-1], str(call.gateway.state.jobs[jobs[-1].id].number)))
+        if (cursor := page.next) is None:
+            return reply(JobPage(jobs, None))
+        await budget.yield_if_spent()
+
+
+@ROUTES.add("GET", "/v1/jobs/{id}", JobRecord, needs="any", filtered=True)
+async def _read(call: Call) -> web.Response:
+    """Read a job."""
+    return reply(job_record(call.gateway.state, call.job_id, call.reader))
+
+
+@ROUTES.add("PATCH", "/v1/jobs/{id}", JobRecord, body=JobChange, needs="member", filtered=True)
+async def _change(call: Call) -> web.Response:
+    """Reprioritise, suspend or resume; resize a slice; scale or update a service."""
+    change = await call.body(JobChange)
+    await call.gateway.execute(Change(call.actor, call.job_id, change))
+    return _with_warnings(await _read(call), change)
+
+
+@ROUTES.add("DELETE", "/v1/jobs/{id}", JobRecord, needs="member", filtered=True)
+async def _cancel(call: Call) -> web.Response:
+    """Cancel a job."""
+    await call.gateway.execute(Cancel(call.actor, call.job_id))
+    return await _read(call)
+
+
+@ROUTES.add("GET", "/v1/jobs/{id}/why", Why, needs="any", filtered=True)
+async def _why(call: Call) -> web.Response:
+    """Say why a job waits, or why it is where it is."""
+    return reply(await explain_job(call, explain.why))
+
+
+@ROUTES.add("GET", "/v1/jobs/{id}/logs", _BYTES, query=LogsQuery, needs="member", filtered=True)
+async def _logs(call: Call) -> web.Response:
+    """Read a worker's output from an offset."""
+    query = call.query(LogsQuery)
+    cluster, attempt = find_worker(call.gateway.state, call.job_id, query.worker, query.attempt)
+    data = await call.gateway.read_worker_log(cluster, LogRequest(attempt, query.worker, query.offset))
+    return web.Response(body=data, content_type=_BYTES)
+
+
+@ROUTES.add("GET", "/v1/jobs/{id}/endpoints", Endpoints, needs="any", filtered=True)
+async def _endpoints(call: Call) -> web.Response:
+    """List a service's ready replicas."""
+    return reply(endpoints(call.gateway.state, call.job_id))
+
+
+@ROUTES.add("POST", "/v1/plans", Plan, body=JobSpec, needs="member", filtered=True)
+async def _plan(call: Call) -> web.Response:
+    """Say where a job would go now. Changes nothing."""
+    requested = await call.body(JobSpec)
+    spec = call.caller.with_tenant(call.gateway.state, requested)
+    return _with_warnings(reply(await plan_job(call, spec)), spec)

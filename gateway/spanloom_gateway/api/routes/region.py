@@ -1,0 +1,132 @@
+"""The routes about the region: its hardware, tenants and configuration, its drains, and its health."""
+
+import asyncio
+from functools import partial
+from http import HTTPStatus
+
+from aiohttp import web
+
+from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.routes.as_of import AsOf, query_as_of
+from spanloom_gateway.core.commands import Drain, RefusedError
+from spanloom_gateway.core.queries.drains import drain_view
+from spanloom_gateway.core.queries.health import health_view
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
+from spanloom_schemas.api.health import Accepted, HealthView
+from spanloom_schemas.api.region import ChangeReport, DrainChange, DrainView, RegionView, TenantTree
+from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
+from spanloom_schemas.parsing.documents import parse_json
+from spanloom_schemas.spec.region import RegionChange
+from spanloom_schemas.spec.region_checks import check_change
+from spanloom_schemas.values import Document
+from spanloom_schemas.wire.monitor import Fault, MonitorReply, Target
+
+_DRAIN = "/v1/clusters/{cluster}/drain"
+_MAX_REGION_BYTES = 16 * 1024 * 1024  # it names every node
+ROUTES = RouteTable()
+
+
+class ApplyQuery(Document, frozen=True):
+    dry_run: bool = False
+
+
+@ROUTES.add("GET", "/v1/region", RegionView, query=AsOf, needs="any", filtered=True)
+async def _region(call: Call) -> web.Response:
+    """Read the clusters and the spine, with use and health."""
+    return reply(await query_as_of(call, call.query(AsOf), partial(region_view, reader=call.reader)))
+
+
+@ROUTES.add("GET", "/v1/tenants", TenantTree, query=AsOf, needs="any", filtered=True)
+async def _tenants(call: Call) -> web.Response:
+    """Read the tenant tree, with its shares."""
+    return reply(await query_as_of(call, call.query(AsOf), partial(tenant_tree, reader=call.reader)))
+
+
+@ROUTES.add("PUT", "/v1/region", ChangeReport, body=RegionChange, query=ApplyQuery)
+async def _apply(call: Call) -> web.Response:
+    """Replace the tenants, policy, storage, clusters and links, or say what that would do."""
+    query, change = call.query(ApplyQuery), await _read_change(call.request)
+    if change.name != (name := call.gateway.state.config.name):
+        raise InputError(f"this gateway serves region {quote(name)}, not {quote(change.name)}")
+    check_change(change)
+    if query.dry_run:
+        return reply(await call.gateway.changes.dry_run(change))
+    # A caller that hangs up must not leave a change in the log that the local edges never hear of.
+    return reply(await asyncio.shield(call.gateway.changes.apply(call.actor, change)))
+
+
+async def _read_change(request: web.Request) -> RegionChange:
+    try:
+        return parse_json(await request.clone(client_max_size=_MAX_REGION_BYTES).read(), RegionChange)
+    except web.HTTPRequestEntityTooLarge:
+        raise RefusedError("too_large", f"a region may take {_MAX_REGION_BYTES} bytes at most") from None
+
+
+@ROUTES.add("GET", _DRAIN, DrainView, needs="any", filtered=True)
+async def _read_drain(call: Call) -> web.Response:
+    """List drained nodes, and the jobs still on them."""
+    return reply(drain_view(call.gateway.state, call.request.match_info["cluster"], call.reader))
+
+
+@ROUTES.add("PATCH", _DRAIN, DrainView, body=DrainChange)
+async def _change_drain(call: Call) -> web.Response:
+    """Drain or undrain nodes, a domain or all."""
+    cluster, change = call.request.match_info["cluster"], await call.body(DrainChange)
+    await call.gateway.execute(
+        Drain(call.actor, cluster, change.drained, change.domain or (), change.nodes or ())
+    )
+    return await _read_drain(call)
+
+
+@ROUTES.add("GET", "/v1/health", HealthView, needs="any", filtered=True)
+async def _health(call: Call) -> web.Response:
+    """List the unhealthy devices and links, and their jobs."""
+    replies = await ask_monitors(call.gateway.log)
+    return reply(health_view(call.gateway.state, replies, call.reader))
+
+
+@ROUTES.add("POST", "/v1/faults", Accepted, status=HTTPStatus.ACCEPTED, body=Fault)
+async def _inject(call: Call) -> web.Response:
+    """Inject a fault, or shrink a link."""
+    # The edge injects it, so that it takes the path of a real one.
+    fault = await call.body(Fault)
+    cluster = _cluster_of(call.gateway.state, fault)
+    return _accepted(cluster, await ask_monitor(call.gateway.log, cluster, call.actor, inject=fault))
+
+
+@ROUTES.add("POST", "/v1/repairs", Accepted, status=HTTPStatus.ACCEPTED, body=Target)
+async def _repair(call: Call) -> web.Response:
+    """Undo a fault, or declare a repair."""
+    target = await call.body(Target)
+    cluster = _cluster_of(call.gateway.state, target)
+    return _accepted(cluster, await ask_monitor(call.gateway.log, cluster, call.actor, repair=target))
+
+
+def _accepted(cluster: str, answer: MonitorReply) -> web.Response:
+    if answer.error:
+        raise RefusedError("not_found", answer.error)
+    return reply(Accepted(cluster), HTTPStatus.ACCEPTED)
+
+
+def _cluster_of(state: RegionState, target: Target) -> str:
+    """Returns the cluster whose edge handles a fault or a repair."""
+    members = state.config.clusters
+    for name in (target.cluster, *(target.spine or ())):
+        if name is not None and name not in members:
+            raise RefusedError("not_found", describe_unknown("cluster", name, members))
+    if target.spine:
+        return min(target.spine)  # one end is enough, since the lower report counts
+    searched = [cluster for cluster in state.clusters.values() if cluster.name in members]
+    searched = [cluster for cluster in searched if target.cluster in (None, cluster.name)]
+    owners = [cluster.name for cluster in searched if target.node in cluster.nodes]
+    if not owners:
+        nodes = (node for cluster in searched for node in cluster.nodes)
+        raise RefusedError("not_found", describe_unknown("node", target.node or "", nodes))
+    if len(owners) > 1:
+        raise RefusedError(
+            "conflict", f"node {target.node} is in {join_words(owners, 'and')}; name its cluster"
+        )
+    return owners[0]
