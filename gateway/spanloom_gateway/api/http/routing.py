@@ -61,6 +61,7 @@ def _convert(text: str | dict[str, str], type_: type[T], place: str) -> T:
 
 
 Handler = Callable[[Call], Awaitable[web.StreamResponse]]
+H = TypeVar("H", bound=Handler)
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -81,10 +82,10 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class RouteTable(list[Route]):
-    def add(self, method: str, path: str, response: type | str, **rest: Any) -> Callable[[Handler], Handler]:
+    def add(self, method: str, path: str, response: type | str, **rest: Any) -> Callable[[H], H]:
         """Returns a decorator that routes to a handler. The handler's docstring is the OpenAPI summary."""
 
-        def register(handler: Handler) -> Handler:
+        def register(handler: H) -> H:
             self.append(Route(method, path, handler, response, **rest))
             return handler
 
