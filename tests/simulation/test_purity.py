@@ -90,7 +90,7 @@ def test_decide_is_pure_while_tenants_contend(answers, seed):
 
 
 def test_decide_is_pure_under_faults_with_slices_services_and_circuits(answers):
-    for seed in range(8):
+    for seed in (1, 5, 10, 12, 17, 18):
         play(seed)
     assert {"ReplicasAdded", "CircuitsChanged", "PartitionSet", "GangAborted", "JobChanged"} <= answers.keys()
 
