@@ -132,7 +132,7 @@ def time_gateway(region):
     for _ in replay.applied():
         pass
     state = replay.state
-    gc.freeze()  # as a gateway does
+    gc.freeze()
     print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {count_jobs(state)}")
     answered_here = (job for job in state.jobs.values() if job.spec.gpus <= offload.MAX_INLINE_GPUS)
     largest = max(answered_here, key=lambda job: job.spec.gpus)

@@ -13,8 +13,7 @@ from pathlib import Path
 import nats
 import psutil
 
-from spanloom_gateway.fold.fold import Fold
-from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.fold.fold import Fold, encode_snapshot
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
 from spanloom_gateway.runtime.log.stream import stream_config

@@ -20,7 +20,7 @@ from spanloom_gateway.core.commands import (
     RevokeToken,
     SetSilent,
 )
-from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.fold.fold import encode_snapshot
 from spanloom_schemas.log.decisions import FormatFinalised, LogRestored, WriterResumed, WriterStarted
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import (

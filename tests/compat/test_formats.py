@@ -11,9 +11,8 @@ import pytest
 from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.core.queries.jobs import job_page
-from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.fold import Fold, decode_snapshot
 from spanloom_gateway.fold.replay import read_whole_log
-from spanloom_gateway.fold.snapshots import decode_snapshot
 from spanloom_schemas.log.chain import Head
 from spanloom_schemas.log.decisions import Decision
 from spanloom_schemas.log.observations import Observation

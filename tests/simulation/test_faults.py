@@ -7,7 +7,7 @@ from spanloom_edge.core.reconcile.orphans import Orphans
 from spanloom_gateway.core.evolve import fabric, gangs, slices
 from spanloom_sim.faults.checkers import ViolationError
 from spanloom_sim.faults.environment import Stream
-from spanloom_sim.faults.trial import play
+from spanloom_sim.faults.runner import play
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))

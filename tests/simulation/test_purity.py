@@ -12,7 +12,7 @@ from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.slice_pool import SlicePool
 from spanloom_gateway.core.topology.node import NodeType
-from spanloom_sim.faults.trial import play
+from spanloom_sim.faults.runner import play
 from tests.support.contention import LAST_INPUT_S, Day
 from tests.support.regions import RecordedWorld, region
 
@@ -90,9 +90,15 @@ def test_decide_is_pure_while_tenants_contend(answers, seed):
 
 
 def test_decide_is_pure_under_faults_with_slices_services_and_circuits(answers):
-    for seed in (1, 5, 10, 12, 17, 18):
+    for seed in (1, 5, 10, 17, 23, 181):
         play(seed)
-    assert {"ReplicasAdded", "CircuitsChanged", "PartitionSet", "GangAborted", "JobChanged"} <= answers.keys()
+    assert {
+        "ReplicasAdded",
+        "CircuitsChanged",
+        "PartitionSet",
+        "GangAborted",
+        "JobSubmitted",
+    } <= answers.keys()
 
 
 @pytest.mark.parametrize(

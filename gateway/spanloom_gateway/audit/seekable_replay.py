@@ -9,9 +9,8 @@ import msgspec
 
 from spanloom_gateway.audit.story import Moment, Teller
 from spanloom_gateway.core.evolve.dispatch import evolve
-from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.fold import Fold, decode_snapshot, encode_snapshot
 from spanloom_gateway.fold.replay import until_time
-from spanloom_gateway.fold.snapshots import decode_snapshot, encode_snapshot
 from spanloom_schemas.log.records import Entry
 
 EntriesAfter = Callable[[int], Iterator[Entry]]

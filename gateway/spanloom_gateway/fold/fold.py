@@ -4,19 +4,23 @@ The live gateway and offline replay share this code, so they cannot disagree.
 """
 
 import logging
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
 
 from spanloom_gateway.core import snapshot
 from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_schemas.log.chain import Chain
+from spanloom_schemas.log.chain import Chain, Head, Tip
 from spanloom_schemas.log.decisions import Decision, RegionConfigured
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.records import Entry, TraceContext, decode_batch
 from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
 from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.values import Message
 
 Event = Decision | Observation
 
@@ -144,3 +148,31 @@ class Fold:
         if len(counters) > _MAX_SESSIONS:
             del counters[next(iter(counters))]
         return batch.events
+
+
+class _Versioned(Message, frozen=True):
+    format: int
+
+
+def encode_snapshot(snapshot: Snapshot) -> bytes:
+    return zlib.compress(msgspec.json.encode(snapshot), zlib.Z_BEST_SPEED)
+
+
+def decode_snapshot(data: bytes) -> Snapshot:
+    """Returns the snapshot. Raises ValueError if it is damaged, or its format is too new."""
+    try:
+        json = zlib.decompress(data)
+        version = msgspec.json.decode(json, type=_Versioned).format
+        if not 1 <= version <= SNAPSHOT_FORMAT:
+            raise ValueError(f"it has format {version}, but this Spanloom reads up to {SNAPSHOT_FORMAT}")
+        snapshot = msgspec.json.decode(json, type=Snapshot)
+    except (zlib.error, msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"it is damaged: {error}") from None
+    if not snapshot.earlier_hashes:
+        raise ValueError("it follows no record")
+    return snapshot
+
+
+def tip_of(snapshot: Snapshot) -> Tip:
+    """Returns the chain's heads before and after the snapshot's last entry."""
+    return Tip(Head(snapshot.head.sequence - 1, snapshot.earlier_hashes[-1]), snapshot.head)

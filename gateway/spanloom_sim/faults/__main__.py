@@ -3,7 +3,7 @@
 import sys
 
 from spanloom_sim.faults.checkers import ViolationError
-from spanloom_sim.faults.trial import play
+from spanloom_sim.faults.runner import play
 
 
 def _main(first: int, last: int) -> int:

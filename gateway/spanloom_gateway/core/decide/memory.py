@@ -7,10 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.state.accounts import Account
-from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket, Request
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.slices import Slice
 from spanloom_gateway.core.state.tenancy import Tenancy
 
 
@@ -32,9 +30,9 @@ class LeaderMemory:
         # The state's version at the last round, and when the next is due if that stays the same.
         self.round_version = -1
         self.next_round_s: float | None = None
-        # Work that is left to do.
-        self.services_due_s: dict[Job, float] = {}
-        self.slices_to_fill: dict[Slice, None] = {}
+        # Work that is left to do. Services and slices go by id, so that an ended one is not kept alive.
+        self.services_due_s: dict[str, float] = {}
+        self.slices_to_fill: dict[str, None] = {}
         self.leaves_to_assess: dict[Account, None] = {}
         # Masks of the tenants with a waiting job that fits their floor, or that outranks a gang of their own.
         self.claiming_floor = 0
@@ -75,7 +73,7 @@ class LeaderMemory:
             self._leaves_read = tenancy.changes.version
         if self._services_read != services.changes.version:
             self.services_due_s |= dict.fromkeys(
-                services.changes.since(self._services_read, services.live.values), 0
+                services.changes.since(self._services_read, services.live.keys), 0
             )
             self._services_read = services.changes.version
         if self._slices_read != slices.changes.version:
@@ -85,9 +83,9 @@ class LeaderMemory:
             self._health_changes = state.federation.health_changes
             self._note_slices(slices.with_queues())
 
-    def _note_slices(self, changes: Iterable[tuple[Slice, bool]]) -> None:
-        for slice_, has_waiting_jobs in changes:
+    def _note_slices(self, changes: Iterable[tuple[str, bool]]) -> None:
+        for slice_id, has_waiting_jobs in changes:
             if has_waiting_jobs:
-                self.slices_to_fill[slice_] = None
+                self.slices_to_fill[slice_id] = None
             else:
-                self.slices_to_fill.pop(slice_, None)
+                self.slices_to_fill.pop(slice_id, None)

@@ -27,14 +27,14 @@ class Services:
 
     def __init__(self) -> None:
         self.live: dict[str, Job] = {}  # by id
-        self.changes = Journal[Job]()  # those that have changed, or whose replicas have
+        self.changes = Journal[str]()  # the ids of those that have changed, or whose replicas have
 
     def reindex(self, job: Job) -> None:
         """Takes note of a change to a service or a replica, and ignores other jobs."""
         if isinstance(job.kind, ServiceKind):
             if job.outcome is None:
                 self.live[job.id] = job
-                self.changes.add(job)
+                self.changes.add(job.id)
             else:
                 self.live.pop(job.id, None)
                 job.kind.members.clear()
@@ -44,7 +44,7 @@ class Services:
                 service.kind.members[job] = None
             else:
                 service.kind.members.pop(job, None)
-            self.changes.add(service)
+            self.changes.add(service.id)
 
 
 def as_service(job: Job) -> Service | None:

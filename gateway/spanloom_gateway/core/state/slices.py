@@ -125,13 +125,13 @@ class Slices:
     def __init__(self) -> None:
         self.by_tenant: dict[str, dict[Slice, None]] = {}  # oldest first
         self.resizing: dict[Slice, None] = {}  # running at another size than they ask for
-        self.changes = Journal[tuple[Slice, bool]]()  # with whether any job then waited in it
+        self.changes = Journal[tuple[str, bool]]()  # ids, with whether any job then waited in it
 
     def all(self) -> list[Slice]:
         return [slice_ for slices in self.by_tenant.values() for slice_ in slices]
 
-    def with_queues(self) -> list[tuple[Slice, bool]]:
-        return [(slice_, bool(slice_.queue)) for slice_ in self.all()]
+    def with_queues(self) -> list[tuple[str, bool]]:
+        return [(slice_.job.id, bool(slice_.queue)) for slice_ in self.all()]
 
     def named(self, tenant: str, name: str) -> Slice | None:
         """Returns the tenant's slice with this name or id."""
@@ -148,7 +148,7 @@ class Slices:
                 slice_.queue.add(job, accounts[job.tenant])
         else:
             return
-        self.changes.add((slice_, bool(slice_.queue)))
+        self.changes.add((slice_.job.id, bool(slice_.queue)))
 
     def _reindex_slice(self, slice_: Slice) -> None:
         job, attempt = slice_.job, slice_.job.attempt

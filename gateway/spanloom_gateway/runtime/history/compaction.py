@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
-from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.fold.fold import encode_snapshot
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.snapshot_store import store_snapshot

@@ -11,8 +11,7 @@ from nats.js.api import StreamInfo
 
 from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.fold.archive import Archive
-from spanloom_gateway.fold.fold import Fold
-from spanloom_gateway.fold.snapshots import encode_snapshot
+from spanloom_gateway.fold.fold import Fold, encode_snapshot
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.log.snapshot_store import store_snapshot
 from spanloom_gateway.runtime.log.stream import check_server, find_stream, stream_config

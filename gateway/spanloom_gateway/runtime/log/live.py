@@ -9,8 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
-from spanloom_gateway.fold.fold import Fold
-from spanloom_gateway.fold.snapshots import decode_snapshot, tip_of
+from spanloom_gateway.fold.fold import Fold, decode_snapshot, tip_of
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.log.reader import follow_log, read_entry
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.fold.archive import Archive
-from spanloom_gateway.fold.fold import Fold
-from spanloom_gateway.fold.snapshots import decode_snapshot, encode_snapshot, tip_of
+from spanloom_gateway.fold.fold import Fold, decode_snapshot, encode_snapshot, tip_of
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.chain import BrokenLogError, Head
 from spanloom_schemas.log.decisions import JobCancelled, LogOpened, RegionConfigured

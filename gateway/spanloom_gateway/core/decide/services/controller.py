@@ -61,14 +61,17 @@ class ReplicaLifecycle(Lifecycle):
 def reconcile_services(tx: Transaction, memory: LeaderMemory) -> list[Decision]:
     """Returns events that go last in their record: they are right whatever else the round decides."""
     state, events = tx.state, []
-    for job in [job for job, due_s in memory.services_due_s.items() if due_s <= tx.now_s or job.outcome]:
-        controller = _Controller(state, job, tx.now_s)
-        if not job.outcome and (steps := controller.reconcile()):
-            events += steps
-        elif controller.wake_times_s:
-            memory.services_due_s[job] = min(controller.wake_times_s)
-        else:
-            del memory.services_due_s[job]
+    for service_id, due_s in list(memory.services_due_s.items()):
+        if (job := state.services.live.get(service_id)) is None:
+            del memory.services_due_s[service_id]
+        elif due_s <= tx.now_s:
+            controller = _Controller(state, job, tx.now_s)
+            if steps := controller.reconcile():
+                events += steps
+            elif controller.wake_times_s:
+                memory.services_due_s[service_id] = min(controller.wake_times_s)
+            else:
+                del memory.services_due_s[service_id]
     # The round must neither evict for a retired replica, nor count on evicting it.
     tx.handled.update(state.jobs[event.job] for event in events if isinstance(event, ReplicaRetired))
     return events

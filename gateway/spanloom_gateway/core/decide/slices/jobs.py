@@ -15,7 +15,7 @@ from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, has_room
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Bucket
-from spanloom_gateway.core.state.slices import Slice
+from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.log.reasons import Eviction, JobRef
 
@@ -24,13 +24,13 @@ _MAX_JOBS_PER_ROUND = 64
 
 def schedule_slices(tx: Transaction, memory: LeaderMemory) -> None:
     """Runs the scheduler on each slice in which something has changed."""
-    first = len(tx.events)
-    for slice_ in [slice_ for slice_ in memory.slices_to_fill if slice_.job not in tx.handled]:
-        before = len(tx.events)
-        if slice_.is_open and slice_.queue:
+    first, jobs = len(tx.events), tx.state.jobs
+    for slice_id in [key for key in memory.slices_to_fill if jobs.get(key) not in tx.handled]:
+        before, slice_ = len(tx.events), as_slice(jobs[slice_id]) if slice_id in jobs else None
+        if slice_ and slice_.is_open and slice_.queue:
             schedule(tx, SlicePolicy(tx, slice_))
         if len(tx.events) == before:  # otherwise it is visited again, since the record may be too full
-            del memory.slices_to_fill[slice_]
+            del memory.slices_to_fill[slice_id]
         if len(tx.events) - first >= _MAX_JOBS_PER_ROUND:
             break
 

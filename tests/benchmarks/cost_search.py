@@ -1,4 +1,4 @@
-"""What comparing costs takes, and what its bound on work loses: `python -m tests.benchmarks.weighing`.
+"""What comparing costs takes, and what its bound on work loses: `python -m tests.benchmarks.cost_search`.
 
 One cluster of 102,400 GPUs has 1 to 8 nodes taken in each rack of 16. The loss is in modelled communication
 time, against a search that is allowed 20 times the work.
@@ -62,7 +62,7 @@ def main():
     print(f"{'fabric':<10}{'GPUs':>16}{'first search ms':>17}{'estimate ms':>13}{'loss':>8}")
     for fabric, network in _NETWORKS.items():
         best_s, world = best_steps_s(network), part_used(network)
-        gc.freeze()  # as a gateway does
+        gc.freeze()
         for name, spec in _JOBS.items():
             search_ms = 1000 * cpu_s(search, world, spec)
             estimate_ms = 1000 * cpu_s(analyse, world, spec, search(world, spec))
