@@ -42,3 +42,6 @@ def to_milli(amount: float) -> int:
 def from_milli(thousandths: int) -> int | float:
     whole, rest = divmod(thousandths, 1000)
     return thousandths / 1000 if rest else whole
+
+
+TraceContext = dict[str, str]  # W3C headers, by name

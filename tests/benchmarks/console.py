@@ -16,10 +16,11 @@ from pathlib import Path
 
 import msgspec
 
-from spanloom_gateway.api.console import pages, routes
+from spanloom_gateway.api.console import pages
 from spanloom_gateway.api.routes import offload
+from spanloom_gateway.core.queries.console import cluster_map
+from spanloom_gateway.core.queries.explain import job_detail
 from spanloom_gateway.core.queries.jobs import count_jobs
-from spanloom_gateway.core.queries.maps import cluster_map
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from tests.support.browser import chromium
@@ -140,10 +141,8 @@ def time_gateway(region):
         "region": region_view,
         "one cluster's map": partial(cluster_map, name="hall-0"),
         "a page of holdings": partial(pages.holdings_page, pages.HoldingsQuery()),
-        "a page of the roster": partial(
-            pages.summary_page, pages.SummaryQuery(limit=1000, order="newest"), None
-        ),
-        f"detail of {largest.spec.gpus:,} GPUs": partial(routes.job_detail, job_id=largest.id),
+        "a page of the roster": partial(pages.summary_page, pages.SummaryQuery(limit=1000, order="newest")),
+        f"detail of {largest.spec.gpus:,} GPUs": partial(job_detail, job_id=largest.id),
     }
     for name, view in answers.items():
         samples_ms = []

@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 
 from spanloom.cli.output import count, echo, print_table
 from spanloom.client.watch import has_ended
-from spanloom_schemas.api.jobs import JobRecord, Plan, Why, Worker
+from spanloom_schemas.api.jobs import HIDDEN_ID, JobRecord, Plan, Why, Worker
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.log.gang import SpineHold
 
-_HIDDEN_ID = "hidden"  # the API's id for a job that the reader may not see
 _MAX_NAMED_VICTIMS = 10
 _MAX_WORKER_ROWS = 8
 _LAST_DATE_S = datetime(9999, 1, 1, tzinfo=UTC).timestamp()  # a time limit may be longer than a date can be
@@ -68,7 +67,7 @@ def clusters_of(job: JobRecord) -> str:
 
 def _describe_victims(ids: Sequence[str]) -> str:
     """Names the jobs that the reader may see, and counts the rest."""
-    visible = [job_id for job_id in ids if job_id != _HIDDEN_ID]
+    visible = [job_id for job_id in ids if job_id != HIDDEN_ID]
     parts = [first_few(visible, _MAX_NAMED_VICTIMS)] if visible else []
     if hidden := len(ids) - len(visible):
         parts.append(f"{count(hidden, 'job')} of {'another tenant' if hidden == 1 else 'other tenants'}")

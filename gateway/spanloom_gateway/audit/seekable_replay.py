@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from spanloom_gateway.audit.story import Moment, Teller
+from spanloom_gateway.audit.story import StoryEntry, StoryRecorder
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.fold.fold import Fold, decode_snapshot, encode_snapshot
 from spanloom_gateway.fold.replay import until_time
@@ -41,7 +41,7 @@ class SeekableReplay:
         self._bookmarks = [_BEGINNING]  # ascending
         self._next_bookmark_events = _MIN_EVENTS_APART
         self.fold = Fold(max_finished_jobs)
-        self.stories: dict[str, list[Moment]] = {}  # by job
+        self.stories: dict[str, list[StoryEntry]] = {}  # by job
 
     def go_to(self, sequence: int, entries_after: EntriesAfter) -> None:
         """Seeks to a sequence. If `entries_after` raises, a later call resumes where this one stopped."""
@@ -58,13 +58,13 @@ class SeekableReplay:
         self._apply(until_time(entries_after(self.fold.sequence), time_s))
 
     def _apply(self, entries: Iterable[Entry]) -> None:
-        fold, state, teller = self.fold, self.fold.state, Teller(self.fold.state)
+        fold, state, recorder = self.fold, self.fold.state, StoryRecorder(self.fold.state)
         for entry in entries:
             for event in fold.admit(entry):
                 evolve(state, event)
-                for job, moment in teller.moments_of(entry.sequence, event, state.jobs):
+                for job, story_entry in recorder.entries_for(entry.sequence, event, state.jobs):
                     story = self.stories.setdefault(job, [])
-                    story.append(moment)
+                    story.append(story_entry)
                     if len(story) > _MAX_MOMENTS:
                         del story[1]
             state.attempts.changed.clear()  # only a live leader drains it
@@ -76,7 +76,7 @@ class SeekableReplay:
         if bookmark is not _BEGINNING:
             self.fold.resume(decode_snapshot(bookmark.snapshot))
             self.stories = msgspec.json.decode(
-                zlib.decompress(bookmark.stories), type=dict[str, list[Moment]]
+                zlib.decompress(bookmark.stories), type=dict[str, list[StoryEntry]]
             )
         self._plan_bookmark()
 

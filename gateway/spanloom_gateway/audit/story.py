@@ -22,7 +22,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.slices import as_slice
 from spanloom_gateway.fold.fold import Event
 from spanloom_gateway.fold.replay import Replay, read_whole_log
-from spanloom_schemas.api.console import Moment as MomentView
+from spanloom_schemas.api.console import Moment
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.errors import InputError, quote
 from spanloom_schemas.log.decisions import (
@@ -38,7 +38,7 @@ from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.reasons import JobRef
 
 
-class Moment(Struct, frozen=True, omit_defaults=True):
+class StoryEntry(Struct, frozen=True, omit_defaults=True):
     """One event of a job's story, before it is filtered for a reader and put into words."""
 
     sequence: int
@@ -52,19 +52,19 @@ class Moment(Struct, frozen=True, omit_defaults=True):
 
 class Story(Struct):
     job: JobRecord  # as the log leaves it
-    moments: list[MomentView]
+    moments: list[Moment]
 
 
 def stories(lines: Iterable[bytes], job: str) -> list[Story]:
     """Returns, from an export, the story of the job with this id, or of every job with this name."""
     replay = Replay(read_whole_log(lines))
-    state, recorder = replay.state, Teller(replay.state)
+    state, recorder = replay.state, StoryRecorder(replay.state)
     found: dict[str, Story] = {}
     for event in replay.applied():
         for created in filter(None, map(state.jobs.get, _created_by(event))):
             if job in (created.id, created.spec.name):
                 found[created.id] = Story(job_record(state, created.id), [])
-        for job_id, entry in recorder.moments_of(replay.fold.sequence, event, found):
+        for job_id, entry in recorder.entries_for(replay.fold.sequence, event, found):
             found[job_id].moments.append(moment_of(state, state.jobs[job_id], entry))
             if state.jobs[job_id].outcome:  # it may be forgotten before the log ends
                 found[job_id].job = job_record(state, job_id)
@@ -75,14 +75,14 @@ def stories(lines: Iterable[bytes], job: str) -> list[Story]:
     return list(found.values())
 
 
-def moment_of(state: RegionState, job: Job, entry: Moment, reader: Reader = AUDITOR) -> MomentView:
+def moment_of(state: RegionState, job: Job, entry: StoryEntry, reader: Reader = AUDITOR) -> Moment:
     """Puts an entry of the job's story into words, without what the reader may not see."""
     text = f"evicts {_title(reader.job_ref(entry.victim))}" if entry.victim else entry.action
     if entry.cause:
         text += f": {visible_reason(state, job, entry.cause, reader).message}"
         if preemptor := reader.job_ref(entry.cause.preemptor):
             text += f"; evicted by {_title(preemptor)}"
-    return MomentView(entry.sequence, entry.at_s, entry.type, entry.by, text)
+    return Moment(entry.sequence, entry.at_s, entry.type, entry.by, text)
 
 
 def _title(job: JobRef | None) -> str:
@@ -92,18 +92,18 @@ def _title(job: JobRef | None) -> str:
     return f"job {job.id}{details}"
 
 
-class Teller:
+class StoryRecorder:
     """Turns events into story entries. It must be given every event, just after the state has applied it."""
 
     def __init__(self, state: RegionState) -> None:
         self._state = state
         self._last_ended = next(reversed(state.jobs.finished), None)
 
-    def moments_of(self, sequence: int, event: Event, jobs: Collection[str]) -> list[tuple[str, Moment]]:
+    def entries_for(self, sequence: int, event: Event, jobs: Collection[str]) -> list[tuple[str, StoryEntry]]:
         """Returns what the event adds to the stories of these jobs, each with its job's id."""
         state = self._state
         by = f"edge {event.cluster}" if isinstance(event, Observation) else getattr(event, "actor", "gateway")
-        entry = partial(Moment, sequence, getattr(event, "at_s", None), tag_of(event), by)
+        entry = partial(StoryEntry, sequence, getattr(event, "at_s", None), tag_of(event), by)
         # A job may end with its slice, its array or its service, and have no event of its own.
         entries = {
             job.id: entry(str(job.outcome), StoredReason(job.reason) if job.reason else None)

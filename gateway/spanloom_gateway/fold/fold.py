@@ -17,10 +17,10 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.chain import Chain, Head, Tip
 from spanloom_schemas.log.decisions import Decision, RegionConfigured
 from spanloom_schemas.log.observations import Observation
-from spanloom_schemas.log.records import Entry, TraceContext, decode_batch
+from spanloom_schemas.log.records import Entry, decode_batch
 from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
 from spanloom_schemas.spec.region import RegionConfig
-from spanloom_schemas.values import Message
+from spanloom_schemas.values import Message, TraceContext
 
 Event = Decision | Observation
 

@@ -8,7 +8,7 @@ class Accepted(Message, frozen=True):
     cluster: str  # whose edge has taken it, and is about to report what follows
 
 
-class LinkView(Message, frozen=True, omit_defaults=False):
+class LinkHealth(Message, frozen=True, omit_defaults=False):
     between: tuple[str, str]
     since_s: float | None  # of its last step; None if neither edge answers
     reasons: tuple[str, ...]
@@ -22,6 +22,6 @@ class LinkView(Message, frozen=True, omit_defaults=False):
 class HealthView(Message, frozen=True):
     devices: list[DeviceView]  # that are not healthy, worst first
     omitted: int  # NICs and unknown devices beyond those that each edge lists
-    links: list[LinkView]  # that are not as built
+    links: list[LinkHealth]  # that are not as built
     sources: list[SourceView]
     unanswered: list[str]  # clusters whose edge did not say how its NICs and sources are

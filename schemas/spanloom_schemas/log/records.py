@@ -18,10 +18,9 @@ from spanloom_schemas.log.decisions import Decision, JobSubmitted, ServiceUpdate
 from spanloom_schemas.log.observations import ObservationBatch
 from spanloom_schemas.log.packing import FORMAT_VERSION, pack, unpack
 from spanloom_schemas.spec.job import ClusterOverride, Environment, JobChange, Role
-from spanloom_schemas.values import Message
+from spanloom_schemas.values import Message, TraceContext
 
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-TraceContext = dict[str, str]  # W3C headers, by name
 Sealed = JobSubmitted | ServiceUpdated  # the events that have private values
 
 

@@ -17,11 +17,10 @@ from spanloom_schemas.log.observations import (
     UnknownPartsReported,
 )
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.log.records import TraceContext
 from spanloom_schemas.log.services import Replica, Service
 from spanloom_schemas.spec.hardware import Inventory, Profile, SpineLink
 from spanloom_schemas.spec.region import RegionConfig
-from spanloom_schemas.values import Message
+from spanloom_schemas.values import Message, TraceContext
 
 SNAPSHOT_FORMAT = 1
 Amounts = dict[str, int]  # in thousandths

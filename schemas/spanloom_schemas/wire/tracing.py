@@ -10,7 +10,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.log.records import TraceContext
+from spanloom_schemas.values import TraceContext
 
 NO_TRACER = trace.NoOpTracer()
 

@@ -8,7 +8,7 @@ import click
 from spanloom.cli.options import json_option, option_group, validate_options
 from spanloom.cli.output import duration, echo, print_json, print_table, state_counts
 from spanloom.client import connect
-from spanloom_schemas.api.health import Accepted, HealthView, LinkView
+from spanloom_schemas.api.health import Accepted, HealthView, LinkHealth
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.wire.monitor import DeviceView, Fault, SourceView, Target
 
@@ -88,7 +88,7 @@ def _device_row(view: DeviceView) -> tuple[object, ...]:
     return view.cluster, view.node, device, view.health, _age(view.since_s), *jobs, "; ".join(view.reasons)
 
 
-def _link_row(view: LinkView) -> tuple[object, ...]:
+def _link_row(view: LinkHealth) -> tuple[object, ...]:
     figures = view.gbps, view.usable_gbps, view.reserved_gbps, view.latency_us
     ends, reasons = " - ".join(view.between), "; ".join(view.reasons)
     return ends, *figures, _age(view.since_s), first_few(view.jobs), reasons

@@ -9,8 +9,8 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Meta
 
 from spanloom_gateway.api.routes.as_of import AsOf
+from spanloom_gateway.core.queries.console import Stage, belongs_to, holding_of, stage_of, summary_of
 from spanloom_gateway.core.queries.jobs import state_of
-from spanloom_gateway.core.queries.maps import Stage, belongs_to, holding_of, stage_of, summary_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within
 from spanloom_gateway.core.state.job import Job

@@ -15,9 +15,9 @@ from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of, query_r
 from spanloom_gateway.api.routes.offload import explain_job
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import moment_of
+from spanloom_gateway.core.queries.console import cluster_map
 from spanloom_gateway.core.queries.explain import job_detail
 from spanloom_gateway.core.queries.jobs import check_tenant
-from spanloom_gateway.core.queries.maps import cluster_map
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.api.console import ClusterMap, HoldingPage, JobDetail, JobStory, Position, Roster

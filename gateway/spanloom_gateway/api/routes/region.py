@@ -9,9 +9,8 @@ from aiohttp import web
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, query_as_of
 from spanloom_gateway.core.commands import Drain, RefusedError
-from spanloom_gateway.core.queries.drains import drain_view
 from spanloom_gateway.core.queries.health import health_view
-from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.region import drain_view, region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors

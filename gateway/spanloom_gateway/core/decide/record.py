@@ -23,7 +23,7 @@ from spanloom_schemas.log.decisions import (
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.log.records import TraceContext
+from spanloom_schemas.values import TraceContext
 
 # Counted before compression. The rest is room for the record's own fields.
 _BUDGET_BYTES = MAX_MESSAGE_BYTES - 4096

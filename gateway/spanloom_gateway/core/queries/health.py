@@ -9,7 +9,7 @@ from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.api.health import HealthView, LinkView
+from spanloom_schemas.api.health import HealthView, LinkHealth
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.hardware import SpineLink
 from spanloom_schemas.values import from_milli
@@ -20,7 +20,7 @@ _WORST_FIRST = ("down", "faulty", "throttled", "unknown")
 _Worker = tuple[Job, Run, Devices]
 
 
-def logged(state: RegionState, cluster: str) -> LoggedHealth:
+def logged_health(state: RegionState, cluster: str) -> LoggedHealth:
     """Returns what the log says of a cluster's devices and links, for its edge's monitor."""
     spine = state.federation.spine
     reports = spine.reports.get(cluster, {})
@@ -101,7 +101,7 @@ def _with_jobs(device: DeviceView, workers: Iterable[_Worker]) -> DeviceView:
 
 def _link_view(
     state: RegionState, link: Link, replies: Mapping[str, MonitorReply], reader: Reader
-) -> LinkView:
+) -> LinkHealth:
     reasons: list[str] = []
     stepped_s: list[float] = []
     for end, peer in (link.between, link.between[::-1]):
@@ -111,7 +111,7 @@ def _link_view(
             if end in replies and peer in replies[end].stepped_s:
                 stepped_s.append(replies[end].stepped_s[peer])
     holders = (attempt for attempt in state.attempts.values() if link in attempt.footprint.links.mbps)
-    return LinkView(
+    return LinkHealth(
         between=link.between,
         since_s=max(stepped_s, default=None),
         reasons=tuple(reasons),

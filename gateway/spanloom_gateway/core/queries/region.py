@@ -1,21 +1,26 @@
-"""The hardware as the API shows it: the clusters and their free capacity, the spine, and the switches."""
+"""The hardware as the API shows it: the clusters and their free capacity, the spine, switches and drains."""
 
 from collections import Counter
 
+from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.jobs import count_jobs
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
+from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED, NodeType
 from spanloom_schemas.api.region import (
     CircuitView,
     ClusterView,
+    DrainView,
     FabricView,
+    JobOnDrained,
     LinkView,
     PoolView,
     RegionView,
     SwitchView,
 )
+from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.reasons import FabricFailure
 from spanloom_schemas.spec.region import Switch
 from spanloom_schemas.values import from_milli
@@ -135,3 +140,23 @@ def _switch_view(state: RegionState, switch: Switch) -> SwitchView:
         free_ports={pool.end: max(pool.count - pool.used, 0) for pool in ports},
         circuits=circuits,
     )
+
+
+def drain_view(state: RegionState, cluster: str, reader: Reader = AUDITOR) -> DrainView:
+    """Returns a cluster's drained nodes, and the reader's jobs that are still on them."""
+    if cluster not in state.clusters:
+        raise RefusedError("not_found", describe_unknown("cluster", cluster, state.clusters))
+    nodes = sorted(name for name, node in state.clusters[cluster].nodes.items() if node.drained)
+    drained = set(nodes)  # by name, since a job in a slice holds the slice's own copies of nodes
+    jobs = {
+        attempt.job.id: JobOnDrained(attempt.job.id, attempt.job.spec.name, _is_preemptible(attempt.job))
+        for attempt in state.attempts.values()
+        if (holds := attempt.footprint.nodes.get(cluster))
+        and not drained.isdisjoint(node.name for node in holds.nodes)
+        and reader.sees(attempt.job.tenant)
+    }
+    return DrainView(cluster, tuple(nodes), tuple(jobs.values()))
+
+
+def _is_preemptible(job: Job) -> bool:
+    return (job.membership.slice or job).spec.preemptible

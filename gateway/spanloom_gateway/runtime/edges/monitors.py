@@ -9,7 +9,7 @@ import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from spanloom_gateway.core.queries.health import logged
+from spanloom_gateway.core.queries.health import logged_health
 from spanloom_gateway.runtime.log.connection import REQUEST_TIMEOUT_S, TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import UnavailableError
@@ -68,7 +68,7 @@ async def ask_monitor(
 ) -> MonitorReply:
     """Returns one monitor's reply, after any injection or repair. Raises UnavailableError."""
     log.connection.require()
-    request = MonitorRequest(logged(log.fold.state, cluster), actor, inject, repair)
+    request = MonitorRequest(logged_health(log.fold.state, cluster), actor, inject, repair)
     subject, payload = monitor_subject(log.subjects, cluster), packing.pack(msgspec.json.encode(request))
     try:
         message = await log.connection.client.request(subject, payload, REQUEST_TIMEOUT_S)

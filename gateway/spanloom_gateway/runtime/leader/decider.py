@@ -17,7 +17,7 @@ from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_gateway.runtime.process.tasks import TimeBudget, wait_for_event
 from spanloom_gateway.runtime.telemetry.metrics import Metrics
-from spanloom_schemas.log.records import TraceContext
+from spanloom_schemas.values import TraceContext
 from spanloom_schemas.wire.tracing import inject_context
 
 ANSWER_WITHIN_S = 10.0

@@ -22,7 +22,8 @@ from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import DeposedError, GatewayError
 from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
-from spanloom_schemas.log.records import Body, Record, TraceContext, encode_record, make_record
+from spanloom_schemas.log.records import Body, Record, encode_record, make_record
+from spanloom_schemas.values import TraceContext
 
 _FIRST_INCARNATION = 1
 _CONFIRMED_FOR_S = 0.5  # well under the time that a follower waits for a leader that hangs

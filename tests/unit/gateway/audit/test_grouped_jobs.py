@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from spanloom.whatif import compare
 from spanloom_gateway.audit.reports import gpu_allocations, usage
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
-from spanloom_gateway.audit.story import stories
+from spanloom_gateway.audit.story import moment_of, stories
 from spanloom_gateway.audit.verify import Invariants, verify
 from spanloom_gateway.audit.workload import workload_of
 from spanloom_gateway.core.commands import Cancel, Change
@@ -84,7 +84,9 @@ def test_the_console_tells_each_story_as_the_audit_does(lines):
     chronicle, entries = SeekableReplay(1000), list(read_whole_log(lines))
     chronicle.go_to(len(entries), lambda after: iter(entries[after:]))
     for job in ("sweep", "endless", "chat-1"):
-        assert chronicle.stories[job] == stories(lines, job)[0].moments
+        state = chronicle.fold.state
+        moments = [moment_of(state, state.job(job), entry) for entry in chronicle.stories[job]]
+        assert moments == stories(lines, job)[0].moments
 
 
 def test_a_change_to_an_array_is_in_the_story_of_each_of_its_jobs():

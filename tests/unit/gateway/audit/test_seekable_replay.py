@@ -7,7 +7,7 @@ import pytest
 from spanloom_gateway.audit import seekable_replay
 from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
-from spanloom_gateway.audit.story import stories
+from spanloom_gateway.audit.story import moment_of, stories
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.log.decisions import JobCancelled
@@ -48,7 +48,9 @@ def test_a_story_that_passed_through_a_bookmark_is_the_audits(log):
         replay.go_to(sequence, lambda after: iter(log.entries[after:]))
     (story,) = stories(log.export(), "j3")
     assert len(story.moments) == 2
-    assert msgspec.to_builtins(replay.stories["j3"]) == msgspec.to_builtins(story.moments)
+    state = replay.fold.state
+    moments = [moment_of(state, state.job("j3"), entry) for entry in replay.stories["j3"]]
+    assert msgspec.to_builtins(moments) == msgspec.to_builtins(story.moments)
 
 
 def test_a_step_back_reads_only_from_the_last_bookmark(log):

@@ -14,8 +14,8 @@ from spanloom_gateway.core.commands import (
     SetSilent,
     Submit,
 )
-from spanloom_gateway.core.queries.drains import drain_view
-from spanloom_gateway.core.queries.forecast import place_in_line
+from spanloom_gateway.core.queries.explain import place_in_line
+from spanloom_gateway.core.queries.region import drain_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.decisions import GangAborted

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.queries.forecast import place_in_line
+from spanloom_gateway.core.queries.explain import place_in_line
 from spanloom_gateway.core.queries.jobs import state_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.visibility import Reader
