@@ -22,7 +22,7 @@ from spanloom_sim.measures import TimedSearch, summarise
 from spanloom_sim.world import ACTOR, World
 
 _NOT_SUBMITTED = Reason("not_submitted", "the scenario ends before the job arrives")
-_MAX_YOUNG_OBJECTS = 20_000
+_GC_THRESHOLDS = (10_000, 0, 2**31 - 1)  # only the young generations
 
 
 def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> SimulationResult:
@@ -41,7 +41,7 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
 def _gateway_gc_threshold() -> Iterator[None]:
     """Collects garbage as a gateway does. By default, timed searches would meet 30 times as many passes."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(_MAX_YOUNG_OBJECTS)
+    gc.set_threshold(*_GC_THRESHOLDS)
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ from spanloom_gateway.core.commands import Cancel, Change, Drain, RefusedError, 
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state.slices import slice_of
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
-from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.log.saved_state import SavedState
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.invariants import check, fingerprint

@@ -14,7 +14,7 @@ from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.decisions import GangPlaced
 from spanloom_schemas.log.observations import HealthChanged, PartRefused
-from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.log.saved_state import SavedState
 from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.benchmarks.serving_week import WEEK, fixed_split, measure
 from tests.support.invariants import fingerprint

@@ -14,7 +14,7 @@ from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state.job import Phase
 from spanloom_schemas.log.observations import HealthChanged, PartEnded, PartHeld, PartRefused, PartStarted
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.log.saved_state import SavedState
 from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, rack, region

@@ -16,7 +16,7 @@ from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node, node_type
 from spanloom_schemas.log.decisions import JobReserved, NodesDrained, RegionConfigured
 from spanloom_schemas.log.observations import InventoryReported, NodesRestricted, Restriction
-from spanloom_schemas.log.snapshot import (
+from spanloom_schemas.log.saved_state import (
     SavedAttempt,
     SavedCluster,
     SavedHistory,

@@ -16,7 +16,7 @@ from spanloom_gateway.fold.fold import Fold
 from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
 from spanloom_schemas.log.packing import FORMAT_VERSION, MAX_MESSAGE_BYTES
 from spanloom_schemas.log.records import Body, Record, encode_record, make_record
-from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.log.saved_state import SavedState
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from spanloom_sim.faults.environment import TICK_S, Environment

@@ -49,14 +49,19 @@ class Projection:
             for cluster, part in wanted.items():
                 if part is not before.get(cluster):
                     parts[cluster].append(part)
-            for cluster in before.keys() - wanted.keys():
-                gone[cluster].append(attempt_id)
+            for cluster in before:
+                if cluster not in wanted:
+                    gone[cluster].append(attempt_id)
         self._first_version = self._first_version or version
-        spared = {cluster: _spared_attempts(state, cluster) for cluster in state.contact.unknown_parts}
-        renewed = {cluster for cluster in spared if spared[cluster] != self._spared.get(cluster)}
-        self._spared = spared
+        affected = {*parts, *gone}
+        if state.contact.unknown_parts or self._spared:
+            told, self._spared = (
+                self._spared,
+                {name: _spared_attempts(state, name) for name in state.contact.unknown_parts},
+            )
+            affected.update(name for name, spared in self._spared.items() if spared != told.get(name))
         changes = {}
-        for cluster in sorted(parts.keys() | gone.keys() | renewed):
+        for cluster in sorted(affected):
             since, self._versions[cluster] = self.version(cluster), version
             changes[cluster] = self._message(state, cluster, since, parts[cluster], gone[cluster])
         return changes
@@ -91,6 +96,8 @@ class Projection:
 def _take_changed(state: RegionState) -> dict[AttemptId, None]:
     """Returns the attempts that have changed, with the spanning slices that list their addresses."""
     changed, state.attempts.changed = state.attempts.changed, {}
+    if not state.slices.by_tenant:
+        return changed
     jobs = (state.jobs.get(attempt.job) for attempt in changed)
     for host in dict.fromkeys(job.membership.slice for job in jobs if job and job.membership.slice):
         for attempt in (host.attempt, host.successor):

@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from spanloom_gateway.core.decide.booking import Booking, find_booking
+from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.elasticity import resized
-from spanloom_gateway.core.placement.search import Search
+from spanloom_gateway.core.placement.search import Miss, Search
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import tested_by_floor
 from spanloom_gateway.core.state.job import Attempt, Phase
@@ -21,10 +22,12 @@ _STRANDED = Reason("claim_stranded", "what it waited for will not be freed")
 _OVERTAKEN = Reason("claim_overtaken", "other room came free first")
 
 
-def advance_claims(state: RegionState, now_s: float, search: Search) -> list[ClaimCleared | GangAborted]:
+def advance_claims(
+    state: RegionState, memory: LeaderMemory, now_s: float, search: Search
+) -> list[ClaimCleared | GangAborted]:
     """Clears each claim whose way is free, and aborts those that are stuck or could start sooner."""
     events: list[ClaimCleared | GangAborted] = []
-    holders = _holders(state) if state.attempts.claims else {}
+    holders = _holders(state)
     for claim in state.attempts.claims:
         job = claim.job
         if job.kind.has_expired(now_s):  # it ends in this round
@@ -42,7 +45,9 @@ def advance_claims(state: RegionState, now_s: float, search: Search) -> list[Cla
                 events.append(GangAborted(now_s, claim.id, _STRANDED))
             elif waiting_for is None:
                 events.append(ClaimCleared(now_s, claim.id, now_s + state.config.policy.hold_timeout_s))
-            elif _could_start_sooner(state, claim, waiting_for, search):
+            elif claim not in memory.no_room and _could_start_sooner(
+                state, memory, claim, waiting_for, search
+            ):
                 events.append(GangAborted(now_s, claim.id, _OVERTAKEN))
     return events
 
@@ -85,7 +90,7 @@ def _blockers(state: RegionState, claim: Attempt, holders: _Holders) -> list[Att
 
 
 def _could_start_sooner(
-    state: RegionState, claim: Attempt, waiting_for: list[Attempt], search: Search
+    state: RegionState, memory: LeaderMemory, claim: Attempt, waiting_for: list[Attempt], search: Search
 ) -> bool:
     job = claim.job
     # Only a checkpoint's grace, which may be hours, is long enough to be worth a search in each round.
@@ -95,6 +100,8 @@ def _could_start_sooner(
     with Trial(state.tenancy) as trial:
         trial.vacate(claim)
         found = find_booking(state.federation, account, resized(job.demand, claim.gpus), search)
+    if isinstance(found, Miss):
+        memory.no_room.add(claim)
     # It would only come back from a throttled node, or pass over room that its floor does not cover.
     return (
         isinstance(found, Booking)

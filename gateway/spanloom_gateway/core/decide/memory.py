@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.queue import Bucket, Request
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.tenancy import Tenancy
@@ -38,7 +39,7 @@ class LeaderMemory:
         self.claiming_floor = 0
         self.outranking = 0
         # Searches that failed, and need not be repeated until the state has changed in some way.
-        self.no_room: set[Request] = set()
+        self.no_room: set[Request | Attempt] = set()  # for waiting jobs, or for a claim anywhere else
         self.has_missed = WeakSet[Request]()
         self.no_victims: dict[tuple[Bucket, bool], object] = {}
         self.no_slice_can_grow = False

@@ -42,7 +42,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
     memory.begin_round(state, now_s)
     with Transaction(state, now_s, search) as tx:
         # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
-        steps, has_backlog = _advance_gangs(tx, search)
+        steps, has_backlog = _advance_gangs(tx, memory, search)
         if state.contact.unconfirmed:  # after a restore, any job may be running already
             return steps
         # 2. Ask for the circuits and partitions that gangs need.
@@ -65,13 +65,15 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         return steps + tx.events + scaling
 
 
-def _advance_gangs(tx: Transaction, search: Search) -> tuple[list[Decision], bool]:
+def _advance_gangs(tx: Transaction, memory: LeaderMemory, search: Search) -> tuple[list[Decision], bool]:
     """Returns the steps, and whether more jobs are due than one round takes."""
     state, now_s = tx.state, tx.now_s
     due = state.deadlines.due(now_s)
-    steps = [event for job in due[:_MAX_ADVANCED] for event in _lifecycle(job)(state, job, now_s).next_step()]
+    steps: list[Decision] = []
+    for job in due[:_MAX_ADVANCED]:
+        steps += _lifecycle(job)(state, job, now_s).next_step()
     tx.handled.update(due)
-    for event in advance_claims(state, now_s, search):
+    for event in advance_claims(state, memory, now_s, search) if state.attempts.claims else ():
         steps.append(event)
         tx.handled.add(state.jobs[event.attempt.job])
     if state.attempts.undated:
@@ -100,9 +102,10 @@ def _defers_queue(tx: Transaction, memory: LeaderMemory, steps: list[Decision], 
     A job that rejoins the queue must do so before anything is placed, or others would take its place.
     And commits alone free nothing, so they need not wait for a search.
     """
-    only_commits = bool(steps) and all(isinstance(event, GangCommitted) for event in steps)
-    is_early = is_changing or only_commits or any(_requeues_a_job(tx.state, event) for event in steps)
-    timers = memory.timers
+    timers, is_early = memory.timers, is_changing
+    if steps and not is_early:
+        only_commits = all(isinstance(event, GangCommitted) for event in steps)
+        is_early = only_commits or any(_requeues_a_job(tx.state, event) for event in steps)
     since_s = tx.now_s if timers.queue_deferred_since_s is None else timers.queue_deferred_since_s
     defers = is_early and tx.now_s < since_s + _MAX_DEFERRAL_S
     timers.queue_deferred_since_s = since_s if defers else None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
-from spanloom_schemas.log.snapshot import SavedFabric
+from spanloom_schemas.log.saved_state import SavedFabric
 
 _Members = tuple[PartitionMembers, ...]
 _NodeKey = tuple[str, str]  # a cluster and one of its nodes

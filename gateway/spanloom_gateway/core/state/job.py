@@ -186,7 +186,7 @@ class Membership(Struct):
     replica: Replica | None = None
 
 
-class Placements(Struct):
+class Placements(Struct, gc=False):
     """What a job's next attempt needs to know of the ones before."""
 
     count: int = 0
@@ -195,7 +195,7 @@ class Placements(Struct):
     inherited_serial: int | None = None  # of the oldest peer that the next attempt preempts
 
 
-class Retries(Struct):
+class Retries(Struct, gc=False):
     back_off: JobBackedOff | None = None
     failed_starts: int = 0  # back-offs since it last finished starting
     used: int = 0  # of the spec's `retries`

@@ -109,8 +109,9 @@ class RegionState:
             self.jobs.unqueued.pop(job, None)
         else:
             self.jobs.unqueued[job] = attempt is not None and job.outcome is None and attempt.is_running
-        self.services.reindex(job)
-        self.slices.reindex(job, self.accounts)
+        if job.spec.kind != "job" or job.membership.slice or job.membership.replica:
+            self.services.reindex(job)
+            self.slices.reindex(job, self.accounts)
         if job.is_charged and (is_waiting or job in self.queue.bucket_of):
             self._requeue(job, is_waiting)
 

@@ -6,7 +6,7 @@ from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_schemas.log.snapshot import SavedState
+from spanloom_schemas.log.saved_state import SavedState
 from tests.simulation.test_random_days import play_day
 from tests.support.invariants import check, fingerprint
 from tests.support.regions import ACTOR, job, region

@@ -89,9 +89,12 @@ class Tier:
         return bucket not in self._skipped and (may_preempt or bucket.request in self._open)
 
     def _competing(self) -> int:
-        available = self._tx.available_gpus
-        self._open = {request: None for request in self._open if request.sizes[0] <= available}
-        hopeful = reduce(or_, (request.leaves for request in self._open), self.preempting)
+        hopeful, available = self.preempting, self._tx.available_gpus
+        for request in list(self._open):
+            if request.sizes[0] <= available:
+                hopeful |= request.leaves
+            else:
+                del self._open[request]
         if hopeful != self._hopeful:
             self._hopeful = hopeful
             self._drf.reset()
@@ -123,8 +126,9 @@ def tiers(tx: Transaction, memory: LeaderMemory, holding: int) -> Iterator[Tier]
         yield Tier(tx, memory, class_rank, (), memory.claiming_floor, inside_floor=True)
     for class_rank, requests in classes:
         preempting = reduce(or_, (request.leaves for request in requests.values()))
-        if not state.tenancy.runs_class_below(class_rank):
-            preempting &= memory.outranking | holding | _poorest_waiting(state, requests.values())
+        entitled = memory.outranking | holding
+        if preempting & ~entitled and not state.tenancy.runs_class_below(class_rank):
+            preempting &= entitled | _poorest_waiting(state, requests.values())
         yield Tier(tx, memory, class_rank, requests.values(), preempting, inside_floor=False)
 
 

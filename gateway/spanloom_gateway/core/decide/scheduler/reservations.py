@@ -34,11 +34,12 @@ class Reserver:
 
     def untried_holders(self) -> list[Job]:
         """Returns the jobs that a fault has put out, and then the holders of each model's reservation."""
-        holders = [
-            *self._tx.state.reservations.recovering,
-            *(job for (tenant, _), job in self._holders.items() if tenant == ROOT),
+        holders = [job for (tenant, _), job in self._holders.items() if tenant == ROOT]
+        return [
+            job
+            for job in (*self._tx.state.reservations.recovering, *holders)
+            if job not in self._tried and job not in self._tx.handled
         ]
-        return [job for job in holders if job not in self._tried and job not in self._tx.handled]
 
     def keys_for(self, job: Job, obstacle: Miss | AtCeiling) -> list[ReservationKey]:
         """Returns the reservations that would be of use to a blocked job."""
