@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.reclaim [ROUNDS]
 
-The region is the example, of over 10,000 GPUs, all borrowed. The victim and the claimant are real processes
+The region is the example, of over 10,000 GPUs, all borrowed. The victim and the preemptor are real processes
 that span two edges, and every write to the log is synced.
 """
 
@@ -34,7 +34,7 @@ with spanloom_job.Checkpoints(agree=bool) as checkpoints:
         checkpoints.acknowledge(folder)
     time.sleep(600)
 """
-CLAIMANT = 'touch "$SPANLOOM_JOB_ID.$NODE_RANK.ready"; exec sleep 600'
+PREEMPTOR = 'touch "$SPANLOOM_JOB_ID.$NODE_RANK.ready"; exec sleep 600'
 # The example's four B200 nodes, two in each of two halls.
 GANG = {"gpus": 32, "accelerator": {"models": ["B200"]}}
 WORKERS = 4
@@ -58,11 +58,11 @@ def reclaim_s(client, home):
     started_s(home, victim)
     time.sleep(0.5)  # for its first poll to reach the edge
     submitted_s = time.time()
-    claimant = submit(client, name="claimant", tenant="owner", command=["sh", "-c", CLAIMANT], **GANG)
-    taken_s = started_s(home, claimant) - submitted_s - float((home / victim).read_text())
-    for job in (victim, claimant):
+    preemptor = submit(client, name="preemptor", tenant="owner", command=["sh", "-c", PREEMPTOR], **GANG)
+    taken_s = started_s(home, preemptor) - submitted_s - float((home / victim).read_text())
+    for job in (victim, preemptor):
         client.call("DELETE", f"/v1/jobs/{job}", dict)
-    eventually(lambda: client.get(f"/v1/jobs/{claimant}", dict)["state"] == "cancelled")
+    eventually(lambda: client.get(f"/v1/jobs/{preemptor}", dict)["state"] == "cancelled")
     return taken_s
 
 

@@ -7,10 +7,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "jobs.manage": ("jobs", "why", "cancel", "suspend", "resume"),
         "jobs.wait": ("wait", "logs"),
     },
-    "Services and slices": {
-        "jobs.services": ("scale", "update", "endpoints"),
-        "jobs.slices": ("slice",),
-    },
+    "Services and slices": {"jobs.services": ("scale", "update", "endpoints"), "jobs.slices": ("slice",)},
     "The region": {
         "region.status": ("status", "tenants", "apply"),
         "region.health": ("health", "inject", "repair"),

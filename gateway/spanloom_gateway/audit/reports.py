@@ -13,11 +13,7 @@ from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import OTHER_MODELS
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.fold.replay import (
-    Replay,
-    read_whole_log,
-    until_time,
-)
+from spanloom_gateway.fold.replay import Replay, read_whole_log, until_time
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.region import RegionView, TenantView
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from spanloom_gateway.core.evolve import accounting, gangs, jobs, slices
 from spanloom_gateway.core.evolve.dispatch import evolve
@@ -142,11 +142,7 @@ def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionSt
     state.tokens = {token.token: token for token in saved.tokens}
     for path, stored in saved.histories.items():
         history = state.accounts[path].history
-        history.running, history.last_average, history.as_of_s = (
-            stored.running,
-            stored.average,
-            stored.as_of_s,
-        )
+        history.running, history.last_average, history.as_of_s = astuple(stored)
     _restore_jobs(state, saved)
     _restore_attempts(state, saved)
     for report in saved.unknown_parts:

@@ -111,9 +111,7 @@ class Window(Document, frozen=True):
     start: Name  # HH:MM
     end: Name
     replicas: ReplicaCount
-    days: Annotated[tuple[Day, ...], Meta(min_length=1)] | None = (
-        None  # the days on which it starts; None: all
-    )
+    days: Annotated[tuple[Day, ...], Meta(min_length=1)] | None = None  # on which it starts; None: all
 
 
 class Schedule(Document, frozen=True):

@@ -73,10 +73,7 @@ def retention_options(command: Callable[..., None]) -> Callable[..., None]:
         help="Archive the log here, and purge the stream. All of a region's gateways share one folder.",
     )
     @click.option(
-        "--snapshot-every",
-        type=click.IntRange(min=1),
-        metavar="N",
-        help="Events between snapshots.",
+        "--snapshot-every", type=click.IntRange(min=1), metavar="N", help="Events between snapshots."
     )
     @click.option(
         "--most-finished-jobs",

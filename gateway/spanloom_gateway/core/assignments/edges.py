@@ -55,10 +55,8 @@ class Projection:
         self._first_version = self._first_version or version
         affected = {*parts, *gone}
         if state.contact.unknown_parts or self._spared:
-            told, self._spared = (
-                self._spared,
-                {name: _spared_attempts(state, name) for name in state.contact.unknown_parts},
-            )
+            told = self._spared
+            self._spared = {name: _spared_attempts(state, name) for name in state.contact.unknown_parts}
             affected.update(name for name, spared in self._spared.items() if spared != told.get(name))
         changes = {}
         for cluster in sorted(affected):

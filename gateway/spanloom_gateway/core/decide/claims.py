@@ -58,7 +58,7 @@ def blockers(state: RegionState, claim: Attempt) -> list[Attempt] | None:
 
 
 def _holders(state: RegionState) -> _Holders:
-    """Lists the leaving gangs that are in reach under all that they hold or are charged to."""
+    """Indexes the leaving gangs by their nodes, links and accounts, leaving out those in silent clusters."""
     holders: _Holders = defaultdict(list)
     for attempt in filter(state.is_reachable, state.attempts.leaving):
         footprint = attempt.footprint

@@ -17,9 +17,7 @@ class Timers(Struct):
     """The part of the memory that changes what a round decides, and not only how long it takes."""
 
     queue_deferred_since_s: float | None = None
-    defrag_paused_until_s: float = (
-        0  # a search for moves takes milliseconds, so one that fails starts a pause
-    )
+    defrag_paused_until_s: float = 0  # a search for moves takes milliseconds, so a failure starts a pause
     defrag_was_skipped: bool = False
 
 

@@ -161,7 +161,7 @@ def _conflicts(events: list[Decision], earlier: list[Decision]) -> bool:
 
 
 def _conflict_key(event: Decision) -> tuple[str, ...] | None:
-    """Returns a name that only one may have, or a service whose program was compared as a whole."""
+    """Returns what two events of one record may not share: a slice's or service's name, or an update."""
     if isinstance(event, JobSubmitted) and event.spec.kind != "job":
         return event.spec.kind, event.tenant, event.spec.name
     return (event.job,) if isinstance(event, ServiceUpdated) else None

@@ -39,6 +39,7 @@ _MAX_DEFERRAL_S = 1
 
 
 def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Search) -> list[Decision]:
+    """Returns the events of one round, and leaves the state as it was."""
     memory.begin_round(state, now_s)
     with Transaction(state, now_s, search) as tx:
         # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
@@ -97,7 +98,7 @@ def _repair_faults(tx: Transaction, memory: LeaderMemory, steps: list[Decision])
 
 
 def _defers_queue(tx: Transaction, memory: LeaderMemory, steps: list[Decision], *, is_changing: bool) -> bool:
-    """Whether to leave the waiting jobs to the next round, which no stream of changes may do for long.
+    """Whether to leave the waiting jobs to the next round. They are never left for more than a second.
 
     A job that rejoins the queue must do so before anything is placed, or others would take its place.
     And commits alone free nothing, so they need not wait for a search.
@@ -132,12 +133,12 @@ def next_deadline_s(state: RegionState, memory: LeaderMemory, now_s: float) -> f
     """Returns when a round is next worth running, if no event comes before."""
     if state.attempts.undated:
         return 0
-    # A job with a deadline gets an event, so it may be overdue. A chance that has passed is simply gone.
-    times_s = [time_s for time_s in _chances_s(state, memory, now_s) if time_s is not None and time_s > now_s]
+    # A job with a deadline gets an event, so it may be overdue. A timer that has passed is simply gone.
+    times_s = [time_s for time_s in _timers_s(state, memory, now_s) if time_s is not None and time_s > now_s]
     return earliest(min(times_s, default=None), state.deadlines.next_s())
 
 
-def _chances_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
+def _timers_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
     yield from (may_grow_at_s(state, attempt) for attempt in state.attempts.shrunk)
     yield from (may_leave_throttled_at_s(state, attempt) for attempt in state.attempts.throttled)
     yield from memory.services_due_s.values()

@@ -59,7 +59,7 @@ class Spread:
         return other
 
     def search(self, search: Search, federation: Federation, demand: Demand) -> Choice | Miss:
-        """Finds a place whenever `search` does: the least crowded of those that are as tight."""
+        """Returns the least crowded of the places that lie in as small a domain as `search` finds."""
         found = search(federation, demand)
         if isinstance(found, Miss) or found.spine or demand.excluded_nodes or not self._replicas:
             return found

@@ -8,7 +8,6 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.queries.arrays import array_state
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import service_state, service_status
 from spanloom_gateway.core.queries.slices import merge_slice_workers, require_slice, slice_view
@@ -25,8 +24,8 @@ from spanloom_schemas.log.observations import ObservedWorker
 
 
 def state_of(job: Job) -> JobState:
-    if (array := as_array(job)) and (from_copies := array_state(array)):
-        return from_copies
+    if (array := as_array(job)) and array.has_started:
+        return "running"
     if (service := as_service(job)) and (from_replicas := service_state(job, service)):
         return from_replicas
     attempt = job.attempt

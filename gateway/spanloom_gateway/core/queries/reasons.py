@@ -17,17 +17,9 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
 from spanloom_gateway.core.placement.search import Miss, find_any_placement
-from spanloom_gateway.core.queries.arrays import array_reason
 from spanloom_gateway.core.queries.services import service_reason
 from spanloom_gateway.core.queries.slices import why_not_growing, why_waiting_in
-from spanloom_gateway.core.queries.visibility import (
-    AUDITOR,
-    Reader,
-    StoredReason,
-    job_ref,
-    run_reason,
-    visible_reason,
-)
+from spanloom_gateway.core.queries.visibility import Reader, StoredReason, job_ref, run_reason, visible_reason
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
@@ -49,7 +41,7 @@ class Reasons:
         self._waits: dict[Hashable, Reason] = {}  # these name no other job, so all readers share them
         self._rooms: dict[Demand, bool] = {}
 
-    def of(self, job: Job, reader: Reader = AUDITOR) -> Reason | None:
+    def of(self, job: Job, reader: Reader) -> Reason | None:
         """Returns why the job waits, is stopping or has ended, or None if there is nothing to explain."""
         state = self._state
         if job.attempt is not None:
@@ -59,7 +51,7 @@ class Reasons:
         if job.suspended:
             return Reason("suspended", "suspended until it is resumed")
         if array := as_array(job):
-            return array_reason(array, partial(self.of, reader=reader))
+            return None if array.has_started else self.of(next(iter(array.members)), reader)
         if service := as_service(job):
             return service_reason(state, job, service, reader, partial(self.of, reader=reader))
         if job.runs_unknown:

@@ -13,9 +13,7 @@ _ONE_MODEL = "gpus/"
 OTHER_MODELS = "gpus/*"
 
 _Key = tuple[bool, int, int, int]  # the order in which gangs fill a floor
-_Entry = tuple[
-    _Key, int, Amounts, Attempt
-]  # with the attempt's number, and what the floor tests of its charge
+_Entry = tuple[_Key, int, Amounts, Attempt]  # with the attempt's number, and the charge that is tested
 _AFTER_NON_PREEMPTIBLE: _Key = (False, 1, 0, 0)
 
 

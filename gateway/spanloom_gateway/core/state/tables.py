@@ -73,9 +73,7 @@ class AttemptTable(dict[AttemptId, Attempt]):
         self.undated: dict[Attempt, bool] = {}  # with a report that has no time yet; True for a checkpoint
         self.changed: dict[AttemptId, None] = {}  # since the assignments were last projected
         self.recent_starts_s: list[float] = []  # of the runs that may be younger than `min_run_s`
-        self.recent_moves: deque[tuple[float, int]] = (
-            deque()
-        )  # to defragment: when each expires, and its GPUs
+        self.recent_moves: deque[tuple[float, int]] = deque()  # when each expires, and its GPUs
 
     def count_move(self, at_s: float, gpus: int) -> None:
         """Counts a move against the policy's `defrag_gpus_per_hour`."""

@@ -9,8 +9,7 @@ import pytest
 
 from spanloom_gateway.api.console import pages
 from spanloom_gateway.api.routes import offload
-from spanloom_gateway.runtime.history import compaction as keeper
-from spanloom_gateway.runtime.history import replayer
+from spanloom_gateway.runtime.history import compaction, replayer
 from spanloom_gateway.runtime.log import reader
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_schemas.log.observations import HealthChanged
@@ -154,7 +153,7 @@ async def test_replay_takes_turns_outlives_its_process_and_ends_with_the_gateway
 
 
 async def test_the_past_reaches_into_the_archive(nats_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "_EVERY_S", 0.05)
+    monkeypatch.setattr(compaction, "_EVERY_S", 0.05)
     gateway = RunningGateway(nats_server.url)
     gateway.settings["retention"] = Retention(tmp_path / "archive", snapshot_every=5)
     async with gateway, connected(nats_server.url) as connection:

@@ -1,5 +1,7 @@
 """Decides the commands about the region itself: its configuration, hardware, tokens and log."""
 
+from msgspec.structs import asdict
+
 from spanloom_gateway.core.commands import (
     OPERATOR,
     Configure,
@@ -107,17 +109,7 @@ def issue_token(state: RegionState, command: IssueToken, now_s: float) -> list[D
                 "unknown_tenant",
                 f"grants: {describe_unknown('tenant', grant.tenant, filter(None, state.accounts))}",
             )
-    return [
-        TokenIssued(
-            now_s,
-            command.actor,
-            command.token,
-            command.holder,
-            command.grants,
-            command.digest,
-            command.expires_s,
-        )
-    ]
+    return [TokenIssued(now_s, **asdict(command))]
 
 
 def revoke_token(state: RegionState, command: RevokeToken, now_s: float) -> list[Decision]:
@@ -127,6 +119,4 @@ def revoke_token(state: RegionState, command: RevokeToken, now_s: float) -> list
 
 
 def finalise(state: RegionState, command: Finalise, now_s: float) -> list[Decision]:
-    return (
-        [FormatFinalised(now_s, command.actor, command.format)] if command.format > state.log.format else []
-    )
+    return [FormatFinalised(now_s, **asdict(command))] if command.format > state.log.format else []
