@@ -17,6 +17,7 @@ from spanloom_gateway.core.state.job import earliest
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import Decision, LogOpened
 from spanloom_schemas.log.observations import Observation
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.region import Region
 from spanloom_sim.clock import Clock
 from spanloom_sim.workload import Workload
@@ -38,7 +39,7 @@ class World:
         self._sequence = 0
         self._projection = Projection()
         self._edges: dict[str, Reconciler] = {}
-        self.record(LogOpened(0, "simulated", 1))
+        self.record(LogOpened(0, "simulated", 1, FORMAT_VERSION))
         self.command(Configure(ACTOR, region.config))
         self._projection.changes(self.state, self._sequence, 0)
         for cluster, hardware in region.hardware.items():

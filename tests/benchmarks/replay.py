@@ -31,6 +31,7 @@ from spanloom_schemas.log.decisions import (
 )
 from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Placement
 from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import RegionConfig
@@ -57,7 +58,7 @@ class Traffic:
     def opening(self):
         config = RegionConfigured(self._now_s, "operator", RegionConfig("west", ("a",)))
         return [
-            self._decide([LogOpened(self._now_s, "log", 1), config]),
+            self._decide([LogOpened(self._now_s, "log", 1, FORMAT_VERSION), config]),
             self._observe([inventory_report("a", NODES)]),
         ]
 
@@ -88,7 +89,7 @@ class Traffic:
 
     def _decide(self, events):
         self._now_s += 0.01
-        record = make_record(Body(1, 1, 1, self._chain.sequence, events), self._chain.head.hash)
+        record = make_record(Body(FORMAT_VERSION, 1, 1, self._chain.sequence, events), self._chain.head.hash)
         return self._add(SUBJECTS.decisions, encode_record(record))
 
     def _observe(self, events):

@@ -1,6 +1,6 @@
 """Writes the log and the snapshot of this version's format: `python -m tests.compat.make`.
 
-Run it once for each new format. The folders of earlier formats are never made again.
+Run it whenever the unreleased format gains something. A released format is never made again.
 """
 
 import json
@@ -21,7 +21,13 @@ from spanloom_gateway.core.commands import (
     SetSilent,
 )
 from spanloom_gateway.fold.fold import encode_snapshot
-from spanloom_schemas.log.decisions import FormatFinalised, LogRestored, WriterResumed, WriterStarted
+from spanloom_schemas.log.decisions import (
+    Decision,
+    FormatFinalised,
+    LogRestored,
+    WriterResumed,
+    WriterStarted,
+)
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import (
     AddressesFound,
@@ -30,6 +36,7 @@ from spanloom_schemas.log.observations import (
     Endpoint,
     HealthChanged,
     NodesRestricted,
+    Observation,
     PartRefused,
     ReadinessChanged,
     RendezvousFound,
@@ -41,11 +48,13 @@ from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
+from tests.compat.vocabulary import vocabulary
 from tests.support.played_log import PlayedLog
 from tests.support.regions import ACTOR, region
 from tests.support.scripted import ScriptedCore
 from tests.support.switches import switch
 
+RELEASED_FORMAT = 1
 TENANTS = (Tenant("lab"), Tenant("owner", floor={"gpus": 16}))
 
 
@@ -159,6 +168,7 @@ def restore(core):
 
 
 def main():
+    assert FORMAT_VERSION > RELEASED_FORMAT, "this format is released; raise FORMAT_VERSION"
     logging.disable()
     keys = {"tenants": TENANTS, "policy": Policy(min_run_s=0)}
     core = ScriptedCore(region({"ab": 800}, a=[2], b=[2], **keys))
@@ -179,7 +189,9 @@ def main():
     lines = log.add(*core.events[logged:]).export()
 
     folder = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
+    words = sorted(vocabulary(Decision | Observation))
+    (folder / "vocabulary.txt").write_text("".join(f"{word}\n" for word in words))
     (folder / "log.jsonl").write_bytes(b"".join(lines))
     (folder / "snapshot").write_bytes(snapshot)
     expected = json.loads(msgspec.json.encode(state_at(lines)))

@@ -15,8 +15,10 @@ from spanloom_gateway.fold.fold import Fold, decode_snapshot
 from spanloom_gateway.fold.replay import read_whole_log
 from spanloom_schemas.log.chain import Head
 from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.formats import ADDED
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.packing import FORMAT_VERSION
+from tests.compat.vocabulary import vocabulary
 from tests.support.invariants import check, fingerprint
 
 HERE = Path(__file__).parent
@@ -72,6 +74,18 @@ def test_the_newest_format_holds_every_kind_of_event():
     """A new kind needs a new format, for an older gateway stops at a decision that it does not know."""
     bodies = [json.loads(line).get("body", {}) for line in lines_of(FOLDERS[-1])]
     assert {event["type"] for body in bodies for event in body.get("events", ())} == TAGS
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
+def test_whatever_an_older_gateway_cannot_read_is_listed_under_a_later_format(version):
+    known = set((HERE / f"format-{version}/vocabulary.txt").read_text().split())
+    words = vocabulary(Decision | Observation)
+    assert known - words.keys() == set(), "stored logs may hold these"
+    new = [word for path, word in words.items() if path not in known]
+    listed = {name for added_in, names in ADDED.items() if added_in > version for name in names}
+    unreadable = {word.name for word in new if word.parent in {"", *known} and not word.is_skipped}
+    assert unreadable - listed == set(), "list these in spanloom_schemas/log/formats.py"
+    assert listed - {word.name for word in new} == set(), "these are misspelt, or not new"
 
 
 def test_the_manual_lists_every_kind_of_event():

@@ -7,14 +7,15 @@ import os
 import subprocess
 import sys
 
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from tests.support.nats import free_port
 from tests.support.up import TWO_HALLS, User, eventually
 
 TOKEN = "a-test-token"
 STREAM = "spanloom-small"
 
-# Only format 1 exists. A later version is this one, told that it knows a later format and, if it is an
-# edge, saying so in its heartbeats. It tests the rules of an upgrade, and no difference between formats.
+# Another version is this one, told that it knows formats up to another number. That tests the rules of an
+# upgrade; tests/compat tests what the formats differ in.
 _AS_VERSION = """
 from spanloom_schemas.log import packing
 packing.FORMAT_VERSION = {0}
@@ -86,14 +87,14 @@ class Deployment:
             process.wait()
         self.user.close()
 
-    def start_gateway(self, nats_url, version=1):
+    def start_gateway(self, nats_url, version=FORMAT_VERSION):
         port = free_port()
         options = ("--token-file", "token", "--port", port, "--replicas", self._replicas)
         process = self._start(version, "gateway", "region.json", "--nats-url", nats_url, *options)
         process.api = Api(port)
         return process
 
-    def gateway(self, nats_url, version=1):
+    def gateway(self, nats_url, version=FORMAT_VERSION):
         """Starts a gateway, returns it once it is ready, and points the command line at it."""
         process = self.start_gateway(nats_url, version)
         eventually(lambda: process.poll() is not None or process.api.call("GET", "/readyz")[0] == 200)
@@ -101,12 +102,12 @@ class Deployment:
         self.user.env |= {"SPANLOOM_URL": f"http://127.0.0.1:{process.api.port}", "SPANLOOM_TOKEN": TOKEN}
         return process
 
-    def edge(self, nats_url, cluster, version=1):
+    def edge(self, nats_url, cluster, version=FORMAT_VERSION):
         options = ("--cluster", cluster, "--nats-url", nats_url, "--data", cluster)
         return self._start(version, "edge", "region.json", *options)
 
     def _start(self, version, *arguments):
-        program = ("-m", "spanloom") if version == 1 else ("-c", _AS_VERSION.format(version))
+        program = ("-m", "spanloom") if version == FORMAT_VERSION else ("-c", _AS_VERSION.format(version))
         log = self.folder / f"{arguments[0]}-{len(self._processes)}.log"
         with log.open("w") as output:
             command = [sys.executable, *program, *map(str, arguments)]

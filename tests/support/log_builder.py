@@ -6,6 +6,7 @@ from spanloom_gateway.fold.export import Extent, write_line
 from spanloom_schemas.log.chain import Chain
 from spanloom_schemas.log.decisions import JobSubmitted, LogOpened, RegionConfigured
 from spanloom_schemas.log.observations import InventoryReported, ObservationBatch
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
 from spanloom_schemas.spec.hardware import Inventory, NodeGroup, Profile, Wiring
 from spanloom_schemas.spec.job import JobSpec
@@ -22,7 +23,7 @@ def inventory_report(cluster, nodes=2):
 
 
 def batch(*events, counter=1, session="s", at_s=0.0):
-    return msgspec.json.encode(ObservationBatch(1, session, counter, at_s, list(events)))
+    return msgspec.json.encode(ObservationBatch(FORMAT_VERSION, session, counter, at_s, list(events)))
 
 
 def submitted(job, at_s=1.0, **spec):
@@ -33,9 +34,12 @@ class LogBuilder:
     def __init__(self):
         self.entries = []
         self.chain = Chain()
-        self.decide(LogOpened(0.0, "log", 1), RegionConfigured(0.0, "operator", RegionConfig("west", ("a",))))
+        self.decide(
+            LogOpened(0.0, "log", 1, FORMAT_VERSION),
+            RegionConfigured(0.0, "operator", RegionConfig("west", ("a",))),
+        )
 
-    def record(self, *events, read=None, format=1):
+    def record(self, *events, read=None, format=FORMAT_VERSION):
         """The next entry, not yet added."""
         read = len(self.entries) if read is None else read
         record = make_record(Body(format, 1, 1, read, list(events)), self.chain.hash_at(read))

@@ -10,6 +10,7 @@ from spanloom_gateway.core.queries.jobs import job_record
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import LogOpened
 from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.job import JobChange
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, job
@@ -20,10 +21,10 @@ _MAX_ROUNDS = 20
 class ScriptedCore:
     """Checks the invariants after every step. All but `record` and `ask` then run the rounds that follow."""
 
-    def __init__(self, where, unreported=""):
+    def __init__(self, where, unreported="", log_format=FORMAT_VERSION):
         self.state, self.events, self.now_s = RegionState(), [], 0
         self.memory = LeaderMemory()
-        self.record(LogOpened(0, "scripted", 1))
+        self.record(LogOpened(0, "scripted", 1, log_format))
         self.ask(Configure(ACTOR, where.config))
         for cluster, hardware in where.hardware.items():
             if cluster not in unreported:

@@ -71,7 +71,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
     if not access.admin_token or access.admin_token != access.admin_token.strip():
         raise GatewayError("the token is empty, or begins or ends with white space")
     with open_tracer("spanloom-gateway") as tracer:
-        file = RegionFile(settings.config, settings.config_written_s, is_last_applied=local_edges is not None)
+        file = RegionFile(settings.config, settings.config_written_s, is_local=local_edges is not None)
         gateway = Gateway(
             file,
             settings.retention,

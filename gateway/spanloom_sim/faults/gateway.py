@@ -79,7 +79,7 @@ class Gateway:
             opening: list[Decision] = []
             if not state.log.id:
                 configured = decide(state, Configure(OPERATOR, self._config), now_s)
-                opening = [LogOpened(now_s, "faults", 1), *configured]
+                opening = [LogOpened(now_s, "faults", 1, FORMAT_VERSION), *configured]
             self._epoch, self._fence = self.fold.epoch + 1, self.fold.fence
             self._heard_s = dict.fromkeys(self._config.clusters, now_s)
             self._write([*opening, WriterStarted(now_s, self.name)])

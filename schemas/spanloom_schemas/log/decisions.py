@@ -20,6 +20,7 @@ class LogOpened(_Decision, frozen=True, tag="log.opened.v1"):
 
     log_id: str
     incarnation: int
+    format: int = 1  # that records may have, until a newer one is finalised
 
 
 class WriterStarted(_Decision, frozen=True, tag="writer.started.v1"):

@@ -2,7 +2,7 @@
 
 import zlib
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # NATS closes the connection of a client that sends over 1 MiB, headers included.
 MAX_MESSAGE_BYTES = 1_000_000
 _COMPRESS_ABOVE_BYTES = 128 * 1024

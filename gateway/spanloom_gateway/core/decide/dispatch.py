@@ -11,6 +11,7 @@ from spanloom_gateway.core.decide.round import run_round
 from spanloom_gateway.core.placement.search import Search, find_placement
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.formats import first_too_new
 
 _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Submit: jobs.submit,
@@ -40,5 +41,19 @@ def decide(
     caller with a clock time each placement.
     """
     if isinstance(command, commands.Schedule):
-        return run_round(state, memory or LeaderMemory(), now_s, search)
-    return _HANDLERS[type(command)](state, command, now_s)
+        events = run_round(state, memory or LeaderMemory(), now_s, search)
+    else:
+        events = _HANDLERS[type(command)](state, command, now_s)
+    _require_format(events, state.log.format)
+    return events
+
+
+def _require_format(events: list[Decision], log_format: int) -> None:
+    """Refuses what a gateway that is rolled back could not read. A round must check for itself first."""
+    if too_new := first_too_new(events, log_format):
+        name, needed = too_new
+        raise commands.RefusedError(
+            "conflict",
+            f"{name} needs format {needed} of the log, which still has format {log_format}. Once every "
+            "gateway is upgraded, run `spanloom finalise`",
+        )

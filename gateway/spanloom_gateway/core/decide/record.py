@@ -45,6 +45,7 @@ class Proposal(Struct):
     # For each command that was taken, in order: None, its RefusedError, or whatever else it raised.
     outcomes: list[Exception | None] = field(default_factory=list)
     round_error: Exception | None = None
+    job_errors: dict[str, Exception] = field(default_factory=dict)  # by job; the events fail each of these
     size_bytes: int = 0
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from spanloom_gateway.core.evolve import fabric, jobs
 from spanloom_gateway.core.evolve.accounting import check_hardware
 from spanloom_gateway.core.state.queue import Queue
-from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.region import LogIdentity, RegionState
 from spanloom_gateway.core.state.resources import healthy_capacity
 from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.cluster import Cluster
@@ -15,7 +15,7 @@ from spanloom_schemas.log.observations import HealthChanged, InventoryReported, 
 
 
 def log_opened(state: RegionState, event: LogOpened) -> None:
-    state.log.id, state.log.incarnation = event.log_id, event.incarnation
+    state.log = LogIdentity(event.log_id, event.incarnation, event.format)
 
 
 def format_finalised(state: RegionState, event: FormatFinalised) -> None:

@@ -16,6 +16,7 @@ from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.log.decisions import TokenIssued
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.region import RegionConfig
 
 _UNCONFIGURED = RegionConfig("", (), ())
@@ -24,7 +25,7 @@ _UNCONFIGURED = RegionConfig("", (), ())
 class LogIdentity(Struct):
     id: str = ""
     incarnation: int = 0  # rises with each restore
-    format: int = 1  # the newest that may be written
+    format: int = FORMAT_VERSION  # the newest that may be written. A log yet to be opened takes any.
 
 
 class EdgeContact(Struct):

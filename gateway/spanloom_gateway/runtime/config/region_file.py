@@ -5,8 +5,9 @@ import logging
 
 from msgspec import Struct
 
-from spanloom_gateway.core.commands import OPERATOR, Configure, RefusedError
+from spanloom_gateway.core.commands import OPERATOR, Configure, Finalise, RefusedError
 from spanloom_gateway.core.decide.dispatch import decide
+from spanloom_gateway.core.decide.handlers.region import configure
 from spanloom_gateway.fold.fold import Fold
 from spanloom_gateway.runtime.leader.election import Leadership
 from spanloom_gateway.runtime.leader.peers import Peers
@@ -14,6 +15,7 @@ from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import ConfigRefusedError, UnavailableError
 from spanloom_schemas.log.decisions import Decision
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.region import RegionConfig
 
 _logger = logging.getLogger(__name__)
@@ -22,23 +24,31 @@ _logger = logging.getLogger(__name__)
 class RegionFile(Struct, frozen=True):
     config: RegionConfig
     written_s: float
-    is_last_applied: bool  # true under `spanloom up`, which saves each applied change to the file
+    # True under `spanloom up`, which saves applied changes to the file, and upgrades all processes at once.
+    is_local: bool
 
     def first_decisions(self, fold: Fold, now_s: float) -> list[Decision]:
-        """Returns the decisions that apply this file, for a gateway that found no leader.
-
-        A file that is unchanged since the last start does not undo what has been applied since.
-        """
-        is_edited = self.config != fold.started_config
-        if self.config == fold.state.config and not is_edited:
-            return []
-        if not (is_edited or self.is_last_applied):
-            _logger.info("the region file is unchanged, so what `spanloom apply` has changed is kept")
-            return []
+        """Returns the decisions that apply this file, for a gateway that found no leader."""
+        finalising = decide(fold.state, Finalise(OPERATOR, FORMAT_VERSION), now_s) if self.is_local else []
+        if not self._takes_effect(fold):
+            return finalising
+        command = Configure(OPERATOR, self.config)
         try:
-            return decide(fold.state, Configure(OPERATOR, self.config), now_s)
+            if finalising:  # so the file may hold keys that `decide` would still refuse
+                return finalising + configure(fold.state, command, now_s)
+            return decide(fold.state, command, now_s)
         except RefusedError as error:
             raise self._refused(error) from None
+
+    def _takes_effect(self, fold: Fold) -> bool:
+        """A file that is unchanged since the last start does not undo what has been applied since."""
+        is_edited = self.config != fold.started_config
+        if self.config == fold.state.config and not is_edited:
+            return False
+        if not (is_edited or self.is_local):
+            _logger.info("the region file is unchanged, so what `spanloom apply` has changed is kept")
+            return False
+        return True
 
     async def apply_if_newest(self, log: Log, peers: Peers, leadership: Leadership) -> None:
         """Applies a changed file through the leader, if it is newer than every other gateway's."""

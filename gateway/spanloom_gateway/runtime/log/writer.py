@@ -21,7 +21,7 @@ from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERR
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import DeposedError, GatewayError
 from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
-from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
+from spanloom_schemas.log.packing import FORMAT_VERSION, MAX_MESSAGE_BYTES
 from spanloom_schemas.log.records import Body, Record, encode_record, make_record
 from spanloom_schemas.values import TraceContext
 
@@ -63,7 +63,7 @@ class Writer:
             return False
         events: list[Decision] = [WriterStarted(now_s, self.name), *first_decisions(now_s)]
         if not fold.state.log.id:
-            events.insert(0, LogOpened(now_s, secrets.token_hex(16), _FIRST_INCARNATION))
+            events.insert(0, LogOpened(now_s, secrets.token_hex(16), _FIRST_INCARNATION, FORMAT_VERSION))
         self._epoch, self._fence, self._has_won = epoch, fold.fence, False
         if not self.fits(events):
             raise GatewayError("the region's configuration is too large for one record of the log")

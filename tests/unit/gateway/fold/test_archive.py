@@ -14,6 +14,7 @@ from spanloom_gateway.fold.fold import Fold, decode_snapshot, encode_snapshot, t
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.chain import BrokenLogError, Head
 from spanloom_schemas.log.decisions import JobCancelled, LogOpened, RegionConfigured
+from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
 from spanloom_schemas.spec.region import RegionConfig
 from tests.simulation.test_random_days import play_day
@@ -137,7 +138,12 @@ def test_nothing_in_the_fold_grows_with_the_log(caplog):
 
 @pytest.mark.parametrize("max_finished_jobs", [0, None])
 def test_a_key_that_the_writer_had_forgotten_submits_a_new_job_for_every_reader(max_finished_jobs):
-    log = PlayedLog([LogOpened(0, "log", 1), RegionConfigured(0, "operator", RegionConfig("west", ("a",)))])
+    log = PlayedLog(
+        [
+            LogOpened(0, "log", 1, FORMAT_VERSION),
+            RegionConfigured(0, "operator", RegionConfig("west", ("a",))),
+        ]
+    )
     for name in ("first", "second"):
         log.decide(replace(submitted(name), request_key="key"), JobCancelled(1, "admin", name))
     log.decide(*(replace(submitted(name), request_key="key") for name in ("third", "sent again")))

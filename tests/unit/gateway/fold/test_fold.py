@@ -28,7 +28,7 @@ def gpus(state):
         (b"[]", "a"),
         (REPORT[:-1], "a"),
         (REPORT.replace(b"reported.v1", b"reported.v9"), "a"),
-        (REPORT.replace(b'"format":1', b'"format":2'), "a"),
+        (REPORT.replace(b'"format":', b'"format":9'), "a"),
         (b'{"x":"\xff",' + REPORT[1:], "a"),
         (b'{"x":' + b"[" * 100_000, "a"),
         (REPORT, "b"),

@@ -82,7 +82,7 @@ def test_a_record_is_checked_against_what_its_writer_had_read_and_not_what_came_
         (lambda entry: replace(entry, data=entry.data.replace(b'{"j":{', b'{"k":{')), "does not submit"),
         (lambda entry: replace(entry, data=entry.data.replace(b'"read":1', b'"read":2')), "cannot have read"),
         (lambda entry: replace(entry, data=entry.data.replace(b"ted.v1", b"ted.v2")), "does not know"),
-        (lambda entry: replace(entry, data=entry.data.replace(b'"format":1', b'"format":2')), "upgrade"),
+        (lambda entry: replace(entry, data=entry.data.replace(b'"format":', b'"format":9')), "upgrade"),
         (lambda entry: replace(entry, data=entry.data[:-9]), "truncated"),
         (lambda entry: replace(entry, data=b"\x00\x01"), "decompressing"),
     ],

@@ -1,0 +1,45 @@
+"""What each format of the log adds. A gateway that knows only earlier formats would stop at any of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+# One name a line, in one of three forms:
+#   "job.cloned.v1"         an event's tag
+#   "JobSpec.colour"        a key of a struct
+#   "JobSpec.kind=cron"     a value of a key that allows only certain values
+ADDED: dict[int, set[str]] = {
+    2: {
+        "LogOpened.format",
+    },
+}
+
+
+def first_too_new(events: Sequence[Struct], log_format: int) -> tuple[str, int] | None:
+    """Returns the first name in the events that a log of this format cannot hold, with its format."""
+    newer = {name: version for version, names in ADDED.items() if version > log_format for name in names}
+    if not newer:
+        return None
+    names = _names(events, msgspec.to_builtins(events), "")
+    return next(((name, newer[name]) for name in names if name in newer), None)
+
+
+def _names(value: Any, stored: Any, key: str) -> Iterator[str]:
+    """Yields the names that a value holds. `stored` is its plain form, which lacks keys at their defaults."""
+    if isinstance(value, Struct):
+        if tag := value.__struct_config__.tag:
+            yield str(tag)
+        for attribute, field in zip(value.__struct_fields__, value.__struct_encode_fields__, strict=True):
+            if field in stored:
+                name = f"{type(value).__name__}.{field}"
+                yield name
+                yield from _names(getattr(value, attribute), stored[field], name)
+    elif isinstance(value, dict):
+        yield from _names(list(value.items()), list(stored.items()), key)
+    elif isinstance(value, list | tuple):
+        for item, stored_item in zip(value, stored, strict=True):
+            yield from _names(item, stored_item, key)
+    elif isinstance(value, str):
+        yield f"{key}={value}"
