@@ -80,7 +80,7 @@ class Cluster:
         self.api = Api(self.url, context, user.get("token"))
 
     def write_kubeconfig(self, path, token):
-        return _write_kubeconfig(path, self._cluster, token)
+        return write_kubeconfig(path, self._cluster, token)
 
     def _file(self, entry, key):
         if key in entry:
@@ -91,7 +91,7 @@ class Cluster:
         return path
 
 
-def _write_kubeconfig(path, cluster, token):
+def write_kubeconfig(path, cluster, token):
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -116,7 +116,7 @@ class ControlPlane(Cluster):
             "server": f"https://127.0.0.1:{self._port}",
             "certificate-authority": str(self.certificate),
         }
-        super().__init__(name, folder, _write_kubeconfig(folder / "admin.kubeconfig", cluster, token))
+        super().__init__(name, folder, write_kubeconfig(folder / "admin.kubeconfig", cluster, token))
         self._server = self._scheduler = self._controllers = None
 
     def start_server(self):
