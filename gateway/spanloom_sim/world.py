@@ -60,7 +60,7 @@ class World:
         proposal = next_record(
             self.state, self.memory, commands, now_s, fits=None, search=self._search, with_round=is_round
         )
-        for error in (proposal.round_error, *proposal.outcomes):
+        for error in (proposal.round_error, *proposal.job_errors.values(), *proposal.outcomes):
             if error is not None:
                 raise error
         for event in proposal.events:

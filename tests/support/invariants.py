@@ -7,6 +7,7 @@ import msgspec
 from spanloom_gateway.core.queries.jobs import count_jobs, state_of
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Phase
+from spanloom_gateway.core.state.resources import gpu_amounts
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
@@ -21,6 +22,7 @@ def check(state):
     _check_nodes(state)
     _check_links(state)
     _check_tenants(state)
+    _check_ledgers(state)
     _check_queue(state)
     _check_agenda(state)
     _check_slices(state)
@@ -247,6 +249,10 @@ def _check_tenants(state):
         for depth in range(len(steps) + 1):
             used["/".join(steps[:depth])] += charge
             kept["/".join(steps[:depth])] += Counter() if _is_ending(attempt) else charge
+    _add_idle_gpus(
+        used, [each for each in _outer(state) if each.phase is not Phase.ABORTED and _booked_parts(each)]
+    )
+    _add_idle_gpus(kept, [each for each in _outer(state) if not _is_ending(each) and _booked_parts(each)])
     for path, account in state.accounts.items():
         assert (account.used, account.active) == (dict(used[path]), dict(kept[path]))
         assert set(account.gangs) == {
@@ -254,6 +260,30 @@ def _check_tenants(state):
             for each in _outer(state)
             if each.job.tenant == path and not _is_ending(each) and _booked_parts(each)
         }
+
+
+def _add_idle_gpus(totals, attempts):
+    in_use = Counter()
+    for attempt in attempts:
+        for node, gpus in attempt.charge.workers if attempt.placement.sole_tenant else ():
+            in_use[attempt.job.tenant, node] += gpus
+    for (tenant, node), gpus in in_use.items():
+        steps = tenant.split("/")
+        for depth in range(len(steps) + 1):
+            totals["/".join(steps[:depth])] += gpu_amounts(node.type.profile, max(node.type.gpus - gpus, 0))
+
+
+def _check_ledgers(state):
+    unfinished = [job for job in state.jobs.by_age if job.outcome is None]
+    assert +state.jobs.unfinished == Counter(job.tenant for job in unfinished if not as_array(job))
+    assert state.jobs.unfinished_bytes.total() == sum(job.size_bytes for job in unfinished)
+    workers = (
+        len(part.workers)
+        for each in state.attempts.values()
+        if not each.gpus
+        for part in each.placement.parts
+    )
+    assert state.attempts.gpuless_workers.total() == sum(workers)
 
 
 def _lines(state):

@@ -24,6 +24,7 @@ class ScriptedCore:
     def __init__(self, where, unreported="", log_format=FORMAT_VERSION):
         self.state, self.events, self.now_s = RegionState(), [], 0
         self.memory = LeaderMemory()
+        self.may_raise = set()  # the ids of the jobs on which deciding is meant to fail
         self.record(LogOpened(0, "scripted", 1, log_format))
         self.ask(Configure(ACTOR, where.config))
         for cluster, hardware in where.hardware.items():
@@ -38,6 +39,9 @@ class ScriptedCore:
 
     def ask(self, command):
         events = decide(self.state, command, self.now_s, self.memory)
+        for job_id, error in self.memory.job_errors.items():
+            if job_id not in self.may_raise:
+                raise error
         if events:
             self.record(*events)
         return events

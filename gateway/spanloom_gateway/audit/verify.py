@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.resources import add
 from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
 from spanloom_gateway.core.state.slices import Slice, as_slice, slice_of
 from spanloom_gateway.core.topology.bits import members
@@ -165,9 +166,15 @@ def _port_or_key_twice(fabric: Fabric) -> str | None:
 
 
 def _over_ceiling(state: RegionState, attempt: Attempt) -> str | None:
-    """Checks the attempt's tenants against their ceilings. A claim does not count leaving gangs."""
-    for account in state.accounts[attempt.job.tenant].lineage:
-        used = account.active if attempt.phase is Phase.CLAIMED else account.used
+    """Checks the attempt's tenants against their ceilings. A claim does not count leaving gangs.
+
+    The idle GPUs on exclusive nodes are left out, since the first release did not charge for them.
+    """
+    is_claim = attempt.phase is Phase.CLAIMED
+    for account in (branch for branch in state.accounts[attempt.job.tenant].lineage if branch.ceiling):
+        used = dict(account.active if is_claim else account.used)
+        for leaf in (state.tenancy.leaves[at] for at in members(account.leaves)):
+            add(used, (leaf.active_nodes if is_claim else leaf.used_nodes).idle, -1)
         for resource, ceiling in account.ceiling.items():
             if resource in attempt.charge and used.get(resource, 0) > ceiling:
                 return (

@@ -43,6 +43,12 @@ class Cancel(Struct, frozen=True):
     job: str
 
 
+class Fail(Struct, frozen=True):
+    """Fails a job on which the gateway's own code has raised."""
+
+    job: str
+
+
 class Drain(Struct, frozen=True):
     """Drains or undrains a whole cluster, one of its domains, or some of its nodes."""
 
@@ -100,6 +106,7 @@ Command = (
     | Submit
     | Change
     | Cancel
+    | Fail
     | Drain
     | DeclareLost
     | IssueToken

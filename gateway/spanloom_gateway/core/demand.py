@@ -48,6 +48,11 @@ def replica_gpus(spec: JobSpec) -> int:
     return shape.tensor * shape.context * shape.expert * shape.pipeline
 
 
+def worker_gpus(spec: JobSpec) -> int | None:
+    """Returns the GPUs of each worker at the job's full size, or None if that is left to the hardware."""
+    return spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else None)
+
+
 def parallel_sizes(spec: JobSpec, gpus: int) -> Sizes:
     """Returns the job's dimensions and their sizes in rank order, when it runs on this many GPUs."""
     return _in_rank_order(spec.parallelism, (gpus or spec.workers or 1) // replica_gpus(spec))
@@ -90,7 +95,7 @@ def demand_of(
     demand = Demand(
         gpus=spec.gpus,
         workers=None if spec.gpus else spec.workers or 1,
-        gpus_per_worker=spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else None),
+        gpus_per_worker=worker_gpus(spec),
         host=host_resources(spec),
         vendor=spec.accelerator.vendor or vendor,
         models=spec.accelerator.models,

@@ -7,6 +7,7 @@ from msgspec.structs import astuple, replace
 from spanloom_gateway.core.evolve import accounting, gangs, jobs, slices
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.arrays import as_array
+from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Membership, Phase, Placements, Retries, Run
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
 from spanloom_gateway.core.state.services import ServiceKind, as_service
@@ -178,7 +179,8 @@ def _restore_jobs(state: RegionState, saved: SavedState) -> None:
     state.jobs.submissions = saved.submissions
     for job in saved.jobs:
         _restore_job(state, job)
-    state.jobs.finished = {state.jobs[job_id]: None for job_id in saved.finished}
+    for job_id in saved.finished:
+        state.jobs.finish(state.jobs[job_id])
     for job_id, unsuccessful in saved.unsuccessful.items():
         if array := as_array(state.jobs[job_id]):
             array.unsuccessful = unsuccessful
@@ -199,6 +201,7 @@ def _restore_job(state: RegionState, saved: SavedJob) -> None:
     job.retries = Retries(saved.back_off, saved.setbacks, saved.retries_used)
     if saved.as_service is not None:
         job.kind = ServiceKind(saved.as_service)
+        jobs.measure(state, job)
     if saved.gpus != job.spec.gpus:
         jobs.resize(job, saved.gpus)
     if job.outcome is None:
@@ -228,6 +231,8 @@ def _restore_attempts(state: RegionState, saved: SavedState) -> None:
 def _restore_attempt(state: RegionState, saved: SavedAttempt) -> None:
     job, phase = state.jobs[saved.id.job], Phase(saved.phase)
     footprint = slices.footprint_for(state, job, saved.placement)
+    if job.is_charged and saved.booked and phase is not Phase.ABORTED:
+        saved = replace(saved, charge=gang_charge(saved.placement, footprint, saved.charge))
     for cluster in footprint.nodes.keys() - saved.booked:
         del footprint.nodes[cluster]
     if not footprint.nodes:

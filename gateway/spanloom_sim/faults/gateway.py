@@ -154,8 +154,8 @@ class Gateway:
             return
         commands = [(command, None) for command in self.commands]
         proposal = next_record(self.fold.state, self._memory, commands, self._now_s(), fits=self._fits)
-        if proposal.round_error:
-            raise proposal.round_error
+        if error := proposal.round_error or next(iter(proposal.job_errors.values()), None):
+            raise error
         for command, error in zip(self.commands, proposal.outcomes, strict=False):
             if isinstance(error, RefusedError):
                 self.refused.append(command)

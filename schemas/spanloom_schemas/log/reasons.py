@@ -17,6 +17,9 @@ class Reason(Message, frozen=True):
     message: str  # for people
 
 
+INTERNAL_ERROR = Reason("internal_error", "a fault in Spanloom ended it; the gateway's log has the details")
+
+
 class JobRef(Struct, frozen=True):
     """A job that a reason or a story names. One that the gateway has forgotten has only its id."""
 

@@ -9,9 +9,10 @@ from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Miss, Search
 from spanloom_gateway.core.placement.variants import Variant
 from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.exclusive import ExclusiveCharge, gang_charge
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.resources import Amounts, charge_of, gpu_amounts, host_amounts
+from spanloom_gateway.core.state.resources import Amounts, gpu_amounts, host_amounts
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
 from spanloom_gateway.core.topology.node import OPEN, HostResources
@@ -53,7 +54,7 @@ def find_booking(
 
 def booking_of(federation: Federation, placement: Placement, host: HostResources) -> Booking:
     footprint = footprint_of(federation, placement, host)
-    return Booking(placement, footprint, charge_of(placement, footprint))
+    return Booking(placement, footprint, gang_charge(placement, footprint))
 
 
 def within_ceilings(
@@ -77,8 +78,8 @@ def min_charges(federation: Federation, demand: Demand) -> dict[tuple[str, int],
     options = federation.cached(options_for, demand)
     charges = {}
     for variant in options.spanning:
-        spine = {"spine_gbps": variant.spine_mbps}
-        charges[variant.model, variant.workers] = _min_charge(variant, demand) | spine
+        charge = charges[variant.model, variant.workers] = _min_charge(variant, demand)
+        charge["spine_gbps"] = variant.spine_mbps
     for variant in options.local:
         charges[variant.model, variant.workers] = _min_charge(variant, demand)
     return charges
@@ -89,7 +90,11 @@ def _min_charge(variant: Variant, demand: Demand) -> Amounts:
         kind.profile for site in variant.sites for kind in site.cluster.types if accepts(site.shape, kind)
     ]
     smallest = min(profiles, key=lambda profile: profile.hbm_gib)
-    return gpu_amounts(smallest, demand.gpus) | host_amounts(demand.host, variant.workers)
+    charge = gpu_amounts(smallest, demand.gpus) | host_amounts(demand.host, variant.workers)
+    if demand.sole_tenant:
+        charge = ExclusiveCharge(charge)
+        charge.smallest_node = min(profiles, key=lambda profile: (profile.wiring.gpus, profile.hbm_gib))
+    return charge
 
 
 class FloorClaim(Struct, frozen=True):

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from spanloom_gateway.core.decide.booking import Booking, find_booking
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.search import Miss, Search
@@ -22,34 +23,40 @@ _STRANDED = Reason("claim_stranded", "what it waited for will not be freed")
 _OVERTAKEN = Reason("claim_overtaken", "other room came free first")
 
 
-def advance_claims(
-    state: RegionState, memory: LeaderMemory, now_s: float, search: Search
-) -> list[ClaimCleared | GangAborted]:
+def advance_claims(tx: Transaction, memory: LeaderMemory) -> list[ClaimCleared | GangAborted]:
     """Clears each claim whose way is free, and aborts those that are stuck or could start sooner."""
-    events: list[ClaimCleared | GangAborted] = []
-    holders = _holders(state)
-    for claim in state.attempts.claims:
-        job = claim.job
-        if job.kind.has_expired(now_s):  # it ends in this round
-            continue
-        # A slice that gave up its next place would displace all its jobs, and silence must kill nothing.
-        waits_out_silence = not state.silent.isdisjoint(job.kind.clusters_in_use())
-        if claim is job.successor:
-            # It waits for its job's own gang, and holds GPUs only while that is sure to go.
-            is_reachable = job.attempt and state.is_reachable(job.attempt) and state.is_reachable(claim)
-            if claim.fault or job.suspended or not (is_reachable or waits_out_silence):
-                events.append(GangAborted(now_s, claim.id, claim.fault or _STRANDED))
-        elif claim.next_step_s() is None and not waits_out_silence:  # or else its lifecycle aborts it
-            waiting_for = _blockers(state, claim, holders)
-            if waiting_for == [] or not state.is_reachable(claim):
-                events.append(GangAborted(now_s, claim.id, _STRANDED))
-            elif waiting_for is None:
-                events.append(ClaimCleared(now_s, claim.id, now_s + state.config.policy.hold_timeout_s))
-            elif claim not in memory.no_room and _could_start_sooner(
-                state, memory, claim, waiting_for, search
-            ):
-                events.append(GangAborted(now_s, claim.id, _OVERTAKEN))
+    events, holders = [], _holders(tx.state)
+    for claim in tx.state.attempts.claims:
+        with tx.containing(claim.job):
+            if event := _next_step(tx, memory, claim, holders):
+                events.append(event)
+                tx.handled.add(claim.job)
     return events
+
+
+def _next_step(
+    tx: Transaction, memory: LeaderMemory, claim: Attempt, holders: _Holders
+) -> ClaimCleared | GangAborted | None:
+    state, now_s, job = tx.state, tx.now_s, claim.job
+    if job.kind.has_expired(now_s):  # it ends in this round
+        return None
+    # A slice that gave up its next place would displace all its jobs, and silence must kill nothing.
+    waits_out_silence = not state.silent.isdisjoint(job.kind.clusters_in_use())
+    if claim is job.successor:
+        # It waits for its job's own gang, and holds GPUs only while that is sure to go.
+        is_reachable = job.attempt and state.is_reachable(job.attempt) and state.is_reachable(claim)
+        is_stuck = claim.fault or job.suspended or not (is_reachable or waits_out_silence)
+        return GangAborted(now_s, claim.id, claim.fault or _STRANDED) if is_stuck else None
+    if claim.next_step_s() is not None or waits_out_silence:  # in the first case, its lifecycle aborts it
+        return None
+    waiting_for = _blockers(state, claim, holders)
+    if waiting_for == [] or not state.is_reachable(claim):
+        return GangAborted(now_s, claim.id, _STRANDED)
+    if waiting_for is None:
+        return ClaimCleared(now_s, claim.id, now_s + state.config.policy.hold_timeout_s)
+    if claim not in memory.no_room and _could_start_sooner(state, memory, claim, waiting_for, tx.search):
+        return GangAborted(now_s, claim.id, _OVERTAKEN)
+    return None
 
 
 def blockers(state: RegionState, claim: Attempt) -> list[Attempt] | None:

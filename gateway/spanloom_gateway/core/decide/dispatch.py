@@ -17,6 +17,7 @@ _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Submit: jobs.submit,
     commands.Change: jobs.change,
     commands.Cancel: jobs.cancel,
+    commands.Fail: jobs.fail,
     commands.Configure: region.configure,
     commands.Drain: region.drain,
     commands.SetSilent: region.set_silent,

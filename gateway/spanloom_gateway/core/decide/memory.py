@@ -29,6 +29,7 @@ class LeaderMemory:
         # The state's version at the last round, and when the next is due if that stays the same.
         self.round_version = -1
         self.next_round_s: float | None = None
+        self.job_errors: dict[str, Exception] = {}  # of the last round, by job id, for the caller to log
         # Work that is left to do. Services and slices go by id, so that an ended one is not kept alive.
         self.services_due_s: dict[str, float] = {}
         self.slices_to_fill: dict[str, None] = {}

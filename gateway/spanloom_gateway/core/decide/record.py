@@ -77,6 +77,8 @@ def next_record(
     for command, trace in chain([first], pending) if first else ():
         if isinstance(command, Configure) or not _add_command(proposal, state, command, trace, now_s, fits):
             break
+        if isinstance(command, Submit) and command.spec.array and proposal.outcomes[-1] is None:
+            break  # applying many would hold the thread, and together they could pass their tenant's limits
     return proposal
 
 
@@ -94,6 +96,7 @@ def _add_round(
     memory.round_version, memory.next_round_s = state.version, now_s + _RETRY_ROUND_S
     try:
         events = decide(state, _SCHEDULE, now_s, memory, search)
+        proposal.job_errors = memory.job_errors
         if events:
             for group in _atomic_groups(events) if fits else [events]:
                 if not _add_group(proposal, group, now_s, fits):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from spanloom_gateway.core.decide.circuits import plan_fabric
 from spanloom_gateway.core.decide.claims import advance_claims
+from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.lifecycle import Lifecycle
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s
@@ -43,9 +44,9 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
     memory.begin_round(state, now_s)
     with Transaction(state, now_s, search) as tx:
         # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
-        steps, has_backlog = _advance_gangs(tx, memory, search)
+        steps, has_backlog = _advance_gangs(tx, memory)
         if state.contact.unconfirmed:  # after a restore, any job may be running already
-            return steps
+            return steps + _failures(tx, memory)
         # 2. Ask for the circuits and partitions that gangs need.
         steps += plan_fabric(state, memory, now_s)
         # 3. Add and retire services' replicas.
@@ -63,23 +64,29 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
                 grow_elastic_jobs(tx)
             # 8. Start the jobs that wait in slices.
             schedule_slices(tx, memory)
-        return steps + tx.events + scaling
+        return steps + tx.events + scaling + _failures(tx, memory)
 
 
-def _advance_gangs(tx: Transaction, memory: LeaderMemory, search: Search) -> tuple[list[Decision], bool]:
+def _failures(tx: Transaction, memory: LeaderMemory) -> list[Decision]:
+    """Fails each job on which a step raised. These events go last, to override the job's others."""
+    memory.job_errors = {job.id: error for job, error in tx.errors.items()}
+    return [event for job in tx.errors for event in failure(tx.state, tx.state.jobs[job.id], tx.now_s)]
+
+
+def _advance_gangs(tx: Transaction, memory: LeaderMemory) -> tuple[list[Decision], bool]:
     """Returns the steps, and whether more jobs are due than one round takes."""
     state, now_s = tx.state, tx.now_s
     due = state.deadlines.due(now_s)
     steps: list[Decision] = []
     for job in due[:_MAX_ADVANCED]:
-        steps += _lifecycle(job)(state, job, now_s).next_step()
+        with tx.containing(job):
+            steps += _lifecycle(job)(state, job, now_s).next_step()
     tx.handled.update(due)
-    for event in advance_claims(state, memory, now_s, search) if state.attempts.claims else ():
-        steps.append(event)
-        tx.handled.add(state.jobs[event.attempt.job])
+    if state.attempts.claims:
+        steps += advance_claims(tx, memory)
     if state.attempts.undated:
         steps.append(ReportsDated(now_s))
-    return steps + roll_back_aborted(state, steps, now_s), len(due) > _MAX_ADVANCED
+    return steps + roll_back_aborted(tx, steps), len(due) > _MAX_ADVANCED
 
 
 def _lifecycle(job: Job) -> type[Lifecycle]:
@@ -93,7 +100,8 @@ def _lifecycle(job: Job) -> type[Lifecycle]:
 def _repair_faults(tx: Transaction, memory: LeaderMemory, steps: list[Decision]) -> None:
     for event in steps:
         if isinstance(event, GangStopped) and (attempt := tx.state.attempts[event.attempt]).fault:
-            repair_faulted(tx, attempt, repair_slice)
+            with tx.containing(attempt.job):
+                repair_faulted(tx, attempt, repair_slice)
             memory.leaves_to_assess[tx.state.accounts[attempt.job.tenant]] = None
 
 

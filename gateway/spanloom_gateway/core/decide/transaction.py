@@ -1,5 +1,6 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Self
 from msgspec import Struct
 
 from spanloom_gateway.core.decide.booking import AtCeiling, Booking, find_booking
+from spanloom_gateway.core.decide.containment import JobError
 from spanloom_gateway.core.decide.spreading import Spread, sibling_footprints
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.demand import Demand
@@ -52,6 +54,8 @@ class Transaction:
         self.now_s = now_s
         self.events: list[Decision] = []
         self.handled: set[Job] = set()  # jobs that this round has decided for, and must now leave alone
+        self.errors: dict[Job, Exception] = {}  # of the jobs that must fail
+        self._gpuless_workers = Counter[tuple[str, str | None]]()  # placed, by tenant and slice
         self._workers_handled = 0  # placed, or tried as gone
         self._search_work = 0
         self._search = search
@@ -71,6 +75,28 @@ class Transaction:
 
     def __exit__(self, *_: object) -> None:
         self._trial.__exit__()
+
+    @contextmanager
+    def containing(self, job: Job) -> Iterator[None]:
+        """Marks one job's turn. If it raises, it is undone, the job fails, and the round goes on."""
+        events, leaving, pending = len(self.events), len(self._leaving), self._pending.copy()
+        savepoint = self._trial.savepoint()
+        try:
+            yield
+        except Exception as error:
+            self._trial.roll_back(savepoint)
+            del self.events[events:], self._leaving[leaving:]
+            self._pending = pending
+            at_fault = error.job if isinstance(error, JobError) else job
+            self.errors[at_fault] = error
+            self.handled |= {job, at_fault}
+
+    def has_workers_left(self, job: Job) -> bool:
+        """Whether the job is within its tenant's limit on workers with no GPUs."""
+        if job.demand.workers is None:
+            return True
+        placed = self._gpuless_workers[job.tenant, job.submission.slice]
+        return placed + job.demand.workers <= self.state.gpuless_workers_left(job)
 
     @property
     def available_gpus(self) -> int:
@@ -210,6 +236,8 @@ class Transaction:
         self.handled.add(job)
         self._pending.append(footprint)
         self._workers_handled += _count_workers(footprint)
+        if job.demand.workers:
+            self._gpuless_workers[job.tenant, job.submission.slice] += job.demand.workers
         if spread := self.spread_of(job):
             spread.add(footprint)
         if job.is_charged:

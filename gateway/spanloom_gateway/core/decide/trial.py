@@ -23,7 +23,13 @@ class Trial:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._undo:
+        self.roll_back(0)
+
+    def savepoint(self) -> int:
+        return len(self._undo)
+
+    def roll_back(self, savepoint: int) -> None:
+        while len(self._undo) > savepoint:
             self._undo.pop()()
 
     def take(self, footprint: Footprint) -> None:

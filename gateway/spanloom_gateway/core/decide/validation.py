@@ -1,9 +1,8 @@
 """Checks a job's keys against each other, whatever the region holds."""
 
-from math import isqrt
-
 from spanloom_gateway.core.commands import RefusedError
-from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus
+from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus, worker_gpus
+from spanloom_gateway.core.elasticity import divisors, sizes_of
 from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec
 
 
@@ -27,27 +26,26 @@ def invalid_job(key: str, message: str) -> RefusedError:
 
 
 def _nearest_divisors(number: int, wanted: int) -> str:
-    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
-    divisors = sorted({*small, *(number // factor for factor in small)})
-    below, above = [n for n in divisors if n < wanted], [n for n in divisors if n > wanted]
+    found = divisors(number)
+    below, above = [n for n in found if n < wanted], [n for n in found if n > wanted]
     return " or ".join(map(str, below[-1:] + above[:1]))
 
 
 def _check_workers(spec: JobSpec) -> None:
-    gpus, worker_gpus, workers = spec.gpus, spec.gpus_per_worker, spec.workers
-    if not gpus and worker_gpus:
+    gpus, size, workers = spec.gpus, spec.gpus_per_worker, spec.workers
+    if not gpus and size:
         raise invalid_job("gpus_per_worker", "a job with no GPUs is sized by `workers`")
-    for key, factor in (("gpus_per_worker", worker_gpus), ("workers", workers)):
+    for key, factor in (("gpus_per_worker", size), ("workers", workers)):
         if gpus and factor and gpus % factor:
             raise invalid_job(
                 key, f"{factor} does not divide {gpus} GPUs evenly; try {_nearest_divisors(gpus, factor)}"
             )
-    if worker_gpus and workers and worker_gpus * workers != gpus:
+    if size and workers and size * workers != gpus:
         raise invalid_job(
             "workers",
-            f"{workers} workers of {worker_gpus} GPUs make {worker_gpus * workers} GPUs, not {gpus}",
+            f"{workers} workers of {size} GPUs make {size * workers} GPUs, not {gpus}",
         )
-    if (count := workers or (gpus // worker_gpus if worker_gpus else 1)) > MAX_WORKERS:
+    if (count := workers or (gpus // size if size else 1)) > MAX_WORKERS:
         raise invalid_job("workers", f"{count} workers are more than the limit of {MAX_WORKERS}")
 
 
@@ -113,8 +111,12 @@ def _check_roles(spec: JobSpec) -> None:
         raise invalid_job("roles", "each role has its own template, so the job cannot have one")
     if [role.workers is None for role in spec.roles] != [False] * (len(spec.roles) - 1) + [True]:
         raise invalid_job("roles", "each needs `workers`, except the last, which has the rest")
-    worker_gpus = spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else 0)
-    fewest = (spec.min_gpus or spec.gpus) // worker_gpus if worker_gpus else spec.workers or 1
+    size = worker_gpus(spec)
+    if size and spec.min_gpus and any(gpus % size for gpus in spec.sizes or ()):
+        raise invalid_job(
+            "sizes", f"with `roles`, each must be a whole number of workers, of {size} GPUs each"
+        )
+    fewest = sizes_of(spec)[0] // size if size else spec.workers or 1
     if fewest <= (counted := sum(role.workers or 0 for role in spec.roles)):
         raise invalid_job(
             "roles", f"they need more than {counted} workers: see `workers` or `gpus_per_worker`"

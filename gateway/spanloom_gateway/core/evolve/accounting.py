@@ -10,6 +10,7 @@ from spanloom_schemas.log.reasons import Reason
 def book(state: RegionState, attempt: Attempt) -> None:
     """Enters a new attempt in the state, and takes its hardware."""
     state.attempts[attempt.id] = attempt
+    state.attempts.count_workers(attempt, 1)
     attempt.footprint.take()
     slices.booked(attempt)
     if attempt.charge:
@@ -31,6 +32,7 @@ def settle(state: RegionState, attempt: Attempt) -> None:
         _free_what_has_gone(state, attempt)
         if not attempt.footprint.nodes and job.attempt is not attempt:
             del attempts[attempt.id]
+            attempts.count_workers(attempt, -1)
             attempts.leaving.pop(attempt, None)
         elif attempt.is_leaving and job.is_charged:
             attempts.leaving[attempt] = None

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.evolve import slices
 from spanloom_gateway.core.evolve.accounting import book, check_hardware, settle
+from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Phase, Placements, Run
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.resources import charge_of
 from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.log.decisions import (
     ClaimCleared,
@@ -58,7 +58,7 @@ def placed(state: RegionState, event: GangPlaced) -> None:
     job = state.jobs[event.attempt.job]
     footprint = slices.footprint_for(state, job, event.placement)
     phase = Phase.CLAIMED if event.hold_by_s is None else Phase.HOLDING
-    charge = charge_of(event.placement, footprint) if job.is_charged else {}
+    charge = gang_charge(event.placement, footprint) if job.is_charged else {}
     state.attempts.placements += 1
     before, gpus = job.placements, footprint.gpus
     is_no_larger = event.replaces is not None and gpus <= before.last_gpus
@@ -122,6 +122,7 @@ def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> Non
     attempt.rendezvous, attempt.saved_s = event.rendezvous, event.at_s
     attempt.run = Run(attempt.id, attempt.placement, event.at_s, charge=attempt.charge)
     job.runs.append(attempt.run)
+    state.jobs.forget_old_runs(job)
     slices.committed(state, attempt)
     if attempt.gpus:
         job.demand = on_one_model(job.demand, attempt.placement.model)

@@ -9,8 +9,9 @@ from spanloom_gateway.core.state.arrays import Array, array_of, as_array
 from spanloom_gateway.core.state.job import Job, JobOutcome, Membership
 from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.services import ServiceKind
+from spanloom_gateway.core.state.services import ServiceKind, as_service
 from spanloom_gateway.core.state.slices import Slice, as_gang, as_slice, resized_spec, slice_of
+from spanloom_gateway.core.state.tables import memory_bytes
 from spanloom_schemas.log.decisions import (
     BackOffEnded,
     JobBackedOff,
@@ -26,6 +27,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Service
 from spanloom_schemas.spec.job import JobSpec
 
+_BYTES_PER_JOB = 1500
 _SERVICE_ENDED = Reason("service_ended", "its service has ended")
 _SLICE_ENDED = Reason("slice_ended", "its slice has ended")
 
@@ -69,7 +71,15 @@ def new_job(state: RegionState, submission: JobSubmitted, number: int, membershi
     if submission.slice is not None:
         membership.slice = state.jobs.get(submission.slice)
     state.jobs.add(job)
+    measure(state, job)
     return job
+
+
+def measure(state: RegionState, job: Job) -> None:
+    """Counts the job's memory. Copies and replicas share their parent's spec, and a service has several."""
+    specs = service.revisions.values() if (service := as_service(job)) else [job.spec]
+    is_shared = job.membership.array or job.membership.replica
+    state.jobs.set_size(job, _BYTES_PER_JOB + (0 if is_shared else sum(map(memory_bytes, specs))))
 
 
 def join_parents(job: Job) -> None:
@@ -173,7 +183,7 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
     """Gives the job its outcome, ends its members, and abandons its attempts that have not run."""
     if job.outcome is None:
         job.outcome, job.reason = outcome, reason
-        state.jobs.finished[job] = None
+        state.jobs.finish(job)
         _end_members(state, job)
         _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):

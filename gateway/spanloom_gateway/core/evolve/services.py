@@ -50,6 +50,7 @@ def updated(state: RegionState, event: ServiceUpdated) -> None:
         last_revision=max(revision, service.last_revision),
         halt=None,
     )
+    jobs.measure(state, state.jobs[event.job])
 
 
 def scheduled(state: RegionState, event: ServiceScheduled) -> None:

@@ -44,7 +44,6 @@ def committed(state: RegionState, attempt: Attempt) -> None:
     job = attempt.job
     if slice_ := as_slice(job):
         slice_.backing = attempt
-        state.jobs.forget_old_resizes(job)
         state.capacity_version += attempt.gpus < job.spec.gpus  # it could not grow while it was starting
 
 

@@ -23,6 +23,7 @@ from spanloom_gateway.core.queries.visibility import Reader, StoredReason, job_r
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
+from spanloom_gateway.core.state.queue import QUEUE_DEPTH
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import slice_of
@@ -54,6 +55,10 @@ class Reasons:
             return None if array.has_started else self.of(next(iter(array.members)), reader)
         if service := as_service(job):
             return service_reason(state, job, service, reader, partial(self.of, reader=reader))
+        return self._of_waiting(job, reader)
+
+    def _of_waiting(self, job: Job, reader: Reader) -> Reason:
+        state = self._state
         if job.runs_unknown:
             return Reason("running_unknown", "an edge still runs an attempt that the restored log has lost")
         if unconfirmed := ", ".join(sorted(state.contact.unconfirmed)):
@@ -61,10 +66,26 @@ class Reasons:
         if back_off := job.retries.back_off:
             cause = visible_reason(state, job, StoredReason(back_off.reason), reader)
             return Reason("backing_off", f"will try again after a pause: {cause.message}")
+        if reason := self._at_a_limit(job):
+            return reason
         if slice_ := slice_of(job):
             key = (slice_, job.demand, job.sizes, job.spec.preemptible)
             return self._waits.get(key) or self._waits.setdefault(key, why_waiting_in(slice_, job))
         return self._of_queued(job)
+
+    def _at_a_limit(self, job: Job) -> Reason | None:
+        state, slice_ = self._state, slice_of(job)
+        if job.demand.workers and state.clusters and job.demand.workers > state.gpuless_workers_left(job):
+            limit = state.max_gpuless_workers(slice_)
+            return Reason(
+                "too_many_workers", f"{job.tenant} may run {limit:,} workers with no GPUs at a time"
+            )
+        queue = slice_.queue if slice_ else state.queue
+        if (bucket := queue.bucket_of.get(job)) and bucket not in queue.front(bucket.account):
+            return Reason(
+                "deep_in_queue", f"jobs of {QUEUE_DEPTH} other shapes are ahead of it in its tenant"
+            )
+        return None
 
     def _of_queued(self, job: Job) -> Reason:
         state, account = self._state, self._state.accounts[job.tenant]

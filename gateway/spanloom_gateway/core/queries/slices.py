@@ -86,7 +86,7 @@ def why_not_growing(state: RegionState, attempt: Attempt, reader: Reader) -> Rea
     job, slice_ = attempt.job, as_slice(attempt.job)
     if not (slice_ and slice_.is_open and attempt.gpus < job.spec.gpus):
         return None
-    account, extra = state.accounts[job.tenant], growth_of(attempt)
+    account, extra = state.accounts[job.tenant], growth_of(attempt, job.spec.gpus)
     allowed = within_ceilings(state.federation, account, extra.demand)
     if back_off := job.retries.back_off:
         pause = visible_reason(state, job, StoredReason(back_off.reason), reader)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fractions import Fraction
 
+from spanloom_gateway.core.state.exclusive import ExclusiveCharge, ExclusiveNodes
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.resources import Amounts, add, amounts_of
 from spanloom_schemas.spec.region import JobClass, Tenant
@@ -61,6 +62,7 @@ class Account:
 
         self.used: Amounts = {}  # until its gangs are gone, which is what a ceiling limits
         self.active: Amounts = {}  # by the gangs that are not leaving, which is what shares are made of
+        self.used_nodes, self.active_nodes = ExclusiveNodes(), ExclusiveNodes()  # a leaf's, for those two
         self.gangs: dict[Attempt, None] = {}  # those gangs, for a leaf
         self.gangs_by_rank: dict[tuple[int, int], int] = {}  # counts, by class and priority
         self.history = UsageHistory()
@@ -71,12 +73,18 @@ class Account:
         self.cached_children_by_share: list[Account] | None = None
 
     def charge(self, amounts: Amounts, times: int = 1) -> None:
+        idle = self.used_nodes.count(amounts, times) if isinstance(amounts, ExclusiveCharge) else None
         for account in self.lineage:
             add(account.used, amounts, times)
+            if idle:
+                add(account.used, idle)
 
     def add_active(self, amounts: Amounts, times: int = 1) -> None:
+        idle = self.active_nodes.count(amounts, times) if isinstance(amounts, ExclusiveCharge) else None
         for account in self.lineage:
             add(account.active, amounts, times)
+            if idle:
+                add(account.active, idle)
             account.clear_caches()
 
     def clear_caches(self) -> None:
@@ -85,6 +93,8 @@ class Account:
 
     def exceeded_ceiling(self, amounts: Amounts, *, alone: bool = False) -> tuple[Account, str] | None:
         """Returns the first ceiling that these amounts would exceed, on top of what is used or `alone`."""
+        if isinstance(amounts, ExclusiveCharge):
+            amounts = (ExclusiveNodes() if alone else self.used_nodes).added_by(amounts)
         for account in self.lineage:
             for resource, ceiling in account.ceiling.items():
                 used = 0 if alone else account.used.get(resource, 0)

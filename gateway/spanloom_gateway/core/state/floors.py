@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.exclusive import ExclusiveCharge, ExclusiveNodes
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.resources import Amounts, amounts_of
 
@@ -30,6 +31,7 @@ class Protection:
         self._keys: list[_Key] = []  # of the protected ones
         self._left: list[Amounts] = [account.floor]  # of the floor, before each of those and after the last
         self._protected_gpus: dict[Attempt, int] | None = None
+        self._nodes = ExclusiveNodes()  # of the protected ones
 
     @property
     def protected_gpus(self) -> dict[Attempt, int]:
@@ -41,6 +43,8 @@ class Protection:
     def would_protect(self, job: Job, gpus: int, charge: Amounts) -> int | None:
         """Returns the GPUs that would be inside the floor if the job ran at this size, or None if none."""
         floor, active = self._account.floor, self._account.active
+        if isinstance(charge, ExclusiveCharge):
+            charge = (self._nodes if self.protected_gpus else ExclusiveNodes()).added_by(charge)
         amounts = tested_by_floor(floor, charge)
         # With room for it after everything, the order does not matter.
         if OTHER_MODELS not in amounts and all(
@@ -60,7 +64,7 @@ class Protection:
         key, _, amounts, _ = entry = self._entry(gang)
         insort(self._ordered, entry)
         left = self._left[bisect_right(self._keys, key)]
-        if _largest_that_fits(gang.job, gang.gpus, amounts, left) is not None:
+        if gang.placement.sole_tenant or _largest_that_fits(gang.job, gang.gpus, amounts, left) is not None:
             self._protected_gpus = None
 
     def remove(self, gang: Attempt) -> None:
@@ -76,18 +80,22 @@ class Protection:
         left = self._account.floor
         if self._ordered is None:
             self._ordered = sorted(map(self._entry, self._account.gangs))
-        self._keys, self._left = [], [left]
+        self._keys, self._left, self._nodes = [], [left], ExclusiveNodes()
         for key, _, amounts, gang in self._ordered:
+            if isinstance(gang.charge, ExclusiveCharge):
+                amounts = tested_by_floor(self._account.floor, self._nodes.added_by(gang.charge))
             gpus = _largest_that_fits(gang.job, gang.gpus, amounts, left)
             if gpus is None:
                 continue
+            if isinstance(gang.charge, ExclusiveCharge) and gpus == gang.gpus:
+                self._nodes.count(gang.charge, 1)
             left = left.copy()
             for resource, amount in amounts.items():
                 left[resource] -= amount * gpus // gang.gpus if gpus else amount
             self._keys.append(key)
             self._left.append(left)
             yield gang, gpus
-            if not any(left.values()):
+            if not any(left.values()) and not self._nodes.idle:
                 return
 
 

@@ -213,6 +213,7 @@ class Job(Struct, eq=False):
     sizes: Sequence[int]  # in GPUs, ascending
     kind: Kind = Kind()
     membership: Membership = field(default_factory=Membership)
+    size_bytes: int = 0  # its memory, as counted against its tenant
     suspended: bool = False
     runs_unknown: bool = False  # an edge runs an attempt that a restored log has lost
     outcome: JobOutcome | None = None

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ from spanloom_gateway.core.state.accounts import ROOT, Account
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.resources import resources_of
 from spanloom_schemas.log.decisions import JobReserved
+
+QUEUE_DEPTH = 64  # how many of one tenant's different requests a round looks at
 
 _Outer = TypeVar("_Outer")
 _Inner = TypeVar("_Inner")
@@ -41,6 +44,11 @@ class Bucket(Struct, eq=False):
     request: Request
     jobs: list[Job]  # oldest first; never empty
 
+    @property
+    def shape(self) -> Hashable:
+        """All but the priority. If a bucket is blocked, so are the lower ones of its shape."""
+        return (self.account, self.request, self.preemptible)
+
 
 def age(job: Job) -> int:
     return job.number
@@ -53,10 +61,22 @@ class Queue:
         self.bucket_of: dict[Job, Bucket] = {}
         self.by_leaf: dict[Account, dict[Bucket, None]] = {}
         self.requests_by_class: dict[int, dict[tuple[Demand, Sequence[int]], Request]] = {}
+        self._cached_fronts: dict[Account, dict[Bucket, None]] = {}
         self._buckets: dict[tuple[Account, Request], dict[tuple[int, bool], Bucket]] = {}
 
     def __len__(self) -> int:
         return len(self.bucket_of)
+
+    def front(self, account: Account) -> Collection[Bucket]:
+        """Returns the buckets of the tenant's first QUEUE_DEPTH requests, to keep a round short."""
+        buckets = self.by_leaf.get(account, ())
+        if len(buckets) <= QUEUE_DEPTH:
+            return buckets
+        if account not in self._cached_fronts:
+            ordered = sorted(buckets, key=lambda bucket: bucket.jobs[0].queue_key)
+            first = set(islice(dict.fromkeys(bucket.request for bucket in ordered), QUEUE_DEPTH))
+            self._cached_fronts[account] = {bucket: None for bucket in ordered if bucket.request in first}
+        return self._cached_fronts[account]
 
     def add(self, job: Job, account: Account) -> None:
         """Files the job by its age, so one that comes back gets its old place."""
@@ -70,10 +90,12 @@ class Queue:
             request.leaves |= account.leaves
         insort(bucket.jobs, job, key=age)
         self.bucket_of[job] = bucket
+        self._cached_fronts.pop(account, None)
 
     def remove(self, job: Job) -> None:
         if bucket := self.bucket_of.pop(job, None):
             del bucket.jobs[bisect_left(bucket.jobs, job.number, key=age)]
+            self._cached_fronts.pop(bucket.account, None)
             if not bucket.jobs:
                 self._drop(bucket)
 

@@ -8,7 +8,7 @@ from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Queue, Reservations
 from spanloom_gateway.core.state.services import Services
-from spanloom_gateway.core.state.slices import Slices
+from spanloom_gateway.core.state.slices import Slice, Slices, slice_of
 from spanloom_gateway.core.state.tables import AttemptTable, Deadlines, JobTable
 from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.cluster import Cluster
@@ -17,9 +17,11 @@ from spanloom_schemas.log.decisions import TokenIssued
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
 from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.spec.job import MAX_WORKERS
 from spanloom_schemas.spec.region import RegionConfig
 
 _UNCONFIGURED = RegionConfig("", (), ())
+_GPULESS_WORKERS_PER_NODE = 256  # the most pods that Kubernetes services let a node run
 
 
 class LogIdentity(Struct):
@@ -95,6 +97,20 @@ class RegionState:
         """Counts a tenant's waiting jobs, those in its slices included."""
         in_slices = sum(len(slice_.queue) for slice_ in self.slices.by_tenant.get(leaf.path, ()))
         return in_slices + sum(len(bucket.jobs) for bucket in self.queue.by_leaf.get(leaf, ()))
+
+    def count_not_started(self, leaf: Account) -> int:
+        """Counts a tenant's unfinished jobs that hold nothing: those that wait, pause or are suspended."""
+        in_slices = sum(len(slice_.attempts) for slice_ in self.slices.by_tenant.get(leaf.path, ()))
+        return self.jobs.unfinished[leaf.path] - len(leaf.gangs) - in_slices
+
+    def max_gpuless_workers(self, slice_: Slice | None) -> int:
+        """Returns how many workers with no GPUs a tenant may run. They may be charged for nothing."""
+        nodes = slice_.job.spec.gpus if slice_ else self.federation.built_nodes
+        return min(_GPULESS_WORKERS_PER_NODE * max(nodes, 1), 2 * MAX_WORKERS)
+
+    def gpuless_workers_left(self, job: Job) -> int:
+        running = self.attempts.gpuless_workers[job.tenant, job.submission.slice]
+        return self.max_gpuless_workers(slice_of(job)) - running
 
     def grace_s(self, job: Job) -> float:
         """Returns the time that the job gets to checkpoint, which its tenant may cap."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -128,7 +129,8 @@ class Slices:
         self.changes = Journal[tuple[str, bool]]()  # ids, with whether any job then waited in it
 
     def all(self) -> list[Slice]:
-        return [slice_ for slices in self.by_tenant.values() for slice_ in slices]
+        """Returns them oldest first, which is the same order after a restart."""
+        return sorted(chain.from_iterable(self.by_tenant.values()), key=lambda slice_: slice_.job.number)
 
     def with_queues(self) -> list[tuple[str, bool]]:
         return [(slice_.job.id, bool(slice_.queue)) for slice_ in self.all()]

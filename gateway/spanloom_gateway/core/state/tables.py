@@ -4,42 +4,70 @@ Dictionaries with no values serve as ordered sets, so that no decision depends o
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from itertools import islice
+from heapq import heapify, heapreplace
 from math import inf
+
+import msgspec
 
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.spec.job import JobSpec
 
-_RECENT_RUNS = 19
+_RECENT_RESIZES = 19
+_MAX_RUNS = 1000
+_BYTES_PER_VALUE = 64  # what a Python object takes beyond its text
+_BYTES_PER_FINISHED_JOB = 16_384  # a larger one counts as several
 _HOUR_S = 3600
 
 
+def memory_bytes(spec: JobSpec) -> int:
+    """Estimates the memory that a spec takes."""
+    json = msgspec.json.encode(spec)
+    return len(json) + _BYTES_PER_VALUE * (json.count(b",") + json.count(b"{") + json.count(b"["))
+
+
 class JobTable(dict[str, Job]):
-    """Jobs by id. Beyond `max_finished`, those that ended first are forgotten; the log still has them."""
+    """Jobs by id. Beyond `max_finished`, some that have ended are forgotten; the log still has them."""
 
     def __init__(self, max_finished: int | None) -> None:
         self.max_finished = max_finished
         self.submissions = 0
         self.by_age: list[Job] = []
-        self.finished: dict[Job, None] = {}
+        self.unfinished = Counter[str]()  # by tenant, not counting arrays as wholes
+        self.unfinished_bytes = Counter[str]()
+        self.finished: dict[Job, int] = {}  # in the order that they ended, with how many jobs each counts as
         self.unqueued: dict[Job, bool] = {}  # neither waiting nor over; True if it simply runs
         self.request_keys: dict[tuple[str, str], str] = {}  # job ids, by actor and idempotency key
         self.preempted_peers: set[str] = set()  # ids of those that have done so since the last outside event
+        self._finished_weight = 0
 
     def add(self, job: Job) -> None:
         self[job.id] = job
         self.by_age.append(job)
+        self.unfinished[job.tenant] += job.kind.name != "array"
         if (key := job.submission.request_key) is not None:
             self.request_keys[job.submission.actor, key] = job.id
 
+    def set_size(self, job: Job, size_bytes: int) -> None:
+        """Counts an unfinished job's memory against its tenant."""
+        self.unfinished_bytes[job.tenant] += size_bytes - job.size_bytes
+        job.size_bytes = size_bytes
+
+    def finish(self, job: Job) -> None:
+        self.unfinished[job.tenant] -= job.kind.name != "array"
+        self.unfinished_bytes[job.tenant] -= job.size_bytes
+        workers = sum([len(part.workers) for run in job.runs for part in run.placement.parts])
+        self.finished[job] = 1 + (job.size_bytes + _BYTES_PER_VALUE * workers) // _BYTES_PER_FINISHED_JOB
+        self._finished_weight += self.finished[job]
+
     def forget_finished(self, attempts: Iterable[Attempt]) -> None:
-        """Forgets the oldest finished jobs a tenth at a time, so that the work for each job is constant."""
+        """Forgets finished jobs a tenth at a time, so that the work for each job is constant."""
         limit = self.max_finished
-        if limit is None or len(self.finished) <= limit + max(limit, len(self)) // 10:
+        if limit is None or self._finished_weight <= limit + max(limit, len(self)) // 10:
             return
-        oldest: dict[Job, None] = dict.fromkeys(islice(self.finished, len(self.finished) - limit))
+        oldest = self._oldest_of_largest_tenants(self._finished_weight - limit)
         for attempt in attempts:
             oldest.pop(attempt.job, None)
         # A slice or an array stays as long as its jobs, or a snapshot could not join them to it again.
@@ -47,17 +75,36 @@ class JobTable(dict[str, Job]):
             for parent in filter(None, (job.membership.slice, job.membership.array)):
                 oldest.pop(parent, None)
         for job in oldest:
-            del self.finished[job], self[job.id]
+            self._finished_weight -= self.finished.pop(job)
+            del self[job.id]
             actor, key = job.submission.actor, job.submission.request_key
             if key is not None and self.request_keys.get((actor, key)) == job.id:
                 del self.request_keys[actor, key]
         self.by_age = list(self.values())
 
-    def forget_old_resizes(self, job: Job) -> None:
-        """Thins out a long series of resizes, each of which is a run. The first stays, to date the series."""
-        old = job.runs[-_RECENT_RUNS - 2 : -_RECENT_RUNS]
-        if self.max_finished is not None and [run.ended_by for run in old] == ["resized", "resized"]:
+    def _oldest_of_largest_tenants(self, weight: int) -> dict[Job, None]:
+        """Always takes from the tenant with the most, so that none can push out another's jobs and keys."""
+        by_tenant: dict[str, deque[Job]] = defaultdict(deque)
+        for job in self.finished:
+            by_tenant[job.tenant].append(job)
+        largest = [(-sum(map(self.finished.__getitem__, jobs)), tenant) for tenant, jobs in by_tenant.items()]
+        heapify(largest)
+        taken: dict[Job, None] = {}
+        while weight > 0:
+            held, tenant = largest[0]
+            taken[job := by_tenant[tenant].popleft()] = None
+            weight -= self.finished[job]
+            heapreplace(largest, (held + self.finished[job], tenant))
+        return taken
+
+    def forget_old_runs(self, job: Job) -> None:
+        """Thins out a long list of runs, and a slice's series of resizes. The first stays, to date each."""
+        if self.max_finished is None:
+            return
+        old = job.runs[-_RECENT_RESIZES - 2 : -_RECENT_RESIZES]
+        if job.kind.name == "slice" and [run.ended_by for run in old] == ["resized", "resized"]:
             job.runs.remove(old[1])
+        del job.runs[1 : 1 - _MAX_RUNS]
 
 
 class AttemptTable(dict[AttemptId, Attempt]):
@@ -65,6 +112,7 @@ class AttemptTable(dict[AttemptId, Attempt]):
 
     def __init__(self) -> None:
         self.placements = 0  # so far, which numbers their serials
+        self.gpuless_workers = Counter[tuple[str, str | None]]()  # by tenant, and the slice that they are in
         self.claims: dict[Attempt, None] = {}
         self.leaving: dict[Attempt, None] = {}
         self.shrunk: dict[Attempt, None] = {}  # running below their full size
@@ -74,6 +122,13 @@ class AttemptTable(dict[AttemptId, Attempt]):
         self.changed: dict[AttemptId, None] = {}  # since the assignments were last projected
         self.recent_starts_s: list[float] = []  # of the runs that may be younger than `min_run_s`
         self.recent_moves: deque[tuple[float, int]] = deque()  # when each expires, and its GPUs
+
+    def count_workers(self, attempt: Attempt, times: int) -> None:
+        if not attempt.gpus:
+            key = (attempt.job.tenant, attempt.job.submission.slice)
+            self.gpuless_workers[key] += times * (attempt.job.demand.workers or 0)
+            if not self.gpuless_workers[key]:
+                del self.gpuless_workers[key]
 
     def count_move(self, at_s: float, gpus: int) -> None:
         """Counts a move against the policy's `defrag_gpus_per_hour`."""

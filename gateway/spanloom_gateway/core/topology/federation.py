@@ -25,7 +25,7 @@ class Federation:
         self.spine = Spine()
         self.silent: set[str] = set()
         self.booked_gpus = Counter[tuple[str, str]]()  # by cluster and model
-        self.built_gpus = 0
+        self.built_gpus = self.built_nodes = 0
         self.health_changes = 0  # a version, for caches that depend on health or silence
         self._built_gpus = Counter[tuple[str, str]]()
         self.chunks: dict[str, list[Inventory]] = {}
@@ -68,7 +68,7 @@ class Federation:
         for name in self.clusters.keys() & self.members:
             for kind, count in self.clusters[name].types.items():
                 self._built_gpus[name, kind.profile.model] += kind.gpus * count
-        self.built_gpus = self._built_gpus.total()
+        self.built_gpus, self.built_nodes = self._built_gpus.total(), self.node_types().total()
 
     def unbooked_gpus(self, cluster: str, model: str) -> int:
         """Returns an upper bound on the free GPUs of a model: it includes faulty ones."""

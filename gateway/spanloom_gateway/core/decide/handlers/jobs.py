@@ -1,7 +1,9 @@
 """Decides what users ask of jobs: submit, change and cancel. A refusal changes nothing."""
 
-from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.commands import Cancel, Change, Fail, RefusedError, Submit
+from spanloom_gateway.core.decide import limits
 from spanloom_gateway.core.decide.admission import ResolvedJob, resolve, why_never
+from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.services import rules as service_rules
 from spanloom_gateway.core.decide.slices import rules as slice_rules
 from spanloom_gateway.core.state.region import RegionState
@@ -13,6 +15,8 @@ from spanloom_schemas.spec.job import JobSpec
 
 def check_submission(state: RegionState, spec: JobSpec) -> tuple[ResolvedJob, Slice | None]:
     """Returns the job as the region reads it, and the slice that it names. Raises RefusedError."""
+    limits.check_numbers(spec)
+    limits.check_copies(spec, "array", spec.array or 1)
     slice_rules.check_spec(spec)
     service_rules.check_spec(spec)
     resolved = resolve(state, spec)
@@ -22,6 +26,10 @@ def check_submission(state: RegionState, spec: JobSpec) -> tuple[ResolvedJob, Sl
 def why_never_admitted(
     state: RegionState, spec: JobSpec, resolved: ResolvedJob, slice_: Slice | None
 ) -> Reason | None:
+    workers, limit = resolved.demand.workers or 0, state.max_gpuless_workers(slice_)
+    if workers > limit and state.clusters.keys() >= set(state.config.clusters):
+        message = f"workers: {workers:,} with no GPUs are more than the {limit:,} that a tenant may run here"
+        return Reason("too_many_workers", message)
     if slice_ is not None:
         return slice_rules.why_never_in(slice_, spec, resolved.demand)
     return why_never(state, resolved.account, spec, resolved.demand)
@@ -36,11 +44,7 @@ def submit(state: RegionState, command: Submit, now_s: float) -> list[Decision]:
     resolved, slice_ = check_submission(state, spec)
     tenant = resolved.account.path
     service_rules.check_new(state, spec, tenant)
-    waiting, limit = state.count_waiting(resolved.account), state.config.policy.most_waiting_jobs
-    if waiting + (spec.array or 1) > limit:
-        raise RefusedError(
-            "too_many_waiting", f"{tenant} has {waiting:,} jobs waiting, and the policy's limit is {limit:,}"
-        )
+    limits.check_tenant_has_room(state, resolved.account, spec)
     slice_rules.check_name_is_free(state, spec, tenant)
     if reason := why_never_admitted(state, spec, resolved, slice_):
         raise RefusedError(reason.code, reason.message)
@@ -56,6 +60,8 @@ def change(state: RegionState, command: Change, now_s: float) -> list[Decision]:
         raise RefusedError("conflict", f"job {job.spec.name} has already ended: {job.outcome}")
     if asked.gpus is not None:
         slice_rules.check_resize(state, job, asked.gpus)
+    if asked.priority not in (None, job.priority) or (job.suspended and asked.suspended is False):
+        limits.check_buckets(state, state.accounts[job.tenant])
     events = service_rules.change_service(state, job, command, now_s)
     if asked.priority is None and asked.suspended is None and asked.gpus is None:
         return events
@@ -68,3 +74,8 @@ def cancel(state: RegionState, command: Cancel, now_s: float) -> list[Decision]:
     if job.outcome in ("succeeded", "failed"):
         raise RefusedError("conflict", f"job {job.spec.name} has already ended: {job.outcome}")
     return [] if job.outcome else [JobCancelled(now_s, command.actor, job.id)]
+
+
+def fail(state: RegionState, command: Fail, now_s: float) -> list[Decision]:
+    job = state.job(command.job)
+    return [] if job.outcome else failure(state, job, now_s)

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import TypeVar
 
 from spanloom_gateway.core.decide.booking import Booking
+from spanloom_gateway.core.decide.containment import blaming
 from spanloom_gateway.core.decide.preemption.candidates import Candidate, Preemptor
 from spanloom_gateway.core.decide.preemption.cost import Pricing, Victim
 from spanloom_gateway.core.decide.preemption.victims import Scope, VictimSet, choose_victims, scopes_of
@@ -90,12 +91,15 @@ class Eviction:
         """Decides what becomes of each victim. Returns False if one that must go on has no place."""
         taken = {attempt: self._candidates.pop(attempt) for attempt in pieces if attempt in self._candidates}
         # Those that must have a place choose first, and large gangs before small.
-        return all(
-            self._shrink_or_stop(attempt, pieces[attempt], taken[attempt].protected_gpus)
-            if attempt in taken
-            else self._move(attempt)
-            for attempt in sorted(pieces, key=lambda gang: (gang in taken, -gang.gpus, gang.job.number))
-        )
+        for attempt in sorted(pieces, key=lambda gang: (gang in taken, -gang.gpus, gang.job.number)):
+            with blaming(attempt.job):
+                if attempt in taken:
+                    has_place = self._shrink_or_stop(attempt, pieces[attempt], taken[attempt].protected_gpus)
+                else:
+                    has_place = self._move(attempt)
+            if not has_place:
+                return False
+        return True
 
     def _shrink_or_stop(self, attempt: Attempt, pieces: list[Victim], protected_gpus: int) -> bool:
         job, account = attempt.job, pieces[0].account

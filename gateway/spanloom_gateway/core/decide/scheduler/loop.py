@@ -17,22 +17,32 @@ class QueuePolicy(Protocol):
     def next_job(self) -> Job | None:
         """Returns the job whose turn it is, or None when the round has no more to do here."""
 
+    def may_try(self, job: Job) -> bool:
+        """Whether the job belongs in this turn at all."""
+
     def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
         """Looks for a place that needs no eviction."""
 
     def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> Nomination | None:
-        """Looks for victims. If the job cannot be placed now, keeps its turn and passes over its equals."""
+        """Looks for victims. If the job cannot be placed now, keeps its turn."""
 
     def admitted(self, job: Job, nomination: Nomination) -> None:
         """Counts a placement towards the round's limits."""
 
+    def skip(self, job: Job) -> None:
+        """Passes over a job that has not started, and its equals."""
+
 
 def schedule(tx: Transaction, policy: QueuePolicy) -> None:
     while job := policy.next_job():
-        found = policy.find_room(job)
-        if nomination := found if isinstance(found, Nomination) else policy.make_room(job, found):
-            tx.admit(job, nomination)
-            policy.admitted(job, nomination)
+        with tx.containing(job):
+            if tx.has_workers_left(job) and policy.may_try(job):
+                found = policy.find_room(job)
+                if nomination := found if isinstance(found, Nomination) else policy.make_room(job, found):
+                    tx.admit(job, nomination)
+                    policy.admitted(job, nomination)
+                    continue
+        policy.skip(job)
 
 
 class JobOrder:

@@ -4,11 +4,11 @@ Sets of tenants are bit masks of leaves, so a full region costs little however m
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
 from itertools import islice
 from math import inf
-from operator import or_
+from operator import attrgetter, or_
 
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.drf import DrfOrder, poorest_leaves
@@ -20,6 +20,7 @@ from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket, Request
 from spanloom_gateway.core.state.region import RegionState
 
+_LEAVES = attrgetter("leaves")
 _POOREST_LEAVES = 4  # for each sort of hardware, that may evict for fair share or get a reservation
 
 
@@ -47,9 +48,11 @@ class Tier:
         self._open = {request: None for request in requests if request not in memory.no_room}
         self._drf = DrfOrder(tx.state.tenancy, tx.now_s, tx.state.config.policy.half_life_s)
         self._orders: dict[Account, JobOrder] = {}
-        self._skipped: set[Bucket] = set()
+        self._skipped: set[Hashable] = set()  # shapes
         self._exhausted = 0  # leaves with nothing more to try
         self._hopeful = -1
+        self._counted: int | None = None  # the GPUs available when `_open_leaves` was worked out
+        self._open_leaves = 0
 
     def next_job(self, holders: list[Job]) -> Job | None:
         """Returns the next job. The tenant of a reservation's holder goes first, and then DRF decides."""
@@ -60,7 +63,7 @@ class Tier:
             else:
                 self._drf.reset()
             if leaf not in self._orders:
-                buckets = self._tx.state.queue.by_leaf.get(leaf, ())
+                buckets = self._tx.state.queue.front(leaf)
                 in_class = (bucket for bucket in buckets if bucket.class_rank == self._class_rank)
                 self._orders[leaf] = JobOrder(in_class, self._tx.handled)
             if job := self._orders[leaf].first(self._is_worth_trying):
@@ -69,10 +72,11 @@ class Tier:
         return None
 
     def skip(self, bucket: Bucket) -> None:
-        self._skipped.add(bucket)
+        self._skipped.add(bucket.shape)
 
     def found_no_room(self, request: Request) -> None:
         self._open.pop(request, None)
+        self._counted = None
         if not self._tx.events:  # or it may be only this round's own placements that leave none
             self._memory.no_room.add(request)
             self._memory.has_missed.add(request)
@@ -86,15 +90,13 @@ class Tier:
 
     def _is_worth_trying(self, bucket: Bucket) -> bool:
         may_preempt = bool(bucket.account.leaves & self.preempting)
-        return bucket not in self._skipped and (may_preempt or bucket.request in self._open)
+        return bucket.shape not in self._skipped and (may_preempt or bucket.request in self._open)
 
     def _competing(self) -> int:
-        hopeful, available = self.preempting, self._tx.available_gpus
-        for request in list(self._open):
-            if request.sizes[0] <= available:
-                hopeful |= request.leaves
-            else:
-                del self._open[request]
+        if (available := self._tx.available_gpus) != self._counted:
+            self._open = {request: None for request in self._open if request.sizes[0] <= available}
+            self._counted, self._open_leaves = available, reduce(or_, map(_LEAVES, self._open), 0)
+        hopeful = self.preempting | self._open_leaves
         if hopeful != self._hopeful:
             self._hopeful = hopeful
             self._drf.reset()
@@ -103,7 +105,7 @@ class Tier:
     def _first_holder(self, holders: list[Job], competing: int) -> Account | None:
         for job in holders:
             bucket = self._tx.state.queue.bucket_of[job]
-            is_here = bucket.class_rank == self._class_rank and bucket not in self._skipped
+            is_here = bucket.class_rank == self._class_rank and bucket.shape not in self._skipped
             if is_here and bucket.account.leaves & competing:
                 return bucket.account
         return None
@@ -120,28 +122,34 @@ class Tier:
 def tiers(tx: Transaction, memory: LeaderMemory, holding: int) -> Iterator[Tier]:
     """Yields the tiers in order. `holding` has the tenants with a reservation, which may always preempt."""
     state = tx.state
-    _assess_leaves(state, memory)
+    _assess_leaves(tx, memory)
     classes = sorted(state.queue.requests_by_class.items(), reverse=True)
     for class_rank, _ in classes if memory.claiming_floor else ():
         yield Tier(tx, memory, class_rank, (), memory.claiming_floor, inside_floor=True)
     for class_rank, requests in classes:
-        preempting = reduce(or_, (request.leaves for request in requests.values()))
+        preempting = reduce(or_, map(_LEAVES, requests.values()))
         entitled = memory.outranking | holding
         if preempting & ~entitled and not state.tenancy.runs_class_below(class_rank):
             preempting &= entitled | _poorest_waiting(state, requests.values())
         yield Tier(tx, memory, class_rank, requests.values(), preempting, inside_floor=False)
 
 
-def _assess_leaves(state: RegionState, memory: LeaderMemory) -> None:
+def _assess_leaves(tx: Transaction, memory: LeaderMemory) -> None:
     """Notes which tenants have a job that fits their floor, and which one that outranks their own gangs."""
     for leaf in memory.leaves_to_assess:
-        buckets = state.queue.by_leaf.get(leaf, ())
+        buckets = tx.state.queue.front(leaf)
         lowest = min(leaf.gangs_by_rank, default=None)
         outranks = lowest is not None and any(bucket.jobs[0].rank > lowest for bucket in buckets)
-        claims = bool(leaf.floor) and any(floor_claim(state, leaf, bucket.jobs[0]) for bucket in buckets)
+        claims = bool(leaf.floor) and any(_fits_floor(tx, bucket) for bucket in buckets)
         memory.outranking = memory.outranking & ~leaf.leaves | leaf.leaves * outranks
         memory.claiming_floor = memory.claiming_floor & ~leaf.leaves | leaf.leaves * claims
     memory.leaves_to_assess.clear()
+
+
+def _fits_floor(tx: Transaction, bucket: Bucket) -> bool:
+    with tx.containing(bucket.jobs[0]):
+        return floor_claim(tx.state, bucket.account, bucket.jobs[0]) is not None
+    return True  # so that its turn comes, and its equals fail too
 
 
 def _poorest_waiting(state: RegionState, requests: Iterable[Request]) -> int:
@@ -160,5 +168,5 @@ def _poorest_waiting(state: RegionState, requests: Iterable[Request]) -> int:
 def _may_take_more(state: RegionState, leaf: Account) -> bool:
     """Tests only the tenant's own ceiling: under one that it shares, it could take from its relatives."""
     room = leaf.ceiling.get("gpus", inf) - leaf.active.get("gpus", 0)
-    buckets = state.queue.by_leaf[leaf]
+    buckets = state.queue.front(leaf)
     return any(bucket.preemptible and bucket.request.sizes[0] * 1000 <= room for bucket in buckets)

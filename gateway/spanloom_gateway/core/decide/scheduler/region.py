@@ -43,7 +43,6 @@ class RegionPolicy:
         self._only_surge = False
 
     def next_job(self) -> Job | None:
-        state = self._tx.state
         while not self.is_cut_short:
             job = self._tier.next_job(self._reserver.untried_holders())
             if job is None:
@@ -53,13 +52,17 @@ class RegionPolicy:
             elif self._only_surge and not self._tx.spread_of(job):
                 break
             else:
-                inside_floor = self._tier.inside_floor
-                self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
-                if self._claim or (job.spec.preemptible and not inside_floor):
-                    return job
-                self._tier.skip(state.queue.bucket_of[job])
+                return job
         self.is_cut_short |= self._only_surge
         return None
+
+    def may_try(self, job: Job) -> bool:
+        state, inside_floor = self._tx.state, self._tier.inside_floor
+        self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
+        return self._claim is not None or (job.spec.preemptible and not inside_floor)
+
+    def skip(self, job: Job) -> None:
+        self._tier.skip(self._tx.state.queue.bucket_of[job])
 
     def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
         bucket = self._tx.state.queue.bucket_of[job]
@@ -85,7 +88,6 @@ class RegionPolicy:
                 found = self._defragment(job)
         if found is None:
             self._reserver.reserve(job, keys)
-            tier.skip(bucket)
         return found
 
     def admitted(self, job: Job, nomination: Nomination) -> None:

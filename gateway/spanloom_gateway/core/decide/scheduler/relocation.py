@@ -37,13 +37,17 @@ def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
     for attempt in state.attempts.on_drained_nodes:
         if _can_be_moved(tx, attempt):
             reason = Reason("drained", "moved off a node that is being drained")
-            tx.relocate(Stop(attempt, "migrated", reason, repair(tx, attempt) or _replacement(tx, attempt)))
+            with tx.containing(attempt.job):
+                tx.relocate(
+                    Stop(attempt, "migrated", reason, repair(tx, attempt) or _replacement(tx, attempt))
+                )
     for attempt in state.attempts.throttled:
         due_s = may_leave_throttled_at_s(state, attempt)
         is_due = due_s is not None and due_s <= tx.now_s and _can_be_moved(tx, attempt)
-        if is_due and (better := repair(tx, attempt) or _replacement(tx, attempt, healthy_only=True)):
-            reason = Reason("throttled", "moved off a node that stays throttled")
-            tx.relocate(Stop(attempt, "migrated", reason, better))
+        with tx.containing(attempt.job):
+            if is_due and (better := repair(tx, attempt) or _replacement(tx, attempt, healthy_only=True)):
+                reason = Reason("throttled", "moved off a node that stays throttled")
+                tx.relocate(Stop(attempt, "migrated", reason, better))
 
 
 def may_leave_throttled_at_s(state: RegionState, attempt: Attempt) -> float | None:
@@ -126,9 +130,10 @@ def grow_elastic_jobs(tx: Transaction) -> None:
         if tx.is_full:
             return
         is_due = may_grow_at_s(state, attempt) <= tx.now_s and attempt.job not in tx.handled
-        if is_due and state.is_reachable(attempt) and (larger := _larger(tx, attempt)):
-            reason = Reason("grown", f"grown from {attempt.gpus} to {larger.footprint.gpus} GPUs")
-            tx.relocate(Stop(attempt, "resized", reason, larger))
+        with tx.containing(attempt.job):
+            if is_due and state.is_reachable(attempt) and (larger := _larger(tx, attempt)):
+                reason = Reason("grown", f"grown from {attempt.gpus} to {larger.footprint.gpus} GPUs")
+                tx.relocate(Stop(attempt, "resized", reason, larger))
 
 
 def may_grow_at_s(state: RegionState, attempt: Attempt) -> float:

@@ -65,8 +65,10 @@ def reconcile_services(tx: Transaction, memory: LeaderMemory) -> list[Decision]:
         if (job := state.services.live.get(service_id)) is None:
             del memory.services_due_s[service_id]
         elif due_s <= tx.now_s:
-            controller = _Controller(state, job, tx.now_s)
-            if steps := controller.reconcile():
+            controller, steps = _Controller(state, job, tx.now_s), []
+            with tx.containing(job):
+                steps = controller.reconcile()
+            if steps:
                 events += steps
             elif controller.wake_times_s:
                 memory.services_due_s[service_id] = min(controller.wake_times_s)

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Change, RefusedError
+from spanloom_gateway.core.decide import limits
 from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.decide.services.schedule import check_schedule, scheduled_at
 from spanloom_gateway.core.decide.validation import invalid_job
@@ -61,6 +62,7 @@ def check_new(state: RegionState, spec: JobSpec, tenant: str) -> None:
             raise RefusedError(
                 "conflict", f"name: {tenant} has a service {spec.name} already; update or scale {other.id}"
             )
+    limits.check_copies(spec, "replicas", _peak_replicas(spec))
     _check_count(state, spec, tenant)
 
 
@@ -95,10 +97,14 @@ def change_service(state: RegionState, job: Job, command: Change, now_s: float) 
         raise RefusedError("not_a_service", f"{key}: {job.spec.name} is not a service")
     spec = apply_change(service.spec, change)
     if program or change.schedule:  # a count must go through, whatever else has changed in the region
+        limits.check_numbers(spec)
+        limits.check_memory(state, job.tenant)
         check_spec(spec)
         resolve(state, replace(spec, tenant=job.tenant))
     if _peak_replicas(spec) > _peak_replicas(service.spec):
         _check_count(state, spec, job.tenant)
+    if program or _peak_replicas(spec) > _peak_replicas(service.spec):
+        limits.check_copies(spec, "replicas", _peak_replicas(spec))
     events: list[Decision] = []
     if settings:
         events.append(ServiceChanged(now_s, command.actor, job.id, **settings))

@@ -1,7 +1,6 @@
 """The rules of a slice's queue, and how a job is fitted to a slice that may hold only part of each node."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
@@ -45,8 +44,8 @@ class SlicePolicy:
         self._tx = tx
         self._slice = slice_
         self._placed: set[Job] = set()
-        self._order = JobOrder(chain.from_iterable(slice_.queue.by_leaf.values()), self._placed)
-        self._skipped: set[Bucket] = set()
+        self._order = JobOrder(slice_.queue.front(tx.state.accounts[slice_.job.tenant]), self._placed)
+        self._skipped: set[Hashable] = set()
         self._is_making_room = False
         self._is_blocked = False
 
@@ -55,8 +54,14 @@ class SlicePolicy:
         return None if is_done else self._order.first(self._is_worth_trying)
 
     def _is_worth_trying(self, bucket: Bucket) -> bool:
-        # Only a job that can be evicted again may start past a blocked one.
-        return bucket not in self._skipped and (bucket.preemptible or not self._is_blocked)
+        return bucket.shape not in self._skipped
+
+    def may_try(self, job: Job) -> bool:
+        """Only a job that can be evicted again may start past a blocked one."""
+        return job.spec.preemptible or not self._is_blocked
+
+    def skip(self, job: Job) -> None:
+        self._skipped.add(self._slice.queue.bucket_of[job].shape)
 
     def find_room(self, job: Job) -> Nomination | Miss:
         if (choice := find_room_in(self._slice, job, self._tx.search)) is None:
@@ -67,7 +72,6 @@ class SlicePolicy:
 
     def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> None:
         """Stops the victims, but books nothing: the job is first in line when they have gone."""
-        self._skipped.add(self._slice.queue.bucket_of[job])
         if self._is_blocked or not (demands := demands_in(self._slice, job.demand, job.sizes)):
             return
         self._is_blocked = True

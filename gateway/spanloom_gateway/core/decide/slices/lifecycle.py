@@ -3,6 +3,7 @@
 from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.lifecycle import DISPLACED, Lifecycle, back_off
 from spanloom_gateway.core.decide.slices.resizing import book_workers, workers_in
+from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
@@ -68,11 +69,12 @@ class HostedLifecycle(Lifecycle):
         return GangStopped(self.now_s, attempt.id, ended_by, reason, save_by_s, run.preempted_by)
 
 
-def roll_back_aborted(state: RegionState, steps: list[Decision], now_s: float) -> list[Decision]:
+def roll_back_aborted(tx: Transaction, steps: list[Decision]) -> list[Decision]:
     """Takes each slice whose change these steps abort back to GPUs that it had, so that its jobs run on.
 
     They are booked in the record that aborts, or they would go to others.
     """
+    state, now_s = tx.state, tx.now_s
     events: list[Decision] = []
     for step in steps:
         if not isinstance(step, GangAborted):
@@ -81,7 +83,10 @@ def roll_back_aborted(state: RegionState, steps: list[Decision], now_s: float) -
         job, slice_ = attempt.job, as_slice(attempt.job)
         if slice_ is None or slice_.backing is None or not _may_roll_back(job, steps):
             continue
-        if booking := _previous_gpus(state, slice_, attempt):
+        booking = None
+        with tx.containing(job):
+            booking = _previous_gpus(state, slice_, attempt)
+        if booking:
             events.append(GangPlaced(now_s, state.next_attempt_id(job), booking.placement, None, attempt.id))
             if not _has(steps, job, JobBackedOff):  # or it could try the same change again at once, for ever
                 events.append(back_off(job, step.reason, now_s))

@@ -29,8 +29,9 @@ _Location = tuple[str, ...]  # a node's cluster, its domains from the widest, an
 def shrink_slices(tx: Transaction) -> None:
     for slice_, attempt in _resizable(tx):
         if attempt.gpus > slice_.job.spec.gpus:
-            workers = _workers_to_keep(tx.state, slice_, attempt, slice_.job.spec.gpus)
-            tx.relocate(_resize(attempt, book_workers(tx.state, attempt, workers)))
+            with tx.containing(slice_.job):
+                workers = _workers_to_keep(tx.state, slice_, attempt, slice_.job.spec.gpus)
+                tx.relocate(_resize(attempt, book_workers(tx.state, attempt, workers)))
 
 
 def grow_slices(tx: Transaction, memory: LeaderMemory) -> None:
@@ -38,9 +39,10 @@ def grow_slices(tx: Transaction, memory: LeaderMemory) -> None:
     if memory.no_slice_can_grow:
         return
     for slice_, attempt in _resizable(tx):
-        if attempt.gpus < slice_.job.spec.gpus and (larger := _larger(tx, slice_, attempt)):
-            tx.relocate(_resize(attempt, larger.booking), larger.victims)
-            return
+        with tx.containing(slice_.job):
+            if attempt.gpus < slice_.job.spec.gpus and (larger := _larger(tx, slice_, attempt)):
+                tx.relocate(_resize(attempt, larger.booking), larger.victims)
+                return
     memory.no_slice_can_grow = not tx.handled
 
 
@@ -64,9 +66,9 @@ def repair_slice(tx: Transaction, attempt: Attempt) -> Booking | None:
     return whole or (smaller if smaller.footprint.gpus >= job.sizes[0] else None)
 
 
-def growth_of(attempt: Attempt) -> Job:
-    """Returns the GPUs that the slice lacks, as a job of their own."""
-    job, missing = attempt.job, attempt.job.spec.gpus - attempt.gpus
+def growth_of(attempt: Attempt, gpus: int) -> Job:
+    """Returns what the slice lacks to have this many GPUs, as a job of its own."""
+    job, missing = attempt.job, gpus - attempt.gpus
     demand = _extra_demand(job, missing, attempt.clusters)
     return replace(job, spec=replace(job.spec, gpus=missing), demand=demand, sizes=(missing,))
 
@@ -94,23 +96,29 @@ def _larger(tx: Transaction, slice_: Slice, attempt: Attempt) -> Nomination | No
     """Tries free room beside the slice, then a move, and then taking back its tenant's floor."""
     state, job, back_off = tx.state, attempt.job, attempt.job.retries.back_off
     account, workers = state.accounts[job.tenant], workers_in(state, attempt.placement)
-    extra = growth_of(attempt)
-    claim = floor_claim(state, account, extra)
+    with Trial(state.tenancy) as trial:  # the floor must cover the whole slice, and not just what it gains
+        trial.count_gang(attempt, -1)
+        claim = floor_claim(state, account, job)
+    covered = claim.demand.gpus if claim else 0
+    largest = min(attempt.gpus + tx.available_gpus, job.spec.gpus if job.spec.preemptible else covered)
     # After a refusal that named only nodes, it may try others at once.
     is_paused = back_off is not None and (back_off.clusters or not back_off.nodes)
-    if is_paused or (claim is None and not job.spec.preemptible):
+    if is_paused:
         return None
-    for gpus in sizes_to_try(job.sizes, attempt.gpus + 1, attempt.gpus + tx.available_gpus):
+    for gpus in sizes_to_try(job.sizes, attempt.gpus + 1, largest):
         if larger := _extend(tx, attempt, workers, gpus - attempt.gpus):
             return Nomination(larger, is_claim=True)
     may_move = back_off is None and all(gang.job.spec.preemptible for gang in slice_.attempts)
-    if may_move and attempt.gpus < job.sizes[0] <= attempt.gpus + tx.available_gpus:
+    if may_move and attempt.gpus < job.sizes[0] <= largest:
         with tx.once_vacated() as trial:
             trial.vacate(attempt)
             if moved := tx.try_book(account, resized(job.demand, job.sizes[0])):
                 return Nomination(moved, is_claim=True)
+    if covered <= attempt.gpus:
+        return None
+    extra = growth_of(attempt, covered)
     tx.handled.add(job)  # so that it is not its own victim
-    found = by_preempting(tx, extra, claim) if claim else None
+    found = by_preempting(tx, extra, claim) if (claim := floor_claim(state, account, extra)) else None
     tx.handled.discard(job)
     larger = _join(state, attempt, workers, found.booking) if found else None
     return replace(found, booking=larger) if found and larger else None

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.decide.admission import resolve, why_never
+from spanloom_gateway.core.decide.limits import check_numbers
 from spanloom_gateway.core.decide.slices.jobs import demands_in
 from spanloom_gateway.core.decide.validation import invalid_job
 from spanloom_gateway.core.demand import Demand
@@ -44,6 +45,7 @@ def check_resize(state: RegionState, job: Job, gpus: int) -> None:
     if as_slice(job) is None:
         raise RefusedError("not_a_slice", "gpus: only a slice can be resized")
     spec = replace(resized_spec(job, gpus), tenant=job.tenant)
+    check_numbers(spec)
     check_spec(spec)
     resolved = resolve(state, spec)
     if reason := why_never(state, resolved.account, spec, replace(resolved.demand, models=job.demand.models)):

@@ -39,7 +39,7 @@ REFUSALS = [
     (8, {"sizes": [4]}, "invalid_job", "must include the job's full size"),
     (40, {}, "too_large", "5 workers of 8 x H100, and even when empty its clusters hold only 4"),
     (24, {"within": "rack"}, "too_large", "within: no rack can hold 3 workers"),
-    (10**12, {}, "no_such_hardware", "the region has 32 H100, 8 MI300X"),
+    (2**22, {}, "no_such_hardware", "the region has 32 H100, 8 MI300X"),
     (8, {"accelerator": {"models": ["B200"]}}, "no_such_hardware", "can meet accelerator"),
     (8, {"per_worker": {"cpus": 65}}, "no_such_hardware", "can meet per_worker"),
     (16, {"parallelism": {"tensor": 16}}, "no_such_hardware", "can meet parallelism.tensor"),

@@ -82,7 +82,7 @@ def test_a_waiting_job_is_told_what_ruled_out_how_many_nodes_and_what_would_fit(
         (8, {"per_worker": {"cpus": 100}}, "try `per_worker.cpus: 64`"),
         (32, {"gpus_per_worker": 16}, "try `gpus_per_worker: 8`"),
         (48, {"spine_gbps": 500}, "try `spine_gbps: 400` or `gpus: 32`"),
-        (10**12, {"model": {"parameters": 10**18, "step_s": 1e-300}}, "try `gpus: 32`"),
+        (2**22, {"model": {"parameters": 10**18, "step_s": 1e-300}}, "try `gpus: 32`"),
         (8, {"model": {"parameters": 1, "expert_parameters": 2}}, "model.expert_parameters: "),
         (0, {"local_nics": True}, "local_nics: "),
     ],

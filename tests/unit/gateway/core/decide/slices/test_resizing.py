@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.assignments.edges import Projection
@@ -285,3 +286,16 @@ def test_gpus_stay_booked_under_a_job_when_the_next_place_is_given_up_just_as_th
     lab.record(PartEnded("a", old.id, "stopped"), GangAborted(0, claim.id, Reason("preempted", "stopped")))
     (worker,) = lab.job("inner").runs[0].workers
     assert lab.state.clusters["a"].nodes[worker.node].held == sum(1 << gpu for gpu in worker.gpus)
+
+
+@pytest.mark.parametrize(("min_gpus", "held"), [(None, 8), (8, 12)])
+def test_a_growing_slice_evicts_only_for_a_size_that_its_floor_covers_whole(min_gpus, held):
+    world = RecordedWorld(region(a=[2], tenants=(Tenant("a", floor={"gpus": 12}), Tenant("b"))))
+    world.place("lab", 8, tenant="a", kind="slice", min_gpus=min_gpus)
+    for name in ("first", "second"):
+        world.place(name, 4, tenant="b", checkpoint_s=1)
+    world.command(Change(ACTOR, "lab", JobChange(gpus=16)))
+    world.run_until(1000)
+    assert world.state.jobs["lab"].attempt.gpus == held
+    assert sum(len(world.job(name).runs) for name in ("first", "second")) == 2
+    assert world.state.accounts["b"].used["gpus"] == 1000 * (16 - held)

@@ -1,0 +1,96 @@
+"""The limits on one job's numbers, and on what one tenant may keep in the gateway. docs/limits.md lists them.
+
+They are checked at admission and not by the schema, because a stored job must always decode.
+"""
+
+from collections.abc import Iterator
+
+from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.decide.validation import invalid_job
+from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.tables import memory_bytes
+from spanloom_schemas.spec.job import JobSpec
+
+_MAX_GPUS = 2**22
+_MAX_MODEL_SIZES = {
+    "layers": 2**16,
+    "hidden": 2**24,
+    "sequence": 2**30,
+    "global_batch": 2**24,
+    "micro_batch": 2**24,
+    "experts_per_token": 2**16,
+}
+_MAX_ENTRIES = 1024
+_MAX_VARIABLES = 2048
+_MAX_ARGUMENTS = 16_384
+_MAX_COPIES_MIB = 64  # each copy's program is sent to its edge
+_MAX_TENANT_MIB = 512
+_MAX_BUCKETS = 10_000  # each round sorts them
+
+
+def check_numbers(spec: JobSpec) -> None:
+    """Raises RefusedError for a number or a list that is too large. Run it before any other check."""
+    for key, number, limit in _numbers(spec):
+        if number > limit:
+            raise invalid_job(key, f"{number:,} is more than the limit of {limit:,}")
+    for key, count, limit in _lengths(spec):
+        if count > limit:
+            raise invalid_job(key, f"its {count:,} entries are more than the limit of {limit:,}")
+
+
+def _numbers(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
+    yield "gpus", spec.gpus, _MAX_GPUS
+    for key, limit in _MAX_MODEL_SIZES.items() if spec.model else ():
+        yield f"model.{key}", getattr(spec.model, key) or 0, limit
+
+
+def _lengths(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
+    for key in ("sizes", "clusters", "storage", "roles", "per_cluster"):
+        yield key, len(getattr(spec, key) or ()), _MAX_ENTRIES
+    yield "accelerator.models", len(spec.accelerator.models or ()), _MAX_ENTRIES
+    yield "command", len(spec.command or ()), _MAX_ARGUMENTS
+    yield "env", len(spec.env), _MAX_VARIABLES
+    for cluster, override in spec.per_cluster.items():
+        yield f"per_cluster.{cluster}.env", len(override.env), _MAX_VARIABLES
+
+
+def check_copies(spec: JobSpec, key: str, copies: int) -> None:
+    """Refuses an array or a service whose copies of its spec are together too large."""
+    if copies > 1 and (size_mib := copies * memory_bytes(spec) >> 20) > _MAX_COPIES_MIB:
+        raise invalid_job(
+            key,
+            f"{copies:,} copies of this job take {size_mib:,} MiB, and the limit is {_MAX_COPIES_MIB}; "
+            "move long values from `env`, `command` and `template` to a file or a secret",
+        )
+
+
+def check_tenant_has_room(state: RegionState, account: Account, spec: JobSpec) -> None:
+    """Refuses one more job for a tenant that has too many, or too large ones, already."""
+    tenant, limit = account.path, state.config.policy.most_waiting_jobs
+    if (idle := state.count_not_started(account)) + (spec.array or 1) > limit:
+        raise RefusedError(
+            "too_many_waiting",
+            f"{tenant} has {idle:,} jobs waiting or suspended, and the policy's limit is {limit:,}",
+        )
+    check_memory(state, tenant)
+    check_buckets(state, account)
+
+
+def check_memory(state: RegionState, tenant: str) -> None:
+    if state.jobs.unfinished_bytes[tenant] >> 20 >= _MAX_TENANT_MIB:
+        raise RefusedError(
+            "too_many_waiting",
+            f"{tenant}'s unfinished jobs take {_MAX_TENANT_MIB} MiB in the gateway, which is the limit; "
+            "cancel some, or wait until some end",
+        )
+
+
+def check_buckets(state: RegionState, account: Account) -> None:
+    queues = (state.queue, *(slice_.queue for slice_ in state.slices.by_tenant.get(account.path, ())))
+    if sum(len(queue.by_leaf.get(account, ())) for queue in queues) >= _MAX_BUCKETS:
+        raise RefusedError(
+            "too_many_waiting",
+            f"{account.path}'s waiting jobs have {_MAX_BUCKETS:,} different shapes and priorities, which is "
+            "the limit; cancel some, or wait until some start",
+        )
