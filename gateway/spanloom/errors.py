@@ -8,6 +8,8 @@ class CommandError(Exception):
 class ClientError(CommandError):
     """A request failed. `code` is for programs, and the message for people."""
 
+    retry_after_s: float = 0  # how long the gateway asked the caller to wait, with a 429
+
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(code, detail)
         self.code = code

@@ -2,6 +2,7 @@
 
 from tests.benchmarks import (
     churn,
+    hostile,
     kube_scheduler,
     memory,
     overload,
@@ -23,6 +24,7 @@ MEASURES = {
     "overload": overload.measure,
     "scaling": scaling.measure,
     "stalls": stalls.measure,
+    "hostile": hostile.measure,
     "replay": replay.measure_speed,
     "start": replay.measure_start,
     "finished": replay.measure_memory,

@@ -178,7 +178,8 @@ class AsyncClient:
                 allow_redirects=False,
             ) as reply:
                 if not 200 <= reply.status < 300:
-                    raise response_error(gateway, reply.status, await _read_error_body(reply))
+                    body, retry_after = await _read_error_body(reply), reply.headers.get("Retry-After", "")
+                    raise response_error(gateway, reply.status, body, retry_after)
                 for warning in filter(str.isprintable, reply.headers.getall(WARNING_HEADER, [])):
                     self._on_warning(warning)
                 yield reply

@@ -190,7 +190,8 @@ class Client:
                 reply: http.client.HTTPResponse = self._opener.open(sent, timeout=self._timeout_s)
             except urllib.error.HTTPError as error:
                 with error:
-                    raise response_error(gateway, error.code, error.read(CHUNK_BYTES)) from None
+                    body, retry_after = error.read(CHUNK_BYTES), error.headers.get("Retry-After", "")
+                    raise response_error(gateway, error.code, body, retry_after) from None
             with reply:
                 for warning in filter(str.isprintable, reply.headers.get_all(WARNING_HEADER, [])):
                     self._on_warning(warning)
@@ -207,8 +208,17 @@ class CommandClient(Client):
         return self._send(Request("GET", path, type_, query=query))
 
     def stream(self, path: str, **query: object) -> Iterator[bytes]:
-        """Yields a response's body in chunks. It does not retry, as the caller has used earlier chunks."""
-        return self._chunks(Request("GET", path, bytes, query=query))
+        """Yields a response's body in chunks. It retries only a rate limit, which comes before any chunk."""
+        request = Request("GET", path, bytes, query=query)
+        retries = Retries(request, self._retries)
+        while True:
+            try:
+                yield from self._chunks(request)
+                return
+            except ClientError as error:
+                if error.code != "rate_limited":
+                    raise
+                time.sleep(retries.pause_s_after(error))
 
     def answers(self, path: str) -> bool:
         """Returns whether a single GET of the path succeeds."""

@@ -21,6 +21,7 @@ CHUNK_BYTES = 64 * 1024
 
 _FIRST_PAUSE_S = 0.25
 _MAX_DOUBLINGS = 4
+_MAX_RETRY_AFTER_S = 60
 _TRANSIENT_STATUSES = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 _NOT_PROCESSED = ("rate_limited", "unreachable")  # after these, any request may be sent again
 
@@ -80,8 +81,9 @@ class Retries:
         if self._failures >= self._max_retries:
             raise self._unanswered or error  # a rate limit's error would hide that a try may be recorded
         self._failures += 1
+        backoff_s = _FIRST_PAUSE_S * 2.0 ** min(self._failures - 1, _MAX_DOUBLINGS)
         # The jitter keeps the clients that one outage hit from all coming back at once.
-        return _FIRST_PAUSE_S * 2.0 ** min(self._failures - 1, _MAX_DOUBLINGS) * random.uniform(1, 1.25)
+        return max(backoff_s, min(error.retry_after_s, _MAX_RETRY_AFTER_S)) * random.uniform(1, 1.25)
 
     def reset(self) -> None:
         self._failures, self._unanswered = 0, None
@@ -92,7 +94,14 @@ class _Problem(msgspec.Struct, frozen=True):
     code: str = ""
 
 
-def response_error(gateway: GatewayAddress, status: int, body: bytes) -> ClientError:
+def response_error(gateway: GatewayAddress, status: int, body: bytes, retry_after: str = "") -> ClientError:
+    error = _error_of(gateway, status, body)
+    if status == HTTPStatus.TOO_MANY_REQUESTS and retry_after.isdecimal():
+        error.retry_after_s = float(retry_after)
+    return error
+
+
+def _error_of(gateway: GatewayAddress, status: int, body: bytes) -> ClientError:
     try:
         problem = msgspec.json.decode(body, type=_Problem)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What every request passes through: authentication, the rate limit, tracing and the route's access rules."""
+"""What every request passes through: authentication, the limits, tracing and the route's access rules."""
 
 import asyncio
 import contextlib
@@ -10,15 +10,18 @@ from opentelemetry import trace
 
 from spanloom_gateway.api.auth.authentication import ANONYMOUS, AccessConfig, Authenticator
 from spanloom_gateway.api.auth.authorization import Caller, UnauthorizedError
-from spanloom_gateway.api.auth.rate_limit import RateLimiter
-from spanloom_gateway.api.http.problems import problem_for
+from spanloom_gateway.api.auth.limits import Limits, Meter
+from spanloom_gateway.api.http.problems import MAX_BODY_BYTES, problem_for
 from spanloom_gateway.api.http.routing import Call, Route, needs_token
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.wire.tracing import NO_TRACER, extract_context
 
-_CALLER = web.RequestKey("caller", Caller)
+_CALL = web.RequestKey("call", Call)
+# What an open request costs before its handler runs: the time to parse its head, and its buffers.
+_REQUEST_S = 30e-6
+_REQUEST_BYTES = 64 * 1024
 _RECHECK_EVERY_S = 1.0
 
 
@@ -26,20 +29,34 @@ class Middleware:
     def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
         self._gateway = gateway
         self._authenticator = Authenticator(gateway, access)
-        self._rate_limiter = RateLimiter(access.max_requests_per_s)
+        self._limits = Limits(access.max_requests_per_s)
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Identifies the caller, and turns errors into problems, even for a path that has no route."""
+        """Answers a request at its caller's expense, with a problem if it fails or has no route."""
+        meter = Meter()
+        return await meter.run(self._answer(request, handler, meter))
+
+    async def _answer(self, request: web.Request, handler: Handler, meter: Meter) -> web.StreamResponse:
         try:
-            request[_CALLER] = await self._authenticate(request) if needs_token(request.path) else ANONYMOUS
-            return await handler(request)
+            call = Call(self._gateway, request, await self._identify(request, meter), meter)
+            with meter.holding(_REQUEST_BYTES + _body_bytes(request)):
+                await self._wait_for_turn(call)
+                request[_CALL] = call
+                response = await handler(request)
         except Exception as error:
-            return problem_for(request, error)
+            request.pop(_CALL, None)
+            response = problem_for(request, error)
+        if isinstance(response, web.Response) and isinstance(response.body, bytes):
+            # Sent from here, so that an answer counts until the client has read it.
+            with meter.holding(len(response.body)), contextlib.suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
+        return response
 
     async def serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         """Runs a route's handler for an admitted request, in a span if it is traced."""
-        call = Call(self._gateway, request, request[_CALLER])
+        call = request.pop(_CALL)  # it refers to the request
         if not needs_token(route.path):
             return await route.handler(call)  # probes come every few seconds, and would bury the traces
         if self._gateway.tracer is NO_TRACER and "traceparent" not in request.headers:
@@ -54,14 +71,35 @@ class Middleware:
                 span.set_status(trace.StatusCode.ERROR)
             return response
 
-    async def _authenticate(self, request: web.Request) -> Caller:
-        caller = await self._authenticator.identify(_authorization(request))
-        if not caller.grants:
-            raise RefusedError("forbidden", f"none of the groups of {caller.actor} has a role here")
-        self._rate_limiter.charge(caller)
-        await self._gateway.catch_up()  # after the checks, since it costs the leader a round trip
-        self._authenticator.recheck(_authorization(request))
+    async def _identify(self, request: web.Request, meter: Meter) -> Caller:
+        """Returns the caller, and gives the meter its allowances."""
+        if not needs_token(request.path):
+            # One for each route, so that a flood of another does not hold up a probe.
+            resource = request.match_info.route.resource
+            meter.allowances = [self._limits.named(resource.canonical if resource else "no route")]
+            return ANONYMOUS
+        try:
+            caller = await self._authenticator.identify(_authorization(request))
+            if not caller.grants:
+                raise RefusedError("forbidden", f"none of the groups of {caller.actor} has a role here")
+        except (UnauthorizedError, RefusedError):
+            meter.allowances = [self._limits.named("no valid token")]
+            meter.charge_thread(_REQUEST_S)
+            await meter.pace()
+            raise
+        meter.allowances = self._limits.of_caller(caller)
         return caller
+
+    async def _wait_for_turn(self, call: Call) -> None:
+        """Raises RateLimitedError only after the wait, so that a flood of refusals is paced too."""
+        call.meter.charge_thread(_REQUEST_S)
+        await call.meter.pace()
+        if call.caller is not ANONYMOUS:
+            call.meter.check_memory()
+            call.meter.count_request()
+            await self._gateway.catch_up()  # after the checks, since it costs the leader a round trip
+            await call.meter.pace()
+            self._authenticator.recheck(_authorization(call.request))
 
     async def _handle(self, route: Route, call: Call) -> web.StreamResponse:
         self._gateway.require_serving()
@@ -81,6 +119,13 @@ class Middleware:
                 await self._authenticator.identify(_authorization(request))
         if request.transport:
             request.transport.abort()
+
+
+def _body_bytes(request: web.Request) -> int:
+    """Returns the most that the request's body can take in memory."""
+    if request.content_length is None or "Content-Encoding" in request.headers:
+        return MAX_BODY_BYTES if request.body_exists else 0
+    return min(request.content_length, MAX_BODY_BYTES)
 
 
 def _authorization(request: web.Request) -> str:

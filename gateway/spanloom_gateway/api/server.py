@@ -13,7 +13,7 @@ from spanloom_gateway.api.http.openapi import describe
 from spanloom_gateway.api.http.problems import MAX_BODY_BYTES
 from spanloom_gateway.api.http.routing import JSON, Call, Route, needs_token
 from spanloom_gateway.api.middleware import Middleware
-from spanloom_gateway.api.routes import as_of, gateways, jobs, log, offload, region, slices, tokens
+from spanloom_gateway.api.routes import as_of, events, gateways, jobs, log, offload, region, slices, tokens
 from spanloom_gateway.runtime.config.changes import LocalEdges
 from spanloom_gateway.runtime.config.region_file import RegionFile
 from spanloom_gateway.runtime.gateway import Gateway
@@ -58,6 +58,7 @@ ROUTES: tuple[Route, ...] = (
     *slices.ROUTES,
     *region.ROUTES,
     *log.ROUTES,
+    *events.ROUTES,
     *gateways.ROUTES,
     *tokens.ROUTES,
     *console.ROUTES,
@@ -98,9 +99,9 @@ async def run_gateway(settings: GatewaySettings) -> None:
 def _make_app(gateway: Gateway, access: AccessConfig) -> web.Application:
     middleware = Middleware(gateway, access)
     app = web.Application(middlewares=[middleware.admit], client_max_size=MAX_BODY_BYTES)
-    app[log.OPEN_STREAMS] = set()
     app[offload.FORK_LOCK] = asyncio.Lock()
     app.cleanup_ctx.append(functools.partial(as_of.replayer_context, gateway.log))
+    app.cleanup_ctx.append(functools.partial(events.recent_entries_context, gateway.log))
     for route in ROUTES:
         serve = functools.partial(middleware.serve, route)
         app.router.add_route(route.method, route.path, serve)

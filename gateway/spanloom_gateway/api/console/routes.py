@@ -76,6 +76,7 @@ async def _position(call: Call) -> web.Response:
     if query.after == log.fold.sequence:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(log.wait_for_sequence(log.fold.sequence + 1), _MAX_WAIT_S)
+        await call.meter.pace()
     return reply(
         _position_of(log.fold) if is_now(call, query) else await query_replay(call, query, _position_then)
     )

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from spanloom_gateway.api.auth.authorization import UnauthorizedError
+from spanloom_gateway.api.auth.limits import RateLimitedError
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_schemas.errors import InputError
@@ -19,7 +20,7 @@ _STATUS_OF_REFUSAL = {
     "not_found": HTTPStatus.NOT_FOUND,
     "conflict": HTTPStatus.CONFLICT,
 }
-_RETRY_AFTER_S = {"rate_limited": 1, "too_many_waiting": 30}
+_RETRY_WHEN_FEWER_WAIT_S = 30
 
 _logger = logging.getLogger(__name__)
 
@@ -49,8 +50,9 @@ def problem_for(request: web.Request, error: Exception) -> web.Response:
         case UnauthorizedError():
             challenge = {"WWW-Authenticate": "Bearer"}
             return _problem(HTTPStatus.UNAUTHORIZED, "unauthorized", str(error), challenge)
-        case RefusedError(reason=reason) if reason.code in _RETRY_AFTER_S:
-            wait = {"Retry-After": str(_RETRY_AFTER_S[reason.code])}
+        case RefusedError(reason=reason) if reason.code in ("rate_limited", "too_many_waiting"):
+            wait_s = error.retry_after_s if isinstance(error, RateLimitedError) else _RETRY_WHEN_FEWER_WAIT_S
+            wait = {"Retry-After": str(wait_s)}
             return _problem(HTTPStatus.TOO_MANY_REQUESTS, reason.code, reason.message, wait)
         case RefusedError(reason=reason):
             status = _STATUS_OF_REFUSAL.get(reason.code, HTTPStatus.UNPROCESSABLE_ENTITY)

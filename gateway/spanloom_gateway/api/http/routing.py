@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from spanloom_gateway.api.auth.authorization import Caller, Needs
+from spanloom_gateway.api.auth.limits import Meter
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.errors import InputError
@@ -24,6 +25,7 @@ class Call(msgspec.Struct, frozen=True):
     gateway: Gateway
     request: web.Request
     caller: Caller
+    meter: Meter
 
     @property
     def actor(self) -> str:
@@ -38,7 +40,9 @@ class Call(msgspec.Struct, frozen=True):
         return self.request.match_info["id"]
 
     async def body(self, type_: type[T]) -> T:
-        return parse_json(await self.request.read(), type_)
+        data = await self.request.read()
+        await self.meter.pace()  # many bodies can be made to end at once
+        return parse_json(data, type_)
 
     def query(self, type_: type[T]) -> T:
         query = self.request.query

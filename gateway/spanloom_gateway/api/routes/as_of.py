@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 from aiohttp import web
 from msgspec import Meta
 
+from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.api.routes.log import check_not_past_end
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
@@ -19,6 +20,7 @@ from spanloom_schemas.values import Count, Document
 T = TypeVar("T")
 
 _REPLAYER = web.AppKey("replayer", Replayer)
+_REPLAY = Service("replay", places=1)
 
 
 class AsOf(Document, frozen=True, kw_only=True):
@@ -50,7 +52,10 @@ async def query_replay(call: Call, point: AsOf, question: Callable[[SeekableRepl
     if point.at is not None and point.at_s is not None:
         raise InputError("give `at` or `at_s`, not both", place="query")
     check_not_past_end(call.gateway.log, point.at or 0)
-    return await call.request.app[_REPLAYER].ask(question, end if point.at is None else point.at, point.at_s)
+    async with call.meter.queued_for(_REPLAY):
+        await call.meter.pace()
+        replayer = call.request.app[_REPLAYER]
+        return await replayer.ask(question, end if point.at is None else point.at, point.at_s)
 
 
 def _of_state(view: Callable[[RegionState], T], replay: SeekableReplay) -> T:

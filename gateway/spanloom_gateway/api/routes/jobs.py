@@ -5,10 +5,13 @@ from functools import lru_cache
 from http import HTTPStatus
 from typing import Annotated
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta
 
+from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.routes.changes import execute
 from spanloom_gateway.api.routes.offload import explain_job, plan_job
 from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
@@ -17,7 +20,6 @@ from spanloom_gateway.core.queries.jobs import find_worker, job_page, job_record
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import endpoints
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.runtime.process.tasks import TimeBudget
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Why
 from spanloom_schemas.spec.job import JobChange, JobSpec
@@ -25,7 +27,9 @@ from spanloom_schemas.values import Count, Document, PositiveCount
 from spanloom_schemas.wire.assignments import LogRequest
 
 _ID_BYTES = 6
-_MAX_SCANNED = 128  # jobs, between two yields to the event loop
+_MAX_PAGE_BYTES = 8 * 2**20
+_LISTING = Service("listing", places=4)
+_WORKER_LOGS = Service("worker logs", places=4)  # an edge reads 16 at once
 _BYTES = "application/octet-stream"
 _KEY_HEADER = "Idempotency-Key"
 _RequestKey = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=255)]
@@ -73,7 +77,7 @@ async def submit_spec(call: Call, spec: JobSpec) -> str:
     """Submits a job, and returns its id. If the request repeats a REQUEST_KEY, that is the first job's."""
     key, state = call.header(_KEY_HEADER, _RequestKey), call.gateway.state
     spec, job_id = call.caller.with_tenant(state, spec), _new_id(state)
-    await call.gateway.execute(Submit(call.actor, job_id, spec, key))
+    await execute(call, Submit(call.actor, job_id, spec, key))
     if not key or (first_id := state.jobs.request_keys[call.actor, key]) == job_id:
         return job_id
     first = state.jobs[first_id]
@@ -104,30 +108,35 @@ def _new_id(state: RegionState) -> str:
 @ROUTES.add("GET", "/v1/jobs", JobPage, query=JobsQuery, needs="any", filtered=True)
 async def _list(call: Call) -> web.Response:
     """List jobs, a page at a time."""
-    # Short scans keep a long page or a long search from holding the event loop.
-    query, budget = call.query(JobsQuery), TimeBudget()
+    query, cursor = call.query(JobsQuery), None
     call.caller.require_listable(query.tenant)
-    jobs: list[JobRecord] = []
-    cursor = query.cursor
-    while True:
-        page = job_page(
-            call.gateway.state,
-            call.reader,
-            name=query.name,
-            tenant=query.tenant,
-            job_state=query.state,
-            array=query.array,
-            slice=query.slice,
-            limit=query.limit + 1 - len(jobs),  # the extra job shows that there is a next page, and where
-            cursor=cursor,
-            max_scanned=_MAX_SCANNED,
-        )
-        jobs += page.jobs
-        if len(jobs) > query.limit:
-            return reply(JobPage(jobs[:-1], str(call.gateway.state.jobs[jobs[-1].id].number)))
-        if (cursor := page.next) is None:
-            return reply(JobPage(jobs, None))
-        await budget.yield_if_spent()
+    rows: list[msgspec.Raw] = []
+    size = 0
+    # A tenant's long pages are made a few at a time, since each takes memory until it is whole.
+    async with call.meter.queued_for(_LISTING):
+        while True:
+            await call.meter.pace()
+            call.meter.check_memory()
+            page = job_page(
+                call.gateway.state,
+                call.reader,
+                name=query.name,
+                tenant=query.tenant,
+                job_state=query.state,
+                array=query.array,
+                slice=query.slice,
+                limit=query.limit - len(rows),
+                cursor=cursor or query.cursor,
+                should_pause=call.meter.has_run_long,
+            )
+            encoded = list(map(msgspec.json.encode, page.jobs))
+            rows += map(msgspec.Raw, encoded)
+            size += sum(map(len, encoded))
+            # A full page goes on until the next match, so that the last page has no cursor.
+            is_done = len(rows) == query.limit and not page.jobs and page.next == cursor
+            if page.next is None or is_done or size > _MAX_PAGE_BYTES:
+                return reply({"jobs": rows, "next": page.next})
+            cursor = page.next
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}", JobRecord, needs="any", filtered=True)
@@ -140,14 +149,14 @@ async def _read(call: Call) -> web.Response:
 async def _change(call: Call) -> web.Response:
     """Reprioritise, suspend or resume; resize a slice; scale or update a service."""
     change = await call.body(JobChange)
-    await call.gateway.execute(Change(call.actor, call.job_id, change))
+    await execute(call, Change(call.actor, call.job_id, change))
     return _with_warnings(await _read(call), change)
 
 
 @ROUTES.add("DELETE", "/v1/jobs/{id}", JobRecord, needs="member", filtered=True)
 async def _cancel(call: Call) -> web.Response:
     """Cancel a job."""
-    await call.gateway.execute(Cancel(call.actor, call.job_id))
+    await execute(call, Cancel(call.actor, call.job_id))
     return await _read(call)
 
 
@@ -162,7 +171,10 @@ async def _logs(call: Call) -> web.Response:
     """Read a worker's output from an offset."""
     query = call.query(LogsQuery)
     cluster, attempt = find_worker(call.gateway.state, call.job_id, query.worker, query.attempt)
-    data = await call.gateway.read_worker_log(cluster, LogRequest(attempt, query.worker, query.offset))
+    async with call.meter.queued_for(_WORKER_LOGS):
+        await call.meter.pace()
+        call.meter.check_memory()
+        data = await call.gateway.read_worker_log(cluster, LogRequest(attempt, query.worker, query.offset))
     return web.Response(body=data, content_type=_BYTES)
 
 

@@ -1,13 +1,15 @@
 """Runs slow explanations and plans in a forked copy of the gateway, one at a time, and quick ones inline."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
 
+from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.core.decide.handlers.jobs import check_submission
 from spanloom_gateway.core.placement.search import has_room
@@ -22,6 +24,7 @@ from spanloom_schemas.spec.job import JobSpec
 T = TypeVar("T")
 
 FORK_LOCK = web.AppKey("fork_lock", asyncio.Lock)
+_FORK = Service("fork", places=1)
 
 MAX_INLINE_GPUS = 8192
 _MAX_INLINE_RACKS = 500
@@ -30,7 +33,7 @@ _MAX_INLINE_RACKS = 500
 async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader], T]) -> T:
     """Returns an explanation of the job in the request's path."""
     if _is_slow(call.gateway.state, call.gateway.state.job(call.job_id)):
-        async with call.request.app[FORK_LOCK]:
+        async with _turn_to_fork(call):
             call.gateway.state.job(call.job_id)  # it may be forgotten by now, and a fork cannot refuse
             return await run_in_fork(partial(explain, call.gateway.state, call.job_id, call.reader))
     return explain(call.gateway.state, call.job_id, call.reader)
@@ -41,10 +44,18 @@ async def plan_job(call: Call, spec: JobSpec) -> Plan:
     if spec.gpus > MAX_INLINE_GPUS or (
         _has_many_racks(state) and not has_room(state.federation, check_submission(state, spec)[0].demand)
     ):
-        async with call.request.app[FORK_LOCK]:
+        async with _turn_to_fork(call):
             check_submission(call.gateway.state, spec)  # a fork cannot refuse
             return await run_in_fork(partial(plan, call.gateway.state, spec, time.time(), call.reader))
     return plan(state, spec, time.time(), call.reader)
+
+
+@contextlib.asynccontextmanager
+async def _turn_to_fork(call: Call) -> AsyncIterator[None]:
+    async with call.meter.queued_for(_FORK):
+        await call.meter.pace()  # before the lock, which other tenants wait for
+        async with call.request.app[FORK_LOCK]:
+            yield
 
 
 def _is_slow(state: RegionState, job: Job) -> bool:

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, query_as_of
 from spanloom_gateway.core.commands import Drain, RefusedError
@@ -25,6 +26,7 @@ from spanloom_schemas.wire.monitor import Fault, MonitorReply, Target
 
 _DRAIN = "/v1/clusters/{cluster}/drain"
 _MAX_REGION_BYTES = 16 * 1024 * 1024  # it names every node
+_MONITORS = Service("monitors", places=4)
 ROUTES = RouteTable()
 
 
@@ -83,7 +85,9 @@ async def _change_drain(call: Call) -> web.Response:
 @ROUTES.add("GET", "/v1/health", HealthView, needs="any", filtered=True)
 async def _health(call: Call) -> web.Response:
     """List the unhealthy devices and links, and their jobs."""
-    replies = await ask_monitors(call.gateway.log)
+    async with call.meter.queued_for(_MONITORS):
+        replies = await ask_monitors(call.gateway.log)
+        await call.meter.pace()
     return reply(health_view(call.gateway.state, replies, call.reader))
 
 

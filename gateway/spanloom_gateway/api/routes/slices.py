@@ -6,6 +6,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.routes.changes import execute
 from spanloom_gateway.api.routes.jobs import REQUEST_KEY, submit_spec
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError
 from spanloom_gateway.core.queries.jobs import slice_list, slice_record
@@ -55,7 +56,7 @@ async def _resize(call: Call) -> web.Response:
     """Resize a slice."""
     require_slice(call.gateway.state, call.job_id)
     change = await call.body(SliceChange)
-    await call.gateway.execute(Change(call.actor, call.job_id, JobChange(gpus=change.gpus)))
+    await execute(call, Change(call.actor, call.job_id, JobChange(gpus=change.gpus)))
     return await _read(call)
 
 
@@ -63,5 +64,5 @@ async def _resize(call: Call) -> web.Response:
 async def _delete(call: Call) -> web.Response:
     """End a slice, and cancel the jobs in it."""
     require_slice(call.gateway.state, call.job_id)
-    await call.gateway.execute(Cancel(call.actor, call.job_id))
+    await execute(call, Cancel(call.actor, call.job_id))
     return await _read(call)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from itertools import islice
+from collections.abc import Callable
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -85,11 +85,11 @@ def job_page(
     slice: str | None = None,
     limit: int,
     cursor: str | None = None,
-    max_scanned: int | None = None,
+    should_pause: Callable[[], bool] = lambda: False,
 ) -> JobPage:
     """Returns a page of the reader's jobs that match, oldest first. A tenant includes those beneath it.
 
-    A cursor is the number of the first job that was left out. With `max_scanned`, any page may be short.
+    A cursor is the number of the first job that was left out. A page ends early if `should_pause` says so.
     """
     if cursor is not None and not (cursor.isascii() and cursor.isdigit() and len(cursor) < 19):
         raise RefusedError("bad_cursor", "cursor: pass the `next` of the page before, unchanged")
@@ -97,22 +97,23 @@ def job_page(
         check_tenant(state, tenant, reader)
     by_age = state.jobs.by_age
     first = bisect_left(by_age, int(cursor or 0), key=age)
-    end = len(by_age) if max_scanned is None else min(first + max_scanned, len(by_age))
-    jobs = (by_age[at] for at in range(first, end))
-    matching = (
-        job
-        for job in jobs
-        if name in (None, job.spec.name)
-        and (tenant is None or is_within(job.tenant, tenant))
-        and reader.sees(job.tenant)
-        and (array is None or job.array_id == array)
-        and slice in (None, job.submission.slice)
-        and (job_state is None or job_state == state_of(job))
-    )
-    found, reasons = list(islice(matching, limit + 1)), Reasons(state)
-    left_out = found[limit:] or by_age[end : end + 1]
-    records = [_record(state, job, reader, reasons) for job in found[:limit]]
-    return JobPage(records, str(left_out[0].number) if left_out else None)
+    records: list[JobRecord] = []
+    reasons = Reasons(state)
+    for at in range(first, len(by_age)):
+        job = by_age[at]
+        is_match = (
+            name in (None, job.spec.name)
+            and (tenant is None or is_within(job.tenant, tenant))
+            and reader.sees(job.tenant)
+            and (array is None or job.array_id == array)
+            and slice in (None, job.submission.slice)
+            and (job_state is None or job_state == state_of(job))
+        )
+        if (is_match and len(records) == limit) or (at > first and should_pause()):
+            return JobPage(records, str(job.number))
+        if is_match:
+            records.append(_record(state, job, reader, reasons))
+    return JobPage(records, None)
 
 
 def check_tenant(state: RegionState, tenant: str, reader: Reader) -> None:

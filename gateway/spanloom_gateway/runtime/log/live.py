@@ -50,6 +50,7 @@ class Log:
         self.fold = Fold(retention.max_finished_jobs)
         self.last_snapshot = self.position()  # of the last one that this gateway loaded or stored
         self.on_applied: list[Callable[[], None]] = []
+        self.on_entry: list[Callable[[Entry], None]] = []  # called as each one is applied
         self._applied = asyncio.Event()
 
     async def open(self, replicas: int) -> int:
@@ -152,6 +153,8 @@ class Log:
                 self.fold.apply(entry)
             except BrokenLogError as error:
                 raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
+            for watcher in self.on_entry:
+                watcher(entry)
         self._applied.set()  # wakes only the current waiters
         self._applied.clear()
         for callback in self.on_applied:

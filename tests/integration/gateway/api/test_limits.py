@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from spanloom.cli import main
 from spanloom.client import blocking
-from spanloom_gateway.api.auth import rate_limit
+from spanloom_gateway.api.auth import limits
 from spanloom_gateway.api.auth.authentication import AccessConfig
 from spanloom_gateway.api.auth.authorization import Caller
 from spanloom_gateway.api.routes.secret_warnings import secret_warnings
@@ -24,8 +24,8 @@ from tests.support.running_gateway import TOKEN
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = types.SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
-    monkeypatch.setattr(rate_limit, "time", clock)
+    clock = types.SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s, perf_counter=lambda: 0)
+    monkeypatch.setattr(limits, "time", clock)
     return clock
 
 
@@ -37,13 +37,11 @@ async def spanloom(gateway, token, *arguments, status=0):
 
 
 def test_two_thousand_requests_a_second_pass_even_in_bursts(clock):
-    limits, mia = (
-        rate_limit.RateLimiter(AccessConfig("").max_requests_per_s),
-        Caller("mia", (Grant("member", "zebra"),)),
-    )
+    mia = Caller("mia", (Grant("member", "zebra"),))
+    meter = limits.Meter(limits.Limits(AccessConfig("").max_requests_per_s).of_caller(mia))
     for clock.now_s in range(5):
         for _ in range(2000):
-            limits.charge(mia)
+            meter.count_request()
 
 
 async def test_a_tenants_members_share_a_rate_that_holds_up_nobody_else(nats_server, clock, monkeypatch):

@@ -9,6 +9,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -68,6 +69,15 @@ def test_a_submission_is_sent_again_under_one_key_and_the_next_has_another(scrip
     assert keys[:4] == [keys[0]] * 4
     assert keys[4] != keys[0]
     assert [json.loads(request.body) for request in requests] == [SPEC] * 5
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_it_says(scripted):
+    client, _ = scripted(
+        (*TOO_FAST, ("Retry-After", "1")), (*TOO_FAST, ("Retry-After", "soon")), ok(record())
+    )
+    began_s = time.monotonic()
+    assert client.submit(SPEC).id == "id-1"
+    assert time.monotonic() >= began_s + 1
 
 
 def test_a_submission_in_doubt_gives_its_key_even_if_the_last_answer_was_too_fast(scripted):

@@ -1,0 +1,31 @@
+"""Hands a member's command to the decider, and charges the member for what it will cost there."""
+
+from spanloom_gateway.api.auth.limits import Service
+from spanloom_gateway.api.http.routing import Call
+from spanloom_gateway.core.commands import Cancel, Change, Submit
+from spanloom_gateway.core.state.region import RegionState
+
+# Commands share a record, so their time cannot be measured apart. A command's weight estimates it, in jobs.
+_JOB_S = 50e-6
+_BYTES_PER_JOB = 512
+_DECIDER = Service("decider", places=128)  # about one record's worth
+
+
+async def execute(call: Call, command: Submit | Change | Cancel) -> None:
+    """Returns once the command is applied, and it is the caller's turn to be answered."""
+    size = 0 if isinstance(command, Cancel) else len(await call.request.read())
+    call.meter.count_log_bytes(size)
+    weight = _jobs_touched(call.gateway.state, command) + size // _BYTES_PER_JOB
+    async with call.meter.queued_for(_DECIDER, 1 + weight):
+        call.meter.charge_thread(weight * _JOB_S)
+        await call.gateway.execute(command)
+    await call.meter.pace()
+
+
+def _jobs_touched(state: RegionState, command: Submit | Change | Cancel) -> int:
+    """Returns how many copies, replicas or jobs in a slice the command makes, changes or ends."""
+    if isinstance(command, Submit):
+        return command.spec.array or command.spec.replicas or 0
+    job = state.jobs.get(command.job)
+    replicas = command.change.replicas if isinstance(command, Change) else None
+    return max(len(job.kind.members) if job else 0, replicas or 0)
