@@ -24,10 +24,16 @@ class FakeMachine:
         self.gpus = [self.add_device(numa, route, gpu) for numa, route in GPU_ROUTES]
         self.add_device(0, "pci0000:00/0000:00:02.0", {"vendor": "0x1a03", "class": "0x030000"})  # the BMC's
         for name, (numa, route) in NIC_ROUTES.items():
-            device = self.add_device(numa, route, {"vendor": "0x15b3", "class": "0x020700"})
-            nic, gbps = self.sysfs / "class/infiniband" / name, 100 if name == "mlx5_9" else 400
-            write(nic, {"ports/1/state": "4: ACTIVE", "ports/1/rate": f"{gbps} Gb/sec (4X)"})
-            (nic / "device").symlink_to(device)
+            self.add_nic(name, numa, route, 100 if name == "mlx5_9" else 400)
+
+    def add_nic(self, name, numa, route, gbps=400, link_layer="InfiniBand"):
+        device = self.add_device(numa, route, {"vendor": "0x15b3", "class": "0x020700"})
+        nic = self.sysfs / "class/infiniband" / name
+        write(
+            nic / "ports/1", {"state": "4: ACTIVE", "rate": f"{gbps} Gb/sec (4X)", "link_layer": link_layer}
+        )
+        (nic / "device").symlink_to(device)
+        return device
 
     def add_device(self, numa, route, attributes):
         device = self.sysfs / "devices" / route
@@ -43,12 +49,14 @@ class FakeMachine:
         (self.tools / name).write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\nexit {status}\n')
         (self.tools / name).chmod(0o755)
 
-    def add_nvidia_smi(self, mig=("Disabled",) * 4):
+    def add_nvidia_smi(self, mig=("Disabled",) * 4, status=0, warning=""):
         listing = "".join(
             f"0000{gpu.name.upper()}, GPU-{index}, NVIDIA H100 NVL, 95830, {mig[index]}\n"
             for index, gpu in enumerate(self.gpus)
         )
-        self.add_tool("nvidia-smi", {"topo": NVIDIA_SMI, "--query-gpu=*": listing})
+        self.add_tool(
+            "nvidia-smi", {"topo": NVIDIA_SMI + warning, "--query-gpu=*": listing + warning}, status
+        )
 
 
 def write(folder, attributes):

@@ -27,6 +27,15 @@ def dcgm(node, unwell=None, gpus=4):
     )
 
 
+def listing(node, cards, unwell=None):
+    """These cards as dcgm-exporter lists them: numbered from 0 in this order, each with its own UUID."""
+    return "".join(
+        f'{name}{{gpu="{gpu}",UUID="GPU-{card}",Hostname="{node}"}} {value}\n'
+        for gpu, card in enumerate(cards)
+        for name, value in (WELL | (unwell or {}).get(card, {})).items()
+    )
+
+
 def ports(node, **states):
     return "".join(
         f'node_infiniband_state_id{{device="{nic}",port="1",node="{node}"}} {state}\n'

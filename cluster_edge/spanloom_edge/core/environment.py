@@ -40,6 +40,8 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
         **{f"SPANLOOM_{dimension.upper()}": size for dimension, size in gang.sizes.items()},
         **_device_variables(devices, vendor),
     }
+    if gang.program and "NCCL_IB_HCA" in gang.program.env:
+        variables.pop("NCCL_IB_HCA", None)  # the job knows its fabric best
     if part.rendezvous is not None:
         variables["MASTER_ADDR"] = variables["PET_MASTER_ADDR"] = part.rendezvous.address
         variables["MASTER_PORT"] = variables["PET_MASTER_PORT"] = part.rendezvous.port

@@ -41,7 +41,8 @@ class Fetcher:
             headers["Authorization"] = f"Bearer {token}"
         return await self._get(f"{prometheus.url.rstrip('/')}/api/v1/query", {"query": query}, headers)
 
-    async def command(self, arguments: Sequence[str]) -> bytes:
+    async def command(self, arguments: Sequence[str]) -> tuple[bytes, int]:
+        """Returns the command's output and its exit status."""
         with self._as_read_errors():
             process = await asyncio.create_subprocess_exec(
                 *arguments,
@@ -53,13 +54,10 @@ class Fetcher:
             assert process.stdout is not None
             try:
                 async with asyncio.timeout(self._telemetry.timeout_s):
-                    output, status = await self._read(process.stdout), await process.wait()
+                    return await self._read(process.stdout), await process.wait()
             except BaseException:
                 await _kill(process)
                 raise
-        if status:
-            raise ReadError("unreachable", f"{arguments[0]} exited with {status}")
-        return output
 
     async def file(self, path: str, max_age_s: float | None = None) -> bytes:
         with self._as_read_errors():

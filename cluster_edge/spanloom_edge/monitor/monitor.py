@@ -6,19 +6,23 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 
-from spanloom_edge.core.health.cluster import ClusterHealth
+from spanloom_edge.core.health.cluster import ClusterHealth, CrashedRun
 from spanloom_edge.core.health.readings import Reading
+from spanloom_edge.core.health.rules import Verdict
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher
+from spanloom_edge.monitor.freshness import Freshness, lag_of
+from spanloom_edge.monitor.names import node_named, nodes_by_address
 from spanloom_edge.monitor.sources import SourceStats, nodes_of, read_health
 from spanloom_edge.monitor.spine import SpineMonitor
 from spanloom_edge.probes.health import node_conditions
@@ -35,6 +39,7 @@ _log = logging.getLogger(__name__)
 _MAX_CONCURRENT_READS = 32  # of each source
 _SETTLED_AFTER_S = 5  # by when a report is in the gateway's state, unless it was lost
 _MAX_DEVICES_BYTES = MAX_MESSAGE_BYTES // 2
+_MAX_CRASH_DELAY_S = 900  # after a fault; PyTorch gives a collective ten minutes
 _EPOCH_S = time.time() - time.monotonic()
 
 
@@ -57,6 +62,10 @@ class Monitor:
             (source, SourceStats(cluster, f"sources[{index}]"))
             for index, source in enumerate(telemetry.sources)
         ]
+        self._freshness = {
+            stats: Freshness(telemetry, lag_of(source, telemetry)) for source, stats in self._sources
+        }
+        self._node_of_address: dict[str, str] = {}
         self._echo_stats = SourceStats(cluster, "probe_listen")
         self._inventory: Inventory | None = None
         self._conditions: dict[str, Reading] = {}
@@ -96,6 +105,30 @@ class Monitor:
         self._conditions[node] = reading = node_conditions.parse(conditions, node)
         self._report(self._health.observe("conditions", [reading], _now_s()))
 
+    def note_identities(
+        self, addresses: Mapping[str, Sequence[str]], uuids: Mapping[str, Sequence[str]]
+    ) -> None:
+        """Records each node's addresses, and the UUIDs of its GPUs in order, by which readings name them."""
+        self._follow_inventory()
+        self._node_of_address = nodes_by_address(addresses)
+        for name in uuids.keys() & self._health.nodes.keys():
+            self._health.nodes[name].roster.set_uuids(uuids[name])
+
+    def examine(self, run: CrashedRun) -> Verdict | None:
+        """Returns the verdict on a run's hardware, or None until it is in. Times are `time.monotonic`'s."""
+        gang, now_s = run.gang, _now_s()
+        run = replace(run, began_s=_EPOCH_S + run.began_s, ended_s=_EPOCH_S + run.ended_s)
+        verdict = self._health.fault_under(
+            run, max(run.began_s, min(run.ended_s, now_s) - _MAX_CRASH_DELAY_S)
+        )
+        if verdict.drains:
+            return verdict
+        placed = gang.placed
+        nodes = [node for node, at in zip(placed.nodes, placed.devices, strict=True) if gang.devices[at].gpus]
+        peers = self._telemetry.links if len(placed.workers) < gang.workers else {}
+        awaited = [(self._spine.freshness, peers), *((each, nodes) for each in self._freshness.values())]
+        return None if any(each.is_awaited(names, run.ended_s, now_s) for each, names in awaited) else verdict
+
     def links(self) -> tuple[SpineLink, ...]:
         """Returns the links as last reported, for a repeated hardware report."""
         return self._spine.links
@@ -123,16 +156,27 @@ class Monitor:
         async def read_some() -> None:
             for node in waiting:
                 with stats.count_read(node):
-                    readings = await read_health(fetcher, self._telemetry, source, node, self._health.nodes)
-                    self._follow_inventory()
-                    if node and source.format == "kernel":
-                        self._report(self._health.observe_kernel(node, readings, _now_s()))
-                    else:
-                        self._report(self._health.observe(stats.name, readings, _now_s()))
+                    await self._read_once(fetcher, source, stats, node)
 
         async with asyncio.TaskGroup() as group:
             for _ in nodes[:_MAX_CONCURRENT_READS]:
                 group.create_task(read_some())
+
+    async def _read_once(
+        self, fetcher: Fetcher, source: Source, stats: SourceStats, node: str | None
+    ) -> None:
+        telemetry, health, began_s = self._telemetry, self._health, _now_s()
+        node_of = partial(node_named, telemetry.node_labels, health.nodes, self._node_of_address)
+        readings = await read_health(fetcher, telemetry, source, node, node_of)
+        self._follow_inventory()
+        if node is None:
+            stats.count_unmatched(readings, health.nodes)
+        if node and source.format == "kernel":
+            self._report(health.observe_kernel(node, readings, _now_s()))
+        else:
+            self._report(health.observe(stats.name, readings, _now_s()))
+        covered = health.nodes.keys() & {node, *(reading.node for reading in readings)}
+        self._freshness[stats].read_s |= dict.fromkeys(covered, began_s)
 
     def _follow_inventory(self) -> None:
         if (inventory := self._hardware().inventory) is not self._inventory:
@@ -140,6 +184,8 @@ class Monitor:
             self._health.set_inventory(inventory, _now_s())
             for name in before.keys() - self._health.nodes.keys():
                 self._conditions.pop(name, None)
+                for freshness in self._freshness.values():
+                    freshness.read_s.pop(name, None)
 
     def _report(self, observations: Sequence[Observation]) -> None:
         if observations:

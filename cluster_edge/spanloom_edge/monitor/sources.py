@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from spanloom_edge.core.health.readings import Reading
 from spanloom_edge.monitor.fetch import Fetcher, ReadError
 from spanloom_edge.probes.health import exporters, kernel_log, nvidia_smi_query
-from spanloom_edge.probes.health.prometheus import Labels, NodeOf, parse_answer
+from spanloom_edge.probes.health.prometheus import NodeOf, parse_answer
 from spanloom_schemas import hostlist
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.telemetry import NODE_PLACEHOLDER, Source, Telemetry
@@ -23,20 +22,18 @@ def nodes_of(source: Source, known: Collection[str]) -> list[str]:
 
 
 async def read_health(
-    fetcher: Fetcher, telemetry: Telemetry, source: Source, node: str | None, known: Collection[str]
+    fetcher: Fetcher, telemetry: Telemetry, source: Source, node: str | None, node_of: NodeOf
 ) -> list[Reading]:
     """Reads a source for one node, or for all at once if `node` is None. Raises if nothing is usable."""
-    node_of: NodeOf = functools.partial(_named_node, telemetry.node_labels, known)
-    data = await _fetch(fetcher, telemetry, source, node or "")
+    data, status = await _fetch(fetcher, telemetry, source, node or "")
     # In a thread, since a large cluster's answer would hold up the heartbeats.
-    readings = await asyncio.to_thread(_parse, source, data, node, (lambda _: node) if node else node_of)
-    if source.format == "kernel":  # an empty log is a healthy one
-        return readings
-    if not any(reading.usable for reading in readings):
+    readings = await asyncio.to_thread(_parse, source, data, status, node, node_of)
+    if readings is None:
+        assert source.command is not None
+        raise ReadError("unreachable", f"{source.command[0]} exited with {status}")
+    # An empty kernel log is a healthy one.
+    if source.format != "kernel" and not any(reading.usable for reading in readings):
         raise ReadError("empty", "no usable reading of a GPU or a NIC")
-    if not any(reading.node for reading in readings):
-        labels = ", ".join(telemetry.node_labels)
-        raise ReadError("empty", f"none of the labels {labels} names a node; set `node_labels`")
     return readings
 
 
@@ -52,37 +49,35 @@ async def read_number(fetcher: Fetcher, telemetry: Telemetry, query: str | float
     return samples[0].value
 
 
-async def _fetch(fetcher: Fetcher, telemetry: Telemetry, source: Source, node: str) -> bytes:
-    if source.url:
-        return await fetcher.url(source.url.replace(NODE_PLACEHOLDER, node))
+async def _fetch(fetcher: Fetcher, telemetry: Telemetry, source: Source, node: str) -> tuple[bytes, int]:
+    """Returns the source's bytes, and the exit status if it is a command."""
     if source.command:
         return await fetcher.command([word.replace(NODE_PLACEHOLDER, node) for word in source.command])
+    if source.url:
+        return await fetcher.url(source.url.replace(NODE_PLACEHOLDER, node)), 0
     if source.file:
         max_age_s = None if source.format == "kernel" else telemetry.stale_after_s
-        return await fetcher.file(source.file.replace(NODE_PLACEHOLDER, node), max_age_s)
+        return await fetcher.file(source.file.replace(NODE_PLACEHOLDER, node), max_age_s), 0
     assert telemetry.prometheus is not None
     assert source.series is not None
     query = exporters.health_query(source.series, telemetry.node_labels)
-    return await fetcher.query(telemetry.prometheus, query)
+    return await fetcher.query(telemetry.prometheus, query), 0
 
 
-def _parse(source: Source, data: bytes, node: str | None, node_of: NodeOf) -> list[Reading]:
+def _parse(
+    source: Source, data: bytes, status: int, node: str | None, node_of: NodeOf
+) -> list[Reading] | None:
+    """Returns None for a command that failed, whose output would pass for a clean log or a short listing."""
     if source.series:
         return exporters.parse_health_answer(data, node_of)
     text = data.decode(errors="replace")
-    if source.format == "metrics":
-        return exporters.parse_scrape(text, node_of)
-    return kernel_log.parse(text, node) if source.format == "kernel" else nvidia_smi_query.parse(text, node)
-
-
-def _named_node(keys: Sequence[str], known: Collection[str], labels: Labels) -> str | None:
-    """Returns the known node that the first matching label names, allowing for a port or a domain."""
-    for value in filter(None, map(labels.get, keys)):
-        host = value.rpartition(":")[0] or value
-        for name in (value, host, host.partition(".")[0]):
-            if name in known:
-                return name
-    return None
+    if source.format == "nvidia-smi":
+        return nvidia_smi_query.parse_run(text, status, node)
+    if status:
+        return None
+    if source.format == "kernel":
+        return kernel_log.parse(text, node)
+    return exporters.parse_scrape(text, (lambda _: node) if node else node_of)
 
 
 _log = logging.getLogger(__name__)
@@ -98,6 +93,7 @@ class SourceStats:
         self._failures = Counter[ReadFailure]()
         self._failing: set[str | None] = set()
         self._last_error: str | None = None
+        self._unmatched: list[str | None] = []
 
     @contextlib.contextmanager
     def count_read(self, node: str | None = None) -> Iterator[None]:
@@ -112,12 +108,27 @@ class SourceStats:
             self._failing.discard(node)
         self._reads += 1
 
+    def count_unmatched(self, readings: Sequence[Reading], known: Collection[str]) -> None:
+        self._unmatched = [reading.node for reading in readings if reading.node not in known]
+        if len(self._unmatched) == len(readings):
+            raise ReadError("empty", "no label among `node_labels` has a node's name or address")
+
     def keep_only(self, nodes: Collection[str | None]) -> None:
         self._failing.intersection_update(nodes)
 
     def view(self) -> SourceView:
         failures, failing = dict(self._failures), len(self._failing)
-        return SourceView(self._cluster, self.name, self._reads, failures, failing, self._last_error)
+        example = next((name[:_MAX_ERROR_LENGTH] for name in self._unmatched if name), None)
+        return SourceView(
+            self._cluster,
+            self.name,
+            self._reads,
+            failures,
+            failing,
+            self._last_error,
+            len(self._unmatched),
+            example,
+        )
 
     def _fail(self, node: str | None, kind: ReadFailure, cause: str) -> None:
         self._last_error = (f"{node}: {cause}" if node else cause)[:_MAX_ERROR_LENGTH]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from spanloom_edge.core.health.links import LinkTracker
 from spanloom_edge.monitor import echo
 from spanloom_edge.monitor.fetch import Fetcher, ReadError
+from spanloom_edge.monitor.freshness import Freshness
 from spanloom_edge.monitor.sources import SourceStats, read_number
 from spanloom_schemas.errors import InputError, describe_unknown
 from spanloom_schemas.log.observations import SpineReported
@@ -21,6 +22,10 @@ class SpineMonitor:
         self._trackers = {link.peer: LinkTracker(link, telemetry, clock()) for link in nominal}
         self.links = tuple(tracker.link for tracker in self._trackers.values())  # as last reported
         self.stepped_s = dict.fromkeys(self._trackers, clock())
+        scrape_s = telemetry.prometheus.scrape_every_s if telemetry.prometheus else 0
+        self.freshness = Freshness(
+            telemetry, scrape_s + telemetry.every_s
+        )  # a fall counts at its second reading
         self.stats = {
             (peer, key): SourceStats(cluster, f"links.{peer}.{key}")
             for peer, sources in telemetry.links.items()
@@ -28,7 +33,12 @@ class SpineMonitor:
         }
 
     async def read(self, fetcher: Fetcher) -> list[SpineReported]:
-        await asyncio.gather(*(self._read_link(fetcher, *link) for link in self._telemetry.links.items()))
+        began_s, links = self._clock(), self._telemetry.links
+        await asyncio.gather(*(self._read_link(fetcher, *link) for link in links.items()))
+        measured = (
+            peer for peer, sources in links.items() if isinstance(sources.queries.get("capacity_gbps"), str)
+        )
+        self.freshness.read_s |= dict.fromkeys(measured, began_s)
         return self._report()
 
     def inject(self, peer: str, gbps: float | None) -> list[SpineReported]:

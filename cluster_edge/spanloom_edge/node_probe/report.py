@@ -1,6 +1,7 @@
 """Collects one node's report from the GPU vendor's tools, and fills the gaps from sysfs."""
 
 import csv
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS
-from spanloom_edge.node_probe.sysfs import PciDevice, Port, distance, find_gpus, find_machine, find_nics
+from spanloom_edge.node_probe.sysfs import PciDevice, Port, distance, find_gpus, find_machine, find_nics, hops
 from spanloom_edge.probes.detect import parse_wiring
 from spanloom_edge.probes.wiring.common import all_known, find_islands, matrix, place_nics
 from spanloom_schemas.errors import InputError
@@ -19,6 +20,7 @@ from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Nic, Wiring
 
 _TOOL_TIMEOUT_S = 60  # the tools hang on a GPU that has failed
 _NVIDIA_FIELDS = ("pci.bus_id", "uuid", "name", "memory.total", "mig.mode.current")
+_DAMAGED_INFOROM = 14  # `nvidia-smi` exits with this after a whole answer and a warning
 _AMD_TOPOLOGY = (("amd-smi", "topology"), ("rocm-smi", "--showtopo"))
 
 
@@ -100,16 +102,22 @@ def _with_pci_tree(wiring: Wiring, gpus: Sequence[PciDevice]) -> Wiring:
 
 
 def _nics(wiring: Wiring, gpus: Sequence[PciDevice] | None, ports: Mapping[str, Port]) -> tuple[Nic, ...]:
-    """Returns the NICs that are nearest to some GPU. The others serve storage or management."""
+    """Returns the NICs that are near some GPU. The others serve storage or management."""
     if not wiring.gpus:
         return tuple(map(Nic, ports))
-    distances = {nic.name: nic.distances for nic in wiring.nics if nic.distances}
+    distances = {
+        nic.name: nic.distances for nic in wiring.nics if nic.distances and (nic.name in ports or not ports)
+    }
+    counts = None
     if ports and gpus:
         distances = {
             name: distances.get(name) or tuple(distance(gpu, port.device) for gpu in gpus)
             for name, port in ports.items()
         }
-    return tuple(nic for nic in place_nics(distances) if nic.gpus)
+        counts = {name: [hops(gpu, port.device) for gpu in gpus] for name, port in ports.items()}
+    wiring = replace(wiring, nics=place_nics(distances, counts))
+    near = {nic for gpu in range(wiring.gpus) for nic in wiring.near_nics(gpu)}
+    return tuple(nic for nic in wiring.nics if nic in near)
 
 
 def _wiring_from(*command: str) -> Wiring:
@@ -124,6 +132,8 @@ def _run(*command: str) -> str:
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=_TOOL_TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProbeError(f"`{shlex.join(command)}` did not run: {error}") from None
+    if command[0] == "nvidia-smi" and done.returncode == _DAMAGED_INFOROM:
+        return re.sub("(?m)^WARNING: infoROM.*", "", done.stdout)
     if done.returncode:
         output = (done.stderr or done.stdout).strip()[:300]
         raise ProbeError(f"`{shlex.join(command)}` exited with {done.returncode}: {output}")

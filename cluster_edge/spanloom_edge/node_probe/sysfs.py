@@ -46,13 +46,24 @@ def find_gpus(sysfs: Path) -> tuple[Vendor | None, dict[str, PciDevice]]:
 
 
 def find_nics(sysfs: Path) -> dict[str, Port]:
-    """Returns the hardware RDMA NICs that have an active port, by name."""
-    nics = {}
-    for folder in (sysfs / "class/infiniband").glob("*"):
-        up = [port for port in folder.glob("ports/*") if _read(port / "state").endswith("ACTIVE")]
-        if up and (folder / "device").exists():
+    """Returns the physical RDMA NICs that have an active port, by name.
+
+    NCCL cannot join InfiniBand to RoCE, so only the link layer with the most bandwidth counts.
+    """
+    layers: dict[str, dict[str, Port]] = {}
+    for folder in sorted(
+        (sysfs / "class/infiniband").glob("*"), key=lambda path: (len(path.name), path.name)
+    ):
+        up = [port for port in sorted(folder.glob("ports/*")) if _read(port / "state").endswith("ACTIVE")]
+        is_virtual_function = (folder / "device/physfn").exists()
+        if up and (folder / "device").exists() and not is_virtual_function:
+            nics = layers.setdefault(_read(up[0] / "link_layer"), {})
             nics[folder.name] = Port(_device(folder / "device"), sum(map(_gbps, up)))
-    return dict(sorted(nics.items(), key=lambda entry: (len(entry[0]), entry[0])))
+
+    def rank(layer: str) -> tuple[float, bool]:
+        return sum(port.gbps for port in layers[layer].values()), layer == "InfiniBand"
+
+    return layers[max(layers, key=rank)] if layers else {}
 
 
 def find_machine(sysfs: Path) -> Machine | None:
@@ -72,6 +83,10 @@ def distance(a: PciDevice, b: PciDevice) -> Distance:
         return Distance.HOST_BRIDGE
     below = max(len(a.route), len(b.route)) - shared
     return Distance.SWITCH if below <= _STEPS_BELOW_A_SWITCH else Distance.SWITCHES
+
+
+def hops(a: PciDevice, b: PciDevice) -> int:
+    return len(set(a.route) ^ set(b.route))
 
 
 def _device(link: Path) -> PciDevice:

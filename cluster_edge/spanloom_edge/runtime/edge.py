@@ -55,12 +55,12 @@ class Edge:
         self._effects: deque[Observation | Instruction] = deque()
         self._failures: asyncio.Queue[Exception] = asyncio.Queue()  # from callbacks, which NATS only logs
         session = uuid.uuid4().hex
-        self.core = Reconciler(cluster, hardware.inventory, session[:12])
+        self.monitor = Monitor(cluster, lambda: self._hardware, self.emit)
+        self.core = Reconciler(cluster, hardware.inventory, session[:12], self.monitor.examine)
         self._heartbeats = Heartbeats(
             subjects.heartbeats(cluster), session, self.core, self._failures.put_nowait
         )
         self.outbox = Outbox(subjects.observations(cluster), session, self._heartbeats.note_stored)
-        self.monitor = Monitor(cluster, lambda: self._hardware, self.emit)
         self._spans = PartSpans(cluster)
         self._report_hardware()
 

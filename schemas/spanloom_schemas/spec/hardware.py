@@ -80,6 +80,11 @@ class Wiring(Message, frozen=True):
             if any(row is not None and len(row) != self.gpus for row in rows):  # type: ignore[attr-defined]
                 raise ValueError(f"`{key}` needs one entry for each of the {self.gpus} GPUs")
 
+    def near_nics(self, gpu: int) -> list[Nic]:
+        """Returns the GPU's nearest NICs, and those that are only more hops away at the same distance."""
+        best = {nic.distances[gpu] for nic in self.nics if gpu in nic.gpus and nic.distances}
+        return [nic for nic in self.nics if gpu in nic.gpus or (nic.distances and nic.distances[gpu] in best)]
+
 
 class Profile(Message, frozen=True):
     """A node type. A CPU node has no GPUs, vendor or model."""

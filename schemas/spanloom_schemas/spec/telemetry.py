@@ -24,6 +24,7 @@ Query = Text | Amount  # PromQL that gives one number, or the number itself
 class Prometheus(Document, frozen=True):
     url: Text
     token_file: Text | None = None  # read for each request, since such tokens are rotated
+    scrape_every_s: Amount = 30  # its own interval
 
     def __post_init__(self) -> None:
         _check_url(self.url)
@@ -137,6 +138,7 @@ class Telemetry(Document, frozen=True):
     )
     rules: Rules = Rules()
     every_s: Annotated[float, Meta(ge=0.05, le=86400)] = 15
+    collect_every_s: Amount = 30  # the exporters' own interval, or that of whatever writes a file
     timeout_s: PositiveAmount = 10
     most_mib: PositiveAmount = 64  # the largest answer that is read
     stale_after_s: PositiveAmount = 120

@@ -78,6 +78,7 @@ class Part(Message, frozen=True):
     hold: str = ""  # from RUN on: the hold that the commit counted on
     trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
     peers: tuple[str, ...] = ()  # for a slice: the addresses of its jobs' workers in other clusters
+    seeks_fault: bool = False  # at STOP: a worker crashed, and the hardware of any part may be the cause
 
 
 class Assignments(Message, frozen=True):

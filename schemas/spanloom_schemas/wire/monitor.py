@@ -73,6 +73,8 @@ class SourceView(Message, frozen=True, omit_defaults=False):
     failures: dict[ReadFailure, int]
     failing: int  # nodes whose last read failed; at most 1 for a source that is read once
     last_error: str | None
+    unmatched: int = 0  # readings of its last answer that name no node of the cluster
+    first_unmatched: str | None = None  # what the first of those names
 
 
 class MonitorReply(Message, frozen=True):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import urllib.request
 
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -31,10 +32,11 @@ def region(exporter, tmp_path_factory):
     with prometheus(home, exporter.address) as url:
         document = copy.deepcopy(TWO_HALLS)
         document["clusters"][0]["telemetry"] = {
-            "prometheus": {"url": url},
+            "prometheus": {"url": url, "scrape_every_s": 1},
             "sources": [{"series": '{site="west"}'}],
             "links": {"b": {"capacity_gbps": 'sum(port_gbps{peer="b"})'}},
             "every_s": 0.2,
+            "collect_every_s": 3600,  # so a crash waits for as long as a test needs
             "rules": {"recover_s": 0},
         }
         user = User(home)
@@ -51,7 +53,7 @@ def user(region, exporter):
     eventually(lambda: is_well(region))
     yield region
     for job in region.json("jobs")["jobs"]:
-        if job["state"] != "cancelled":
+        if job["state"] not in ("cancelled", "failed"):
             region.run("cancel", job["id"])
             region.wait_for(job["id"], "cancelled")
 
@@ -76,6 +78,21 @@ def test_a_double_bit_error_moves_a_running_job(user, exporter):
     assert (device["node"], device["gpu"], device["health"]) == (node, 3, "faulty")
     assert device["reasons"] == ["uncorrected_errors: 1 since the driver was loaded"]
     assert (device["jobs"], device["moved"]) == ([], ["train"])
+
+
+def test_a_crash_costs_no_retry_when_its_gpus_fault_reaches_the_metrics_only_later(user, exporter, tmp_path):
+    script = f"test $SPANLOOM_ATTEMPT = 1 || exec sleep 300; echo $$ > {tmp_path}/pid; exit 1"
+    job = user.submit(name="crash", gpus=8, clusters=["a"], command=["sh", "-c", script])["id"]
+    pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
+    eventually(lambda: not psutil.pid_exists(pid))
+    exporter.text = metrics(broken=user.json("why", job)["job"]["runs"][0]["workers"][0]["node"])
+    first, _ = second_run(user, job)
+    assert (first["ended_by"], first["reason"]["code"]) == ("fault", "hardware_fault")
+
+
+def test_a_crash_where_nothing_is_measured_fails_the_job_with_no_wait(user):
+    job = user.submit(name="bug", gpus=8, clusters=["b"], command=["false"])["id"]
+    assert user.wait_for(job, "failed")["reason"]["message"] == "in b: worker 0 exited with code 1"
 
 
 def test_a_falling_link_counter_stops_new_spanning_jobs(user, exporter):

@@ -19,7 +19,7 @@ from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.wire.monitor import LoggedHealth, MonitorReply, MonitorRequest
 from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 from tests.support.documents import parse_document
-from tests.support.health import DBE, Exporter, answer, dcgm, inventory, xid_line
+from tests.support.health import DBE, Exporter, answer, dcgm, inventory, ports, xid_line
 from tests.support.nats import NatsServer, free_port
 from tests.support.running_gateway import eventually
 from tests.support.up import is_gone
@@ -163,6 +163,61 @@ async def test_nvidia_smi_is_run_for_each_node(watch):
     watched = watch({"command": [sys.executable, "-Sc", script], "format": "nvidia-smi"}, every_s=60)
     await watched.until(lambda reply: reply.sources[0].reads == 2)
     assert watched.verdicts == [("n1", 0, "faulty")]
+
+
+def nvidia_smi(*unwell):
+    gpus = (
+        f'<gpu id="00000000:A{gpu}:00.0"><uuid>GPU-{gpu}</uuid><remapped_rows><remapped_row_failure>'
+        f"{'Yes' if gpu in unwell else 'No'}</remapped_row_failure></remapped_rows></gpu>"
+        for gpu in range(4)
+    )
+    return f"<nvidia_smi_log>{''.join(gpus)}</nvidia_smi_log>\n"
+
+
+LOST = "Unable to determine the device handle for GPU"
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "faulty"),
+    [
+        (f"{LOST} 0000:A2:00.0: GPU is lost.  Reboot the system to recover this GPU", 15, [2]),
+        (f"{LOST}0000:A1:00.0: Unknown Error", 255, [1]),
+        (f"{LOST}3: 0000:A3:00.0: Unknown Error", 15, [3]),
+        (f"{LOST}2: Unknown Error", 15, [2]),
+        (f"{LOST} 0000:FF:00.0: GPU is lost", 15, [None]),
+        ("", 15, [None]),
+        (nvidia_smi(1) + "WARNING: infoROM is corrupted at gpu 0000:A0:00.0", 14, [1]),
+        ("", 255, []),
+        ("NVIDIA-SMI has failed", 9, []),
+    ],
+)
+async def test_nvidia_smi_is_believed_although_it_fails(watch, tmp_path, output, status, faulty):
+    def answer_with(text, code):
+        (tmp_path / "next").write_text(f"echo '{text}'; exit {code}")
+        (tmp_path / "next").rename(tmp_path / "tool")
+
+    answer_with(nvidia_smi(), 0)
+    watched = watch({"command": ["sh", f"{tmp_path}/tool"], "format": "nvidia-smi", "nodes": "n0"})
+    await watched.until(lambda reply: reply.sources[0].reads)
+    answer_with(output, status)
+    reply = await watched.until(lambda reply: watched.verdicts or reply.sources[0].failures)
+    assert watched.verdicts == [("n0", gpu, "faulty") for gpu in faulty]
+    assert list(reply.sources[0].failures) == ([] if faulty else ["unreachable"])
+    answer_with(nvidia_smi(), 0)
+    await watched.until(lambda _: len(watched.verdicts) == 2 * len(faulty))
+
+
+async def test_readings_are_matched_by_address_and_those_of_no_node_are_counted(watch, exporter):
+    by_address = BROKEN.replace('Hostname="n0"', 'instance="[fd00::2]:9400"')
+    exporter.text = dcgm("n0") + by_address + ports("10.9.9.9:9100", mlx5_0=4, mlx5_1=4)
+    watched = watch({"url": exporter.url})
+    watched.monitor.note_identities({"n1": ("10.0.0.2", "fd00::2")}, {})
+    (source,) = (await watched.until(lambda reply: reply.sources[0].reads)).sources
+    assert (watched.verdicts, source.unmatched, source.first_unmatched) == (
+        [("n1", 1, "faulty")],
+        2,
+        "10.9.9.9:9100",
+    )
 
 
 async def test_a_restarted_edge_clears_what_was_repaired_meanwhile(watch, exporter):

@@ -197,10 +197,10 @@ class KubernetesBackend:
         return max(candidates, key=rank, default=None)
 
     async def _supervise(self, controller: PartController) -> None:
-        result = await controller.run()
+        attempt, result = controller.pod_set.attempt, await controller.run()
         exit_codes = await controller.clear()
+        result = controller.in_hindsight(result)
         self._forget(controller)
-        attempt = controller.pod_set.attempt
         self._emit(self._core.ended(attempt, result.outcome, result.message, exit_codes, result.worker))
 
     def _refuse(self, attempt: AttemptId, refusal: Refusal) -> None:

@@ -74,6 +74,11 @@ class ClusterCache:
         raw = self._nodes.items.get(("", node))
         return raw["status"].get("conditions", []) if raw else []
 
+    def addresses(self, node: str) -> tuple[str, ...]:
+        """Returns all of the node's IP addresses and host names."""
+        raw = self._nodes.items.get(("", node))
+        return tuple(entry["address"] for entry in raw["status"].get("addresses", ())) if raw else ()
+
     def is_alive(self, node: str) -> bool:
         return any((item["type"], item["status"]) == ("Ready", "True") for item in self.conditions(node))
 

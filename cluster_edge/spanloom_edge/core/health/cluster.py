@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec import Struct
+
 from spanloom_edge.core.health.node import NodeHealth, Verdicts
 from spanloom_edge.core.health.readings import Device, Reading
 from spanloom_edge.core.health.rules import HEALTHY, Verdict, worst
@@ -9,7 +11,17 @@ from spanloom_schemas.errors import InputError, describe_unknown
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.hardware import Health, Inventory
 from spanloom_schemas.spec.telemetry import Telemetry
+from spanloom_schemas.wire.assignments import Gang
 from spanloom_schemas.wire.monitor import DeviceView
+
+
+class CrashedRun(Struct, frozen=True):
+    """A part whose workers are gone after a crash, which the hardware may have caused."""
+
+    gang: Gang
+    began_s: float
+    ended_s: float  # infinite until it is dated
+    is_advisory: bool  # its workers may have had any GPUs of their nodes
 
 
 class ClusterHealth:
@@ -32,12 +44,14 @@ class ClusterHealth:
         self._drain_limited = {name: None for name in self._drain_limited if name in kept}
 
     def observe(self, source: str, readings: Iterable[Reading], now_s: float) -> list[HealthChanged]:
-        changed = {
-            reading.node: None
-            for reading in readings
-            if reading.node in self.nodes and self.nodes[reading.node].observe(source, reading, now_s)
-        }
-        return self._report(changed)
+        """Records one read of a source, which has all that the source knows of each node in it."""
+        by_node: dict[str, list[Reading]] = {}
+        for reading in readings:
+            if reading.node in self.nodes:
+                by_node.setdefault(reading.node, []).append(reading)
+        return self._report(
+            name for name, own in by_node.items() if self.nodes[name].observe_read(source, own, now_s)
+        )
 
     def observe_kernel(self, name: str, logged: Iterable[Reading], now_s: float) -> list[HealthChanged]:
         """Records a node's whole kernel log, which also clears the GPUs that it does not mention."""
@@ -45,6 +59,20 @@ class ClusterHealth:
             return []
         changes = [node.observe("kernel", reading, now_s) for reading in node.split_kernel_log(logged)]
         return self._report([name] if any(changes) else [])
+
+    def fault_under(self, run: CrashedRun, since_s: float) -> Verdict:
+        """Returns a fault that has begun on the run's devices since then, even one that the log lacks.
+
+        The log never hears of a port that was down only briefly, nor of a fault beyond the drain limit.
+        """
+        gang = run.gang
+        for name, at in zip(gang.placed.nodes, gang.placed.devices, strict=True):
+            if node := self.nodes.get(name):
+                gpus = range(node.wiring.gpus) if run.is_advisory else gang.devices[at].gpus
+                nics = gang.devices[at].nics if gang.workers > 1 else ()
+                if reason := node.fault_since((None, *gpus, *nics), since_s):
+                    return Verdict("faulty", (f"node {name} had a fault: {reason}",))
+        return HEALTHY
 
     def inject(
         self, name: str, device: Device, health: Health, actor: str, now_s: float

@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.core.health.readings import Device, Reading, Signal
+from spanloom_edge.core.health.roster import GpuRoster
 from spanloom_edge.core.health.rules import HEALTHY, Verdict, evaluate, finding, hourly_limits, worst
 from spanloom_schemas.spec.hardware import Health, Wiring
 from spanloom_schemas.spec.telemetry import Rules
@@ -36,6 +38,7 @@ class _Debounce(Struct):
     at_s: float
     weight_s: float = 0
     confirmed: Verdict = HEALTHY
+    was_fault: bool = False  # the last reading, confirmed or not
 
 
 class DeviceHealth:
@@ -45,6 +48,7 @@ class DeviceHealth:
         self.verdict = HEALTHY
         self.injected = HEALTHY
         self.last_reading_s: float | None = None
+        self.last_fault = HEALTHY  # the latest to begin, even if it was too brief for a verdict
         self._rules = rules
         self._debounces: dict[Signal, _Debounce] = {}
         self._counters: dict[tuple[str, Signal], _Counter] = {}  # two sources' totals need not agree
@@ -74,7 +78,11 @@ class DeviceHealth:
         """Restores one signal's verdict, as logged before the edge restarted."""
         self.verdict = worst((self.verdict, verdict))
         # Undated, so that a repair does not take it for a fresh reading.
-        self._debounces[signal] = _Debounce(-math.inf, self._rules.confirm_s, verdict)
+        self._debounces[signal] = _Debounce(-math.inf, self._rules.confirm_s, verdict, was_fault=True)
+
+    def is_watching(self, signal: Signal) -> bool:
+        """Returns whether the signal has lately been bad, so that a good reading of it matters."""
+        return signal in self._debounces
 
     def repair(self, now_s: float, fresh_since_s: float) -> None:
         """Clears injected faults, counters, and all evidence older than `fresh_since_s`."""
@@ -95,7 +103,10 @@ class DeviceHealth:
                 continue
             if (counter := self._counters.get((source, signal))) is None:
                 self._counters[source, signal] = _Counter(total, now_s)
-            elif counter.is_rising(total, now_s, limit):
+                continue
+            if signal is Signal.LINK_DOWNS and total > counter.total:
+                self.last_fault = replace(finding("faulty", signal, "a port went down"), since_s=now_s)
+            if counter.is_rising(total, now_s, limit):
                 found[signal] = finding("throttled", signal, f"more than {limit:g} an hour")
             else:
                 found[signal] = HEALTHY
@@ -106,7 +117,9 @@ class DeviceHealth:
         debounce = self._debounces.setdefault(signal, _Debounce(now_s))
         # One reading after a long silence must not count for all of it.
         elapsed_s = min(now_s - debounce.at_s, confirm_s / 2)
-        debounce.at_s = now_s
+        if found.drains and not debounce.was_fault:
+            self.last_fault = replace(found, since_s=now_s)
+        debounce.at_s, debounce.was_fault = now_s, found.drains
         if found is HEALTHY:
             debounce.weight_s -= elapsed_s / 2
             debounce.confirmed = HEALTHY
@@ -136,17 +149,30 @@ class NodeHealth:
         self.devices = {name: DeviceHealth(rules) for name in names}
         self.reported: Verdicts = {}  # what the log holds, or soon will
         self.known: set[int | None] = set()  # keys whose logged verdict this process wrote or adopted
+        self.roster = GpuRoster(wiring.gpus)
         self._rules = rules
-        self._gpu_at: dict[str, Device] = {}  # by PCI address
+        self._near_nics = _near_nics(wiring)
         self._failures: dict[Health, tuple[int, float]] = {}  # how many, and when the last began
+
+    def observe_read(self, source: str, readings: Sequence[Reading], now_s: float) -> bool:
+        """Records all that one read of a source says about the node. Returns whether a verdict changed."""
+        roll = self.roster.call(source, [reading for reading in readings if _is_of_gpu(reading)])
+        found: list[Device] = [None, *(reading.device for reading in roll.present)] if roll.present else []
+        is_missing = {device: 0 for device in found if self.devices[device].is_watching(Signal.MISSING)}
+        is_missing |= {device: 1 for device in self.devices if device in roll.missing}
+        located = [
+            *roll.present,
+            *(reading for reading in readings if not _is_of_gpu(reading)),
+            *(Reading(None, device, {Signal.MISSING: value}) for device, value in is_missing.items()),
+        ]
+        changes = [self.observe(source, reading, now_s) for reading in located]
+        return any(changes)
 
     def observe(self, source: str, reading: Reading, now_s: float) -> bool:
         """Records a reading and returns whether a verdict changed. Unlisted devices are ignored."""
         device = self.devices.get(reading.device)
         if device is None or not reading.usable:
             return False
-        if reading.bus:
-            self._gpu_at[reading.bus] = reading.device
         before, evidence = device.verdict, device.observe(source, reading, now_s)
         if evidence.severity > before.severity:
             evidence = self._count_failure(evidence, now_s)
@@ -159,8 +185,16 @@ class NodeHealth:
         """Splits a kernel log into a reading for each GPU. An unknown PCI address counts against the node."""
         codes: dict[Device, tuple[int, ...]] = dict.fromkeys((None, *range(self.wiring.gpus)), ())
         for reading in logged:
-            codes[self._gpu_at.get(reading.bus or "")] += reading.kernel_xids or ()
+            codes[self.roster.find(reading)] += reading.kernel_xids or ()
         return [Reading(None, device, kernel_xids=xids) for device, xids in codes.items()]
+
+    def fault_since(self, devices: Iterable[Device], since_s: float) -> str | None:
+        """Returns the reason for a fault that has begun on one of these devices since then, if any."""
+        for name in filter(self.devices.__contains__, devices):
+            fault = self.devices[name].last_fault
+            if fault.since_s is not None and fault.since_s >= since_s:
+                return (_of_nic(name, fault) if isinstance(name, str) else fault).reasons[0]
+        return None
 
     def inject(self, device: Device, health: Health, actor: str, now_s: float) -> None:
         self.devices[device].injected = Verdict(health, (f"{_INJECTED}: by {actor}",), now_s)
@@ -202,7 +236,7 @@ class NodeHealth:
         """Returns the unhealthy verdicts, with each GPU no healthier than the best of its nearest NICs."""
         verdicts: Verdicts = {None: by_device[None]}
         for gpu in range(self.wiring.gpus):
-            nics = [_of_nic(nic.name, by_device[nic.name]) for nic in self.wiring.nics if gpu in nic.gpus]
+            nics = [_of_nic(name, by_device[name]) for name in self._near_nics[gpu]]
             best = min(nics, key=lambda verdict: verdict.severity, default=HEALTHY)
             verdicts[gpu] = worst((by_device[gpu], *(nic for nic in nics if nic.health == best.health)))
         return {key: verdict for key, verdict in verdicts.items() if verdict.severity}
@@ -227,6 +261,15 @@ class NodeHealth:
             return 0  # every node is down once, when it joins or reboots
         doubled_s = self._rules.recover_s * 2.0 ** min(count - 1, _MAX_DOUBLINGS)
         return min(doubled_s, max(self._rules.most_out_s, self._rules.recover_s))
+
+
+def _is_of_gpu(reading: Reading) -> bool:
+    return isinstance(reading.device, int) or Signal.MISSING in reading.values
+
+
+@lru_cache(maxsize=1024)
+def _near_nics(wiring: Wiring) -> list[list[str]]:
+    return [[nic.name for nic in wiring.near_nics(gpu)] for gpu in range(wiring.gpus)]
 
 
 def _of_nic(name: str, verdict: Verdict) -> Verdict:

@@ -13,6 +13,7 @@ class Signal(StrEnum):
     UNCORRECTED_ERRORS = auto()  # since the driver was loaded, not over the GPU's life
     REMAP_FAILED = auto()
     NEEDS_SERVICE = auto()
+    MISSING = auto()  # 1: a GPU has left the bus. On the node, nothing says which.
     VENDOR_HEALTH = auto()  # 1 is healthy
     SLOWDOWN = auto()  # NVML's mask of clock event reasons
     TEMPERATURE = auto()
@@ -40,4 +41,5 @@ class Reading(Struct, frozen=True):
     kernel_xids: tuple[int, ...] | None = None
     conditions: tuple[str, ...] | None = None  # such as `Ready=False`
     bus: str | None = None  # a GPU's PCI address, such as `0000:9b:00`
+    uuid: str | None = None
     usable: bool = True  # False: the device is listed, but every value is blank

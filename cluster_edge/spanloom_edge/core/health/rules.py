@@ -35,6 +35,7 @@ _THRESHOLDS: dict[Signal, tuple[Health, Callable[[float, Rules], bool], str]] = 
     Signal.UNCORRECTED_ERRORS: ("faulty", lambda value, _: value > 0, "{:.0f} since the driver was loaded"),
     Signal.REMAP_FAILED: ("faulty", lambda value, _: value > 0, "a row of memory could not be replaced"),
     Signal.NEEDS_SERVICE: ("faulty", lambda value, _: value > 0, "the driver asks for a reset or a repair"),
+    Signal.MISSING: ("faulty", lambda value, _: value > 0, "the driver does not find a GPU"),
     Signal.VENDOR_HEALTH: ("faulty", lambda value, _: value == 0, "the exporter calls it unhealthy"),
     Signal.PORT_ACTIVE: ("faulty", lambda value, _: value == 0, "no port is active"),
     Signal.TEMPERATURE: ("throttled", lambda value, rules: value >= rules.hot_c, "{:g} C"),

@@ -16,6 +16,7 @@ from spanloom_schemas.log.observations import (
     CheckpointPolled,
     Observation,
     ObservedWorker,
+    PartEnded,
     PartHeld,
     PartStarted,
     ReadinessChanged,
@@ -73,6 +74,10 @@ class LivePart(Struct, gc=False):
     has_started: bool = False
     has_polled: bool = False
     lost_because: str | None = None  # set if the edge itself stopped it
+    began_s: float = 0
+    is_advisory: bool = False  # something else chose some worker's GPUs
+    ending: PartEnded | None = None  # kept back until the hardware's verdict is in
+    ended_s: float = math.inf  # the first tick after that
     last_reports: dict[type, Observation] = field(default_factory=dict)  # readiness and addresses
 
     @property
@@ -82,6 +87,14 @@ class LivePart(Struct, gc=False):
     @property
     def runs(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.SAVING)
+
+    def needs_verdict(self, ending: PartEnded) -> bool:
+        """Returns whether the job is about to be blamed for a crash. A replica restarts regardless."""
+        if self.part.gang.serving or ending.outcome not in ("failed", "stopped"):
+            return False
+        if self.part.step is Step.RUN:
+            return ending.failed_worker in dict(ending.exit_codes)
+        return self.part.seeks_fault and bool(ending.exit_codes)
 
     def follow(self, part: Part, contact: GatewayContact) -> Effects:
         """Takes the gateway's new version of the part, ignoring one from an earlier step."""
@@ -127,7 +140,7 @@ class LivePart(Struct, gc=False):
     def started(self, workers: tuple[ObservedWorker, ...]) -> Effects:
         if self.has_started or not self.runs:
             return []
-        self.has_started = True
+        self.has_started, self.is_advisory = True, any(worker.advisory for worker in workers)
         return [PartStarted(self.cluster, self.part.attempt, workers)]
 
     def polled(self) -> Effects:

@@ -4,9 +4,13 @@ The live edge and the simulator drive the same class. The caller publishes the o
 instructions to its backend, both in the order given. A late or repeated report returns nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
+from msgspec.structs import replace
+
+from spanloom_edge.core.health.cluster import CrashedRun
+from spanloom_edge.core.health.rules import HEALTHY, Verdict
 from spanloom_edge.core.instructions import Adopt, Effects, Hold
 from spanloom_edge.core.reconcile.feed import Feed, Position
 from spanloom_edge.core.reconcile.ledger import Ledger
@@ -36,8 +40,15 @@ _STOPPING_STALE = Reason("stopping_strays", "the edge is still stopping stale at
 class Reconciler:
     """The edge's state. The gateway drives it through `assign`, and the backend through its reports."""
 
-    def __init__(self, cluster: str, inventory: Inventory, session: str = "") -> None:
-        """`session` must differ each time that the edge starts."""
+    def __init__(
+        self,
+        cluster: str,
+        inventory: Inventory,
+        session: str = "",
+        examine: Callable[[CrashedRun], Verdict | None] = lambda _: HEALTHY,
+    ) -> None:
+        """`session` must differ each time that the edge starts. `examine` gives None while it cannot tell."""
+        self._examine = examine
         self._cluster = cluster
         self._session = session
         self._contact = GatewayContact()
@@ -119,7 +130,7 @@ class Reconciler:
         # Holds come last, or orphans that a later part is about to claim would count as stale.
         for part in sorted(message.parts, key=lambda part: part.step is Step.HOLD):
             if live := self._live.get(part.attempt):
-                effects += live.follow(part, self._contact)
+                effects += live.follow(part, self._contact) + self._end_if_judged(live)
             elif part.attempt not in self._ended:
                 effects += self._add_part(part, now_s)
         return effects + self._unknown.report()
@@ -132,7 +143,10 @@ class Reconciler:
         self._contact.confirm(sent_s)
 
     def tick(self, now_s: float) -> Effects:
-        """Stops the holds whose lease has expired, and the parts whose `lost_after_s` is up."""
+        """Stops the holds whose lease has expired, and the parts whose `lost_after_s` is up.
+
+        It also ends the crashed parts whose hardware has been judged.
+        """
         self._contact.now_s = now_s
         effects: Effects = []
         for live in self._leases.pop_expired(now_s):
@@ -141,6 +155,9 @@ class Reconciler:
             lost_after_s = live.part.gang.lost_after_s
             if lost_after_s and live.runs and self._contact.is_cut_off(lost_after_s):
                 effects += live.give_up(CUT_OFF)
+        for live in [live for live in self._live.values() if live.ending]:
+            live.ended_s = min(live.ended_s, now_s)
+            effects += self._end_if_judged(live)
         return effects
 
     def held(self, attempt: AttemptId, rendezvous: Rendezvous | None = None) -> Effects:
@@ -165,9 +182,18 @@ class Reconciler:
         exit_codes: tuple[tuple[int, int], ...] = (),
         failed_worker: int | None = None,
     ) -> Effects:
-        if (live := self._live.get(attempt)) and live.lost_because:
+        """Reports the part's end, unless a crash must first wait for the verdict on its hardware.
+
+        Until then its GPUs stay booked, so no other job is sent to them, and a fault is repaired in place.
+        """
+        live = self._live.get(attempt)
+        if live is None or live.ending:
+            return []
+        if live.lost_because:
             outcome, message = "lost", live.lost_because
-        return self._close(PartEnded(self._cluster, attempt, outcome, message, exit_codes, failed_worker))
+        live.ending = PartEnded(self._cluster, attempt, outcome, message, exit_codes, failed_worker)
+        live.phase = Phase.STOPPING
+        return self._end_if_judged(live)
 
     def polled(self, attempt: AttemptId) -> Effects:
         return live.polled() if (live := self._live.get(attempt)) else []
@@ -180,6 +206,17 @@ class Reconciler:
 
     def addresses_found(self, attempt: AttemptId, addresses: tuple[str, ...]) -> Effects:
         return self._if_new(AddressesFound(self._cluster, attempt, addresses))
+
+    def _end_if_judged(self, live: LivePart) -> Effects:
+        if (ending := live.ending) is None:
+            return []
+        if live.needs_verdict(ending) and ending.attempt not in self._unlisted:
+            verdict = self._examine(CrashedRun(live.part.gang, live.began_s, live.ended_s, live.is_advisory))
+            if verdict is None:
+                return []
+            if verdict.drains:
+                ending = replace(ending, outcome="lost", message=verdict.reasons[0])
+        return self._close(ending)
 
     def _if_new(self, report: ReadinessChanged | AddressesFound) -> Effects:
         return live.if_new(report) if (live := self._live.get(report.attempt)) else []
@@ -215,10 +252,10 @@ class Reconciler:
             return []
         booking = self._ledger.book(part.gang)
         if part.step is not Step.HOLD:
-            live = self._live[attempt] = LivePart(self._cluster, part, booking, Phase.RUNNING)
+            live = self._live[attempt] = LivePart(self._cluster, part, booking, Phase.RUNNING, began_s=now_s)
             return [Adopt(part), *live.advance(self._contact)]
         hold = self._session and f"{self._session}.{self._feed.log_changes}"
-        self._live[attempt] = LivePart(self._cluster, part, booking, Phase.HOLDING, hold)
+        self._live[attempt] = LivePart(self._cluster, part, booking, Phase.HOLDING, hold, began_s=now_s)
         if any(self._live[other].has_started for other in self._unlisted) or self._orphans.any_stale_runs():
             return self.refused(attempt, _STOPPING_STALE)
         if booking.conflicts:

@@ -17,7 +17,7 @@ from spanloom_edge.probes.health.prometheus import (
 from spanloom_schemas.errors import InputError
 
 _DCGM_NAMES = r"DCGM_(?:FI|EXP)_\w+"
-_DCGM_LABELS = ("gpu", "pci_bus_id", "GPU_I_ID")
+_DCGM_LABELS = ("gpu", "UUID", "pci_bus_id", "GPU_I_ID")
 
 # Where two names have one signal, DCGM has renamed the field.
 DCGM_SIGNALS = {
@@ -52,8 +52,8 @@ def _dcgm_readings(samples: Iterable[Sample], node_of: NodeOf) -> Iterator[Readi
             continue
         values, usable = values_of(rows, DCGM_SIGNALS.get), any(row.is_usable for row in rows)
         values.pop(Signal.XID, None)  # the highest code is not the worst
-        bus = bus_address(rows[0].labels.get("pci_bus_id", ""))
-        yield Reading(node, index, values, _last_xids(rows), bus=bus, usable=usable)
+        bus, uuid = bus_address(rows[0].labels.get("pci_bus_id", "")), rows[0].labels.get("UUID")
+        yield Reading(node, index, values, _last_xids(rows), bus=bus, uuid=uuid, usable=usable)
 
 
 def _last_xids(rows: Iterable[Sample]) -> tuple[int, ...] | None:
@@ -93,7 +93,8 @@ def _amd_readings(samples: Iterable[Sample], node_of: NodeOf) -> Iterator[Readin
                 values[Signal.VENDOR_HEALTH] = 0  # one bad partition is enough
             index = index_in(identity)
             usable = any(row.is_usable for row in rows)
-            yield Reading(node, position if index is None else index, values, usable=usable)
+            uuid = rows[0].labels.get("gpu_uuid") or rows[0].labels.get("GPU_UUID")
+            yield Reading(node, position if index is None else index, values, uuid=uuid, usable=usable)
 
 
 def _amd_signal(name: str) -> Signal | None:

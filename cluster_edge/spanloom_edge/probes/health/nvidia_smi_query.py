@@ -28,11 +28,35 @@ _SERVICE_FLAGS = (
 )
 _SERVICE_ACTIONS = ("Reset", "Reboot", "Drain and Reset", "GPU Reset", "Node Reboot")
 _BROKEN = ("GPU is lost", "GPU requires reset")  # given in place of any value
+# Drivers follow `GPU` with an address, an index or both.
+_LOST = re.compile(r"Unable to \w+ the device handle for GPU ?(?:([0-9]{1,2}):\s+)?(\S*?):?(?:\s|\Z)")
+_LEFT_THE_BUS = 15  # an exit status
+_SSH_FAILED = 255
 
 
 def parse(text: str, node: str | None) -> list[Reading]:
     """Returns a reading for each GPU, indexed by its place in the list and not by its minor number."""
     return [_reading(node, index, gpu) for index, gpu in enumerate(_root(text).findall("gpu"))]
+
+
+def parse_run(text: str, status: int, node: str | None) -> list[Reading] | None:
+    """Parses a run of the tool, which fails when a GPU does. Returns None if it tells nothing of the GPUs."""
+    lost = [
+        Reading(node, int(index) if index else None, {Signal.MISSING: 1}, bus=bus_address(address))
+        for index, address in _LOST.findall(text)
+    ]
+    if status == _SSH_FAILED and not lost:
+        return None
+    try:
+        listed = parse(text, node)
+    except InputError:
+        if not (status or lost):
+            raise
+        listed = []
+    is_named = lost or any(reading.values.get(Signal.NEEDS_SERVICE) for reading in listed)
+    if status == _LEFT_THE_BUS and not is_named:
+        lost.append(Reading(node, None, {Signal.MISSING: 1}))
+    return None if status and not (listed or lost) else listed + lost
 
 
 def _root(text: str) -> Element:
@@ -62,7 +86,10 @@ def _reading(node: str | None, index: int, gpu: Element) -> Reading:
     needs_service = _needs_service(gpu)
     if values or needs_service:
         values[Signal.NEEDS_SERVICE] = needs_service
-    return Reading(node, index, values, bus=bus_address(gpu.get("id", "")), usable=bool(values))
+    bus, uuid = bus_address(gpu.get("id", "")), _text(gpu, "uuid")
+    return Reading(
+        node, index, values, bus=bus, uuid=uuid if uuid.startswith("GPU-") else None, usable=bool(values)
+    )
 
 
 def _ecc_errors(gpu: Element, kind: str, older_path: str) -> int | None:

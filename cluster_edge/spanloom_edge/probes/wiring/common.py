@@ -1,6 +1,6 @@
 """Helpers that the parsers of node dumps share to build a `Wiring`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from spanloom_edge.probes.graph import connected
@@ -36,10 +36,16 @@ def find_islands(gpus: int, joined: Callable[[int, int], object]) -> tuple[tuple
     return tuple(sorted(tuple(sorted(island)) for island in connected(pairs)))
 
 
-def place_nics(distances: Mapping[str, tuple[Distance, ...]]) -> tuple[Nic, ...]:
-    """Returns the NICs with their nearest GPUs, given each NIC's distance to each GPU."""
-    best = [min(to_gpu) for to_gpu in zip(*distances.values(), strict=True)]
-    return tuple(
-        Nic(name, tuple(gpu for gpu, distance in enumerate(row) if distance == best[gpu]), row)
+def place_nics(
+    distances: Mapping[str, tuple[Distance, ...]], hops: Mapping[str, Sequence[int]] | None = None
+) -> tuple[Nic, ...]:
+    """Returns the NICs with their nearest GPUs, given each NIC's distance to each GPU. Hops break ties."""
+    ranks = {
+        name: [(distance, hops[name][gpu] if hops else 0) for gpu, distance in enumerate(row)]
         for name, row in distances.items()
+    }
+    best = [min(to_gpu) for to_gpu in zip(*ranks.values(), strict=True)]
+    return tuple(
+        Nic(name, tuple(gpu for gpu, rank in enumerate(row) if rank == best[gpu]), distances[name])
+        for name, row in ranks.items()
     )

@@ -113,17 +113,19 @@ def parse(text: str) -> Wiring:
     check_gpu_count(len(gpus), system.place)
     links = _fast_links(gpus)
     islands = find_islands(len(gpus), lambda a, b: links[a][b])
-    nics = {
-        name: tuple(min(_distance(gpu.pci, place) for place in places) for gpu in gpus)
+    paths = {
+        name: [min((_distance(gpu.pci, place), _hops(gpu.pci, place)) for place in places) for gpu in gpus]
         for name, places in _find_nics(elements).items()
     }
+    distances = {name: tuple(distance for distance, _ in row) for name, row in paths.items()}
+    hops = {name: [count for _, count in row] for name, row in paths.items()}
     # NCCL detects for itself the links that a file leaves out, so no links means unknown links.
     return Wiring(
         gpus=len(gpus),
         islands=islands or None,
         numa=all_known(numa_node(_cpu(gpu.pci).get("numaid")) for gpu in gpus),
         cpu_lists=all_known(_cpu_list(_cpu(gpu.pci)) for gpu in gpus),
-        nics=place_nics(nics),
+        nics=place_nics(distances, hops),
         fast_links=links if islands else None,
         distances=matrix(len(gpus), lambda a, b: _distance(gpus[a].pci, gpus[b].pci)),
     )
@@ -228,6 +230,10 @@ def _distance(a: _Element, b: _Element) -> Distance:
         # The file leaves out host bridges, so it cannot show that two devices share one.
         return Distance.NUMA_NODE
     return Distance.SWITCH if above_a == above_b else Distance.SWITCHES
+
+
+def _hops(a: _Element, b: _Element) -> int:
+    return len({*a.ancestors, a} ^ {*b.ancestors, b})
 
 
 def _cpu_list(cpu: _Element) -> str | None:

@@ -15,7 +15,7 @@ from spanloom_schemas.wire.monitor import DeviceView, Fault, SourceView, Target
 _MAX_ROWS = 100
 _DEVICE_HEADINGS = ("CLUSTER", "NODE", "DEVICE", "HEALTH", "FOR", "JOBS", "MOVED OFF", "WHY")
 _LINK_HEADINGS = ("SPINE LINK", "GBPS", "USABLE", "RESERVED", "LATENCY US", "FOR", "JOBS", "WHY")
-_SOURCE_HEADINGS = ("CLUSTER", "SOURCE", "READS", "FAILED", "FAILING NOW", "LAST ERROR")
+_SOURCE_HEADINGS = ("CLUSTER", "SOURCE", "READS", "FAILED", "FAILING NOW", "OF NO NODE", "LAST ERROR")
 _target_options = option_group(
     click.argument("node", required=False),
     click.option("--gpu", type=int, metavar="INDEX", help="One of the node's GPUs."),
@@ -96,7 +96,10 @@ def _link_row(view: LinkHealth) -> tuple[object, ...]:
 
 def _source_row(view: SourceView) -> tuple[object, ...]:
     failures = state_counts({str(kind): amount for kind, amount in view.failures.items()})
-    return view.cluster, view.name, view.reads, failures, view.failing, view.last_error
+    unmatched = (
+        f"{view.unmatched}, such as {view.first_unmatched}" if view.first_unmatched else view.unmatched
+    )
+    return view.cluster, view.name, view.reads, failures, view.failing, unmatched, view.last_error
 
 
 def _age(since_s: float | None) -> str | None:

@@ -121,11 +121,20 @@ def _parts(state: RegionState, attempt: Attempt, before: dict[str, Part], now_s:
     if attempt.phase is Phase.CLAIMED:
         return {}
     parts = {}
-    current = (_STEPS[attempt.phase], attempt.polls, attempt.rendezvous if attempt.run else None)
+    current = (
+        _STEPS[attempt.phase],
+        attempt.polls,
+        attempt.rendezvous if attempt.run else None,
+        _seeks_fault(attempt),
+    )
     for placed in attempt.placement.parts:
         if placed.cluster not in attempt.gone:
             sent, peers = before.get(placed.cluster), _peer_addresses(attempt, placed.cluster)
-            if sent is None or (sent.step, sent.polls, sent.rendezvous) != current or sent.peers != peers:
+            if (
+                sent is None
+                or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault) != current
+                or sent.peers != peers
+            ):
                 sent = _part(attempt, sent.gang if sent else _gang(state, attempt, placed), now_s)
             parts[placed.cluster] = sent
     return parts
@@ -139,7 +148,23 @@ def _part(attempt: Attempt, gang: Gang, now_s: float) -> Part:
         (attempt.rendezvous, attempt.held.get(gang.placed.cluster, "")) if attempt.run else (None, "")
     )
     peers = _peer_addresses(attempt, gang.placed.cluster)
-    return Part(attempt.id, step, gang, seconds_left, rendezvous, attempt.polls, hold, peers=peers)
+    return Part(
+        attempt.id,
+        step,
+        gang,
+        seconds_left,
+        rendezvous,
+        attempt.polls,
+        hold,
+        peers=peers,
+        seeks_fault=_seeks_fault(attempt),
+    )
+
+
+def _seeks_fault(attempt: Attempt) -> bool:
+    """Returns whether the run was stopped for a crash that is yet to be laid on the job or the hardware."""
+    reason = attempt.run.reason if attempt.run else None
+    return bool(reason and reason.code == "worker_failed" and not (attempt.fault or attempt.job.outcome))
 
 
 def _peer_addresses(attempt: Attempt, cluster: str) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core.state.faults import fault_behind
 from spanloom_gateway.core.state.job import Attempt, Job, Phase, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import (
@@ -95,9 +96,10 @@ class Lifecycle:
             return stop("failed", report.reason)
         if report is not None:
             message = f"in {report.cluster}: {report.message or report.outcome}"
-            if report.outcome == "failed":
-                return stop("failed", Reason("worker_failed", message))
-            return stop("fault", Reason("part_lost", message))
+            if report.outcome != "failed":
+                return stop("fault", Reason("part_lost", message))
+            fault = fault_behind(self.state, attempt)
+            return stop("fault", fault) if fault else stop("failed", Reason("worker_failed", message))
         save_by_s = self.now_s + self.state.grace_s(self.job)
         if self.job.suspended:
             return stop("cancelled", _SUSPENDED, save_by_s)

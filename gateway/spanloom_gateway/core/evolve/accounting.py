@@ -1,10 +1,9 @@
 """Keeps the hardware's bookings, the tenants' charges and the indexes in step with an attempt."""
 
 from spanloom_gateway.core.evolve import fabric, slices
+from spanloom_gateway.core.state.faults import node_fault
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.log.reasons import Reason
 
 
 def book(state: RegionState, attempt: Attempt) -> None:
@@ -80,8 +79,8 @@ def check_hardware(state: RegionState, attempt: Attempt) -> None:
             continue
         allocation = slices.on_real_nodes(state, attempt.job, allocation)
         if attempt.fault is None and (node := allocation.broken_node()):
-            fault = _describe_fault(state, node)
-            attempt.fault = Reason("hardware_fault", f"node {node.name} in {cluster} {fault}")
+            attempt.fault = node_fault(state, node)
+            attempts.changed[attempt.id] = None
             state.reindex(attempt.job)
         if state.clusters[cluster].degraded_nodes:
             is_throttled = is_throttled or any(node.is_throttled(gpus) for node, gpus in allocation)
@@ -95,12 +94,3 @@ def check_hardware(state: RegionState, attempt: Attempt) -> None:
         attempts.on_drained_nodes[attempt] = None
     else:
         attempts.on_drained_nodes.pop(attempt, None)
-
-
-def _describe_fault(state: RegionState, node: Node) -> str:
-    if node.leaf is None:
-        return "left the inventory"
-    verdicts = (state.verdicts.get((node.cluster, node.name, gpu)) for gpu in (None, *range(node.type.gpus)))
-    faults = (verdict for verdict in verdicts if verdict and verdict.health in ("faulty", "down"))
-    reasons = [reason for verdict in faults for reason in verdict.reasons]
-    return f"has a fault: {reasons[0]}" if reasons else "has a fault"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 import msgspec
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spanloom_gateway.core.queries.health import logged_health
@@ -42,12 +42,16 @@ class MonitorPoller(Collector):
         failures = CounterMetricFamily(
             "spanloom_telemetry_failures", "Those that failed.", labels=[*labels, "kind"]
         )
+        unmatched = GaugeMetricFamily(
+            "spanloom_telemetry_unmatched", "Readings in the last answer that name no node.", labels=labels
+        )
         for cluster, reply in self._replies.items():
             for source in reply.sources:
                 reads.add_metric([cluster, source.name], source.reads)
+                unmatched.add_metric([cluster, source.name], source.unmatched)
                 for kind in get_args(ReadFailure):
                     failures.add_metric([cluster, source.name, kind], source.failures.get(kind, 0))
-        yield from (reads, failures)
+        yield from (reads, failures, unmatched)
 
 
 async def ask_monitors(log: Log) -> dict[str, MonitorReply]:

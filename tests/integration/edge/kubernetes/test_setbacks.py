@@ -201,6 +201,29 @@ def test_a_gang_leaves_a_dead_node_whose_gpus_stay_taken_until_its_pod_is_gone(r
     site.edge.stop()
 
 
+def test_a_dead_node_costs_no_retry_although_a_peer_crashes_before_it_is_noticed(region, tmp_path):
+    site = region.a
+    site.edge.stop()
+    site.start_edge(not_ready_s=3600)
+    script = "wait_for('crash'); sys.exit(1) if (rank, attempt) == (0, '1') else time.sleep(300)"
+    job = region.submit(**python(tmp_path, script, gpus=16, clusters=["a"]))
+    node = region.wait_for(job, "running")["runs"][0]["workers"][1]["node"]
+    site.kubelet.dead_nodes.add(node)
+    (tmp_path / "crash").touch()
+    eventually(lambda: any(pod["metadata"].get("deletionTimestamp") for pod in site.pods(job)))
+    set_ready(site, node, "Unknown")
+    eventually(lambda: region.job(job)["runs"][0]["ended_by"])
+    (first, *_) = region.job(job)["runs"]
+    site.kubelet.dead_nodes.clear()
+    set_ready(site, node, "True")
+    assert (first["ended_by"], first["reason"]["message"]) == (
+        "fault",
+        f"in a: worker 1 was lost with its node, {node}",
+    )
+    region.wait_for(job, "running", runs=2)
+    site.edge.stop()
+
+
 @pytest.mark.parametrize(
     "change",
     [{"unschedulable": True}, {"taints": [kube_nodes.TAINT, {"key": "repair", "effect": "NoSchedule"}]}],

@@ -2,7 +2,7 @@ import pytest
 
 from spanloom_edge.core.environment import inheritable, worker_variables
 from spanloom_schemas.log.gang import Devices, Rendezvous
-from spanloom_schemas.wire.assignments import Step
+from spanloom_schemas.wire.assignments import Program, Step
 from tests.support.edge_parts import gang, part
 
 
@@ -61,6 +61,11 @@ def test_nics_that_a_dump_only_numbered_are_left_for_nccl_to_choose():
     variables = worker_variables(part("j", Step.RUN, wanted), 0, "nvidia", "URL")
     assert variables["CUDA_VISIBLE_DEVICES"] == "0,1"
     assert "NCCL_IB_HCA" not in variables
+
+
+def test_a_jobs_own_choice_of_nics_is_not_overridden():
+    wanted = gang(devices=[Devices((0,), ("mlx5_0",))], program=Program(env={"NCCL_IB_HCA": "^mlx5_0"}))
+    assert "NCCL_IB_HCA" not in worker_variables(part("j", Step.RUN, wanted), 0, "nvidia", "URL")
 
 
 def test_the_edges_token_and_pins_are_not_inherited():

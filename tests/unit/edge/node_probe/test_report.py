@@ -44,6 +44,27 @@ def test_a_nic_whose_port_is_down_gives_way_to_the_next_nearest(build):
     assert (nearest(report), report.nic_gbps) == ({"mlx5_2": (2, 3), "mlx5_9": (0, 1)}, 100)
 
 
+def test_only_one_link_layer_is_used_and_no_virtual_function(build):
+    machine = build()
+    machine.add_nvidia_smi()
+    switch = "pci0000:10/0000:10:01.0/0000:11:00.0"
+    machine.add_nic("mlx5_20", 0, f"{switch}/0000:12:02.0/0000:15:00.1").joinpath("physfn").mkdir()
+    machine.add_nic("mlx5_21", 0, f"{switch}/0000:12:03.0/0000:16:00.0", link_layer="Ethernet")
+    assert nearest(collect_report(machine.sysfs)) == {"mlx5_2": (2, 3), "mlx5_7": (0, 1)}
+
+
+def test_of_nics_at_one_distance_the_nearest_is_the_fewest_hops_away(build):
+    machine = build()
+    machine.add_nic("mlx5_3", 1, "pci0000:80/0000:80:03.0/0000:91:00.0/0000:92:00.0/0000:93:00.0")
+    assert nearest(collect_report(machine.sysfs)) == {"mlx5_2": (2, 3), "mlx5_3": (), "mlx5_7": (0, 1)}
+
+
+def test_a_damaged_inforom_does_not_stop_the_report(build):
+    machine = build()
+    machine.add_nvidia_smi(status=14, warning="WARNING: infoROM is corrupted at gpu 0000:13:00.0\n")
+    assert len(collect_report(machine.sysfs).uuids) == 4
+
+
 def test_amd_gpus_need_no_tool(build):
     machine = build(AMD)
     for index, gpu in enumerate(machine.gpus):

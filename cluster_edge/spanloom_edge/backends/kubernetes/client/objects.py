@@ -56,6 +56,7 @@ class Detail(_Object, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
+    finished_at: str | None = None
 
 
 class ContainerState(_Object, frozen=True):

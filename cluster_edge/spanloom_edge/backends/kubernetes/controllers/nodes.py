@@ -65,6 +65,8 @@ class NodeReporter:
             self._inventory = found.inventory
             self._edge.set_inventory(found.inventory)
             self._report_all_again()
+        addresses = {node: self._cache.addresses(node) for node in self._cache.nodes}
+        self._edge.monitor.note_identities(addresses, found.gpu_uuids)
         for note in sorted({*found.notes} - self._notes):
             where = f" Nodes: {len(note.nodes)}, such as {note.nodes[0]}." if note.nodes else ""
             _log.warning("%s%s To mend it, %s.", note.message, where, note.remedy)

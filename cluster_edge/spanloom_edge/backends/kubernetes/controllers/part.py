@@ -54,6 +54,7 @@ class PartController:
         self._started = False
         self._fit_checked_s = -math.inf
         self._last_error = ""
+        self._node_loss: PartResult | None = None
 
     @property
     def awaits_rendezvous(self) -> bool:
@@ -117,6 +118,7 @@ class PartController:
         self._shorten_grace(STOP_GRACE_S)
         while True:
             self._read_pods()
+            self._node_loss = self._node_loss or self._worker_on_dead_node()
             async with self._retrying():
                 await self._delete()
                 if not any(map(self._is_awaited, self._workers.values())):
@@ -125,6 +127,21 @@ class PartController:
                     self._read_pods()
                     return tuple(sorted(self._status.exit_codes.items()))
             await self._pause()
+
+    def in_hindsight(self, result: PartResult) -> PartResult:
+        """Revises the result after `clear`. Peers crash long before Kubernetes notices that a node died."""
+        if self._node_loss and result.outcome in ("failed", "stopped"):
+            return self._node_loss
+        return self._status.naming_first(result)
+
+    def _worker_on_dead_node(self) -> PartResult | None:
+        placed = self.part.gang.placed
+        for index, node in zip(placed.workers, placed.nodes, strict=True):
+            worker = self._workers.get(index)
+            was_bound = worker is None or worker.pod.spec.node_name
+            if was_bound and index not in self._status.exit_codes and not self._cache.is_alive(node):
+                return PartResult("lost", f"worker {index} was lost with its node, {node}", index)
+        return None
 
     @property
     def _workers(self) -> Mapping[int, WorkerPod]:

@@ -33,6 +33,7 @@ class WorkerStatus(Struct, frozen=True):
     message: str = ""  # a phrase that follows the worker's name
     exit_code: int | None = None
     may_run: bool = True  # false once the worker's process has exited, or never will start
+    exited_at: str = ""  # by its node's clock, in RFC 3339 and UTC, so these sort as times
 
 
 DELETED = WorkerStatus("lost", "lost its pod, which was deleted", may_run=False)
@@ -41,7 +42,9 @@ DELETED = WorkerStatus("lost", "lost its pod, which was deleted", may_run=False)
 def worker_status(pod: Pod, container: str) -> WorkerStatus:
     """Returns the state of the worker in `container`. The pod's other containers are its sidecars."""
     status = _read(pod, container)
-    return replace(status, may_run=status.exit_code is None and not pod.has_ended)
+    main = _status_of(pod, container)
+    exited_at = main and main.state.terminated and main.state.terminated.finished_at
+    return replace(status, may_run=status.exit_code is None and not pod.has_ended, exited_at=exited_at or "")
 
 
 def _read(pod: Pod, container: str) -> WorkerStatus:
@@ -140,6 +143,7 @@ class PartStatus:
         self.exit_codes: dict[int, int] = {}
         self._since_s: dict[tuple[int, State], float] = {}  # first seen, since a failing pull comes and goes
         self._have_run: set[int] = set()
+        self._crashed_at: dict[int, str] = {}
 
     @property
     def all_started(self) -> bool:
@@ -149,6 +153,8 @@ class PartStatus:
         for worker, status in statuses.items():
             if status.exit_code is not None:
                 self.exit_codes.setdefault(worker, status.exit_code)
+            if status.exit_code and status.exited_at:
+                self._crashed_at.setdefault(worker, status.exited_at)
             if self.statuses[worker].state not in ("finished", "failed"):  # whatever becomes of its pod
                 self.statuses[worker] = status
             if status.state in self._running:
@@ -161,7 +167,7 @@ class PartStatus:
         for outcome in outcomes:
             for worker, status in self.statuses.items():
                 if status.state == outcome:
-                    return PartResult(outcome, f"worker {worker} {status.message}", worker)
+                    return self.naming_first(PartResult(outcome, f"worker {worker} {status.message}", worker))
         for worker, status in self.statuses.items():
             timeout_s = self._timeouts_s.get(status.state)
             if (
@@ -171,6 +177,16 @@ class PartStatus:
             ):
                 return PartResult("failed", f"worker {worker} {status.message}", worker)
         return PartResult("finished") if self._all_finished() else None
+
+    def naming_first(self, result: PartResult) -> PartResult:
+        """Lays a failure on the worker that exited first, whichever kubelet was quickest to report."""
+        crashed_at = self._crashed_at
+        if result.outcome != "failed" or result.worker not in crashed_at:
+            return result
+        first = min(crashed_at, key=lambda worker: (crashed_at[worker], worker != result.worker))
+        status = self.statuses[first]
+        cause = status.message if status.state == "failed" else f"exited with code {self.exit_codes[first]}"
+        return PartResult("failed", f"worker {first} {cause}", first)
 
     def result_while_saving(self, was_notified: bool) -> PartResult | None:
         """Returns the result once all have exited. No code is a failure, as torchrun gives 1 on success."""

@@ -186,7 +186,7 @@ def _container(shared: BuildContext, template: Template, row: int, node: Node, h
     container["resources"] = _resources(written.get("resources", {}), booked, gang, node, devices)
     if has_claim:
         container["resources"]["claims"] = [{"name": _CLAIM}]
-    variables = _variables(shared, row, node)
+    variables = _variables(shared, template, row, node)
     if program.roles:  # written for a controller, which would not have overridden them
         declared = {str(variable.get("name")) for variable in written.get("env", ())}
         variables = {
@@ -221,14 +221,14 @@ def _resources(written: Json, booked: Json, gang: Gang, node: Node, devices: Dev
     return {"requests": requests | booked, "limits": limits}
 
 
-def _variables(shared: BuildContext, row: int, node: Node) -> EnvSources:
+def _variables(shared: BuildContext, template: Template, row: int, node: Node) -> EnvSources:
     part, devices = shared.part, devices_of(shared.part.gang, row)
     plain = worker_variables(part, row, node.profile.vendor, shared.checkpoint_url)
     # A container sees only the GPUs that it was given, numbered from zero.
     omitted = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
     if is_advisory(node, devices):
         omitted |= {"NCCL_IB_HCA", "SPANLOOM_CPUS"}
-    if node.access.nic_claims and len(claimed_nics(node, devices)) < len(devices.nics):
+    if not _may_name_nics(template, node, devices):
         omitted.add("NCCL_IB_HCA")
     variables = {name: env_value(value) for name, value in plain.items() if name not in omitted}
     address, port = _rendezvous(shared, row)
@@ -239,6 +239,19 @@ def _variables(shared: BuildContext, row: int, node: Node) -> EnvSources:
         "PET_MASTER_PORT": port,
     }
     return variables | rendezvous_fields | _role_variables(shared, row)
+
+
+def _may_name_nics(template: Template, node: Node, devices: Devices) -> bool:
+    """Returns whether the template leaves `NCCL_IB_HCA` unset, and the pod is sure to see the host's names.
+
+    A device plugin may give it other NICs, or virtual functions, and NCCL would quietly fall back to sockets.
+    """
+    written: Json = next(iter(template.spec.get("containers", ())), {})
+    if any(variable.get("name") == "NCCL_IB_HCA" for variable in written.get("env", ())):
+        return False
+    if node.access.nic_claims:
+        return len(claimed_nics(node, devices)) == len(devices.nics)
+    return bool(template.spec.get("hostNetwork") and written.get("securityContext", {}).get("privileged"))
 
 
 def _role_variables(shared: BuildContext, row: int) -> EnvSources:

@@ -7,7 +7,7 @@ from itertools import combinations
 from math import comb
 from operator import and_, or_
 
-from spanloom_gateway.core.topology.bits import mask_of
+from spanloom_gateway.core.topology.bits import mask_of, members
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Availability, Node, NodeType
 from spanloom_gateway.core.topology.shape import WorkerShape, fit_of
@@ -102,6 +102,8 @@ def _nics(kind: NodeType, gpus: int, rdma_mbps: int, local_only: bool) -> list[N
         return (not served & gpus, hops, not served & sockets)
 
     nearest = sum(1 for nic in nics if mask_of(nic.gpus) & gpus)
+    if gpus == kind.all_gpus:  # it has no neighbour, so it also takes those that are only more hops away
+        nearest = len({*nics} & {nic for gpu in members(gpus) for nic in kind.profile.wiring.near_nics(gpu)})
     ordered = sorted(nics, key=remoteness)
     chosen = ordered[: max(nearest, kind.nics_needed(rdma_mbps))]
     for nic in ordered if local_only else ():  # a GPU may be no NIC's nearest

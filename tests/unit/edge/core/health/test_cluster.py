@@ -2,10 +2,12 @@ import random
 
 import pytest
 
-from spanloom_edge.core.health.cluster import ClusterHealth
+from spanloom_edge.core.health.cluster import ClusterHealth, CrashedRun
 from spanloom_edge.probes.health import exporters, kernel_log, node_conditions
+from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.telemetry import Rules, Telemetry
-from tests.support.health import CLOCKS, DBE, SBE, TEMP, XID, dcgm, inventory, ports, xid_line
+from tests.support.edge_parts import gang
+from tests.support.health import CLOCKS, DBE, SBE, TEMP, WELL, XID, dcgm, inventory, listing, ports, xid_line
 
 EVERY_S = 15
 BROKEN = {1: {DBE: 2}}
@@ -189,10 +191,84 @@ def test_a_kernel_line_for_an_unknown_address_counts_for_the_node():
 def test_missing_data_is_unknown_and_changes_no_verdict():
     cluster = Cluster()
     cluster.scrape(dcgm("n0", BROKEN) + dcgm("n1") + dcgm("n2"))
-    cluster.scrape(dcgm("n1", gpus=3) + dcgm("n2"), for_s=3600)
+    cluster.scrape(dcgm("n1", {3: dict.fromkeys(WELL, "NaN")}) + dcgm("n2"), for_s=3600)
     stale_gpus = cluster.cluster_health.stale_gpus(cluster.cluster_health.nodes, cluster.now_s)
     assert [(each.node, each.gpu, each.since_s) for each in stale_gpus] == [("n0", None, 15), ("n1", 3, 15)]
     assert len(cluster.events) == 1
+
+
+def test_verdicts_follow_gpus_that_are_renumbered_and_the_missing_one_is_faulty():
+    cluster = Cluster(recover_s=0)
+    cluster.scrape(listing("n0", "abcd"))
+    cluster.scrape(listing("n0", "acd", {"d": {CLOCKS: 0x40}}), for_s=90)
+    assert cluster.unwell == {("n0", 1): "faulty", ("n0", 3): "throttled"}
+    assert cluster.log["n0", 1].reasons == ("missing: the driver does not find a GPU",)
+    cluster.scrape(listing("n0", "azcd"))  # it was replaced
+    assert cluster.unwell == {}
+
+
+def test_an_address_identifies_a_gpu_as_well_and_gives_the_order():
+    cluster = Cluster()
+    swapped = dcgm("n0", BROKEN).replace('gpu="1"', 'gpu="x"').replace('gpu="2"', 'gpu="1"')
+    cluster.scrape(swapped.replace('gpu="x"', 'gpu="2"'))
+    assert cluster.unwell == {("n0", 1): "faulty"}
+    cluster.scrape(dcgm("n1"))
+    cluster.scrape(dcgm("n1", gpus=3).replace(":A2:", ":A3:"))
+    assert cluster.unwell == {("n0", 1): "faulty", ("n1", 2): "faulty"}
+
+
+def test_a_node_that_is_first_seen_short_of_a_gpu_is_faulty_unless_their_uuids_are_known():
+    cluster = Cluster(recover_s=0)
+    cluster.cluster_health.nodes["n1"].roster.set_uuids([f"GPU-{card}" for card in "abcd"])
+    cluster.scrape(listing("n0", "acd") + listing("n1", "acd"))
+    assert cluster.unwell == {("n0", None): "faulty", ("n1", 1): "faulty"}
+    cluster.restart()
+    cluster.brief()
+    cluster.scrape(listing("n0", "abcd") + listing("n1", "abcd"))
+    assert cluster.unwell == {}
+
+
+def test_a_source_that_has_only_ever_covered_some_gpus_and_gives_no_uuids_condemns_none():
+    cluster = Cluster()
+    cluster.scrape(dcgm("n0", gpus=2), for_s=600)
+    assert cluster.events == []
+
+
+def crashed(workers=2, is_advisory=False):
+    run = gang(["n0"], workers=workers, devices=[Devices((2,), ("mlx5_1", "mlx5_2"))])
+    return CrashedRun(run, 0, 0, is_advisory)
+
+
+LINK_DOWNS = 'node_infiniband_link_downed_total{{device="mlx5_1",node="n0"}} {}\n'
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "reason"),
+    [
+        (ports("n0", mlx5_1=4), ports("n0", mlx5_1=1), "NIC mlx5_1 port_active: no port is active"),
+        (LINK_DOWNS.format(7), LINK_DOWNS.format(8), "NIC mlx5_1 link_downs: a port went down"),
+    ],
+)
+def test_a_port_that_blinks_is_never_logged_but_explains_a_crash_of_workers_that_talk(before, during, reason):
+    cluster = Cluster()
+    for text in (before, during, before):
+        cluster.scrape(text)
+    health = cluster.cluster_health
+    assert (cluster.events, health.fault_under(crashed(), 0).reasons) == (
+        [],
+        (f"node n0 had a fault: {reason}",),
+    )
+    assert not health.fault_under(crashed(workers=1), 0).drains
+
+
+def test_a_fault_explains_only_a_run_that_it_began_under():
+    cluster = Cluster(most_drained_nodes=0)
+    cluster.scrape(dcgm("n0", BROKEN), for_s=600)
+    health = cluster.cluster_health
+    assert cluster.unwell == {("n0", 1): "throttled"}
+    assert not health.fault_under(crashed(), 0).drains
+    assert health.fault_under(crashed(is_advisory=True), 0).drains
+    assert not health.fault_under(crashed(is_advisory=True), 100).drains
 
 
 def test_a_restart_keeps_what_is_still_bad_and_clears_what_was_repaired():

@@ -92,3 +92,18 @@ def test_a_declaration_and_comments_are_skipped():
 def test_a_bad_file_is_refused_at_its_line(text, error):
     with pytest.raises(InputError, match=error):
         parse_wiring(text)
+
+
+def test_of_nics_behind_several_switches_the_nearest_is_the_fewest_hops_away():
+    def switch(bus, *below):
+        return f'<pci busid="0000:{bus}:00.0" class="0x060400">{"".join(below)}</pci>'
+
+    def nic(bus, name):
+        return f'<pci busid="0000:{bus}:00.0"><nic><net name="{name}" port="1"/></nic></pci>'
+
+    left = switch(11, switch(12, gpu(13, 0)), switch(14, nic(15, "left")))
+    right = switch(21, switch(22, gpu(23, 1)), switch(24, nic(25, "right")))
+    assert parse_wiring(system(switch(10, left, right))).nics == (
+        Nic("left", (0,), (PXB, PXB)),
+        Nic("right", (1,), (PXB, PXB)),
+    )

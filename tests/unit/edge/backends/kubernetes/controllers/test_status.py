@@ -124,6 +124,19 @@ def test_a_lost_worker_is_blamed_before_the_peers_that_fail_without_it():
     assert judged((0, WorkerStatus("failed", "exited", 1), status.DELETED)).result(0).outcome == "lost"
 
 
+def test_the_worker_that_exited_first_is_named_even_if_its_kubelet_is_the_last_to_say():
+    def crashed(code, second, **metadata):
+        ending = {"exitCode": code, "finishedAt": f"2030-01-01T00:00:{second}Z"}
+        return read(metadata, containerStatuses=[container(terminated=ending)])
+
+    first = PartResult("failed", "worker 1 exited with code 7", 1)
+    assert judged((0, crashed(1, 12), crashed(7, 10))).result(0) == first
+    judge = judged((0, crashed(1, 12), WorkerStatus("ready")))
+    hasty = judge.result(0)
+    judge.update({1: crashed(7, 10, deletionTimestamp="2030-01-01T00:00:13Z")}, 1)
+    assert (hasty.worker, judge.naming_first(hasty)) == (0, first)
+
+
 def test_while_saving_no_exit_cuts_the_others_short():
     crashed = WorkerStatus("failed", "exited", 1, may_run=False)
     assert judged((0, crashed, WorkerStatus("ready"))).result_while_saving(was_notified=True) is None

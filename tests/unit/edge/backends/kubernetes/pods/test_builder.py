@@ -60,11 +60,11 @@ def test_the_placement_overrides_a_templates_gpus_and_keeps_its_other_resources(
     }
 
 
-@pytest.mark.parametrize(("gpus", "pinned"), [(8, {"NCCL_IB_HCA"}), (2, set())])
+@pytest.mark.parametrize(("gpus", "pinned"), [(8, {"SPANLOOM_CPUS"}), (2, set())])
 def test_a_worker_is_told_only_the_pins_that_hold_in_its_container(gpus, pinned):
     pod = built(devices=[Devices(tuple(range(gpus)), ("mlx5_0",))])
     names = {variable["name"] for variable in pod["spec"]["containers"][0]["env"]}
-    assert names & {"NCCL_IB_HCA", "CUDA_VISIBLE_DEVICES"} == pinned
+    assert names & {"SPANLOOM_CPUS", "CUDA_VISIBLE_DEVICES"} == pinned
 
 
 def test_no_container_can_name_gpus_for_itself():
