@@ -133,12 +133,11 @@ def _in_one_cluster(query: _Query) -> Choice | None:
                     min_height = capacity.tree.heights[depth]
     if not feasible_sites:
         return None
-    if min_height and query.optimize and feasible_sites[0][0].traffic:
-        model = CostModel(federation, {})
-        variant, mapped = cheapest_in_one_cluster(model, demand, feasible_sites)
-        switched = federation.spine.switched_clusters
-        if not switched or len({switched_groups.group_of(federation, node) for node in mapped[0]}) == 1:
-            return Choice(variant.model, *mapped, {}, work=model.work)
+    if (demand.host[0] or demand.host[1]) and (sparing := _sparing_gpus(query, feasible_sites, min_height)):
+        feasible_sites = sparing
+        min_height = min(capacity.tree.heights[depth] for _, _, capacity, depth in sparing)
+    if min_height and query.optimize and (cheapest := _cheapest(query, feasible_sites)):
+        return cheapest
     # Without costs, only the sites that hold the gang at the lowest level can win.
     selections = [
         (select(capacity, variant.workers, depth, layout.units), site, variant, layout)
@@ -150,6 +149,40 @@ def _in_one_cluster(query: _Query) -> Choice | None:
         selections.sort(key=lambda entry: rank_of(entry[0], entry[2].workers))
     selection, site, variant, layout = selections[0]
     return Choice(variant.model, *mapping.map_workers(variant, layout, [(site, selection)]), {})
+
+
+def _cheapest(query: _Query, feasible_sites: list[FeasibleSite]) -> Choice | None:
+    """Compares placements by cost. Returns None if nothing is known of it, or the winner needs circuits."""
+    if not feasible_sites[0][0].traffic:
+        return None
+    federation, model = query.federation, CostModel(query.federation, {})
+    variant, mapped = cheapest_in_one_cluster(model, query.demand, feasible_sites)
+    switched = federation.spine.switched_clusters
+    if switched and len({switched_groups.group_of(federation, node) for node in mapped[0]}) > 1:
+        return None
+    return Choice(variant.model, *mapped, {}, work=model.work)
+
+
+def _sparing_gpus(query: _Query, feasible_sites: list[FeasibleSite], min_height: float) -> list[FeasibleSite]:
+    """Returns the sites that hold the gang without taking the CPUs or memory that free GPUs will need.
+
+    A gang with GPUs gives up no locality for that. A lone worker's `Fit` has counted them already.
+    """
+    is_settled = all(variant.workers == 1 or variant.whole_node for variant, *_ in feasible_sites)
+    if is_settled or query.throttled_too or not query.optimize:
+        return []
+    sparing: list[FeasibleSite] = []
+    for variant, site, _, _ in feasible_sites:
+        capacity = site.cluster.capacity(replace(site.shape, spares_gpus=True))
+        if capacity.total < variant.workers:
+            continue
+        depth = lowest_depth_holding(capacity, variant.workers)
+        is_allowed = depth >= site.min_depth and (
+            depth or not has_switched_groups(query.federation, site.cluster)
+        )
+        if is_allowed and (capacity.tree.heights[depth] <= min_height or not query.demand.gpus):
+            sparing.append((variant, site, capacity, depth))
+    return sparing
 
 
 def _spanning(query: _Query) -> Choice | Miss:

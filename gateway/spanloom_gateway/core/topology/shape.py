@@ -1,6 +1,7 @@
 """How many workers of one shape fit on a node, and how well the node suits them."""
 
-from functools import lru_cache
+from bisect import bisect_right
+from functools import lru_cache, partial
 from typing import Final
 
 from msgspec import Struct
@@ -15,7 +16,7 @@ from spanloom_gateway.core.topology.node import (
     HostResources,
     NodeType,
 )
-from spanloom_schemas.spec.hardware import Machine
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Machine
 from spanloom_schemas.spec.job import MAX_WORKERS
 
 
@@ -35,6 +36,7 @@ class WorkerShape(Struct, frozen=True, cache_hash=True):
     whole_racks: bool = False  # counted on the cluster's `rack_tree`
     machine: Machine | None = None
     sole_tenant: str = SHARED
+    spares_gpus: bool = False  # a node takes only as many as strand none of its GPUs
 
     def island_gpus_on(self, kind: NodeType) -> int:
         """Returns the multiple of GPUs to take from each island. An NVLink domain's is in `multiples`."""
@@ -45,11 +47,11 @@ class WorkerShape(Struct, frozen=True, cache_hash=True):
 
 
 # How well a node suits a shape, packed into an integer because the index compares and hashes it often.
-# From the high bits: throttled, island penalty, islands and sockets that one worker touches, free
-# GPUs, and slots. So the lowest fit is the best node for a small job, and 0 means that no worker fits.
+# From the high bits: throttled, GPUs that one worker strands, island penalty, islands and sockets that it
+# touches, free GPUs, and slots. The lowest fit is the best node for a small job, and 0 means that none fits.
 Fit = int
 SLOTS: Final = 0xFFFF  # masks the slots of a fit
-THROTTLED_FIT: Final = 1 << 48
+THROTTLED_FIT: Final = 1 << 56
 
 _FILLS_ISLANDS, _USES_PCIE, _USES_BROKEN_ISLAND, _BREAKS_ISLAND, _SLOWS_TENSOR_GROUP = range(5)
 
@@ -84,6 +86,8 @@ def fit_of(shape: WorkerShape, availability: Availability) -> Fit:
         usable = sum((allowed & island).bit_count() // group * group for island in kind.islands)
         slots = min(slots, usable // shape.gpus)
         multiple = max(multiple, group // shape.gpus)
+    if shape.spares_gpus:
+        slots = bisect_right(range(1, slots + 1), 0, key=partial(_stranded_gpus, shape, availability))
     slots -= slots % multiple
     if slots <= 0:
         return 0
@@ -93,8 +97,32 @@ def fit_of(shape: WorkerShape, availability: Availability) -> Fit:
         sockets = _fewest_to_cover(kind.sockets, allowed, shape.gpus)
     else:  # GPU nodes come last, because GPU jobs will need their CPUs and memory
         penalty, islands, sockets = int(kind.gpus > 0), 0, 0
-    quality = bytes((condition == THROTTLED, penalty, islands, sockets, free.bit_count()))
+    stranded = _stranded_gpus(shape, availability, 1) if by_host else 0
+    if penalty == _SLOWS_TENSOR_GROUP:  # the job's own speed comes first
+        stranded += MAX_GPUS_PER_NODE + 1
+    quality = bytes((condition == THROTTLED, stranded, penalty, islands, sockets, free.bit_count()))
     return int.from_bytes(quality) << 16 | slots
+
+
+def _stranded_gpus(shape: WorkerShape, availability: Availability, workers: int) -> int:
+    """Returns how many more of a node's free GPUs these workers would leave without their CPUs or memory.
+
+    A GPU needs an equal share of its node's. Workers with GPUs may overrun theirs by less than one share.
+    """
+    kind, free = availability[:2]
+
+    def unserved_milli(count: int) -> int:
+        resources = zip(availability[2:4], shape.host, kind.host, strict=False)
+        shares = [
+            1000 * kind.gpus * max(left - count * each, 0) // whole
+            for left, each, whole in resources
+            if whole
+        ]
+        gpus = 1000 * (free.bit_count() - count * shape.gpus)
+        return gpus - min([gpus, *shares])
+
+    added = max(unserved_milli(workers) - unserved_milli(0), 0)
+    return added // 1000 if shape.gpus else -(-added // 1000)
 
 
 def _fewest_to_cover(groups: list[int], free: int, gpus: int) -> int:
