@@ -12,9 +12,9 @@ from tests.support.edge_processes import eventually
 
 
 class Bench:
-    def __init__(self, folder):
+    def __init__(self, folder, max_processes=3):
         self.core = Reconciler("a", INVENTORY)
-        self.backend = LocalBackend(self.core, self.emit, INVENTORY, folder / "data", 3)
+        self.backend = LocalBackend(self.core, self.emit, INVENTORY, folder / "data", max_processes)
         self.parts, self.observed = {}, []
 
     def emit(self, effects):

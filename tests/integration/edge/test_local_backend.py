@@ -8,6 +8,7 @@ import sys
 
 import aiohttp
 import pytest
+from msgspec.structs import replace
 
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.log.observations import (
@@ -275,3 +276,16 @@ wait_for("go")
     bench.want(Step.RUN, job="next")
     await eventually(lambda: len(bench.seen(PartEnded)) == 2)
     assert [each.outcome for each in bench.seen(PartEnded)] == ["finished"] * 2
+
+
+async def test_one_tenants_many_launches_do_not_hold_up_anothers(tmp_path):
+    bench, program = Bench(tmp_path, max_processes=64), Program(command=("true",))
+    gangs = {f"many-{at}": gang(gpus=(), program=program) for at in range(40)}
+    gangs["other"] = replace(gang(gpus=(), program=program), tenant="other")
+    async with bench.backend:
+        for job, of in gangs.items():
+            bench.want(Step.HOLD, of, job)
+        for job in gangs:
+            bench.want(Step.RUN, job=job)
+        await eventually(lambda: len(bench.seen(PartEnded)) == len(gangs))
+    assert [started.attempt.job for started in bench.seen(PartStarted)].index("other") < 30

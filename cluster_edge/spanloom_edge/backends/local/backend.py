@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,7 @@ from spanloom_schemas.spec.job import SecretRef
 from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Program
 
 _PRUNE_EVERY_S = 600
+_MAX_LAUNCHING = 4  # workers of one tenant, so that another's wait behind no more than these
 
 
 class LocalBackend:
@@ -50,6 +52,7 @@ class LocalBackend:
         self._ports, self._fork_server = Ports(), ForkServer()
         # For each held or running part with a program: each worker's serving ports.
         self._workers: dict[AttemptId, dict[int, dict[str, int]]] = {}
+        self._launching = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_MAX_LAUNCHING))
         self._runs: dict[AttemptId, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
@@ -134,7 +137,9 @@ class LocalBackend:
         attempt = part.attempt
         channel = self._checkpoints.open(attempt)
         self._ports.hand_over(attempt)
-        run = self._runs[attempt] = Run(self._fork_server, list(self._launches(part, channel.url)), channel)
+        launches, workers = self._launches(part, channel.url), len(part.gang.placed.workers)
+        run = Run(self._fork_server, self._launching[part.gang.tenant], launches, workers, channel)
+        self._runs[attempt] = run
         task = asyncio.create_task(self._supervise(part, run, channel))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -1,5 +1,6 @@
 """Runs the first container of a worker's role as a plain process, so that a manifest can be tried out."""
 
+import errno
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ from msgspec import Struct, field
 from spanloom_edge.core.environment import expand, fill, role_variables, template_of
 from spanloom_schemas.spec.job import MASTER_ADDRESS
 from spanloom_schemas.wire.assignments import Part, Program
+
+_MAX_EXPANDED_BYTES = 2 * 2**20  # about what Linux lets a command and its environment take
 
 
 class _Shape(Struct, frozen=True, rename="camel"):
@@ -54,6 +57,18 @@ class _Template(_Shape, frozen=True):
         return next(iter(self.spec.containers), _Container())
 
 
+class _Variables(dict[str, str]):
+    """Counts what references add, since each variable can double the one before."""
+
+    _expanded_bytes = 0
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._expanded_bytes += len(value := super().get(name, default))
+        if self._expanded_bytes > _MAX_EXPANDED_BYTES:
+            raise OSError(errno.E2BIG, "its `$(NAME)` references expand to more than 2 MiB")
+        return value
+
+
 def why_roles_unsupported(program: Program) -> str | None:
     """Returns why some role cannot run as a process, if any. It quotes nothing, since roles are private."""
     for role in program.roles:
@@ -71,7 +86,7 @@ def why_roles_unsupported(program: Program) -> str | None:
 def command_and_environment(
     part: Part, worker: int, base_env: Mapping[str, str]
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Returns a worker's command and environment. `base_env` is its environment without a role."""
+    """Returns a worker's command and environment, given that without a role. Raises OSError if too large."""
     program = part.gang.program
     assert program is not None
     if not program.roles:
@@ -81,7 +96,7 @@ def command_and_environment(
     fields = {"status.podIP": address, "status.hostIP": address}
     for kind, texts in msgspec.structs.asdict(template.metadata).items():
         fields |= {f"metadata.{kind}['{key}']": text for key, text in fill(texts, identity).items()}
-    variables = {**base_env, **identity, MASTER_ADDRESS: address}
+    variables = _Variables({**base_env, **identity, MASTER_ADDRESS: address})
     for variable in template.worker.env:
         if variable.name not in program.env and not variable.name.startswith("SPANLOOM_"):
             source = variable.value_from and variable.value_from.field_ref

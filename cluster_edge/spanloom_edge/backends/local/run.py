@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -137,8 +137,18 @@ class Launch(Struct, frozen=True):
 
 
 class Run:
-    def __init__(self, fork_server: ForkServer, launches: Sequence[Launch], channel: Channel) -> None:
-        self._fork_server, self._launches, self._channel = fork_server, launches, channel
+    """One part's workers. Each holds one of the `turns` from before its launch is made until it runs."""
+
+    def __init__(
+        self,
+        fork_server: ForkServer,
+        turns: asyncio.Semaphore,
+        launches: Iterator[Launch],
+        count: int,
+        channel: Channel,
+    ) -> None:
+        self._fork_server, self._turns, self._channel = fork_server, turns, channel
+        self._launches, self._count = launches, count
         self._workers: list[Worker] = []
         self._running = 0
         self._exit_codes: dict[int, int] = {}
@@ -148,9 +158,12 @@ class Run:
 
     async def wait(self, on_started: Callable[[], None]) -> PartResult:
         async with asyncio.TaskGroup() as watchers:
-            for launch in self._launches:
-                if self._signal is None and (worker := await self._launch(launch)):
-                    watchers.create_task(self._watch(launch.worker, worker, on_started))
+            for _ in range(self._count):
+                await self._turns.acquire()
+                if self._signal is not None or not (launched := await self._launch_next()):
+                    self._turns.release()
+                    break
+                watchers.create_task(self._watch(*launched, on_started))
         if self._kill_timer:
             self._kill_timer.cancel()
         result = self._result or PartResult("finished" if self._finished_normally() else "stopped")
@@ -172,22 +185,26 @@ class Run:
         self._result = self._result or PartResult("failed", f"worker {worker} {cause}", worker)
         self.stop("failed")
 
-    async def _launch(self, launch: Launch) -> Worker | None:
+    async def _launch_next(self) -> tuple[int, Worker] | None:
         try:
+            launch = next(self._launches)
             launch.log.parent.mkdir(parents=True, exist_ok=True)
             worker = await Worker.launch(self._fork_server, launch.command, launch.environment, launch.log)
         except OSError as error:
-            self.stop("failed", f"the edge could not launch worker {launch.worker}: {error}")
+            self.stop("failed", f"the edge could not launch a worker: {error}")
             return None
         self._workers.append(worker)
         self._pass_signal_to(worker)  # one may have been sent meanwhile
-        return worker
+        return launch.worker, worker
 
     async def _watch(self, index: int, worker: Worker, on_started: Callable[[], None]) -> None:
         try:
-            await worker.running()
+            try:
+                await worker.running()
+            finally:
+                self._turns.release()
             self._running += 1
-            if self._running == len(self._launches):
+            if self._running == self._count:
                 on_started()
             code = self._exit_codes[index] = await worker.exit_code()
         except StartError as error:
