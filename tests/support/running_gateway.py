@@ -12,9 +12,9 @@ import nats
 from spanloom_gateway.api.auth.authentication import AccessConfig
 from spanloom_gateway.api.server import GatewaySettings, run_gateway
 from spanloom_gateway.runtime.log.live import Retention
-from spanloom_schemas.log.packing import unpack
 from spanloom_schemas.spec.region import Policy, RegionConfig
-from spanloom_schemas.wire.assignments import Assignments, Heartbeat
+from spanloom_schemas.wire.assignments import Heartbeat
+from spanloom_schemas.wire.pages import decode_page
 from tests.support.log_builder import SUBJECTS, batch, inventory_report
 from tests.support.nats import free_port
 
@@ -172,5 +172,5 @@ class ScriptedEdge:
     async def assigned(self, wanted=lambda assignments: assignments.parts):
         while True:
             message = await self._assignments.next_msg(PATIENCE_S)
-            if wanted(assignments := msgspec.json.decode(unpack(message.data), type=Assignments)):
+            if wanted(assignments := decode_page(message.data)):
                 return assignments

@@ -25,11 +25,11 @@ from spanloom_edge.runtime.heartbeats import Heartbeats
 from spanloom_edge.runtime.outbox import Outbox
 from spanloom_edge.runtime.tracing import PartSpans
 from spanloom_edge.waiting import wait_up_to
-from spanloom_schemas.log import packing
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory
 from spanloom_schemas.values import Message
 from spanloom_schemas.wire.assignments import Assignments, LogReply, LogRequest
+from spanloom_schemas.wire.pages import decode_page
 from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 _log = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ class Edge:
 
 
 def _decode_assignments(message: bytes) -> Assignments:
-    assignments = msgspec.json.decode(packing.unpack(message), type=Assignments)
+    assignments = decode_page(message)
     if not 0 <= assignments.page < assignments.pages:
         raise ValueError(f"there is no page {assignments.page} among {assignments.pages}")
     for part in assignments.parts:

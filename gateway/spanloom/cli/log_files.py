@@ -1,6 +1,7 @@
 """Reads a log from an export or an archive folder, and parses the options that name a position in it."""
 
 import contextlib
+import functools
 import io
 import json
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from spanloom.cli.output import progress
+from spanloom.cli.output import printable, progress
 from spanloom.errors import CommandError
 from spanloom_schemas.errors import InputError
 
@@ -43,7 +44,26 @@ def format_time(time_s: float | None) -> str | None:
 
 @contextlib.contextmanager
 def log_lines(path: Path) -> Iterator[Iterator[bytes]]:
-    """Yields a stream of the log's lines in UTF-8, even if PowerShell saved the export as UTF-16."""
+    """Yields a stream of the log's lines in UTF-8, even if PowerShell saved the export as UTF-16.
+
+    While it is open, a job that cannot be shown draws a warning, and does not stop the command.
+    """
+    from spanloom_gateway.core import faults
+
+    with (
+        faults.reported_to(lambda job_id, error: _warn(f"job {job_id} is shown only in part: {error!r}")),
+        _lines(path) as lines,
+    ):
+        yield lines
+
+
+@functools.cache
+def _warn(warning: str) -> None:
+    click.echo(f"Warning: {printable(warning)}", err=True)
+
+
+@contextlib.contextmanager
+def _lines(path: Path) -> Iterator[Iterator[bytes]]:
     from spanloom_schemas.log.chain import BrokenLogError
 
     try:

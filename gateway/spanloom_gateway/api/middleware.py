@@ -84,16 +84,14 @@ class Middleware:
                 raise RefusedError("forbidden", f"none of the groups of {caller.actor} has a role here")
         except (UnauthorizedError, RefusedError):
             meter.allowances = [self._limits.named("no valid token")]
-            meter.charge_thread(_REQUEST_S)
-            await meter.pace()
+            await meter.enter(_REQUEST_S)
             raise
         meter.allowances = self._limits.of_caller(caller)
         return caller
 
     async def _wait_for_turn(self, call: Call) -> None:
         """Raises RateLimitedError only after the wait, so that a flood of refusals is paced too."""
-        call.meter.charge_thread(_REQUEST_S)
-        await call.meter.pace()
+        await call.meter.enter(_REQUEST_S)
         if call.caller is not ANONYMOUS:
             call.meter.check_memory()
             call.meter.count_request()

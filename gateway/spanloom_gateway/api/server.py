@@ -14,11 +14,14 @@ from spanloom_gateway.api.http.problems import MAX_BODY_BYTES
 from spanloom_gateway.api.http.routing import JSON, Call, Route, needs_token
 from spanloom_gateway.api.middleware import Middleware
 from spanloom_gateway.api.routes import as_of, events, gateways, jobs, log, offload, region, slices, tokens
+from spanloom_gateway.core import faults
 from spanloom_gateway.runtime.config.changes import LocalEdges
 from spanloom_gateway.runtime.config.region_file import RegionFile
 from spanloom_gateway.runtime.gateway import Gateway
+from spanloom_gateway.runtime.job_faults import JobFaults
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_gateway.runtime.process.tasks import run_until_first_done
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.tracing import open_tracer
@@ -81,6 +84,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
             wait_for_edges=settings.wait_for_edges,
             fabric_driver=settings.fabric_driver,
         )
+        job_faults = JobFaults(gateway)
         runner = web.AppRunner(
             _make_app(gateway, access),
             access_log=None,
@@ -89,9 +93,12 @@ async def run_gateway(settings: GatewaySettings) -> None:
         )
         await runner.setup()
         try:
-            # The port comes first: a second gateway that cannot serve must not come to lead.
-            await _listen(runner, settings.host, settings.port, settings.tls)
-            await gateway.run(settings.nats_url, settings.replicas)
+            with faults.reported_to(job_faults.handle):
+                # The port comes first: a second gateway that cannot serve must not come to lead.
+                await _listen(runner, settings.host, settings.port, settings.tls)
+                await run_until_first_done(
+                    gateway.run(settings.nats_url, settings.replicas), job_faults.run()
+                )
         finally:
             await runner.cleanup()
 

@@ -73,7 +73,7 @@ class Allowance:
         self.log_bytes = Bucket(LOG_BYTES_PER_S, LOG_BURST_BYTES)
         self.held_bytes = 0
         self.streams = 0
-        self._resting = asyncio.Lock()
+        self._resting, self._entering = asyncio.Lock(), asyncio.Lock()
         self._queues: dict[Service, tuple[asyncio.Lock, asyncio.Semaphore]] = {}
 
     async def rest(self) -> None:
@@ -82,6 +82,11 @@ class Allowance:
             async with self._resting:
                 while wait_s := self.thread_s.wait_s():  # noqa: ASYNC110
                     await asyncio.sleep(wait_s)
+
+    async def enter(self) -> None:
+        """Rests for a new request. They join the line one by one, so that those under way can finish."""
+        async with self._entering:
+            await self.rest()
 
     async def take_places(self, service: Service, places: int, held: contextlib.ExitStack) -> None:
         if service not in self._queues:
@@ -124,6 +129,12 @@ class Meter:
 
     def has_run_long(self) -> bool:
         return time.perf_counter() > self._resumed_s + _STEP_S
+
+    async def enter(self, cost_s: float) -> None:
+        """Waits for a new request's first turn, and charges what it cost before it could be measured."""
+        for allowance in self.allowances:
+            await allowance.enter()
+        self.charge_thread(cost_s)
 
     async def pace(self) -> None:
         """Waits for the caller's turn on the thread. Call it before any work that may be slow."""

@@ -1,5 +1,6 @@
 """Runs a query on the live state, or on a replay up to a sequence or a time."""
 
+import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Annotated, TypeVar
@@ -13,6 +14,7 @@ from spanloom_gateway.api.routes.log import check_not_past_end
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.history.replayer import Replayer
+from spanloom_gateway.runtime.job_faults import with_faults
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.values import Count, Document
@@ -21,6 +23,8 @@ T = TypeVar("T")
 
 _REPLAYER = web.AppKey("replayer", Replayer)
 _REPLAY = Service("replay", places=1)
+
+_logger = logging.getLogger(__name__)
 
 
 class AsOf(Document, frozen=True, kw_only=True):
@@ -54,8 +58,12 @@ async def query_replay(call: Call, point: AsOf, question: Callable[[SeekableRepl
     check_not_past_end(call.gateway.log, point.at or 0)
     async with call.meter.queued_for(_REPLAY):
         await call.meter.pace()
-        replayer = call.request.app[_REPLAYER]
-        return await replayer.ask(question, end if point.at is None else point.at, point.at_s)
+        answer, found = await call.request.app[_REPLAYER].ask(
+            partial(with_faults, question), end if point.at is None else point.at, point.at_s
+        )
+    for job_id, error in found.items():  # the job may be sound by now, so it is not failed
+        _logger.error("showing job %s as it was hit a fault", job_id, exc_info=error, extra={"job": job_id})
+    return answer
 
 
 def _of_state(view: Callable[[RegionState], T], replay: SeekableReplay) -> T:

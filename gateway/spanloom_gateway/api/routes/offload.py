@@ -11,12 +11,14 @@ from aiohttp import web
 
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.decide.handlers.jobs import check_submission
 from spanloom_gateway.core.placement.search import has_room
 from spanloom_gateway.core.queries.explain import plan
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.runtime.job_faults import with_faults
 from spanloom_gateway.runtime.process.forks import run_in_fork
 from spanloom_schemas.api.jobs import Plan
 from spanloom_schemas.spec.job import JobSpec
@@ -35,7 +37,7 @@ async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader], 
     if _is_slow(call.gateway.state, call.gateway.state.job(call.job_id)):
         async with _turn_to_fork(call):
             call.gateway.state.job(call.job_id)  # it may be forgotten by now, and a fork cannot refuse
-            return await run_in_fork(partial(explain, call.gateway.state, call.job_id, call.reader))
+            return await _in_fork(partial(explain, call.gateway.state, call.job_id, call.reader))
     return explain(call.gateway.state, call.job_id, call.reader)
 
 
@@ -46,7 +48,7 @@ async def plan_job(call: Call, spec: JobSpec) -> Plan:
     ):
         async with _turn_to_fork(call):
             check_submission(call.gateway.state, spec)  # a fork cannot refuse
-            return await run_in_fork(partial(plan, call.gateway.state, spec, time.time(), call.reader))
+            return await _in_fork(partial(plan, call.gateway.state, spec, time.time(), call.reader))
     return plan(state, spec, time.time(), call.reader)
 
 
@@ -56,6 +58,13 @@ async def _turn_to_fork(call: Call) -> AsyncIterator[None]:
         await call.meter.pace()  # before the lock, which other tenants wait for
         async with call.request.app[FORK_LOCK]:
             yield
+
+
+async def _in_fork(work: Callable[[], T]) -> T:
+    result, found = await run_in_fork(partial(with_faults, work))
+    for job_id, error in found.items():
+        faults.report(job_id, error)
+    return result
 
 
 def _is_slow(state: RegionState, job: Job) -> bool:

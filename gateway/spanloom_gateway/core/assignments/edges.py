@@ -1,9 +1,12 @@
 """Each cluster's assignments: the parts of gangs that its edge should hold, run or stop."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.demand import parallel_sizes
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
@@ -13,6 +16,7 @@ from spanloom_schemas.log.gang import AttemptId, PlacedPart
 from spanloom_schemas.spec.job import ClusterOverride, JobSpec, Readiness
 from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Serving, Step
 
+_MIN_PROGRAMS_KEPT = 64
 _STEPS = {
     Phase.HOLDING: Step.HOLD,
     Phase.COMMITTED: Step.RUN,
@@ -29,6 +33,7 @@ class Projection:
         self._epoch, self._leader = epoch, leader
         self._spared: dict[str, tuple[AttemptId, ...] | None] = {}  # as each cluster was last told
         self._sent: dict[AttemptId, dict[str, Part]] = {}
+        self._programs: dict[tuple[str, int, str], Program | None] = {}  # by array or service, and cluster
         self._versions: dict[str, int] = {}
         # Where versions begin. From zero, an idle edge would take a restarted gateway for a rewound log.
         self._first_version = 0
@@ -43,7 +48,7 @@ class Projection:
         for attempt_id in _take_changed(state):
             before = self._sent.pop(attempt_id, {})
             attempt = state.attempts.get(attempt_id)
-            wanted = _parts(state, attempt, before, now_s) if attempt else {}
+            wanted = self._wanted(state, attempt, before, now_s) if attempt else {}
             if wanted:
                 self._sent[attempt_id] = wanted
             for cluster, part in wanted.items():
@@ -67,11 +72,50 @@ class Projection:
     def whole(self, state: RegionState, cluster: str, now_s: float) -> Assignments:
         """Returns all of a cluster's assignments. Call `changes` first, or their version is stale."""
         parts = [
-            _part(state.attempts[attempt_id], sent[cluster].gang, now_s)
+            replace(sent[cluster], seconds_left=_seconds_left(state.attempts[attempt_id], now_s))
             for attempt_id, sent in self._sent.items()
             if cluster in sent
         ]
         return self._message(state, cluster, None, parts, [])
+
+    def _wanted(
+        self, state: RegionState, attempt: Attempt, before: dict[str, Part], now_s: float
+    ) -> dict[str, Part]:
+        """Returns the attempt's parts. After a fault it starts nothing, but its edges can still stop it."""
+        try:
+            return _parts(attempt, before, now_s, partial(self._gang, state, attempt))
+        except Exception as error:
+            faults.report(attempt.job.id, error)
+        if attempt.is_active:
+            return before
+        return {
+            placed.cluster: Part(
+                attempt.id,
+                _STEPS[attempt.phase],
+                before[placed.cluster].gang if placed.cluster in before else _bare_gang(attempt, placed),
+                _seconds_left(attempt, now_s),
+                polls=attempt.polls,
+            )
+            for placed in attempt.placement.parts
+            if placed.cluster not in attempt.gone
+        }
+
+    def _gang(self, state: RegionState, attempt: Attempt, placed: PlacedPart) -> Gang:
+        return _gang(state, attempt, placed, self._program(attempt.job, placed.cluster))
+
+    def _program(self, job: Job, cluster: str) -> Program | None:
+        """Returns one object for an array's copies, or a revision's replicas, so that it is sent once."""
+        if replica := job.membership.replica:
+            key = replica.service, replica.revision, cluster
+        elif array := job.membership.array:
+            key = array.id, 0, cluster
+        else:
+            return _program(job.spec, cluster)
+        if key not in self._programs:
+            if len(self._programs) > max(2 * len(self._sent), _MIN_PROGRAMS_KEPT):
+                self._programs.clear()
+            self._programs[key] = _program(job.spec, cluster)
+        return self._programs[key]
 
     def _message(
         self, state: RegionState, cluster: str, since: int | None, parts: list[Part], gone: list[AttemptId]
@@ -116,7 +160,9 @@ def _is_spared(state: RegionState, job_id: str) -> bool:
     return not ((job and job.outcome == "cancelled") or (service and as_service(service)))
 
 
-def _parts(state: RegionState, attempt: Attempt, before: dict[str, Part], now_s: float) -> dict[str, Part]:
+def _parts(
+    attempt: Attempt, before: dict[str, Part], now_s: float, gang_of: Callable[[PlacedPart], Gang]
+) -> dict[str, Part]:
     """Returns the parts that edges should know of. One that has not changed is the same object as before."""
     if attempt.phase is Phase.CLAIMED:
         return {}
@@ -135,15 +181,13 @@ def _parts(state: RegionState, attempt: Attempt, before: dict[str, Part], now_s:
                 or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault) != current
                 or sent.peers != peers
             ):
-                sent = _part(attempt, sent.gang if sent else _gang(state, attempt, placed), now_s)
+                sent = _part(attempt, sent.gang if sent else gang_of(placed), now_s)
             parts[placed.cluster] = sent
     return parts
 
 
 def _part(attempt: Attempt, gang: Gang, now_s: float) -> Part:
-    step = _STEPS[attempt.phase]
-    deadline_s = attempt.deadline_s if step in (Step.HOLD, Step.CHECKPOINT) else None
-    seconds_left = None if deadline_s is None else max(deadline_s - now_s, 0)
+    step, seconds_left = _STEPS[attempt.phase], _seconds_left(attempt, now_s)
     rendezvous, hold = (
         (attempt.rendezvous, attempt.held.get(gang.placed.cluster, "")) if attempt.run else (None, "")
     )
@@ -167,6 +211,11 @@ def _seeks_fault(attempt: Attempt) -> bool:
     return bool(reason and reason.code == "worker_failed" and not (attempt.fault or attempt.job.outcome))
 
 
+def _seconds_left(attempt: Attempt, now_s: float) -> float | None:
+    deadline_s = attempt.deadline_s if attempt.phase in (Phase.HOLDING, Phase.CHECKPOINTING) else None
+    return None if deadline_s is None else max(deadline_s - now_s, 0)
+
+
 def _peer_addresses(attempt: Attempt, cluster: str) -> tuple[str, ...]:
     """Returns the addresses that a spanning slice's jobs have in other clusters, for its network policy.
 
@@ -187,7 +236,24 @@ def _peer_addresses(attempt: Attempt, cluster: str) -> tuple[str, ...]:
     )
 
 
-def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart) -> Gang:
+def _bare_gang(attempt: Attempt, placed: PlacedPart) -> Gang:
+    """Returns only what an edge needs to stop a part."""
+    job, is_slice = attempt.job, attempt.job.spec.kind == "slice"
+    host = job if is_slice else job.membership.slice
+    workers, devices = len(placed.workers), attempt.placement.devices
+    return Gang(
+        job.spec.name,
+        job.tenant,
+        workers,
+        {},
+        placed,
+        devices,
+        slice=host.id if host else None,
+        is_slice=is_slice,
+    )
+
+
+def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart, program: Program | None) -> Gang:
     job, placement = attempt.job, attempt.placement
     host, array, is_slice = job.membership.slice, job.membership.array, job.spec.kind == "slice"
     return Gang(
@@ -198,7 +264,7 @@ def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart) -> Gang:
         placed=placed,
         devices=placement.devices,
         per_worker=job.spec.per_worker,
-        program=_program(job.spec, placed.cluster),
+        program=program,
         resume_from=job.resume_from,
         lost_after_s=job.spec.lost_after_s,
         grace_s=state.grace_s(job),

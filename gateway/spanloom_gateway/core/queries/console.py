@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.explain import place_in_line
 from spanloom_gateway.core.queries.jobs import state_of
@@ -45,6 +46,14 @@ def cluster_map(state: RegionState, name: str) -> ClusterMap:
 
 def holding_of(job: Job, reader: Reader) -> Holding | None:
     """Returns the GPUs that a job holds, if any. A claim holds none until the leaving jobs have gone."""
+    try:
+        return _holding_of(job, reader)
+    except Exception as error:
+        faults.report(job.id, error)
+        return None
+
+
+def _holding_of(job: Job, reader: Reader) -> Holding | None:
     attempt = job.attempt
     if attempt is None or attempt.phase is Phase.CLAIMED:
         return None
@@ -96,6 +105,11 @@ def belongs_to(job: Job, parent: Job) -> bool:
 
 def summary_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobSummary:
     run = job.runs[-1] if job.runs else None
+    try:
+        reason, place = reasons.of(job, reader), place_in_line(state, job)
+    except Exception as error:
+        faults.report(job.id, error)
+        reason, place = faults.DEGRADED, None
     return JobSummary(
         id=job.id,
         name=job.spec.name,
@@ -107,8 +121,8 @@ def summary_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -
         priority=job.priority,
         gpus=job.spec.gpus,
         state=state_of(job),
-        reason=reasons.of(job, reader),
-        place_in_line=place_in_line(state, job),
+        reason=reason,
+        place_in_line=place,
         submitted_s=job.submission.at_s,
         submitted_by=job.submission.actor,
         start_s=run.start_s if run else None,

@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 
+from msgspec.structs import replace
+
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.claims import blockers
 from spanloom_gateway.core.decide.handlers.jobs import check_submission, why_never_admitted
@@ -72,6 +75,16 @@ def _plan_in_slice(state: RegionState, slice_: Slice, job: Job, refusal: Reason 
 def why(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> Why:
     """Explains a job's placement, or why the region has no room for it."""
     job = state.job(job_id)
+    try:
+        return _why(state, job, reader)
+    except Exception as error:
+        faults.report(job.id, error)
+        return Why(
+            replace(job_record(state, job.id, reader), reason=faults.DEGRADED), [], None, None, Analysis()
+        )
+
+
+def _why(state: RegionState, job: Job, reader: Reader) -> Why:
     last = job.attempt or (job.runs[-1] if job.outcome and job.runs else None)
     if last:
         explanation, analysis = _why_there(state, job, last.placement)
@@ -83,7 +96,7 @@ def why(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> Why:
         explanation.append(
             "It holds a reservation: jobs that started after it took that will make way for it."
         )
-    record = job_record(state, job_id, reader)
+    record = job_record(state, job.id, reader)
     return Why(record, explanation, place_in_line(state, job), latest_start_s(state, job), analysis)
 
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import service_state, service_status
@@ -17,6 +18,7 @@ from spanloom_gateway.core.state.job import Job, Phase, Run
 from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
+from spanloom_gateway.core.state.slices import Slice
 from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, SliceList, SliceView, Worker
 from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.gang import AttemptId, Placement
@@ -24,6 +26,14 @@ from spanloom_schemas.log.observations import ObservedWorker
 
 
 def state_of(job: Job) -> JobState:
+    try:
+        return _state_of(job)
+    except Exception as error:
+        faults.report(job.id, error)
+        return job.outcome or ("running" if job.attempt else "queued")
+
+
+def _state_of(job: Job) -> JobState:
     if (array := as_array(job)) and array.has_started:
         return "running"
     if (service := as_service(job)) and (from_replicas := service_state(job, service)):
@@ -64,14 +74,27 @@ def job_record(
 
 
 def slice_record(state: RegionState, job_id: str, reader: Reader) -> SliceView:
-    slice_ = require_slice(state, job_id)
-    return slice_view(slice_, state_of(slice_.job), Reasons(state).of(slice_.job, reader))
+    return _slice_record(require_slice(state, job_id), reader, Reasons(state))
 
 
 def slice_list(state: RegionState, reader: Reader) -> SliceList:
-    """Returns the reader's slices that have not ended."""
-    jobs = (slice_.job for slice_ in state.slices.all())
-    return SliceList([slice_record(state, job.id, reader) for job in jobs if reader.sees(job.tenant)])
+    """Returns the reader's slices that have not ended, oldest first."""
+    seen, reasons = (
+        [slice_ for slice_ in state.slices.all() if reader.sees(slice_.job.tenant)],
+        Reasons(state),
+    )
+    seen.sort(key=lambda slice_: age(slice_.job))
+    return SliceList([_slice_record(slice_, reader, reasons) for slice_ in seen])
+
+
+def _slice_record(slice_: Slice, reader: Reader, reasons: Reasons) -> SliceView:
+    job = slice_.job
+    try:
+        return slice_view(slice_, state_of(job), reasons.of(job, reader))
+    except Exception as error:
+        faults.report(job.id, error)
+        name, gpus = job.spec.name, job.spec.gpus
+        return SliceView(job.id, name, job.tenant, state_of(job), faults.DEGRADED, gpus, 0, 0, 0, 0, 0, None)
 
 
 def job_page(
@@ -153,7 +176,13 @@ def find_worker(
 
 
 def _record(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobRecord:
-    service = as_service(job)
+    try:
+        reason, runs = reasons.of(job, reader), [_run_record(state, job, run, reader) for run in job.runs]
+        service = as_service(job)
+        serving = service_status(state, job, service) if service else None
+    except Exception as error:
+        faults.report(job.id, error)
+        reason, runs, service, serving = faults.DEGRADED, [], None, None
     return JobRecord(
         id=job.id,
         name=job.spec.name,
@@ -162,13 +191,13 @@ def _record(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> J
         priority=job.priority,
         gpus=job.spec.gpus,
         state=state_of(job),
-        reason=reasons.of(job, reader),
+        reason=reason,
         submitted_s=job.submission.at_s,
         submitted_by=job.submission.actor,
-        runs=[_run_record(state, job, run, reader) for run in job.runs],
+        runs=runs,
         service=job.membership.replica.service_name if job.membership.replica else None,
         replicas=service.replicas if service else None,
-        serving=service_status(state, job, service) if service else None,
+        serving=serving,
         kind=job.kind.name,
         slice=job.slice_name,
         array=job.array_id,

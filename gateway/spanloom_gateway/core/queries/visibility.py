@@ -13,6 +13,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanloom_gateway.core import faults
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service, revision_of
@@ -113,9 +114,17 @@ def run_reason(state: RegionState, job: Job, run: Run, reader: Reader) -> Reason
 
 def visible_reason(state: RegionState, job: Job, stored: StoredReason, reader: Reader) -> Reason:
     """Returns a stored reason of a job that the reader sees, without what the reader may not see."""
-    code = stored.reason.code
     if reader.sees_all:
         return stored.reason
+    try:
+        return _rebuilt_reason(state, job, stored, reader)
+    except Exception as error:
+        faults.report(job.id, error)
+        return faults.DEGRADED
+
+
+def _rebuilt_reason(state: RegionState, job: Job, stored: StoredReason, reader: Reader) -> Reason:
+    code = stored.reason.code
     if code in EVICTION_CODES:
         return _eviction(job, stored, reader).reason()
     if code == "fabric_failed":

@@ -4,16 +4,15 @@ import asyncio
 import logging
 import time
 
-import msgspec
 from msgspec.structs import replace
 
 from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
-from spanloom_gateway.runtime.process.tasks import wait_for_event
-from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES, pack
+from spanloom_gateway.runtime.process.tasks import TimeBudget, wait_for_event
 from spanloom_schemas.wire.assignments import Assignments, Heartbeat
+from spanloom_schemas.wire.pages import SHARING_FORMAT, encode_pages
 
 _logger = logging.getLogger(__name__)
 
@@ -27,6 +26,7 @@ class AssignmentPublisher:
         self._projection = Projection()
         self._sessions: dict[str, str] = {}  # the session in each cluster's last heartbeat
         self._versions: dict[str, int | None] = {}  # the version in each cluster's last heartbeat
+        self._formats: dict[str, int] = {}  # the format in each cluster's last heartbeat
         self._needs_whole: set[str] = set()
         self._wake = asyncio.Event()
         log.on_applied.append(self._on_applied)
@@ -34,7 +34,7 @@ class AssignmentPublisher:
 
     def on_heartbeat(self, cluster: str, heartbeat: Heartbeat) -> None:
         is_new = self._sessions.get(cluster) != heartbeat.session
-        self._sessions[cluster] = heartbeat.session
+        self._sessions[cluster], self._formats[cluster] = heartbeat.session, heartbeat.format
         # A busy edge lags but advances. One that has lost a message stays at the same version.
         before, sent = self._versions.get(cluster), self._projection.version(cluster)
         is_of_this_log = heartbeat.incarnation == self._log.fold.state.log.incarnation
@@ -81,36 +81,10 @@ class AssignmentPublisher:
             replace(part, trace=traces[part.attempt.job]) if part.attempt.job in traces else part
             for part in assignments.parts
         ]
+        edge_format, budget = self._formats.get(cluster, self._log.fold.state.log.format), TimeBudget()
         try:
-            for page in encode_pages(replace(assignments, parts=parts)):
+            for page in encode_pages(replace(assignments, parts=parts), shares=edge_format >= SHARING_FORMAT):
                 await self._log.connection.client.publish(self._log.subjects.assignments(cluster), page)
+                await budget.yield_if_spent()
         except TRANSIENT_ERRORS as error:
             _logger.warning("could not send cluster %s its assignments: %s", cluster, error)
-
-
-def encode_pages(assignments: Assignments) -> list[bytes]:
-    """Encodes the assignments as one message, or as numbered pages if they are too large for one."""
-    if len(whole := _encode(assignments)) <= MAX_MESSAGE_BYTES:
-        return [whole]
-    pages = _split(assignments)
-    return [_encode(replace(page, page=index, pages=len(pages))) for index, page in enumerate(pages)]
-
-
-def _split(assignments: Assignments) -> list[Assignments]:
-    """Halves the assignments until each page fits. The limit's headroom covers the page numbers."""
-    parts, gone = assignments.parts, assignments.gone
-    if len(_encode(assignments)) <= MAX_MESSAGE_BYTES:
-        return [assignments]
-    if len(parts) + len(gone) == 1:
-        # Leave it out and let its hold time out, or it would block the cluster's other assignments.
-        _logger.error("job %s is too large to describe to an edge", parts[0].attempt.job)
-        return [replace(assignments, parts=[])]
-    some_parts, some_gone = len(parts) // 2, (len(gone) + 1) // 2
-    return [
-        *_split(replace(assignments, parts=parts[:some_parts], gone=gone[:some_gone])),
-        *_split(replace(assignments, parts=parts[some_parts:], gone=gone[some_gone:])),
-    ]
-
-
-def _encode(assignments: Assignments) -> bytes:
-    return pack(msgspec.json.encode(assignments))
