@@ -19,6 +19,41 @@ groups:
         annotations:
           summary: Gateway {{ $labels.instance }} gets no answer from the log.
           description: It can take no changes. Check the NATS servers, and that the stream has a quorum.
+      - alert: SpanloomCannotDecide
+        expr: max by (job) (spanloom_trouble{cause="cannot_decide"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Every scheduling round of {{ $labels.job }} hits a fault in Spanloom.
+          description: Running jobs go on, but none starts or stops. The leader's log has the traceback.
+      - alert: SpanloomCannotWrite
+        expr: max by (job) (spanloom_trouble{cause=~"cannot_write|no_leader"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A gateway of {{ $labels.job }} gets nothing written to the log.
+          description: "`spanloom status` and `/readyz` give the cause."
+      - alert: SpanloomLogFull
+        expr: max by (job) (spanloom_trouble{cause="log_full"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The NATS store of {{ $labels.job }}, or the disk under it, is full.
+          description: Jobs can be cancelled, but none is taken or started. Give it room, and check the archive.
+      - alert: SpanloomStoreFilling
+        expr: max by (job) (spanloom_store_used_bytes / spanloom_store_limit_bytes) > 0.75
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The NATS account of {{ $labels.job }} has used over 75% of its limit.
+          description: Check that every gateway archives, since only what all have archived is purged.
+      - alert: SpanloomArchiveBehind
+        expr: spanloom_archive_lag_records > 5000
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The archive of gateway {{ $labels.instance }} is behind the log, or unusable.
+          description: Nothing is purged meanwhile, so NATS's store fills. The gateway's log gives the cause.
       - alert: SpanloomLogLagging
         expr: spanloom_log_lag_records > 100
         for: 5m
@@ -39,6 +74,12 @@ groups:
         annotations:
           summary: A round or a command of {{ $labels.job }} hit a fault in Spanloom.
           description: The leader's log has the traceback.
+      - alert: SpanloomJobFaults
+        expr: sum by (job) (increase(spanloom_job_faults_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A job of {{ $labels.job }} was failed for a fault in Spanloom.
+          description: Its reason is `internal_error`, and the leader's log has the traceback.
       - alert: SpanloomObservationsSetAside
         # Not `increase`: a gateway that starts counts the old ones again as it reads the log.
         expr: |

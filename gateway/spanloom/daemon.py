@@ -25,6 +25,7 @@ from spanloom_schemas.spec.region import Region
 if TYPE_CHECKING:
     from spanloom_gateway.api.server import GatewaySettings
 
+_MIN_ADMIN_TOKEN_CHARS = 16
 _LEVELS = ("debug", "info", "warning", "error")
 _SPANLOOM_LOGGERS = ("spanloom", "spanloom_gateway", "spanloom_edge")
 # Any other attribute of a record came from `extra`.
@@ -64,6 +65,17 @@ def read_token(path: Path) -> str:
     token = read_text(path).strip()
     if not is_header_safe(token):
         raise InputError("expected a token: one word of printable ASCII", source=str(path))
+    return token
+
+
+def read_admin_token(path: Path) -> str:
+    token = read_token(path)
+    if len(token) < _MIN_ADMIN_TOKEN_CHARS:
+        raise InputError(
+            f"an admin token needs at least {_MIN_ADMIN_TOKEN_CHARS} characters, or it could be guessed. "
+            "Replace it with the output of `openssl rand -hex 32`",
+            source=str(path),
+        )
     return token
 
 

@@ -168,7 +168,7 @@ async def _await_snapshot(url):
 
 
 def _start_s(nats_url, folder):
-    (folder / "token").write_text("benchmark")
+    (folder / "token").write_text("the-benchmarks-token")
     (folder / "region.json").write_text(json.dumps({"region": "west", "clusters": [{"name": "a"}]}))
     port = free_port()
     options = ["--nats-url", nats_url, "--token-file", "token", "--port", str(port)]

@@ -11,7 +11,7 @@ from spanloom_schemas.log.packing import FORMAT_VERSION
 from tests.support.nats import free_port
 from tests.support.up import TWO_HALLS, User, eventually
 
-TOKEN = "a-test-token"
+TOKEN = "the-admins-test-token"
 STREAM = "spanloom-small"
 
 # Another version is this one, told that it knows formats up to another number. That tests the rules of an

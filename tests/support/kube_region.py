@@ -26,7 +26,7 @@ POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{JOBS}/networkpolicies"
 ENDED = ("succeeded", "failed", "cancelled")
 
 _CHART = up.REPOSITORY / "deploy/helm/spanloom-edge"
-_TOKEN = "a-test-token"
+_TOKEN = "the-admins-test-token"
 _PATIENCE_S = 300
 _LEASE_S = 90  # so that an edge which is frozen by a test, or starved by the machine, keeps it
 

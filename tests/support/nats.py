@@ -27,7 +27,8 @@ def free_port():
 class NatsServer:
     """Keeps its port and its store from one start to the next."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, settings="jetstream { sync_interval: always }"):
+        self._settings = settings
         self.folder = Path(folder)
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
@@ -36,7 +37,7 @@ class NatsServer:
     def start(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         config = self.folder / "nats.conf"
-        config.write_text(f"listen: 127.0.0.1:{self.port}\njetstream {{ sync_interval: always }}\n")
+        config.write_text(f"listen: 127.0.0.1:{self.port}\n{self._settings}\n")
         log = self.folder / "nats.log"
         command = [nats_binary(), "--config", config, "--store_dir", self.folder, "--log", log]
         self._process = subprocess.Popen(command)
@@ -56,6 +57,9 @@ class NatsServer:
         if self._process:
             self._process.kill()
             self._process.wait(timeout=60)
+
+    def send_signal(self, number):
+        self._process.send_signal(number)
 
     def _greets(self):
         try:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from spanloom.cli.group import ErrorReportingGroup
-from spanloom.daemon import log_to_stderr, read_token, serve_edge, serve_gateway
+from spanloom.daemon import log_to_stderr, read_admin_token, serve_edge, serve_gateway
 from spanloom.local.data_folder import DataFolder
 from spanloom.local.region import DRIVER_VARIABLE
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
@@ -34,7 +34,7 @@ def gateway(data: Path, port: int, source: str) -> None:
         config=folder.offered_region().config,
         host=LOOPBACK,
         port=port,
-        access=AccessConfig(read_token(folder.token_file)),
+        access=AccessConfig(read_admin_token(folder.token_file)),
         retention=Retention(folder.archive),
         wait_for_edges=True,
         local_edges=folder,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from spanloom.daemon import read_token
+from spanloom.daemon import read_admin_token
 from spanloom.errors import CommandError
 from spanloom.private_files import write_private
 from spanloom_schemas.errors import InputError
@@ -123,7 +123,7 @@ class DataFolder(msgspec.Struct, frozen=True):
         if not self.token_file.exists():
             write_private(self.token_file, f"{secrets.token_hex(32)}\n".encode())
         self.token_file.chmod(0o600)
-        return read_token(self.token_file)
+        return read_admin_token(self.token_file)
 
 
 def needs_restart(old: ClusterHardware, new: ClusterHardware) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shlex
 import socket
 import sys
 import urllib.parse
@@ -14,7 +15,7 @@ import msgspec
 
 from spanloom.client import CommandClient
 from spanloom.client.address import GatewayAddress, advertise
-from spanloom.errors import CommandError
+from spanloom.errors import ClientError, CommandError
 from spanloom.local.data_folder import DataFolder, needs_restart
 from spanloom.local.nats_server import find_or_install
 from spanloom.local.supervisor import StopRequestedError, Supervisor
@@ -83,11 +84,14 @@ def run_region(
         )
         # An edge reports its hardware at once, and nothing of a region that is refused may reach the log.
         client = CommandClient(address.url, address.token)
-        supervisor.wait_until(lambda: client.answers("/v1/region"), "the gateway", _START_TIMEOUT_S)
+        try:
+            supervisor.wait_until(lambda: client.answers("/v1/region"), "the gateway", _START_TIMEOUT_S)
+        except CommandError as error:
+            raise _with_restore_command(error, data, has_own_nats=nats_url is None) from None
         data.mark_accepted(region if source else None)
         edges = _Edges(supervisor, data, env, max_processes)
         edges.reconcile()
-        supervisor.wait_until(lambda: client.answers("/readyz"), "the region", _START_TIMEOUT_S)
+        supervisor.wait_until(lambda: _is_serving(client), "the region", _START_TIMEOUT_S)
         on_ready(running, address.url)
         supervisor.keep_running(edges.reconcile)
 
@@ -97,6 +101,21 @@ def run_nats_only(data: DataFolder) -> Iterator[str]:
     """Runs only the data folder's NATS server, and yields its URL."""
     with data.locked() as lock_descriptor, Supervisor(data.subfolder("logs"), lock_descriptor) as supervisor:
         yield _start_nats(supervisor, find_or_install(), data)
+
+
+def _is_serving(client: CommandClient) -> bool:
+    """A region whose log is full must still come up, so that its jobs can be cancelled."""
+    with contextlib.suppress(ClientError):
+        return bool(client.get("/readyz", bytes, local="true"))
+    return False
+
+
+def _with_restore_command(error: CommandError, data: DataFolder, *, has_own_nats: bool) -> CommandError:
+    """If the gateway's last words advise a restore, adds the command that restores this folder."""
+    if "`spanloom restore`" not in str(error):
+        return error
+    arguments = ["--data", str(data.path)] if has_own_nats else [str(data.archive), "--nats-url", "URL"]
+    return CommandError(f"{error}\nTo restore this folder, run: spanloom restore {shlex.join(arguments)}")
 
 
 def _region_to_run(region: Region, source: Path | None, data: DataFolder) -> Region:

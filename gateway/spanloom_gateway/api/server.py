@@ -27,6 +27,7 @@ from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.tracing import open_tracer
 
 _SHUTDOWN_GRACE_S = 0.2  # before the responses that still stream are cut off
+_MAX_HEADER_BYTES = 64 * 1024  # an OIDC token with 200 groups passes aiohttp's default of 8 KiB
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
@@ -88,6 +89,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
         runner = web.AppRunner(
             _make_app(gateway, access),
             access_log=None,
+            max_field_size=_MAX_HEADER_BYTES,
             handler_cancellation=True,
             shutdown_timeout=_SHUTDOWN_GRACE_S,
         )

@@ -1,6 +1,7 @@
 """The reports of `spanloom audit`: the state at a point, a GPU's allocations, and usage by tenant."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -158,29 +159,56 @@ class Usage(Struct, frozen=True):
     above_floor: float
 
 
-def usage(lines: Iterable[bytes], from_s: float, to_s: float) -> list[Usage]:
-    """Returns the usage between two times. A run counts from its commit to its release or the log's end."""
-    replay = Replay(read_whole_log(lines))
-    used: dict[tuple[str, str], float] = defaultdict(float)
-    inside: dict[tuple[str, str], float] = defaultdict(float)
-    rates: dict[str, list[_Rate]] = {}  # by tenant, since `counted_s`
-    counted_s, capacity = from_s, None
+class UsageReport(Struct, frozen=True):
+    rows: list[Usage]
+    log_ends_s: float  # the time of the last decision
+    counted_to_s: float
+    is_open: bool  # whether runs go on at the log's end, so that the log says nothing of their later use
+
+
+def usage(lines: Iterable[bytes], from_s: float, to_s: float | None, now_s: float) -> UsageReport:
+    """Returns the usage between two times. With no `to_s`, the second is the log's last decision.
+
+    A run counts from its commit to its release. If the log has none, it counts on, at most to `now_s`.
+    """
+    replay, meter = Replay(read_whole_log(lines)), _Meter(from_s, math.inf if to_s is None else to_s)
+    state, capacity = replay.state, None
     for event in replay.applied():
-        if not isinstance(event, Observation) and (seconds := min(event.at_s, to_s) - counted_s) > 0:
-            counted_s += seconds
-            for tenant, model, amount, covered in itertools.chain.from_iterable(rates.values()):
-                used[tenant, model] += amount * seconds
-                inside[tenant, model] += covered * seconds
-        state = replay.state
+        if not isinstance(event, Observation):
+            meter.count_until(event.at_s)
         if state.tenancy.capacity is not capacity:  # floors change with the capacity
             capacity = state.tenancy.capacity
-            rates = {leaf.path: list(_rates(leaf)) for leaf in state.tenancy.leaves}
+            meter.rates = {leaf.path: list(_rates(leaf)) for leaf in state.tenancy.leaves}
         elif isinstance(event, GangCommitted | GangReleased) and (job := state.jobs.get(event.attempt.job)):
-            rates[job.tenant] = list(_rates(state.accounts[job.tenant]))
-    return [
-        Usage(*key, _hours(total), _hours(inside[key]), _hours(total - inside[key]))
-        for key, total in sorted(used.items())
-    ]
+            meter.rates[job.tenant] = list(_rates(state.accounts[job.tenant]))
+    if to_s is not None:
+        meter.count_until(now_s)
+    is_open = any(meter.rates.values()) and (to_s is None or to_s > state.now_s)
+    return UsageReport(meter.rows(), state.now_s, meter.counted_s, is_open)
+
+
+class _Meter:
+    """Adds up use over time, within a window."""
+
+    def __init__(self, from_s: float, to_s: float) -> None:
+        self.rates: dict[str, list[_Rate]] = {}  # by tenant, since `counted_s`
+        self.counted_s = from_s
+        self._to_s = to_s
+        self._used: dict[tuple[str, str], float] = defaultdict(float)
+        self._inside: dict[tuple[str, str], float] = defaultdict(float)
+
+    def count_until(self, time_s: float) -> None:
+        if (seconds := min(time_s, self._to_s) - self.counted_s) > 0:
+            self.counted_s += seconds
+            for tenant, model, amount, covered in itertools.chain.from_iterable(self.rates.values()):
+                self._used[tenant, model] += amount * seconds
+                self._inside[tenant, model] += covered * seconds
+
+    def rows(self) -> list[Usage]:
+        return [
+            Usage(*key, _hours(total), _hours(self._inside[key]), _hours(total - self._inside[key]))
+            for key, total in sorted(self._used.items())
+        ]
 
 
 def _rates(leaf: Account) -> Iterator[_Rate]:

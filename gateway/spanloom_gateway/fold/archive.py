@@ -6,12 +6,13 @@ Only the last file changes, and it is replaced atomically, so it never holds hal
 import contextlib
 import fcntl
 import gzip
+import io
 import os
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from spanloom_gateway.fold.export import Extent, Line, read_lines, write_line
+from spanloom_gateway.fold.export import Extent, Line, open_export, read_lines, write_line
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.chain import ORIGIN, BrokenLogError, Chain, Head, Tip
 from spanloom_schemas.log.records import Entry
@@ -19,9 +20,14 @@ from spanloom_schemas.log.records import Entry
 _DIGITS = 12
 _SUFFIX = ".jsonl.gz"
 _MAX_FILE_BYTES = 512 * 1024  # each append copies the last file, so it must stay small
+_DAMAGED = (gzip.BadGzipFile, EOFError, zlib.error)
 
 # What reading or writing an archive may raise.
 ARCHIVE_ERRORS = (OSError, InputError, BrokenLogError)
+
+
+class ArchiveBusyError(OSError):
+    """Another process is writing to the archive, or has just done so."""
 
 
 class Archive:
@@ -66,6 +72,30 @@ class Archive:
 
     def append(self, after: Head, entries: Sequence[Entry]) -> Head:
         """Writes the entries durably and returns the new head. The archive must end at `after`."""
+        return self._append(after, after, entries)
+
+    def file_with(self, sequence: int) -> bytes:
+        """Returns the file that holds a sequence, or the first one if earlier files were moved away."""
+        starts = self.starts()
+        start = max((start for start in starts if start <= sequence), default=min(starts, default=1))
+        return self._path(start).read_bytes()
+
+    def append_file(self, after: Head, file: bytes) -> Head:
+        """Appends what another archive's file holds past `after`. An empty archive begins where that does."""
+        try:
+            texts = io.BytesIO(gzip.decompress(file))
+        except _DAMAGED as error:
+            raise BrokenLogError(
+                after.sequence + 1, f"the other archive's file is damaged: {error}"
+            ) from None
+        chain, checked = open_export(texts, noted=after if after.sequence else None)
+        previous = after if after.sequence else chain.head
+        entries = [entry for entry in checked if entry.sequence > after.sequence]
+        if not entries:
+            raise BrokenLogError(after.sequence + 1, "the other archive lacks it")
+        return self._append(after, previous, entries)
+
+    def _append(self, end: Head, after: Head, entries: Sequence[Entry]) -> Head:
         chain, texts = Chain(after), []
         extent: Extent | None = Extent(after.hash, entries[-1].sequence)
         for entry in entries:
@@ -75,9 +105,9 @@ class Archive:
             extent = None
         member = gzip.compress(b"".join(texts), compresslevel=6, mtime=0)
         with self._locked():
-            if self.head() != after:
-                raise InputError("another process has written to it", source=str(self.folder))
-            path = self._path(max(self.starts(), default=1))
+            if self.head() != end:
+                raise ArchiveBusyError(f"another process has written to {self.folder}")
+            path = self._path(max(self.starts(), default=entries[0].sequence))
             existing = path.read_bytes() if path.exists() else b""
             if len(existing) >= _MAX_FILE_BYTES:
                 path, existing = self._path(entries[0].sequence), b""
@@ -93,19 +123,22 @@ class Archive:
         try:
             with gzip.open(path) as file:
                 yield from file
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except _DAMAGED as error:
             raise BrokenLogError(
                 start, f"the file that begins with it, {path.name}, is damaged: {error}"
             ) from None
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Holds the folder's lock. Raises OSError if it is taken, since its holder may be paused."""
+        """Holds the folder's lock. Raises ArchiveBusyError if it is taken, since its holder may be paused."""
         if not self.folder.is_dir():
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _sync_folder(self.folder.parent)
         with open(self.folder / "lock", "ab", opener=_open_private) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ArchiveBusyError(f"another process is writing to {self.folder}") from None
             yield
 
 

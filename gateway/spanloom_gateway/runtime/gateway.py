@@ -24,15 +24,18 @@ from spanloom_gateway.runtime.log.live import Log, Retention
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
+from spanloom_gateway.runtime.process.watchdog import watch_event_loop
 from spanloom_gateway.runtime.telemetry.jobs import JobTelemetry
-from spanloom_gateway.runtime.telemetry.metrics import Metrics
+from spanloom_gateway.runtime.telemetry.metrics import HealthCollector, Metrics
 from spanloom_schemas.api.failover import EdgeView, Finalised, GatewayView, Processes
 from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.subjects import Subjects
 
 _WORKER_LOG_TIMEOUT_S = 5.0
+_NO_NATS = Reason("cannot_write", "the gateway cannot reach NATS, so what it shows may be out of date")
 
 
 class Gateway:
@@ -62,6 +65,7 @@ class Gateway:
         driver = choose_driver(fabric_driver, self.log.fold, is_local=local_edges is not None)
         self._fabric = FabricReconciler(self.log, decider, driver)
         self.metrics.registry.register(self._monitors)
+        self.metrics.registry.register(HealthCollector(self.log, self.trouble))
         self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
         self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).observe)
@@ -73,7 +77,8 @@ class Gateway:
         try:
             await connection.open(nats_url)
             last_sequence = await self.log.open(replicas)
-            await run_until_first_done(self.log.run(), self._peers.run(), self._participate(last_sequence))
+            loops = (self.log.run(), self._peers.run(), self._participate(last_sequence), watch_event_loop())
+            await run_until_first_done(*loops)
         finally:
             self._unavailable_reason = "the gateway is stopping"
             await connection.close()
@@ -85,12 +90,22 @@ class Gateway:
     def require_serving(self) -> None:
         """Raises UnavailableError while starting or stopping. Reads need only this, even with NATS down."""
         if self._unavailable_reason:
-            raise UnavailableError(self._unavailable_reason)
+            trouble = self._leadership.trouble()  # such as a first record that cannot be written
+            raise UnavailableError(trouble.message if trouble else self._unavailable_reason)
 
-    def require_ready(self) -> None:
-        """Raises UnavailableError unless the gateway is serving, connected, and has any awaited edges."""
+    def trouble(self) -> Reason | None:
+        """Returns why the region cannot take or start jobs, as far as this gateway can tell."""
+        return self._leadership.trouble() if self.log.connection.client.is_connected else _NO_NATS
+
+    def require_ready(self, *, is_local: bool) -> None:
+        """Raises UnavailableError unless the gateway is serving, connected, and has any awaited edges.
+
+        Unless `is_local`, the region must also be free of trouble.
+        """
         self.require_serving()
         self.log.connection.require()
+        if not is_local and (trouble := self.trouble()):
+            raise UnavailableError(trouble.message)
         if self._wait_for_edges and (unready := self._liveness.unready()):
             raise UnavailableError(f"waiting for the edge of {', '.join(unready)}")
 
@@ -143,16 +158,20 @@ class Gateway:
     async def _participate(self, last_sequence: int) -> None:
         await self.log.wait_for_sequence(last_sequence)
         await self._heartbeats.listen()
+        compactor = Compactor(self.log, self._peers)
         loops = (
             self._publisher.run,
             self._liveness.run,
             self._heartbeats.answer,
             self._monitors.run,
             self._fabric.run,
-            Compactor(self.log).run,
+            self.log.reserve.run,
+            compactor.run,
         )
         leadership = self._leadership.run(partial(self._file.first_decisions, self.log.fold), loops)
-        await run_until_first_done(self._stop_when_too_old(), leadership, self._start_serving())
+        await run_until_first_done(
+            self._stop_when_too_old(), leadership, self._start_serving(), compactor.archive()
+        )
 
     async def _start_serving(self) -> None:
         await self._leadership.wait_until_settled()

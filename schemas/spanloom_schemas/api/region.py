@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import Document, Message, Name
 
 
@@ -63,6 +64,7 @@ class RegionView(Struct, frozen=True):
     spine: list[LinkView]
     jobs: dict[str, int]  # counts, by state
     fabric: FabricView | None = None  # None: no switches and no partition keys
+    trouble: Reason | None = None  # why the region cannot take or start jobs now
 
 
 class TenantView(Struct, frozen=True):

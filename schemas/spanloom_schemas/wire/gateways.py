@@ -13,6 +13,14 @@ class Beacon(Message, frozen=True):
     format: int  # the newest that it can read and write
     file_written_s: float  # when the region file that it started with was written
     epoch: int | None = None  # the epoch that it believes it leads
+    archived: int = 0  # the last sequence in its archive
+
+
+class ArchiveRequest(Message, frozen=True):
+    """Asks a gateway for a page of the archive's file that holds a sequence. A short page is the last."""
+
+    sequence: int
+    offset: int
 
 
 class RelayedCommand(Message, frozen=True):
@@ -28,3 +36,4 @@ class RelayReply(Message, frozen=True):
     refusal: Reason | None = None
     unavailable: str | None = None
     faulted: bool = False
+    trouble: Reason | None = None  # in answer to an empty message: why the leader cannot do all of its work

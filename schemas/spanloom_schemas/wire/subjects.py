@@ -1,5 +1,7 @@
 """The NATS subjects of one region."""
 
+import hashlib
+
 from spanloom_schemas.values import Message
 
 
@@ -40,6 +42,20 @@ def beacons_subject(subjects: Subjects) -> str:
 def leader_subject(subjects: Subjects, epoch: int) -> str:
     """Returns the subject of one epoch's leader, so that a deposed leader gets none of its requests."""
     return f"spanloom.{subjects.region}.gateways.leader.{epoch}"
+
+
+def archive_subject(subjects: Subjects, gateway: str) -> str:
+    """Returns the subject on which a gateway answers an ArchiveRequest. Its name may hold any character."""
+    return f"spanloom.{subjects.region}.archives.{hashlib.sha256(gateway.encode()).hexdigest()}"
+
+
+def reserve_stream(subjects: Subjects) -> str:
+    """Returns a name that no region's log can have, because this stream gets deleted."""
+    return f"spanloom_reserve-{subjects.region}"
+
+
+def reserve_subject(subjects: Subjects, part: str) -> str:
+    return f"spanloom.{subjects.region}.reserve.{part}"
 
 
 def monitor_subject(subjects: Subjects, cluster: str) -> str:

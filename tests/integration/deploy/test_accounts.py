@@ -162,7 +162,7 @@ async def test_an_edge_that_asks_for_tls_does_not_settle_for_plaintext(nats_serv
 def test_a_region_runs_under_tls_and_takes_a_cluster_that_is_enrolled_later(user, tmp_path):
     nats_port, port, trusted = free_port(), free_port(), str(certificate(tmp_path))
     server_url = f"tls://127.0.0.1:{nats_port}"
-    (tmp_path / "token").write_text("the-admin-token")
+    (tmp_path / "token").write_text("the-admins-token")
 
     def start(who, *arguments):
         before = user.env
@@ -181,7 +181,7 @@ def test_a_region_runs_under_tls_and_takes_a_cluster_that_is_enrolled_later(user
     with serving(tmp_path, config, nats_port):
         start("b", "edge", "region.json", "--cluster=b", "--data=b")
 
-        user.env |= {"SPANLOOM_URL": f"https://127.0.0.1:{port}", "SPANLOOM_TOKEN": "the-admin-token"}
+        user.env |= {"SPANLOOM_URL": f"https://127.0.0.1:{port}", "SPANLOOM_TOKEN": "the-admins-token"}
         assert "set SPANLOOM_CA_FILE" in user.run("status", status=1).stderr
         user.env["SPANLOOM_CA_FILE"] = trusted
         user.env["SPANLOOM_TOKEN"] = user.run("token", "create", "mia", "--member=default").stdout.strip()

@@ -186,3 +186,20 @@ def test_a_child_that_cannot_start_is_shown_with_its_cause(user, small):
     said = user.run("up", *small, "--port", 0, status=1).stderr
     assert "nats could not start" in said
     assert "not a directory" in said
+
+
+@pytest.mark.parametrize("token", ["x", "fifteen-letters", "x" + " " * 20])
+def test_a_short_admin_token_is_refused(user, small, token):
+    (user.home / "data").mkdir()
+    (user.home / "data/admin.token").write_text(token)
+    gateway = (
+        "gateway",
+        "region.json",
+        "--token-file",
+        "data/admin.token",
+        "--nats-url",
+        f"nats://127.0.0.1:{free_port()}",
+    )
+    for command in (("up", *small), gateway):
+        refusal = user.run(*command, "--port", free_port(), status=2).stderr
+        assert "admin.token: an admin token needs at least 16 characters" in refusal

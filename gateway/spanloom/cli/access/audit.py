@@ -2,9 +2,9 @@
 
 import contextlib
 import csv
-import math
 import re
 import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ from spanloom.cli.log_files import (
     unix_time,
 )
 from spanloom.cli.options import json_option
-from spanloom.cli.output import duration, echo, print_json, print_table, printable, progress
+from spanloom.cli.output import duration, echo, print_json, print_table, printable, progress, warn
 from spanloom.client import connect
 
 if TYPE_CHECKING:
@@ -173,11 +173,19 @@ def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) ->
     from spanloom_gateway.audit.reports import Usage
     from spanloom_gateway.audit.reports import usage as count_up
 
-    from_s, to_s = from_s or 0, math.inf if to_s is None else to_s
-    if to_s < from_s:
+    from_s = from_s or 0
+    if to_s is not None and to_s < from_s:
         raise click.UsageError("--to is before --from")
     with log_lines(log) as lines:
-        rows = count_up(lines, from_s, to_s)
+        report = count_up(lines, from_s, to_s, time.time())
+    rows = report.rows
+    if report.is_open:
+        ending = f"Warning: jobs still run at the log's last decision, at {format_time(report.log_ends_s)}."
+        if to_s is None:
+            warn(f"{ending} They count only until then; give --to to count them on.")
+        else:
+            until = format_time(report.counted_to_s)
+            warn(f"{ending} They count until {until}, which is right if the log was read after that.")
     if as_json:
         print_json({"usage": rows})
         return

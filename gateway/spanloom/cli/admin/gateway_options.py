@@ -40,7 +40,7 @@ def access_options(command: Callable[..., None]) -> Callable[..., None]:
         tls_key: Path | None,
         **rest: Any,
     ) -> None:
-        from spanloom.daemon import read_token
+        from spanloom.daemon import read_admin_token
         from spanloom_gateway.api.auth.authentication import AccessConfig
         from spanloom_schemas.parsing.documents import load_document
 
@@ -48,7 +48,8 @@ def access_options(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("--tls-key needs --tls-cert")
         tls = _server_context(tls_cert, tls_key) if tls_cert else None
         issuer = load_document(oidc, OidcConfig) if oidc else None
-        command(access=AccessConfig(read_token(token_file), issuer, max_requests_per_s), tls=tls, **rest)
+        access = AccessConfig(read_admin_token(token_file), issuer, max_requests_per_s)
+        command(access=access, tls=tls, **rest)
 
     return wrapper
 
@@ -70,8 +71,9 @@ def retention_options(command: Callable[..., None]) -> Callable[..., None]:
         "--archive",
         type=Path,
         metavar="DIR",
-        help="Archive the log here, and purge the stream. All of a region's gateways share one folder.",
+        help="Archive the log here, instead of in the state folder. Gateways may share one.",
     )
+    @click.option("--no-archive", is_flag=True, help="Keep the whole log in NATS, until that is full.")
     @click.option(
         "--snapshot-every", type=click.IntRange(min=1), metavar="N", help="Events between snapshots."
     )

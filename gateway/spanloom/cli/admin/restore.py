@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from spanloom_gateway.fold.fold import Fold
     from spanloom_gateway.runtime.history.restore import Restored
 
+_REMOVE_STREAM = "delete it with `nats stream rm`"
+
 
 @click.command()
 @click.argument("archive", type=Path, required=False)
@@ -33,7 +35,7 @@ def restore(
         if data and not archive:
             restored = _restore_data_folder(data)
         elif archive and nats_url and not data:
-            restored = _restore_stream(archive, _replay(archive), nats_url, replicas)
+            restored = _restore_stream(archive, _replay(archive), nats_url, replicas, _REMOVE_STREAM)
         else:
             raise click.UsageError("give ARCHIVE with --nats-url, or else only --data")
     if as_json:
@@ -53,7 +55,7 @@ def _restore_data_folder(path: Path) -> "Restored":
     data = DataFolder(path.absolute())
     fold = _replay(data.archive)
     with run_nats_only(data) as nats_url:
-        return _restore_stream(data.archive, fold, nats_url, replicas=1)
+        return _restore_stream(data.archive, fold, nats_url, 1, removal=f"move {data.path / 'nats'} away")
 
 
 def _replay(folder: Path) -> "Fold":
@@ -70,10 +72,12 @@ def _replay(folder: Path) -> "Fold":
     return replay.fold
 
 
-def _restore_stream(folder: Path, fold: "Fold", nats_url: str, replicas: int) -> "Restored":
+def _restore_stream(folder: Path, fold: "Fold", nats_url: str, replicas: int, removal: str) -> "Restored":
+    """`removal` says how to get rid of a stream that is in the way."""
     import asyncio
 
     from spanloom_gateway.fold.archive import Archive
+    from spanloom_gateway.runtime.history.restore import StreamInTheWayError
     from spanloom_gateway.runtime.history.restore import restore as rebuild
     from spanloom_gateway.runtime.log.connection import Connection
     from spanloom_gateway.runtime.process.errors import GatewayError
@@ -83,6 +87,8 @@ def _restore_stream(folder: Path, fold: "Fold", nats_url: str, replicas: int) ->
         try:
             await connection.open(nats_url)
             return await rebuild(connection, Archive(folder), fold, replicas)
+        except StreamInTheWayError as error:
+            raise CommandError(f"{error}. If it is beyond repair, {removal}, and restore again") from error
         except GatewayError as error:
             raise CommandError(str(error)) from error
         finally:

@@ -86,15 +86,23 @@ def up(
 @retention_options
 @fabric_options
 @json_logs_option
-def gateway(region_file: Path, as_json: bool, **options: Any) -> None:
+def gateway(region_file: Path, as_json: bool, no_archive: bool, **options: Any) -> None:
     """Run one of a region's gateways. The first decides, and the others stand by."""
     from spanloom.daemon import log_to_stderr, serve_gateway
     from spanloom.files.region import load_live_region
     from spanloom_gateway.api.server import GatewaySettings
 
+    retention = options.pop("retention")
+    if no_archive and retention.archive:
+        raise click.UsageError("give --archive or --no-archive, not both")
     config = load_live_region(region_file).config
     log_to_stderr(as_json=as_json)
-    settings = GatewaySettings(config=config, config_written_s=region_file.stat().st_mtime, **options)
+    if not (no_archive or retention.archive):
+        retention = replace(retention, archive=_state_folder("gateways", config.name, "archive"))
+        logging.getLogger(__name__).info("the log's archive is in %s", retention.archive)
+    settings = GatewaySettings(
+        config=config, config_written_s=region_file.stat().st_mtime, retention=retention, **options
+    )
     serve_gateway(settings, str(region_file))
 
 

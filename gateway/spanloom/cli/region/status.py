@@ -29,6 +29,8 @@ def status(as_json: bool) -> None:
         print_json(asdict(region) | {"tenants": tenants})
         return
     echo(f"Region {region.region}. Jobs: {state_counts(region.jobs)}.", "")
+    if region.trouble:
+        echo(f"Not ready: {region.trouble.message}.", "")
     headings = ("CLUSTER", "STATE", "MODEL", "NODES", "GPUS", "FREE", "UNHEALTHY", "WHOLE ISLANDS")
     print_table((*headings, "LARGEST JOB NOW"), _pool_rows(region.clusters))
     if region.spine:

@@ -17,7 +17,7 @@ from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_gateway.runtime.telemetry.gauges import tenant_gauges
 from spanloom_schemas.api.failover import Finalised, Loss, LostJob, Processes
-from spanloom_schemas.values import Document
+from spanloom_schemas.values import Document, Message
 
 _STREAM_TIMEOUT_S = 2  # well inside a scrape's usual 10 s
 ROUTES = RouteTable()
@@ -25,6 +25,10 @@ ROUTES = RouteTable()
 
 class LostQuery(Document, frozen=True):
     dry_run: bool = False
+
+
+class ReadyQuery(Message, frozen=True):  # a prober may add parameters of its own
+    local: bool = False
 
 
 @ROUTES.add("GET", "/v1/gateways", Processes)
@@ -102,8 +106,8 @@ async def _liveness(call: Call) -> web.Response:
     return web.Response(text="ok\n")
 
 
-@ROUTES.add("GET", "/readyz", "text/plain")
+@ROUTES.add("GET", "/readyz", "text/plain", query=ReadyQuery)
 async def _readiness(call: Call) -> web.Response:
-    """Answers 200 while the gateway can take changes."""
-    call.gateway.require_ready()
+    """Answers 200 while the region can decide and write. With `local`, while this gateway can serve."""
+    call.gateway.require_ready(is_local=call.query(ReadyQuery).local)
     return web.Response(text="ok\n")

@@ -5,10 +5,11 @@ from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
-from spanloom_gateway.api.routes.as_of import AsOf, query_as_of
+from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
 from spanloom_gateway.core.commands import Drain, RefusedError
 from spanloom_gateway.core.queries.health import health_view
 from spanloom_gateway.core.queries.region import drain_view, region_view
@@ -37,7 +38,10 @@ class ApplyQuery(Document, frozen=True):
 @ROUTES.add("GET", "/v1/region", RegionView, query=AsOf, needs="any", filtered=True)
 async def _region(call: Call) -> web.Response:
     """Read the clusters and the spine, with use and health."""
-    return reply(await query_as_of(call, call.query(AsOf), partial(region_view, reader=call.reader)))
+    point = call.query(AsOf)
+    trouble = call.gateway.trouble() if is_now(call, point) else None
+    view = await query_as_of(call, point, partial(region_view, reader=call.reader))
+    return reply(replace(view, trouble=trouble))
 
 
 @ROUTES.add("GET", "/v1/tenants", TenantTree, query=AsOf, needs="any", filtered=True)

@@ -24,7 +24,8 @@ class Timers(Struct):
 class LeaderMemory:
     """The soft state that goes with one `RegionState`. It is all that `decide` writes to."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_winding_down: bool = False) -> None:
+        self.is_winding_down = is_winding_down  # the log is full, so rounds leave waiting jobs where they are
         self.timers = Timers()
         # The state's version at the last round, and when the next is due if that stays the same.
         self.round_version = -1

@@ -53,7 +53,9 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         scaling = reconcile_services(tx, memory)
         # 4. Book new places for the gangs that a fault has just stopped.
         _repair_faults(tx, memory, steps)
-        if not _defers_queue(tx, memory, steps, is_changing=has_backlog or bool(scaling)):
+        if not memory.is_winding_down and not _defers_queue(
+            tx, memory, steps, is_changing=has_backlog or bool(scaling)
+        ):
             # 5. Move gangs off bad hardware, and shrink slices.
             leave_bad_hardware(tx, repair_slice)
             shrink_slices(tx)

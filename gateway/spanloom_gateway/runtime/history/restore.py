@@ -13,12 +13,18 @@ from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.fold.archive import Archive
 from spanloom_gateway.fold.fold import Fold, encode_snapshot
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
+from spanloom_gateway.runtime.log.reader import read_entry
 from spanloom_gateway.runtime.log.snapshot_store import store_snapshot
 from spanloom_gateway.runtime.log.stream import check_server, find_stream, stream_config
 from spanloom_gateway.runtime.process.errors import GatewayError
+from spanloom_schemas.log.chain import Tip
 from spanloom_schemas.log.decisions import Decision, LogRestored
 from spanloom_schemas.log.records import Body, Entry, encode_record, make_record
 from spanloom_schemas.wire.subjects import Subjects
+
+
+class StreamInTheWayError(GatewayError):
+    """The region's stream holds records that a restore might lose."""
 
 
 class Restored(Struct, frozen=True):
@@ -37,7 +43,7 @@ async def restore(connection: Connection, archive: Archive, fold: Fold, replicas
     check_server(connection)
     try:
         if found := await find_stream(connection, subjects):
-            _check_disposable(found, subjects)
+            await _check_disposable(connection, found, archive, subjects)
             await connection.jetstream.delete_stream(subjects.stream)
         entry = _restore_entry(fold, subjects)
         # Waiting edges must not publish before the fence, so their subjects are added last.
@@ -61,14 +67,26 @@ async def restore(connection: Connection, archive: Archive, fold: Fold, replicas
     )
 
 
-def _check_disposable(stream: StreamInfo, subjects: Subjects) -> None:
-    is_half_restored = stream.config.subjects == [subjects.decisions]
-    if stream.state.messages and not is_half_restored:
-        raise GatewayError(
-            f"stream {subjects.stream} exists, and holds records {stream.state.first_seq} to "
-            f"{stream.state.last_seq}, which the archive may lack. If it is beyond repair, delete it with "
-            "`nats stream rm`, and restore again"
+async def _check_disposable(
+    connection: Connection, stream: StreamInfo, archive: Archive, subjects: Subjects
+) -> None:
+    stored, is_half_restored = stream.state, stream.config.subjects == [subjects.decisions]
+    if not stored.messages or is_half_restored:
+        return
+    if not await _is_behind(connection, subjects.stream, stored.last_seq, archive):
+        raise StreamInTheWayError(
+            f"stream {subjects.stream} exists, and holds records {stored.first_seq} to {stored.last_seq}, "
+            "which the archive may lack"
         )
+
+
+async def _is_behind(connection: Connection, stream: str, last: int, archive: Archive) -> bool:
+    """Returns whether the stream is an older copy of the archive's log, so that it has nothing to lose."""
+    if last >= archive.head().sequence:
+        return False
+    entry = await read_entry(connection, stream, last)
+    tip = Tip(archive.head_before(last - 1), archive.head_before(last))
+    return entry is not None and tip.matches_entry(entry)
 
 
 def _restore_entry(fold: Fold, subjects: Subjects) -> Entry:

@@ -9,14 +9,16 @@ from collections.abc import Awaitable, Callable, Iterator
 from msgspec import Struct
 from opentelemetry import trace
 
-from spanloom_gateway.core.commands import Command, RefusedError
+from spanloom_gateway.core.commands import Change, Command, RefusedError, Submit
 from spanloom_gateway.core.decide.memory import LeaderMemory
-from spanloom_gateway.core.decide.record import next_record
+from spanloom_gateway.core.decide.record import Proposal, next_record
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.errors import UnavailableError
 from spanloom_gateway.runtime.process.tasks import TimeBudget, wait_for_event
 from spanloom_gateway.runtime.telemetry.metrics import Metrics
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.values import TraceContext
 from spanloom_schemas.wire.tracing import inject_context
 
@@ -24,6 +26,12 @@ ANSWER_WITHIN_S = 10.0
 UNSURE = "the change may still be recorded: send it again, with the same Idempotency-Key if it is a job"
 
 _MAX_WAITING = 10_000
+_MAX_FAILED_ROUNDS = 3  # in a row. A round that fails is tried again each second.
+_LOG_FULL = Reason(
+    "log_full",
+    "NATS's store, or the disk under it, is full. Jobs run on and can be cancelled, but none is taken or "
+    "started until it has room",
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -43,11 +51,27 @@ class Decider:
         self._waiting: deque[_Request] = deque()
         self._taken: list[_Request] = []  # by the record in flight
         self._wake = asyncio.Event()
+        self._failed_rounds = 0
         log.on_applied.append(self._wake.set)
+        log.reserve.on_restored.append(self._wake.set)
+
+    def trouble(self) -> Reason | None:
+        """Returns what keeps the leader from its work. Anyone may read it, so it names no job."""
+        if unwritable := self._writer.trouble():
+            return unwritable
+        if self._failed_rounds >= _MAX_FAILED_ROUNDS:
+            return Reason(
+                "cannot_decide",
+                f"the last {self._failed_rounds} scheduling rounds hit a fault in Spanloom, so no job starts "
+                "or stops. The leading gateway's log has the traceback",
+            )
+        return _LOG_FULL if self._log.reserve.is_released else None
 
     async def execute(self, command: Command) -> None:
         """Returns once what the command decided is applied. Raises RefusedError or UnavailableError."""
         self._log.connection.require()
+        if self._log.reserve.is_released and _adds_work(command):
+            raise UnavailableError(_LOG_FULL.message)
         if len(self._waiting) >= _MAX_WAITING:
             raise UnavailableError(f"{_MAX_WAITING} changes are waiting for the log; try again shortly")
         request = _Request(command, trace.get_current_span(), asyncio.get_running_loop().create_future())
@@ -57,17 +81,21 @@ class Decider:
             async with asyncio.timeout(ANSWER_WITHIN_S):
                 await request.answer
         except TimeoutError:
-            raise UnavailableError(f"the log did not answer in {ANSWER_WITHIN_S:g} s; {UNSURE}") from None
+            trouble = self._writer.trouble()
+            cause = trouble.message if trouble else f"the log did not answer in {ANSWER_WITHIN_S:g} s"
+            raise UnavailableError(f"{cause}; {UNSURE}") from None
 
     async def run(self) -> None:
         """Decides for one term of leadership. Raises DeposedError."""
-        memory = LeaderMemory()
+        memory, self._failed_rounds = LeaderMemory(), 0
         try:
             while True:
                 await self._log.connection.wait_until_up()
                 for hook in self.before_deciding:
                     await hook()
                 self._writer.check_fence()
+                if memory.is_winding_down != self._log.reserve.is_released:
+                    memory = LeaderMemory(is_winding_down=self._log.reserve.is_released)
                 await self._commit(memory)
                 await asyncio.sleep(0)  # the answers go out before the next round holds the thread
                 if not self._waiting:
@@ -84,14 +112,13 @@ class Decider:
     async def _commit(self, memory: LeaderMemory) -> None:
         # Nothing is awaited between deciding and writing, so the record states truly what was read.
         state, search = self._log.fold.state, self._metrics.timed_search
+        last_round = memory.round_version, memory.next_round_s
         proposal = next_record(
             state, memory, self._take(), time.time(), fits=self._writer.fits, search=search
         )
         while len(self._taken) > len(proposal.outcomes):
             self._waiting.appendleft(self._taken.pop())
-        if proposal.round_error:
-            self._metrics.decide_errors.inc()
-            _logger.error("a scheduling round failed", exc_info=proposal.round_error)
+        self._report_faults(proposal, has_round=last_round != (memory.round_version, memory.next_round_s))
         for request, error in zip(self._taken, proposal.outcomes, strict=True):
             if error is not None:
                 self._metrics.decide_errors.inc(not isinstance(error, RefusedError))
@@ -104,6 +131,19 @@ class Decider:
                 request.answer.set_result(None)
         self._taken.clear()
 
+    def _report_faults(self, proposal: Proposal, *, has_round: bool) -> None:
+        for job, error in proposal.job_errors.items():
+            self._metrics.job_faults.inc()
+            _logger.error(
+                "deciding for job %s hit a fault, so it fails", job, exc_info=error, extra={"job": job}
+            )
+        if proposal.round_error:
+            self._failed_rounds += 1
+            self._metrics.decide_errors.inc()
+            _logger.error("a scheduling round failed", exc_info=proposal.round_error)
+        elif has_round:
+            self._failed_rounds = 0
+
     def _take(self) -> Iterator[tuple[Command, TraceContext | None]]:
         """Yields the commands that someone still waits for, until deciding them has used up a turn."""
         budget = None
@@ -113,3 +153,9 @@ class Decider:
                 self._taken.append(request)
                 yield request.command, inject_context(request.span)
                 budget = budget or TimeBudget()  # only now, so that the round's time is not counted
+
+
+def _adds_work(command: Command) -> bool:
+    if isinstance(command, Change):
+        return command.change not in (JobChange(suspended=True), JobChange(replicas=0))
+    return isinstance(command, Submit)

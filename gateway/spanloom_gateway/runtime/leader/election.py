@@ -6,6 +6,7 @@ The writer's fence keeps the log safe. These timeouts only decide when to try fo
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -17,13 +18,14 @@ from opentelemetry import trace
 from spanloom_gateway.core.commands import Command
 from spanloom_gateway.core.evolve.recovery import is_starting
 from spanloom_gateway.runtime.leader.decider import ANSWER_WITHIN_S, UNSURE, Decider
-from spanloom_gateway.runtime.leader.relay import leaders_sequence, relay, serve_followers
+from spanloom_gateway.runtime.leader.relay import probe_leader, relay, serve_followers
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import FirstDecisions, Writer
 from spanloom_gateway.runtime.process.errors import DeposedError, UnavailableError
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 from spanloom_schemas.log.decisions import WriterResumed
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.wire.subjects import leader_subject
 
 _PROBE_EVERY_S = 0.2
@@ -35,6 +37,8 @@ _MAX_DOUBLINGS = 4
 _CATCH_UP_WITHIN_S = 1.0
 _CHECK_EVERY_S = 0.5
 _OUTAGE_S = 2.0
+_LEADERLESS_AFTER_S = 5.0
+_NO_LEADER = Reason("no_leader", "the leading gateway does not answer, and no other has taken over yet")
 
 _logger = logging.getLogger(__name__)
 
@@ -53,6 +57,15 @@ class Leadership:
         decider.before_deciding.append(self._outages.record)
         self._deposed_s: deque[float] = deque(maxlen=_MAX_DOUBLINGS + 1)
         self._settled = asyncio.Event()  # set once this gateway has led, or has heard a leader
+        self._leaders_trouble: Reason | None = None
+        self._leader_heard_s = math.inf
+
+    def trouble(self) -> Reason | None:
+        """Returns what keeps the region's leader from its work, whichever gateway that is."""
+        if self._writer.leads:
+            return self._decider.trouble()
+        is_leaderless = time.monotonic() > self._leader_heard_s + _LEADERLESS_AFTER_S
+        return self._writer.trouble() or (_NO_LEADER if is_leaderless else self._leaders_trouble)
 
     async def run(self, first_decisions: FirstDecisions, loops: Sequence[LeaderLoop]) -> None:
         """Follows and leads for ever, running `loops` during each term.
@@ -93,7 +106,8 @@ class Leadership:
                 if self._writer.leads:
                     await self._writer.confirm()
                 else:
-                    await self._log.wait_for_sequence(await leaders_sequence(self._log, _CATCH_UP_WITHIN_S))
+                    leader = await probe_leader(self._log, _CATCH_UP_WITHIN_S)
+                    await self._log.wait_for_sequence(leader.sequence)
 
     async def _follow(self) -> None:
         """Probes the leader until it is gone. NATS reports a dead leader at once, but not a hung one."""
@@ -102,14 +116,14 @@ class Leadership:
             await self._log.connection.wait_until_up()
             epoch = self._log.fold.epoch
             try:
-                await leaders_sequence(self._log, _PROBE_TIMEOUT_S)
+                self._leaders_trouble = (await probe_leader(self._log, _PROBE_TIMEOUT_S)).trouble
             except NoRespondersError:
                 return
             except TRANSIENT_ERRORS:
                 is_leaders_fault = self._log.connection.client.is_connected and epoch == self._log.fold.epoch
                 misses = misses + 1 if is_leaders_fault else 0
             else:
-                misses = 0
+                misses, self._leader_heard_s = 0, time.monotonic()
                 self._settled.set()
                 self._log.fold.state.federation.refresh_indexes()
                 await asyncio.sleep(_PROBE_EVERY_S)
@@ -136,6 +150,7 @@ class Leadership:
                 await run_until_first_done(*core_loops, *(loop() for loop in loops))
         except DeposedError:
             self._deposed_s.append(time.monotonic())
+            self._leaders_trouble, self._leader_heard_s = None, time.monotonic()
             _logger.warning("another gateway took over (epoch %d), so this one follows", log.fold.epoch)
         finally:
             with contextlib.suppress(*TRANSIENT_ERRORS):

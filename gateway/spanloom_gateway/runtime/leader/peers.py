@@ -35,7 +35,7 @@ class Peers:
 
     def own_beacon(self) -> Beacon:
         epoch = self._log.fold.epoch if self._writer.leads else None
-        return Beacon(self._writer.name, FORMAT_VERSION, self._file_written_s, epoch)
+        return Beacon(self._writer.name, FORMAT_VERSION, self._file_written_s, epoch, self._log.archived)
 
     def others(self) -> list[Beacon]:
         oldest_s = time.monotonic() - _EXPIRES_AFTER_S

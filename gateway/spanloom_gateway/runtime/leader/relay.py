@@ -29,9 +29,9 @@ _COMMAND_TYPES: dict[str, type[Command]] = {kind.__name__: kind for kind in get_
 _logger = logging.getLogger(__name__)
 
 
-async def leaders_sequence(log: Log, timeout_s: float) -> int:
-    """Returns the leader's last applied sequence. Raises TRANSIENT_ERRORS, such as NoRespondersError."""
-    return (await _request(log, b"", timeout_s)).sequence
+async def probe_leader(log: Log, timeout_s: float) -> RelayReply:
+    """Returns the leader's sequence and its trouble. Raises TRANSIENT_ERRORS, such as NoRespondersError."""
+    return await _request(log, b"", timeout_s)
 
 
 async def relay(log: Log, command: Command) -> None:
@@ -72,7 +72,7 @@ async def serve_followers(requests: Subscription, log: Log, decider: Decider, tr
     """Answers followers' probes and commands concurrently. The decider bounds how many can wait."""
 
     async def answer(message: Msg) -> None:
-        outcome = RelayReply(log.fold.sequence)
+        outcome = RelayReply(log.fold.sequence, trouble=decider.trouble())
         if message.data:
             outcome = await _decide(message.data, log, decider, tracer)
         with contextlib.suppress(*TRANSIENT_ERRORS):

@@ -12,6 +12,7 @@ from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
 from spanloom_gateway.fold.fold import Fold, decode_snapshot, tip_of
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.log.reader import follow_log, read_entry
+from spanloom_gateway.runtime.log.reserve import Reserve
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
 from spanloom_gateway.runtime.log.stream import ensure_stream, missing_records_message
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
@@ -24,7 +25,7 @@ from spanloom_schemas.wire.subjects import Subjects
 class Retention(Struct, frozen=True):
     """How much of the log a gateway keeps in memory, in the stream and in the archive."""
 
-    archive: Path | None = None  # shared by all of a region's gateways. With none, nothing is purged.
+    archive: Path | None = None  # this gateway's own, or shared. With none, nothing is purged.
     snapshot_every: int = 10_000  # events. The stream keeps as many records before it, for slow readers.
     max_finished_jobs: int = 10_000  # in memory. The log has the rest.
 
@@ -48,6 +49,8 @@ class Log:
         self.retention = retention
         self.archive = Archive(retention.archive) if retention.archive else None
         self.fold = Fold(retention.max_finished_jobs)
+        self.reserve = Reserve(connection, subjects, self.fold)
+        self.archived = 0  # the last sequence that the archive is known to hold
         self.last_snapshot = self.position()  # of the last one that this gateway loaded or stored
         self.on_applied: list[Callable[[], None]] = []
         self.on_entry: list[Callable[[Entry], None]] = []  # called as each one is applied

@@ -192,7 +192,7 @@ async def _read_archive(
         if not found:
             raise GatewayError(
                 f"record {after + 1} is missing: it is no longer in the stream, and this gateway has no "
-                "archive that holds it. Give every gateway of the region the same --archive"
+                "archive that holds it. Start the gateway again, and it begins from the snapshot"
             )
         for at in range(0, len(found), _MAX_ENTRIES):
             yield found[at : at + _MAX_ENTRIES]

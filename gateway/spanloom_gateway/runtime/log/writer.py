@@ -19,15 +19,18 @@ from nats.js.errors import APIError, NotFoundError
 
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
+from spanloom_gateway.runtime.log.reserve import is_out_of_room
 from spanloom_gateway.runtime.process.errors import DeposedError, GatewayError
 from spanloom_schemas.log.decisions import Decision, LogOpened, WriterStarted
 from spanloom_schemas.log.packing import FORMAT_VERSION, MAX_MESSAGE_BYTES
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.records import Body, Record, encode_record, make_record
 from spanloom_schemas.values import TraceContext
 
 _FIRST_INCARNATION = 1
 _CONFIRMED_FOR_S = 0.5  # well under the time that a follower waits for a leader that hangs
 _RESEND_AFTER_S = 1.0
+_STALLED_AFTER_S = 5.0
 _CONFLICT_CODES = (10071, 10164)
 
 _logger = logging.getLogger(__name__)
@@ -45,6 +48,8 @@ class Writer:
         self._has_won = False  # whether this writer took the fence for `_epoch`
         self._fence = 0  # the sequence of this writer's last record
         self._confirmed_s = -math.inf
+        self._sent_s = math.inf  # when the record in flight was first sent
+        self._send_error: Exception | None = None  # of that record's last send
 
     @property
     def leads(self) -> bool:
@@ -55,6 +60,17 @@ class Writer:
     def is_confirmed(self) -> bool:
         """Whether the stream has recently shown that this writer leads."""
         return self.leads and time.monotonic() <= self._confirmed_s + _CONFIRMED_FOR_S
+
+    def trouble(self) -> Reason | None:
+        """Returns why nothing can be written, if a write or a leader's confirmation is overdue."""
+        waited_s = time.monotonic() - min(self._sent_s, self._confirmed_s if self.leads else math.inf)
+        if waited_s < _STALLED_AFTER_S:
+            return None
+        if self._send_error and is_out_of_room(self._send_error):
+            cause = "NATS's store is full, and the room reserved for cancelling is used up. Give it more room"
+        else:
+            cause = "check that NATS has a majority of its servers, and lets the gateway write"
+        return Reason("cannot_write", f"the log has confirmed nothing for {waited_s:.0f} s: {cause}")
 
     async def take_fence(self, epoch: int, first_decisions: FirstDecisions) -> bool:
         """Writes the first record of `epoch`, deposing its predecessor. Returns False if beaten to it."""
@@ -111,11 +127,15 @@ class Writer:
         Only the log can tell: a timeout may hide a stored write, and a conflict may be with our own.
         """
         fold, data, sent_s = self._log.fold, encode_record(record), time.monotonic()
-        while fold.fence == self._fence:
-            await self._send(data)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RESEND_AFTER_S):
-                    await self._log.wait_until(lambda: fold.fence != self._fence)
+        self._sent_s = sent_s
+        try:
+            while fold.fence == self._fence:
+                await self._send(data)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RESEND_AFTER_S):
+                        await self._log.wait_until(lambda: fold.fence != self._fence)
+        finally:
+            self._sent_s, self._send_error = math.inf, None
         if fold.fence_hash != record.hash:
             return False
         self._fence, self._confirmed_s = fold.fence, max(self._confirmed_s, sent_s)
@@ -128,7 +148,10 @@ class Writer:
         try:
             await connection.jetstream.publish(self._log.subjects.decisions, data, headers=headers)
         except TRANSIENT_ERRORS as error:
-            if isinstance(error, APIError) and error.err_code in _CONFLICT_CODES:
+            self._send_error = error
+            if is_out_of_room(error):
+                await self._log.reserve.release()
+            elif isinstance(error, APIError) and error.err_code in _CONFLICT_CODES:
                 await self._check_fence_is_stored()
             else:
                 _logger.warning("a write is unconfirmed (%s); if this lasts, check NATS's permissions", error)
@@ -138,7 +161,7 @@ class Writer:
         if (last := await self._last_stored()) is not None and last < self._fence:
             raise GatewayError(
                 f"stream {self._log.subjects.stream} no longer holds record {self._fence}: it was purged or "
-                "replaced. Restore the NATS server's store, then start the gateway again"
+                "replaced. Restore the NATS server's store, or run `spanloom restore`"
             )
 
     async def _last_stored(self) -> int | None:

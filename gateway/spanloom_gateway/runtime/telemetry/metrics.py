@@ -1,7 +1,7 @@
 """The gateway's Prometheus registry: its counters, histograms and collectors."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import get_args
 
@@ -14,13 +14,16 @@ from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.telemetry.gauges import region_gauges
 from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.region import CLASSES
 
 _SEARCH_BUCKETS_S = (0.00001, 0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.1)
 _APPEND_BUCKETS_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 _WAIT_BUCKETS_S = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 24 * 3600, 72 * 3600)
+_TROUBLES = ("cannot_decide", "cannot_write", "log_full", "no_leader")
 # After these a job's next placement is already booked, so it never joins the queue.
 _ENDS_WITHOUT_WAIT = ("resized", "migrated")
 
@@ -38,6 +41,9 @@ class Metrics:
         )
         self.decide_errors = Counter(
             "spanloom_decide_errors", "Commands and rounds that hit a fault.", registry=self.registry
+        )
+        self.job_faults = Counter(
+            "spanloom_job_faults", "Jobs that were failed for a fault in Spanloom.", registry=self.registry
         )
         self.leads = Gauge("spanloom_gateway_leads", "1 if this gateway decides.", registry=self.registry)
         searches = Histogram(
@@ -91,6 +97,28 @@ class _StateCollector(Collector):
         )
         if fold.state.config.name:
             yield from region_gauges(fold.state)
+
+
+class HealthCollector(Collector):
+    """Shows what keeps the region from deciding, and how near its log is to filling the store."""
+
+    def __init__(self, log: Log, trouble: Callable[[], Reason | None]) -> None:
+        self._log = log
+        self._trouble = trouble
+
+    def collect(self) -> Iterator[Metric]:
+        log, trouble = self._log, self._trouble()
+        troubles = GaugeMetricFamily("spanloom_trouble", "1 for what /readyz reports.", labels=["cause"])
+        for code in _TROUBLES:
+            troubles.add_metric([code], trouble is not None and trouble.code == code)
+        yield troubles
+        lag, use = max(log.fold.sequence - log.archived, 0) if log.archive else None, log.reserve.use
+        for name, help_text, value in (  # a value of None gives no series
+            ("spanloom_archive_lag_records", "Applied, but not archived.", lag),
+            ("spanloom_store_used_bytes", "Of the NATS account.", use.used_bytes if use else None),
+            ("spanloom_store_limit_bytes", "Of the NATS account.", use.limit_bytes if use else None),
+        ):
+            yield GaugeMetricFamily(name, help_text, value)
 
 
 class QueueWaits(Collector):

@@ -67,6 +67,13 @@ async def test_groups_become_grants_and_the_log_names_the_person(nats_server, pr
             assert (await gateway.call("GET", "/v1/audit/head", **headers))[0] == status
 
 
+async def test_a_token_with_hundreds_of_groups_is_accepted(nats_server, provider):
+    large = token(provider, groups=["compliance", *(f"{number:036}" for number in range(500))])
+    assert len(large) > 20_000
+    async with shared_gateway(nats_server.url, {"oidc": provider.config}) as gateway:
+        assert (await gateway.call("GET", "/v1/audit/head", **bearer(large)))[0] == 200
+
+
 async def test_a_token_that_is_wrong_in_any_way_is_refused_and_the_keys_are_read_once(provider):
     issuer, good = oidc.Issuer(provider.config), token(provider)
     assert (await issuer.identify(good)).grants == (Grant("member", "zebra"),)

@@ -212,8 +212,8 @@ def test_a_dry_run_names_whom_a_new_floor_evicts_and_tenants_shows_the_result(us
 
 def test_a_deployed_gateway_leaves_nodes_to_the_edges_and_names_a_refused_file(nats_server, user):
     port = free_port()
-    (user.home / "token").write_text("a-token\n")
-    user.env |= {"SPANLOOM_NATS_URL": nats_server.url, "SPANLOOM_TOKEN": "a-token"}
+    (user.home / "token").write_text("the-admins-test-token\n")
+    user.env |= {"SPANLOOM_NATS_URL": nats_server.url, "SPANLOOM_TOKEN": "the-admins-test-token"}
     user.env |= {"SPANLOOM_URL": f"http://127.0.0.1:{port}"}
     options = "--token-file", "token", "--port", port
     gateway = user.start("gateway", user.write("region.json", TWO_HALLS), *options)

@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from spanloom_gateway.audit.verify import verify
+from spanloom_gateway.fold import archive
 from spanloom_gateway.fold.archive import Archive
-from spanloom_gateway.runtime.history import compaction
+from spanloom_gateway.runtime.history import archiver, compaction
 from spanloom_gateway.runtime.log.live import Log, Retention
 from spanloom_gateway.runtime.log.snapshot_store import bucket_of, load_snapshot, store_snapshot
 from spanloom_gateway.runtime.process.errors import GatewayError
@@ -98,7 +99,7 @@ async def test_export_and_events_reach_back_across_a_purge(nats_server, connecti
 
 async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_server, connection, folder):
     async with archiving_gateway(nats_server, folder) as gateway:
-        follower, unaided = (Log(connection, SUBJECTS, Retention(archive)) for archive in (folder, None))
+        follower, unaided = (Log(connection, SUBJECTS, Retention(each)) for each in (folder, None))
         await follower.open(1)
         await fill(gateway)
         await until_purged(connection, 20)
@@ -109,6 +110,66 @@ async def test_a_follower_that_a_purge_overtakes_reads_on_in_the_archive(nats_se
         assert (follower.fold.chain.head, len(follower.fold.state.jobs)) == (head, 30)
         with pytest.raises(GatewayError, match="record 1 is missing"):
             await unaided.run()
+
+
+async def until_whole(gateway, folder):
+    head = chain.Head(**await gateway.get("/v1/audit/head"))
+
+    async def is_whole():
+        return Archive(folder).head().sequence >= head.sequence
+
+    await eventually(is_whole)
+
+
+@pytest.mark.parametrize("has", ["nothing", "the beginning"])
+async def test_a_gateway_copies_what_was_purged_from_another_and_then_outlives_it(
+    nats_server, connection, folder, tmp_path, monkeypatch, has
+):
+    monkeypatch.setattr(archive, "_MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(archiver, "MAX_MESSAGE_BYTES", 300)
+    monkeypatch.setattr(compaction, "_RETRY_AFTER_FAILURE_S", 0.1)
+    own = tmp_path / "own"
+    if has == "the beginning":
+        async with archiving_gateway(nats_server, own) as gateway:
+            await fill(gateway, 3)
+            await until_whole(gateway, own)
+    async with archiving_gateway(nats_server, folder) as first:
+        await fill(first)
+        await until_purged(connection, 20)
+        await fill(first)
+        await until_whole(first, folder)
+        assert len(Archive(folder).starts()) > 1
+        async with archiving_gateway(nats_server, own) as second:
+            await until_whole(second, own)
+    shutil.rmtree(folder)
+    async with archiving_gateway(nats_server, own) as second:
+        assert verify(await second.export()) == chain.Head(**await second.get("/v1/audit/head"))
+        await fill(second)
+        await until_purged(connection, 70)
+
+
+async def test_nothing_is_purged_that_a_live_gateway_has_yet_to_archive(
+    nats_server, connection, folder, tmp_path
+):
+    (broken := tmp_path / "broken").write_text("a file")
+    async with archiving_gateway(nats_server, folder) as leader:
+        async with archiving_gateway(nats_server, broken) as follower:
+            await fill(leader)
+            await until_whole(leader, folder)
+            await eventually(lambda: load_snapshot(connection, SUBJECTS))
+            await asyncio.sleep(2)
+            assert (await stream_state(connection)).first_seq == 1
+            assert b"spanloom_archive_lag_records 31.0" in await follower.get("/metrics")
+        await until_purged(connection, 20)
+
+
+async def test_gateways_that_share_a_folder_take_turns_quietly(nats_server, connection, folder, caplog):
+    async with archiving_gateway(nats_server, folder) as leader, archiving_gateway(nats_server, folder):
+        await fill(leader, 60)
+        await until_purged(connection, 50)
+        await until_whole(leader, folder)
+    assert verify(Archive(folder).texts()).sequence == 61
+    assert "cannot archive" not in caplog.text
 
 
 async def test_the_last_decision_is_never_purged(nats_server, connection, folder):

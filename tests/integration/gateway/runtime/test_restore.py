@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shlex
 import shutil
 
 import msgspec
@@ -13,6 +14,7 @@ from spanloom_gateway.fold.archive import Archive
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_schemas.log.chain import ORIGIN
 from spanloom_schemas.wire.assignments import Heartbeat
+from tests.support.deployment import TOKEN
 from tests.support.log_builder import SUBJECTS, LogBuilder, submitted
 from tests.support.nats import free_port
 from tests.support.nats_cluster import NatsCluster
@@ -36,11 +38,11 @@ class Deployed:
     def __init__(self, user, nats_url):
         self.user, self.port = user, free_port()
         user.write("region.json", TWO_HALLS)
-        (user.home / "token").write_text("a-token")
+        (user.home / "token").write_text("the-admins-test-token")
         user.env |= {
             "SPANLOOM_NATS_URL": nats_url,
             "SPANLOOM_URL": f"http://127.0.0.1:{self.port}",
-            "SPANLOOM_TOKEN": "a-token",
+            "SPANLOOM_TOKEN": "the-admins-test-token",
         }
         self.start_gateway("archive")
         for hall in "ab":
@@ -102,6 +104,35 @@ def test_up_archives_by_default_and_its_folder_can_be_restored(user):
     user.wait_for("kept", "succeeded")
     user.submit(name="next", gpus=8, command=["true"])
     user.wait_for("next", "succeeded")
+
+
+def test_a_folder_with_an_older_store_is_restored_by_the_command_that_up_advises(user):
+    def run(name):
+        up = user.up(user.write("region.json", TWO_HALLS), "--data", "data")
+        user.submit(name=name, gpus=8, command=["true"])
+        user.wait_for(name, "succeeded")
+        until_archived(user, user.home / "data/archive")
+        names = {job["name"] for job in user.json("jobs")["jobs"]}
+        up.terminate()
+        up.wait()
+        return names
+
+    run("early")
+    shutil.copytree(user.home / "data/nats", user.home / "older")
+    run("late")
+    assert "nats away" in user.run("restore", "--data", "data", status=1).stderr  # it is not behind
+    shutil.rmtree(user.home / "data/nats")
+    (user.home / "older").rename(user.home / "data/nats")
+    advice = user.run("up", "--data", "data", "--port", free_port(), status=1).stderr
+    user.run(*shlex.split(advice.rpartition("run: spanloom ")[2]))
+    assert run("next") == {"early", "late", "next"}
+
+
+def test_a_gateway_archives_by_default(user, nats_server):
+    (user.home / "token").write_text(TOKEN)
+    options = ("--token-file", "token", "--port", free_port(), "--nats-url", nats_server.url)
+    user.start("gateway", user.write("region.json", TWO_HALLS), *options)
+    eventually(lambda: Archive(user.home / ".local/state/spanloom/gateways/small/archive").head().sequence)
 
 
 async def test_a_stream_is_restored_on_three_servers_and_outlives_its_leader(user, tmp_path):

@@ -54,7 +54,7 @@ def lines():
 
 def test_a_job_in_a_slice_is_no_double_booking_and_is_not_charged_again(lines):
     verify(lines)
-    assert [row.gpu_hours for row in usage(lines, 0, 10 * HOUR_S)] == [8 * 2 + 4 + 2 * 2 + 4]
+    assert [row.gpu_hours for row in usage(lines, 0, None, 0).rows] == [8 * 2 + 4 + 2 * 2 + 4]
 
 
 def test_a_gpu_is_held_by_the_slice_and_by_the_job_in_it(lines):

@@ -105,7 +105,9 @@ def test_a_job_that_left_memory_long_ago_still_has_its_story(tmp_path):
 
 
 def hours(*arguments):
-    return list(csv.reader(io.StringIO(audit("usage", *arguments)), quoting=csv.QUOTE_NONNUMERIC))
+    result = CliRunner().invoke(main, ["audit", "usage", *map(str, arguments)])
+    assert result.exit_code == 0, result.output
+    return list(csv.reader(io.StringIO(result.stdout), quoting=csv.QUOTE_NONNUMERIC))
 
 
 def test_gpu_hours_are_split_at_the_floor(log):
@@ -118,6 +120,23 @@ def test_gpu_hours_are_split_at_the_floor(log):
         ["lab", "H100", 8, 2, 6],
         ["owner", "H100", 8, 8, 0],
     ]
+
+
+def test_a_run_that_the_log_does_not_end_counts_until_the_time_asked_for_but_not_past_now(
+    tmp_path, monkeypatch
+):
+    world = RecordedWorld(region(a=[2], tenants=TENANTS))
+    world.place("long", 16, tenant="lab")
+    log = exported(world, tmp_path)
+    monkeypatch.setattr("time.time", lambda: 5 * HOUR_S)
+    assert hours(log, "--to", 2 * HOUR_S)[1:] == [["lab", "H100", 32, 8, 24]]
+    assert hours(log, "--from", 4 * HOUR_S, "--to", 9 * HOUR_S)[1:] == [["lab", "H100", 16, 4, 12]]
+    assert "jobs still run" in audit("usage", log, "--to", 2 * HOUR_S)
+    assert "give --to" in audit("usage", log)
+
+
+def test_usage_warns_of_nothing_once_every_run_has_ended(log):
+    assert "Warning" not in audit("usage", log, "--to", 99 * HOUR_S)
 
 
 def test_the_floor_counts_as_it_was_at_each_moment_and_by_model(tmp_path):

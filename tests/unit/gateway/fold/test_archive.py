@@ -9,9 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.audit.verify import verify
-from spanloom_gateway.fold.archive import Archive
+from spanloom_gateway.fold.archive import Archive, ArchiveBusyError
 from spanloom_gateway.fold.fold import Fold, decode_snapshot, encode_snapshot, tip_of
-from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.chain import BrokenLogError, Head
 from spanloom_schemas.log.decisions import JobCancelled, LogOpened, RegionConfigured
 from spanloom_schemas.log.packing import FORMAT_VERSION
@@ -75,11 +74,11 @@ def test_a_writer_that_is_behind_or_locked_out_changes_nothing(tmp_path):
     archive, rival = Archive(tmp_path), Archive(tmp_path)
     first = archive.append(archive.head(), log.entries)
     second = rival.append(first, [log.decide(submitted("a"))])
-    with pytest.raises(InputError, match="another process"):
+    with pytest.raises(ArchiveBusyError, match="has written"):
         archive.append(first, log.entries[1:])
     with (tmp_path / "lock").open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(BlockingIOError):
+        with pytest.raises(ArchiveBusyError, match="is writing"):
             archive.append(second, [log.decide(submitted("b"))])
     assert verify(archive.texts()) == second
 
