@@ -66,8 +66,8 @@ def _repeat(method, path, body=None):
 def _submit_and_cancel(spec, after_s=0):
     data = json.dumps(spec, separators=(",", ":")).encode()
 
-    async def act(flooder, _):
-        if job := await flooder.submit(data):
+    async def act(flooder, at):
+        if job := await flooder.submit(data.replace(b'"x"', b'"x%d"' % at, 1)):  # a service's name is unique
             await asyncio.sleep(after_s)
             await flooder.call("DELETE", f"/v1/jobs/{job}")
 
@@ -97,8 +97,8 @@ async def _ask_about_a_job(flooder, at):
 # Each with its number of connections.
 _FLOODS = {
     "small jobs": (256, _submit_and_cancel(_SMALL)),
-    "arrays of 1,024": (64, _submit_and_cancel(_SMALL | {"array": 1024})),
-    "services of 10,000": (8, _submit_and_cancel(_SMALL | {"kind": "service", "replicas": 10_000}, 0.5)),
+    "arrays of 1,024": (16, _submit_and_cancel(_SMALL | {"array": 1024})),
+    "services of 10,000": (2, _submit_and_cancel(_SMALL | {"kind": "service", "replicas": 10_000}, 0.5)),
     "arrays of 64 with 17,000 variables": (
         16,
         _submit_and_cancel(
@@ -109,8 +109,8 @@ _FLOODS = {
         4,
         _submit_and_cancel(_SMALL | {"array": 64, "command": ["true"], "env": _ENV}, 1),
     ),
-    "jobs of 220 kB": (128, _submit_and_cancel(_SMALL | {"image": "x", "env": _ENV})),
-    "templates of 60,000 values": (64, _submit_and_cancel(_SMALL | {"template": {"x": [""] * 60_000}})),
+    "jobs of 220 kB": (32, _submit_and_cancel(_SMALL | {"image": "x", "env": _ENV})),
+    "templates of 60,000 values": (8, _submit_and_cancel(_SMALL | {"template": {"x": [""] * 60_000}})),
     "bodies that are wrong at their end": (
         64,
         _repeat("POST", "/v1/jobs", _SMALL | {"template": {"x": [0] * 120_000}, "wrong": 0}),

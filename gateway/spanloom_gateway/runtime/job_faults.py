@@ -34,7 +34,7 @@ class JobFaults:
         if len(self._known) > 2 * len(jobs):
             self._known = {job for job in self._known if job in jobs}
         self._known.add(job_id)
-        self._gateway.metrics.decide_errors.inc()
+        self._gateway.metrics.job_faults.inc()
         _logger.error(
             "showing or assigning job %s hit a fault", job_id, exc_info=error, extra={"job": job_id}
         )

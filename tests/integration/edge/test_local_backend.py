@@ -289,3 +289,14 @@ async def test_one_tenants_many_launches_do_not_hold_up_anothers(tmp_path):
             bench.want(Step.RUN, job=job)
         await eventually(lambda: len(bench.seen(PartEnded)) == len(gangs))
     assert [started.attempt.job for started in bench.seen(PartStarted)].index("other") < 30
+
+
+async def test_a_tenant_that_has_every_process_leaves_a_few_for_the_others(tmp_path):
+    bench, program = Bench(tmp_path, max_processes=8), Program(command=("true",))
+    async with bench.backend:
+        for job, tenant, workers in [("all", "a", 8), ("more", "a", 1), ("few", "b", 1), ("last", "c", 1)]:
+            bench.want(
+                Step.HOLD, replace(gang(["n0"] * workers, gpus=(), program=program), tenant=tenant), job
+            )
+    assert [held.attempt.job for held in bench.seen(PartHeld)] == ["all", "few"]
+    assert [refused.attempt.job for refused in bench.seen(PartRefused)] == ["more", "last"]

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from spanloom_schemas.spec.job import SecretRef
 from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Program
 
 _PRUNE_EVERY_S = 600
+_LIMIT_PER_SPARE = 8
 _MAX_LAUNCHING = 4  # workers of one tenant, so that another's wait behind no more than these
 
 
@@ -52,6 +53,8 @@ class LocalBackend:
         self._ports, self._fork_server = Ports(), ForkServer()
         # For each held or running part with a program: each worker's serving ports.
         self._workers: dict[AttemptId, dict[int, dict[str, int]]] = {}
+        self._tenants: dict[AttemptId, str] = {}  # of those parts
+        self._in_use = Counter[str]()  # their workers, by tenant
         self._launching = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_MAX_LAUNCHING))
         self._runs: dict[AttemptId, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -110,12 +113,23 @@ class LocalBackend:
             self._emit(self._core.held(attempt))
         elif reason := _permanent_refusal(program, len(workers), self._max_processes):
             self._emit(self._core.refused(attempt, reason, lasting=True))
-        elif reason := _capacity_refusal(
-            len(workers), sum(map(len, self._workers.values())), self._max_processes
-        ):
+        elif reason := self._capacity_refusal(part):
             self._emit(self._core.refused(attempt, reason))
         else:
             self._reserve(part)
+
+    def _capacity_refusal(self, part: Part) -> Reason | None:
+        """Returns why the processes do not fit now, if so. Spare ones go only to tenants that have few."""
+        processes, limit = len(part.gang.placed.workers), self._max_processes
+        in_use, spare = self._in_use.total(), limit // _LIMIT_PER_SPARE
+        has_few = self._in_use[part.gang.tenant] + processes <= spare
+        if processes + in_use <= limit + (spare if has_few else 0):
+            return None
+        return Reason(
+            "processes_busy",
+            f"the job needs {processes} processes in this cluster, and other jobs have {in_use} of the "
+            f"{limit} that `--most-processes` allows",
+        )
 
     def _reserve(self, part: Part) -> None:
         attempt, workers = part.attempt, part.gang.placed.workers
@@ -130,7 +144,8 @@ class LocalBackend:
                 self._core.refused(attempt, Reason("no_port", f"the edge found no free port: {error}"))
             )
         else:
-            self._workers[attempt] = ports
+            self._workers[attempt], self._tenants[attempt] = ports, part.gang.tenant
+            self._in_use[part.gang.tenant] += len(ports)
             self._emit(self._core.held(attempt, rendezvous))
 
     def _start(self, part: Part) -> None:
@@ -179,7 +194,8 @@ class LocalBackend:
 
     def _end(self, attempt: AttemptId, result: PartResult) -> None:
         self._runs.pop(attempt, None)
-        if self._workers.pop(attempt, None):
+        if workers := self._workers.pop(attempt, None):
+            self._in_use[self._tenants.pop(attempt)] -= len(workers)
             self._ports.release(attempt)
         self._emit(
             self._core.ended(attempt, result.outcome, result.message, result.exit_codes, result.worker)
@@ -203,14 +219,3 @@ def _permanent_refusal(program: Program, processes: int, max_processes: int) -> 
             f"{max_processes}: raise `--most-processes`, or leave `command` out to only hold the GPUs",
         )
     return None
-
-
-def _capacity_refusal(processes: int, in_use: int, max_processes: int) -> Reason | None:
-    """Returns why the processes do not fit under the limit now, if so."""
-    if processes + in_use <= max_processes:
-        return None
-    return Reason(
-        "processes_busy",
-        f"the job needs {processes} processes in this cluster, and other jobs have {in_use} of the "
-        f"{max_processes} that `--most-processes` allows",
-    )

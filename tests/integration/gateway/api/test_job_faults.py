@@ -50,7 +50,7 @@ def break_for_bad(monkeypatch):
 async def until_failed(gateway, job, caplog):
     (failure,) = await eventually(lambda: gateway.events("job.failed"))
     assert (failure["job"], failure["reason"]["code"]) == (job, "internal_error")
-    assert b"\nspanloom_decide_errors_total 1.0\n" in await gateway.get("/metrics")
+    assert b"\nspanloom_job_faults_total 1.0\n" in await gateway.get("/metrics")
     assert caplog.text.count("ZeroDivisionError: the fault") == 1
 
 
