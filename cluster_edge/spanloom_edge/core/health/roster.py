@@ -40,27 +40,23 @@ class GpuRoster:
         return roll
 
     def _call_listing(self, source: str, listing: list[Reading]) -> RollCall:
-        # Real tools give every GPU's UUID. Without those, the source may be meant to cover only some GPUs.
-        is_whole = all(reading.uuid for reading in listing)
-        indices = self._indices(listing, is_whole)
-        if indices is None:
-            return RollCall([], {None})
-        listed, present = self._listed.setdefault(source, set()), []
+        indices, listed, present = self._indices(listing), self._listed.setdefault(source, set()), []
         for reading, index in zip(listing, indices, strict=True):
             if isinstance(index, int) and index in self._all:
                 present.append(reading if reading.device == index else replace(reading, device=index))
                 for identity in filter(None, (reading.uuid, reading.bus)):
                     self._index_of[identity] = index
                     listed.add(index)
+        # Real tools give every GPU's UUID. Without those, the source may be meant to cover only some GPUs.
+        is_whole = all(reading.uuid for reading in listing)
         return RollCall(present, {*(self._all if is_whole else listed)}.difference(indices))
 
-    def _indices(self, listing: list[Reading], is_whole: bool) -> Sequence[Device] | None:
-        """Returns each reading's GPU, or None if they may have been renumbered and none is known."""
+    def _indices(self, listing: list[Reading]) -> Sequence[Device]:
+        """Returns each reading's GPU. GPUs that were never seen together keep the driver's numbers."""
         gpus, buses = len(self._all), sorted(filter(None, {reading.bus for reading in listing}))
         if len(listing) == len(buses) == gpus:  # the inventory's order, and a worker's, is that of the bus
             return [buses.index(reading.bus or "") for reading in listing]
         known = list(map(self.find, listing))
         if len(set(known) - {None}) == min(len(listing), gpus):
             return known
-        stated = [reading.device for reading in listing]
-        return None if is_whole and len(listing) < gpus and gpus - 1 not in stated else stated
+        return [reading.device for reading in listing]

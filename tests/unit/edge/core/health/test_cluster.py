@@ -217,11 +217,11 @@ def test_an_address_identifies_a_gpu_as_well_and_gives_the_order():
     assert cluster.unwell == {("n0", 1): "faulty", ("n1", 2): "faulty"}
 
 
-def test_a_node_that_is_first_seen_short_of_a_gpu_is_faulty_unless_their_uuids_are_known():
+def test_a_node_that_is_first_seen_short_of_a_gpu_loses_its_last_unless_their_uuids_are_known():
     cluster = Cluster(recover_s=0)
     cluster.cluster_health.nodes["n1"].roster.set_uuids([f"GPU-{card}" for card in "abcd"])
     cluster.scrape(listing("n0", "acd") + listing("n1", "acd"))
-    assert cluster.unwell == {("n0", None): "faulty", ("n1", 1): "faulty"}
+    assert cluster.unwell == {("n0", 3): "faulty", ("n1", 1): "faulty"}
     cluster.restart()
     cluster.brief()
     cluster.scrape(listing("n0", "abcd") + listing("n1", "abcd"))
