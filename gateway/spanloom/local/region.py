@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shlex
+import shutil
 import socket
 import sys
 import urllib.parse
@@ -33,10 +34,11 @@ _CONNECT_TIMEOUT_S = 5
 _START_TIMEOUT_S = 300
 
 # Without `sync_interval`, NATS acknowledges a write up to two minutes before it is on disk.
+# Without `max_file_store`, it sets its limit by the space that is free at its start, and keeps to that.
 # Without a token, any user of this machine could write the log, and so run commands as this one.
 _NATS_CONFIG = """\
 listen: "{host}:{port}"
-jetstream {{ sync_interval: always }}
+jetstream {{ sync_interval: always, max_file_store: {disk_bytes} }}
 authorization {{ token: "{token}", timeout: 10 }}
 """
 
@@ -162,7 +164,10 @@ def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder) -> str:
     store = data.subfolder("nats")
     config = store / "nats.conf"
     port, token = _check_free(0), secrets.token_hex(32)
-    write_private(config, _NATS_CONFIG.format(host=LOOPBACK, port=port, token=token).encode())
+    text = _NATS_CONFIG.format(
+        host=LOOPBACK, port=port, token=token, disk_bytes=shutil.disk_usage(store).total
+    )
+    write_private(config, text.encode())
     supervisor.start_stage({"nats": [binary, "--config", config, "--store_dir", store]}, {})
     supervisor.wait_until(lambda: _is_listening(LOOPBACK, port), "nats-server", _START_TIMEOUT_S)
     return f"nats://{token}@{LOOPBACK}:{port}"

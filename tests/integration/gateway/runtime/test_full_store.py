@@ -179,7 +179,7 @@ async def submit_if_ready(gateway):
 
 
 def test_up_on_a_full_disk_stops_a_cancelled_jobs_workers_and_then_recovers(small_disk, user):
-    user.up(user.write("region.json", up.TWO_HALLS), "--data", small_disk / "data")
+    first = user.up(user.write("region.json", up.TWO_HALLS), "--data", small_disk / "data")
     pid = user.home / "pid"
     user.submit(name="held", gpus=8, command=["sh", "-c", f"echo $$ > {pid}; exec sleep 600"])
     user.wait_for("held", "running")
@@ -193,6 +193,9 @@ def test_up_on_a_full_disk_stops_a_cancelled_jobs_workers_and_then_recovers(smal
     up.eventually(lambda: up.is_gone(worker))
     up.eventually(lambda: {hall["pools"][0]["free_gpus"] for hall in user.json("status")["clusters"]} == {16})
 
+    first.terminate()
+    first.wait()
+    user.up("--data", small_disk / "data")  # NATS must not keep to the little that is free now
     (small_disk / "hog").unlink()
     up.eventually(lambda: user.json("status")["trouble"] is None)
     user.submit(name="next", gpus=8, command=["true"])

@@ -129,6 +129,7 @@ def test_an_edge_that_is_upgraded_before_the_log_is_finalised_is_refused(nats_se
 def test_an_old_gateway_does_not_lead_a_log_whose_last_record_finalises(nats_server, tmp_path):
     with Deployment(tmp_path, silent_after_s=0.1) as deployment:
         new = upgraded_gateway(deployment, nats_server.url)
+        wait_until_alone(new, [None, None])
         eventually(lambda: all(edge["silent"] for edge in new.api.get("/v1/gateways")["edges"]))
         assert len(deployment.user.json("finalise")["warnings"]) == 2
         assert set(formats(new)) == {1}
