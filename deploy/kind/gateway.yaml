@@ -5,4 +5,5 @@ nats:
   service: {type: NodePort, nodePort: 30422}
   allowPlaintext: true
   resources: {requests: {cpu: 100m, memory: 128Mi}}
+archive: {size: 1Gi}
 resources: {requests: {cpu: 100m, memory: 256Mi}}

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,25 @@ def install(plane, chart, values):
 
 def secret_text(secret, key):
     return base64.b64decode(secret["data"][key]).decode()
+
+
+def variables_of(objects, workload, pod_name="pod"):
+    """Returns the container's variables, as a kubelet would work them out from the objects."""
+    (container,), variables = workload["spec"]["template"]["spec"]["containers"], {}
+    for variable in container["env"]:
+        if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
+            value = secret_text(objects["Secret", secret["name"]], secret["key"])
+        else:
+            value = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], variable.get("value", pod_name))
+        variables[variable["name"]] = value
+    return variables
+
+
+def nats_server_of(objects, pod_name="nats"):
+    """Returns the configuration and the variables of a NATS pod of the gateway's chart."""
+    name = "spanloom-gateway-nats"
+    config = objects["ConfigMap", name]["data"]["nats.conf"]
+    return config, variables_of(objects, objects["StatefulSet", name], pod_name)
 
 
 def arguments_of(workload, replacements):

@@ -1,13 +1,15 @@
 # Required: the region file, as text (--set-file region=region.yaml) or as its keys.
 region: null
 
-# Each is made at the first install and then kept. Give them all if the chart is rendered with no cluster
-# to look in, as by `helm template` and Argo CD: every render would make new ones.
+# Each is made at the first install and then kept, unless it is given here.
 credentials: {}
   # token: for the API
   # gateway: NATS's password for the gateway
   # routes: between the NATS servers
   # edge-CLUSTER: for each cluster's edge
+# In place of those, a Secret of yours that has all their keys. Give it if the chart is rendered with no cluster
+# to look in, as by `helm template` and Argo CD: every render would make new credentials.
+credentialsSecret: ""
 
 image:
   repository: spanloom
@@ -18,9 +20,12 @@ imagePullSecrets: []
 # One decides, and the others stand by. All of them serve the API.
 replicas: 2
 
+# The log's history, which leaves NATS once it is archived.
 archive:
-  # A ReadWriteMany PersistentVolumeClaim, to which the log is archived. With none, the stream is never
-  # purged, and grows until it fills NATS's volumes.
+  # Of each gateway's own volume.
+  size: 20Gi
+  className: null
+  # In place of those, a ReadWriteMany PersistentVolumeClaim that they share.
   claim: ""
 
 # The keys of the file of `spanloom gateway --oidc`.
@@ -58,7 +63,7 @@ nats:
     tag: 2.10.27-alpine  # the oldest that keeps the log safe
   replicas: 3  # also the log's copies; 1 is for trials
   storage:
-    size: 20Gi
+    size: 20Gi  # of each server's volume, of which the log may fill 80%
     className: null
   # Where edges in other clusters reach the Service, as HOST:PORT. Default: its name inside this cluster.
   externalAddress: ""
@@ -73,7 +78,7 @@ nats:
     privateCa: false
     # For the routes between the servers: tls.crt for each RELEASE-nats-N.RELEASE-nats-routes, as a server
     # and as a client, tls.key and ca.crt. Default: one that the chart makes, for ten years. Give it whenever
-    # you must give `credentials`.
+    # you must give `credentialsSecret`.
     routesSecret: ""
   # Lets the Service leave the cluster without TLS. Whoever reads that traffic learns the edges' passwords.
   allowPlaintext: false

@@ -13,7 +13,7 @@ from spanloom.cli import main
 from spanloom_edge.runtime.connection import stay_connected
 from spanloom_schemas.wire.subjects import Subjects, beacons_subject, leader_subject, monitor_subject
 from tests.support.certificates import certificate
-from tests.support.charts import DEPLOY, render, secret_text
+from tests.support.charts import DEPLOY, nats_server_of, render, secret_text
 from tests.support.nats import free_port, nats_binary
 from tests.support.up import TWO_HALLS, eventually
 
@@ -34,13 +34,13 @@ def url_of(folder, who):
 
 
 @contextlib.contextmanager
-def serving(folder, config, port):
+def serving(folder, config, port, variables=None):
     config = config.replace("0.0.0.0:4222", f"127.0.0.1:{port}")
     assert "0.0.0.0" not in config
     (folder / "nats.conf").write_text(config)
     (log := folder / "nats.log").write_text("")
     command = [nats_binary(), "--config", "nats.conf", "--log", log]
-    with subprocess.Popen(command, cwd=folder, env={"POD_NAME": "nats"}) as server:
+    with subprocess.Popen(command, cwd=folder, env=variables) as server:
         try:
             eventually(lambda: "Server is ready" in log.read_text() or server.poll() is not None)
             assert server.poll() is None, log.read_text()
@@ -57,15 +57,17 @@ def urls(request, tmp_path, monkeypatch):
     for cluster in "ab":
         enrol(tmp_path, cluster, f"tls://127.0.0.1:{port}")
     found = {who: url_of(tmp_path, who) for who in ("gateway", "a", "b")}
-    config = (DEPLOY / "nats/networked.conf").read_text()
+    config, variables = (DEPLOY / "nats/networked.conf").read_text(), None
     if request.param == "chart":
         values = {"region": TWO_HALLS, "nats": {"replicas": 1, "tls": {"secret": "tls"}}}
         issued = (f"--values={tmp_path}/clusters/{cluster}/gateway-values.json" for cluster in "ab")
-        secret = render(CHART, values, *issued)["Secret", f"{CHART}-credentials"]
+        objects = render(CHART, values, *issued)
+        secret = objects["Secret", f"{CHART}-credentials"]
         found["gateway"] = f"tls://gateway:{secret_text(secret, 'gateway')}@127.0.0.1:{port}"
-        config = secret_text(secret, "nats.conf").replace("/etc/nats-tls/", "")
+        config, variables = nats_server_of(objects)
+        config = config.replace("/etc/nats-tls/", "")
         config = config.replace("http: 0.0.0.0:8222", "").replace("store_dir: /data", "store_dir: data")
-    with serving(tmp_path, config, port):
+    with serving(tmp_path, config, port, variables):
         yield found
 
 

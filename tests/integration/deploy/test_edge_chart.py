@@ -82,7 +82,6 @@ def test_the_gateways_chart_installs_and_an_upgrade_keeps_its_credentials(plane)
     url = secret_text(plane.api.call("GET", f"{HOME}/secrets/spanloom-gateway-edge-new-one-nats"), "url")
     password = secret_text(second, "edge-New_One")
     assert url == f"nats://edge-New_One:{password}@spanloom-gateway-nats.spanloom.svc:4222"
-    assert password in secret_text(second, "nats.conf")
 
 
 def test_the_edge_can_write_only_where_its_tenants_run(plane, user):

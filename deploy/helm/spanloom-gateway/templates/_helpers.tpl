@@ -25,13 +25,32 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
     {{- fail (printf "region: %v is not a name; use letters, digits, - and _, and put it in quotes" .) }}
   {{- end }}
 {{- end }}
+{{- $seen := dict }}
+{{- range $clusters }}
+  {{- $key := include "gateway.passwordVariable" . }}
+  {{- if hasKey $seen $key }}
+    {{- fail (printf "region: clusters %s and %s must differ in more than case, - and _" (get $seen $key) .) }}
+  {{- end }}
+  {{- $_ := set $seen $key . }}
+{{- end }}
 {{- toJson (dict "name" $file.region "clusters" $clusters) }}
 {{- end }}
 
-{{/* Every credential, as JSON. New ones are remembered, so that all templates get the same. */}}
+{{- define "gateway.credentialsSecret" -}}
+{{- $own := printf "%s-credentials" (include "gateway.name" .) }}
+{{- if eq .Values.credentialsSecret $own }}
+  {{- fail (printf "credentialsSecret: %s is the chart's own, which Helm would delete; copy it to another name" $own) }}
+{{- end }}
+{{- if and .Values.credentialsSecret .Values.credentials }}
+  {{- fail "give credentials or credentialsSecret, not both" }}
+{{- end }}
+{{- .Values.credentialsSecret | default $own }}
+{{- end }}
+
+{{/* The chart's own credentials, as JSON. New ones are remembered, so that all templates get the same. */}}
 {{- define "gateway.credentials" -}}
-{{- $name := printf "%s-credentials" (include "gateway.name" .) }}
-{{- $stored := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+{{- if not .Values.credentialsSecret }}
+{{- $stored := (lookup "v1" "Secret" .Release.Namespace (include "gateway.credentialsSecret" .)).data | default dict }}
 {{- $keys := list "token" "gateway" "routes" }}
 {{- range (include "gateway.region" . | fromJson).clusters }}{{ $keys = append $keys (print "edge-" .) }}{{ end }}
 {{- range $key := $keys }}
@@ -39,7 +58,31 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
     {{- $_ := set $.Values.credentials $key (get $stored $key | b64dec | default (randAlphaNum 40)) }}
   {{- end }}
 {{- end }}
+{{- end }}
 {{- toJson .Values.credentials }}
+{{- end }}
+
+{{/* The variable in which NATS finds a user's password. */}}
+{{- define "gateway.passwordVariable" -}}
+{{ upper . | replace "-" "_" }}_PASSWORD
+{{- end }}
+
+{{- define "gateway.natsScheme" -}}
+{{ ternary "nats" "tls" (empty .Values.nats.tls.secret) }}
+{{- end }}
+
+{{- define "gateway.natsAddress" -}}
+{{ include "gateway.name" . }}-nats.{{ .Release.Namespace }}.svc:4222
+{{- end }}
+
+{{/* A size such as 20Gi, in bytes. */}}
+{{- define "gateway.bytes" -}}
+{{- $unit := regexFind "[MGTP]i?$" . }}
+{{- $bytes := trimSuffix $unit . | float64 }}
+{{- range until (get (dict "M" 2 "G" 3 "T" 4 "P" 5) (trimSuffix "i" $unit)) }}
+  {{- $bytes = mulf $bytes (ternary 1024 1000 (hasSuffix "i" $unit)) }}
+{{- end }}
+{{- int64 $bytes }}
 {{- end }}
 
 {{- define "gateway.pod" -}}

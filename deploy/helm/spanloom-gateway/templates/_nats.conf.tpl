@@ -1,7 +1,7 @@
 {{- define "gateway.natsConf" -}}
 {{- $name := include "gateway.name" . }}
 {{- $region := include "gateway.region" . | fromJson }}
-{{- $credentials := include "gateway.credentials" . | fromJson }}
+{{- $percent := div (include "gateway.bytes" .Values.nats.storage.size) 100 }}
 {{- $prefix := print "spanloom." $region.name }}
 {{- $fromEdge := list "log.observations" "heartbeats" }}
 {{- $ofEdge := list "worker-logs" "monitor" -}}
@@ -18,6 +18,8 @@ tls {
 
 jetstream {
   store_dir: /data
+  # The default is taken from what is free at each start, so a restart could leave no room.
+  max_file_store: {{ mul $percent 90 }}
   # The default acknowledges a write up to two minutes before it is on disk.
   sync_interval: always
 }
@@ -28,7 +30,7 @@ cluster {
   listen: 0.0.0.0:6222
   # Edges cannot reach the pods' own addresses.
   no_advertise: true
-  authorization {user: routes, password: {{ quote $credentials.routes }}}
+  authorization {user: routes, password: $ROUTES_PASSWORD}
   # On routes, each server checks the other's certificate, whichever of them calls.
   tls {
     cert_file: /etc/nats-routes/tls.crt
@@ -37,7 +39,7 @@ cluster {
   }
   routes: [
     {{- range until (int .Values.nats.replicas) }}
-    "nats://routes:{{ $credentials.routes }}@{{ $name }}-nats-{{ . }}.{{ $name }}-nats-routes:6222"
+    $ROUTE_{{ . }}
     {{- end }}
   ]
 }
@@ -47,8 +49,9 @@ cluster {
 # account, an edge could have an acknowledgement stored among the gateway's decisions.
 accounts {
   gateway {
-    jetstream: enabled
-    users: [{user: gateway, password: {{ quote $credentials.gateway }}}]
+    # The limit that the gateways can read, and alert on. It counts every copy.
+    jetstream {max_file: {{ mul $percent 80 .Values.nats.replicas }}}
+    users: [{user: gateway, password: $GATEWAY_PASSWORD}]
     exports: [
       {{- range $cluster := $region.clusters }}
       {stream: "{{ $prefix }}.assignments.{{ $cluster }}", accounts: ["edge-{{ $cluster }}"]}
@@ -67,7 +70,7 @@ accounts {
   }
   {{- range $cluster := $region.clusters }}
   "edge-{{ $cluster }}" {
-    users: [{user: "edge-{{ $cluster }}", password: {{ get $credentials (print "edge-" $cluster) | quote }}}]
+    users: [{user: "edge-{{ $cluster }}", password: ${{ include "gateway.passwordVariable" (print "edge-" $cluster) }}}]
     exports: [
       {{- range $ofEdge }}
       {service: "{{ $prefix }}.{{ . }}.{{ $cluster }}", accounts: [gateway]}

@@ -42,17 +42,31 @@ spec:
   selector: {matchLabels: {{ toJson $selector }}}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ ternary "StatefulSet" "Deployment" (empty .Values.archive.claim) }}
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{ toJson $selector }}
 spec:
   replicas: {{ .Values.replicas }}
+  {{- if .Values.archive.claim }}
   # An old gateway goes only when a new one has read the log.
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  {{- else }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  # Uninstalling keeps these, and so the history.
+  volumeClaimTemplates:
+    - metadata: {name: archive}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.archive.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources: {requests: {storage: {{ quote .Values.archive.size }}}}
+  {{- end }}
   selector: {matchLabels: {{ toJson $selector }}}
   template:
     metadata:
@@ -93,9 +107,7 @@ spec:
             - --tls-cert=/etc/spanloom-tls/tls.crt
             - --tls-key=/etc/spanloom-tls/tls.key
             {{- end }}
-            {{- if .Values.archive.claim }}
             - --archive=/var/lib/spanloom/archive
-            {{- end }}
             {{- with .Values.fabricDriver.url }}
             - {{ print "--fabric-driver=" . | quote }}
             {{- end }}
@@ -104,9 +116,11 @@ spec:
             {{- end }}
             - --json
           env:
-            - name: SPANLOOM_NATS_URL
+            - name: NATS_PASSWORD
               valueFrom:
-                secretKeyRef: {name: {{ $name }}-credentials, key: gateway-url}
+                secretKeyRef: {name: {{ include "gateway.credentialsSecret" . | quote }}, key: gateway}
+            - name: SPANLOOM_NATS_URL
+              value: {{ include "gateway.natsScheme" . }}://gateway:$(NATS_PASSWORD)@{{ include "gateway.natsAddress" . }}
             {{- if $privateCa }}
             - {name: SSL_CERT_FILE, value: /etc/nats/ca.crt}
             {{- end }}
@@ -115,8 +129,9 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 7420}
+          # Of this gateway alone: people must still reach a region that cannot decide.
           readinessProbe:
-            httpGet: {port: http, path: /readyz, scheme: {{ $scheme }}}
+            httpGet: {port: http, path: "/readyz?local=true", scheme: {{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
@@ -130,9 +145,7 @@ spec:
             {{- if .Values.tls.secret }}
             - {name: tls, mountPath: /etc/spanloom-tls, readOnly: true}
             {{- end }}
-            {{- if .Values.archive.claim }}
             - {name: archive, mountPath: /var/lib/spanloom}
-            {{- end }}
             {{- if .Values.fabricDriver.tokenSecret }}
             - {name: fabric, mountPath: /etc/spanloom-fabric, readOnly: true}
             {{- end }}
@@ -144,7 +157,7 @@ spec:
           configMap: {name: {{ $name }}}
         - name: token
           secret:
-            secretName: {{ $name }}-credentials
+            secretName: {{ include "gateway.credentialsSecret" . | quote }}
             items: [{key: token, path: token}]
         {{- with .Values.tls.secret }}
         - name: tls

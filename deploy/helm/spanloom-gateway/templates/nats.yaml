@@ -9,6 +9,18 @@
 {{- if not (or (eq $nats.service.type "ClusterIP") $nats.tls.secret $nats.allowPlaintext) }}
   {{- fail "NATS would leave the cluster without TLS: set nats.tls.secret, or nats.allowPlaintext" }}
 {{- end }}
+{{- $users := list "gateway" }}
+{{- if $hasRoutes }}{{ $users = append $users "routes" }}{{ end }}
+{{- range (include "gateway.region" . | fromJson).clusters }}{{ $users = append $users (print "edge-" .) }}{{ end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ toJson $selector }}
+data:
+  nats.conf: | {{- include "gateway.natsConf" . | nindent 4 }}
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -79,6 +91,7 @@ spec:
       labels: {{ toJson $selector }}
       annotations:
         checksum/config: {{ include "gateway.natsConf" . | sha256sum | quote }}
+        checksum/credentials: {{ omit (include "gateway.credentials" . | fromJson) "token" | toJson | sha256sum | quote }}
     spec:
       {{- include "gateway.pod" . | nindent 6 }}
       nodeSelector: {{ toJson $nats.nodeSelector }}
@@ -95,6 +108,18 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            # NATS parses each variable, and without quotes would read digits as a number.
+            {{- range $users }}
+            {{- $variable := include "gateway.passwordVariable" . }}
+            - name: BARE_{{ $variable }}
+              valueFrom:
+                secretKeyRef: {name: {{ include "gateway.credentialsSecret" $ | quote }}, key: {{ quote . }}}
+            - {name: {{ $variable }}, value: '"$(BARE_{{ $variable }})"'}
+            {{- end }}
+            {{- range until (ternary (int $nats.replicas) 0 $hasRoutes) }}
+            - name: ROUTE_{{ . }}
+              value: '"nats://routes:$(BARE_ROUTES_PASSWORD)@{{ $name }}-{{ . }}.{{ $name }}-routes:6222"'
+            {{- end }}
           ports:
             - {name: clients, containerPort: 4222}
             - {name: routes, containerPort: 6222}
@@ -121,9 +146,7 @@ spec:
             {{- end }}
       volumes:
         - name: config
-          secret:
-            secretName: {{ include "gateway.name" . }}-credentials
-            items: [{key: nats.conf, path: nats.conf}]
+          configMap: {name: {{ $name }}}
         {{- if $hasRoutes }}
         - name: routes
           secret: {secretName: {{ $nats.tls.routesSecret | default (print $name "-routes-tls") | quote }}}
