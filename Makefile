@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 # The release that the checkpointing example is tested with. `make pins` does not move it.
 TORCH := torch==2.13.0
 
-.PHONY: run quick test lint install pins
+.PHONY: run quick test bed lint install pins
 
 run: install
 	$(BIN)/spanloom up $(ARGS)
@@ -15,6 +15,10 @@ quick: install
 
 test: .venv/torch-installed
 	REQUIRE_TORCH=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
+
+# Needs root.
+bed: install
+	$(BIN)/python -m tests.bed pytest tests/bed $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
