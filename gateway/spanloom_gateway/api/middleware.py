@@ -46,7 +46,7 @@ class Middleware:
                 response = await handler(request)
         except Exception as error:
             request.pop(_CALL, None)
-            response = problem_for(request, error)
+            response = _problem(request, error)
         if isinstance(response, web.Response) and isinstance(response.body, bytes):
             # Sent from here, so that an answer counts until the client has read it.
             with meter.holding(len(response.body)), contextlib.suppress(ConnectionError):
@@ -65,7 +65,7 @@ class Middleware:
             try:
                 response = await self._handle(route, call)
             except Exception as error:
-                response = problem_for(request, error)
+                response = _problem(request, error)
             span.set_attribute("http.response.status_code", response.status)
             if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
                 span.set_status(trace.StatusCode.ERROR)
@@ -117,6 +117,13 @@ class Middleware:
                 await self._authenticator.identify(_authorization(request))
         if request.transport:
             request.transport.abort()
+
+
+def _problem(request: web.Request, error: Exception) -> web.Response:
+    response = problem_for(request, error)
+    # The decider's frames refer to its refusal. That cycle would keep the request's body in memory.
+    error.__traceback__ = error.__context__ = None
+    return response
 
 
 def _body_bytes(request: web.Request) -> int:

@@ -3,6 +3,7 @@
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.core.commands import Cancel, Change, Submit
+from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 
 # Commands share a record, so their time cannot be measured apart. A command's weight estimates it, in jobs.
@@ -11,15 +12,23 @@ _BYTES_PER_JOB = 512
 _DECIDER = Service("decider", places=128)  # about one record's worth
 
 
-async def execute(call: Call, command: Submit | Change | Cancel) -> None:
-    """Returns once the command is applied, and it is the caller's turn to be answered."""
+async def execute(call: Call, command: Submit | Change | Cancel) -> Job:
+    """Returns the command's job once the command is applied, and it is the caller's turn to be answered.
+
+    The state may have forgotten the job by then. For a repeated key, it is the first job with that key.
+    """
     size = 0 if isinstance(command, Cancel) else len(await call.request.read())
     call.meter.count_log_bytes(size)
     weight = _jobs_touched(call.gateway.state, command) + size // _BYTES_PER_JOB
     async with call.meter.queued_for(_DECIDER, 1 + weight):
         call.meter.charge_thread(weight * _JOB_S)
         await call.gateway.execute(command)
+    jobs, job_id = call.gateway.state.jobs, command.job
+    if isinstance(command, Submit) and command.request_key:
+        job_id = jobs.request_keys[command.actor, command.request_key]
+    job = call.gateway.state.job(job_id)
     await call.meter.pace()
+    return job
 
 
 def _jobs_touched(state: RegionState, command: Submit | Change | Cancel) -> int:

@@ -16,9 +16,10 @@ from spanloom_gateway.api.routes.offload import explain_job, plan_job
 from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.queries import explain
-from spanloom_gateway.core.queries.jobs import find_worker, job_page, job_record
+from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import endpoints
+from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Why
@@ -66,26 +67,27 @@ class LogsQuery(Document, frozen=True):
 async def _submit(call: Call) -> web.Response:
     """Submit a job. The answer comes once it is in the log."""
     spec = await call.body(JobSpec)
-    job_id, state = await submit_spec(call, spec), call.gateway.state
+    job, state = await submit_spec(call, spec), call.gateway.state
     reasons = _reasons_at(state, call.gateway.log.fold.sequence)
-    response = reply(job_record(state, job_id, call.reader, reasons), HTTPStatus.CREATED)
-    response.headers["Location"] = f"/v1/jobs/{job_id}"
+    response = reply(record_of(state, job, call.reader, reasons), HTTPStatus.CREATED)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
     return _with_warnings(response, spec)
 
 
-async def submit_spec(call: Call, spec: JobSpec) -> str:
-    """Submits a job, and returns its id. If the request repeats a REQUEST_KEY, that is the first job's."""
+async def submit_spec(call: Call, spec: JobSpec) -> Job:
+    """Submits a job, and returns it. If the request repeats a REQUEST_KEY, that is the first job."""
     key, state = call.header(_KEY_HEADER, _RequestKey), call.gateway.state
     spec, job_id = call.caller.with_tenant(state, spec), _new_id(state)
-    await execute(call, Submit(call.actor, job_id, spec, key))
-    if not key or (first_id := state.jobs.request_keys[call.actor, key]) == job_id:
-        return job_id
-    first = state.jobs[first_id]
-    if not call.reader.sees(first.tenant):  # the holder has another token, with other grants
+    job = await execute(call, Submit(call.actor, job_id, spec, key))
+    if not call.reader.sees(job.tenant):  # the holder has another token, with other grants
         raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job")
-    if first.submission.spec != spec:
-        raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job, {first_id}")
-    return first_id
+    if job.id != job_id and job.submission.spec != spec:
+        raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job, {job.id}")
+    return job
+
+
+def _reply_with(call: Call, job: Job) -> web.Response:
+    return reply(record_of(call.gateway.state, job, call.reader, Reasons(call.gateway.state)))
 
 
 @lru_cache(maxsize=1)
@@ -142,22 +144,21 @@ async def _list(call: Call) -> web.Response:
 @ROUTES.add("GET", "/v1/jobs/{id}", JobRecord, needs="any", filtered=True)
 async def _read(call: Call) -> web.Response:
     """Read a job."""
-    return reply(job_record(call.gateway.state, call.job_id, call.reader))
+    return _reply_with(call, call.gateway.state.job(call.job_id))
 
 
 @ROUTES.add("PATCH", "/v1/jobs/{id}", JobRecord, body=JobChange, needs="member", filtered=True)
 async def _change(call: Call) -> web.Response:
     """Reprioritise, suspend or resume; resize a slice; scale or update a service."""
     change = await call.body(JobChange)
-    await execute(call, Change(call.actor, call.job_id, change))
-    return _with_warnings(await _read(call), change)
+    job = await execute(call, Change(call.actor, call.job_id, change))
+    return _with_warnings(_reply_with(call, job), change)
 
 
 @ROUTES.add("DELETE", "/v1/jobs/{id}", JobRecord, needs="member", filtered=True)
 async def _cancel(call: Call) -> web.Response:
     """Cancel a job."""
-    await execute(call, Cancel(call.actor, call.job_id))
-    return await _read(call)
+    return _reply_with(call, await execute(call, Cancel(call.actor, call.job_id)))
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/why", Why, needs="any", filtered=True)

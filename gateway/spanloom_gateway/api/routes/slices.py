@@ -33,9 +33,9 @@ async def _create(call: Call) -> web.Response:
     spec = await call.body(JobSpec)
     if spec.kind == "service":
         raise RefusedError("invalid_job", "kind: this route makes slices")
-    job_id = await submit_spec(call, replace(spec, kind="slice"))
-    response = reply(slice_record(call.gateway.state, job_id, call.reader), HTTPStatus.CREATED)
-    response.headers["Location"] = _SLICE.format(id=job_id)
+    job = await submit_spec(call, replace(spec, kind="slice"))
+    response = reply(slice_record(call.gateway.state, job, call.reader), HTTPStatus.CREATED)
+    response.headers["Location"] = _SLICE.format(id=job.id)
     return response
 
 
@@ -48,7 +48,7 @@ async def _list(call: Call) -> web.Response:
 @ROUTES.add("GET", _SLICE, SliceView, needs="any", filtered=True)
 async def _read(call: Call) -> web.Response:
     """Read a slice."""
-    return reply(slice_record(call.gateway.state, call.job_id, call.reader))
+    return reply(slice_record(call.gateway.state, call.gateway.state.job(call.job_id), call.reader))
 
 
 @ROUTES.add("PATCH", _SLICE, SliceView, body=SliceChange, needs="member", filtered=True)
@@ -56,13 +56,13 @@ async def _resize(call: Call) -> web.Response:
     """Resize a slice."""
     require_slice(call.gateway.state, call.job_id)
     change = await call.body(SliceChange)
-    await execute(call, Change(call.actor, call.job_id, JobChange(gpus=change.gpus)))
-    return await _read(call)
+    job = await execute(call, Change(call.actor, call.job_id, JobChange(gpus=change.gpus)))
+    return reply(slice_record(call.gateway.state, job, call.reader))
 
 
 @ROUTES.add("DELETE", _SLICE, SliceView, needs="member", filtered=True)
 async def _delete(call: Call) -> web.Response:
     """End a slice, and cancel the jobs in it."""
     require_slice(call.gateway.state, call.job_id)
-    await execute(call, Cancel(call.actor, call.job_id))
-    return await _read(call)
+    job = await execute(call, Cancel(call.actor, call.job_id))
+    return reply(slice_record(call.gateway.state, job, call.reader))

@@ -18,7 +18,7 @@ from spanloom_gateway.core.state.job import Job, Phase, Run
 from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import Slice
+from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, SliceList, SliceView, Worker
 from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.gang import AttemptId, Placement
@@ -70,11 +70,12 @@ def job_record(
     state: RegionState, job_id: str, reader: Reader = AUDITOR, reasons: Reasons | None = None
 ) -> JobRecord:
     """Returns the record of a job that the reader sees. Calls that share `reasons` share its searches."""
-    return _record(state, state.job(job_id), reader, reasons or Reasons(state))
+    return record_of(state, state.job(job_id), reader, reasons or Reasons(state))
 
 
-def slice_record(state: RegionState, job_id: str, reader: Reader) -> SliceView:
-    return _slice_record(require_slice(state, job_id), reader, Reasons(state))
+def slice_record(state: RegionState, job: Job, reader: Reader) -> SliceView:
+    slice_ = as_slice(job) or require_slice(state, job.id)
+    return _slice_record(slice_, reader, Reasons(state))
 
 
 def slice_list(state: RegionState, reader: Reader) -> SliceList:
@@ -135,7 +136,7 @@ def job_page(
         if (is_match and len(records) == limit) or (at > first and should_pause()):
             return JobPage(records, str(job.number))
         if is_match:
-            records.append(_record(state, job, reader, reasons))
+            records.append(record_of(state, job, reader, reasons))
     return JobPage(records, None)
 
 
@@ -175,7 +176,7 @@ def find_worker(
     raise RefusedError("not_found", f"job {job.spec.name} has no worker {worker}")
 
 
-def _record(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobRecord:
+def record_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -> JobRecord:
     try:
         reason, runs = reasons.of(job, reader), [_run_record(state, job, run, reader) for run in job.runs]
         service = as_service(job)

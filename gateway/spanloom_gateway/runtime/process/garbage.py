@@ -7,6 +7,8 @@ the young generations are collected automatically, and the oldest only when much
 import asyncio
 import gc
 import logging
+import sys
+import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +20,8 @@ from spanloom_gateway.runtime.process.tasks import run_until_first_done
 # Every second collection takes both young generations: 20,000 objects, which is a few milliseconds.
 _THRESHOLDS = (10_000, 0, 2**31 - 1)
 _CHECK_EVERY_S = 600
+_CHECK_GROWTH_EVERY_S = 10
+_CHECK_AT_GROWTH = 1.3  # a flood of connections leaves garbage far faster than usual
 _MAX_GARBAGE_SHARE = 0.2
 
 _logger = logging.getLogger(__name__)
@@ -43,7 +47,7 @@ def short_gc_pauses() -> Iterator[None]:
 async def _collect_when_needed() -> None:
     """Measures the garbage in a fork now and then, and runs a full collection here if there is much."""
     while True:
-        await asyncio.sleep(_CHECK_EVERY_S)
+        await _wait_for_time_or_growth()
         try:
             is_due = await run_in_fork(_garbage_share) > _MAX_GARBAGE_SHARE
         except GatewayError as error:
@@ -51,6 +55,12 @@ async def _collect_when_needed() -> None:
             is_due = True
         if is_due:
             gc.collect()
+
+
+async def _wait_for_time_or_growth() -> None:
+    until_s, most_blocks = time.monotonic() + _CHECK_EVERY_S, sys.getallocatedblocks() * _CHECK_AT_GROWTH
+    while (left_s := until_s - time.monotonic()) > 0 and sys.getallocatedblocks() <= most_blocks:  # noqa: ASYNC110
+        await asyncio.sleep(min(left_s, _CHECK_GROWTH_EVERY_S))
 
 
 def _garbage_share() -> float:

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import time
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from spanloom_gateway.api.auth import limits
 from spanloom_gateway.api.routes import events
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_gateway.runtime.history.replayer import Replayer
+from spanloom_gateway.runtime.log.live import Retention
 from tests.support.callers import issue, shared_gateway
-from tests.support.running_gateway import PATIENCE_S, eventually
+from tests.support.running_gateway import PATIENCE_S, RunningGateway, eventually
 
 
 @pytest.fixture
@@ -155,3 +158,30 @@ async def test_a_cancelled_request_gives_back_its_places():
         task.cancel()
     now.set()
     await asyncio.wait_for(hold(2, now), PATIENCE_S)
+
+
+async def test_a_cancelled_job_is_answered_for_though_it_is_forgotten_before_the_callers_turn(nats_server):
+    gateway = RunningGateway(nats_server.url)
+    gateway.settings["retention"] = Retention(max_finished_jobs=100)
+    async with gateway:
+        zoe = await issue(gateway, "zoe", "default")
+        array = await gateway.submit(array=1024, headers=zoe)
+        cancel = asyncio.ensure_future(gateway.call("DELETE", f"/v1/jobs/{array}", **zoe))
+        while not cancel.done():
+            await gateway.submit()  # each may forget finished jobs
+        assert (cancel.result()[0], cancel.result()[1]["state"]) == (200, "cancelled")
+
+
+@pytest.mark.parametrize("fault", [{}, {"workers": 3}, {"wrong": 1}], ids=["taken", "refused", "malformed"])
+async def test_a_request_is_freed_without_a_garbage_collection(gateway, fault):
+    def requests():
+        return sum(isinstance(each, web.Request) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(20):
+            await gateway.call("POST", "/v1/jobs", {"name": "j", "gpus": 8} | fault, **gateway.zoe)
+        assert requests() <= 2  # a connection keeps its last
+    finally:
+        gc.enable()
