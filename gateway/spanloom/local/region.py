@@ -22,8 +22,10 @@ from spanloom.local.nats_server import find_or_install
 from spanloom.local.supervisor import StopRequestedError, Supervisor
 from spanloom.private_files import write_private
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
+from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import ClusterHardware
 from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.region_merge import merge_edits
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 DRIVER_VARIABLE = "_SPANLOOM_FABRIC_DRIVER"  # passes the fabric driver's address to the gateway
@@ -121,12 +123,17 @@ def _with_restore_command(error: CommandError, data: DataFolder, *, has_own_nats
 
 
 def _region_to_run(region: Region, source: Path | None, data: DataFolder) -> Region:
-    """Returns the region as last applied, unless its file has been edited since the last start."""
-    last = data.last_region()
-    if last is None or last == region or region != data.named_region():
+    """Returns the region as last applied, with the edits made to its file since the last start."""
+    last, named = data.last_region(), data.named_region()
+    if source is None or last is None or named is None or region.config.name != last.config.name:
         return region
-    _log.info("%s is unchanged, so what `spanloom apply` changed is kept. Apply it to go back.", source)
-    return last
+    try:
+        config = merge_edits(named.config, region.config, last.config)
+    except InputError as error:
+        raise error.within(str(source)) from None
+    edited = {name: nodes for name, nodes in region.hardware.items() if nodes != named.hardware.get(name)}
+    hardware = region.hardware | last.hardware | edited
+    return Region(config, {name: hardware[name] for name in config.clusters})
 
 
 class _Edges:

@@ -186,6 +186,21 @@ def test_under_up_edges_follow_the_applied_clusters_and_a_restart_keeps_them(use
         assert gpus(user) == {"a": 16, "c": 8}
 
 
+def test_under_up_an_edited_file_keeps_what_was_applied(user):
+    a, b = TWO_HALLS["clusters"]
+    process = user.up(user.write("region.json", TWO_HALLS), "--data", "data")
+    applied = {"tenants": [{"name": "default", "ceiling": {"gpus": 8}}], "clusters": [hall("a", 3), b]}
+    user.run("apply", user.write("applied.json", TWO_HALLS | applied))
+    process.terminate()
+    process.wait(up.PATIENCE_S)
+
+    edited = TWO_HALLS | {"clusters": [a, hall("b", 1), hall("c", 1)]}
+    process = user.up(user.write("region.json", edited), "--data", "data")
+    up.eventually(lambda: gpus(user) == {"a": 24, "b": 8, "c": 8})
+    assert user.json("tenants")["tenants"][0]["ceiling"] == {"gpus": 8}
+    assert any("is kept: tenants.default.ceiling.gpus" in line for line in process.stderr)
+
+
 def test_a_dry_run_names_whom_a_new_floor_evicts_and_tenants_shows_the_result(user):
     def tree(floor):
         lab = {"name": "lab", "floor": {"gpus": floor}, "children": [{"name": "llm"}]}
