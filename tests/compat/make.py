@@ -37,6 +37,7 @@ from spanloom_schemas.log.observations import (
     HealthChanged,
     NodesRestricted,
     Observation,
+    PartEvicted,
     PartRefused,
     ReadinessChanged,
     RendezvousFound,
@@ -153,6 +154,7 @@ def share(core):
     core.start("sweep-0")
     attempt = core.attempt("sweep-0")
     core.hear(AddressesFound(attempt.clusters[0], attempt.id, ("10.0.0.2",)))
+    core.hear(PartEvicted(attempt.clusters[0], attempt.id, attempt.placement.parts[0].nodes[0]))
 
 
 def disband(core):

@@ -220,6 +220,8 @@ def _check_room(node):
     closed = node.health in ("faulty", "down") or node.drained or node.closed is not None
     condition = CLOSED if closed else THROTTLED if throttled else OPEN
     free = node.type.all_gpus & ~node.held & ~node.faulty & ~node.foreign & ~node.unknown
+    kept = max(free.bit_count() - max(node.missing - node.faulty.bit_count(), 0), 0)
+    free = sum([1 << gpu for gpu in range(node.type.gpus) if free >> gpu & 1][:kept])
     left = (total - used for total, used in zip(node.type.host, node.host_used, strict=True))
     assert node.availability[:6] == (node.type, free, *left, condition)
 

@@ -158,7 +158,7 @@ class ControlPlane(Cluster):
         _kill(self._server)
 
     def start_scheduler(self):
-        """And the controllers that free claims, count quotas and collect garbage."""
+        """And the controllers that free claims, count quotas and budgets, and collect garbage."""
         config = self.folder / "scheduler.json"
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
@@ -173,6 +173,7 @@ class ControlPlane(Cluster):
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
             "--controllers=resource-claim-controller,resourcequota-controller,garbage-collector-controller",
+            "--controllers=disruption-controller",
             "--leader-elect=false",
             "--secure-port=0",
         )

@@ -4,7 +4,7 @@ import json
 
 POOL = {"spanloom.test/pool": "gpu"}
 TAINT = {"key": "spanloom.test/pool", "value": "gpu", "effect": "NoSchedule"}
-GPU_DRIVER, NIC_DRIVER = "gpu.nvidia.com", "dra.net"
+GPU_DRIVER, NIC_DRIVER, IMEX_DRIVER = "gpu.nvidia.com", "dra.net", "compute-domain.nvidia.com"
 GPUS = 8
 
 
@@ -63,6 +63,12 @@ def slices(name):
         }
         for driver, devices in ((GPU_DRIVER, gpus), (NIC_DRIVER, nics))
     ]
+
+
+def channel_slice(name):
+    pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": IMEX_DRIVER, "nodeName": name, "pool": pool, "devices": [{"name": "channel-0"}]}
+    return {"metadata": {"name": f"{name}-{IMEX_DRIVER}", "labels": POOL}, "spec": spec}
 
 
 def device_class(driver):

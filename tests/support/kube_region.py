@@ -23,6 +23,7 @@ PODS = f"/api/v1/namespaces/{JOBS}/pods"
 CLAIMS = f"{DRA}/namespaces/{JOBS}/resourceclaims"
 SERVICES = f"/api/v1/namespaces/{JOBS}/services"
 POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{JOBS}/networkpolicies"
+BUDGETS = f"/apis/policy/v1/namespaces/{JOBS}/poddisruptionbudgets"
 ENDED = ("succeeded", "failed", "cancelled")
 
 _CHART = up.REPOSITORY / "deploy/helm/spanloom-edge"
@@ -127,13 +128,26 @@ class Site:
         pods = self.api.items(PODS + (f"?labelSelector=spanloom.io/job%3D{job}" if job else ""))
         return [pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")]
 
+    def change_node(self, name, **spec):
+        self.api.call("PATCH", f"/api/v1/nodes/{name}", {"spec": spec})
+
+    def set_ready(self, node, status):
+        ready = {"status": {"conditions": [{"type": "Ready", "status": status}]}}
+        self.api.call("PATCH", f"/api/v1/nodes/{node}/status", ready)
+
     def gated(self, job=None):
         return [pod for pod in self.pods(job) if pod["spec"].get("schedulingGates")]
 
     def is_clean(self):
         kept = (item for kind in (SERVICES, POLICIES) for item in self.api.items(kind))
         is_kept = any("spanloom.io/edge" in item["metadata"].get("annotations", {}) for item in kept)
-        return not (self.pods() or self.api.items(CLAIMS) or is_kept or self.kubelet.running())
+        return not (
+            self.pods()
+            or self.api.items(CLAIMS)
+            or self.api.items(BUDGETS)
+            or is_kept
+            or self.kubelet.running()
+        )
 
     def _shorten_lease(self):
         """A dead edge's Lease still has to run out, but that takes a second."""
@@ -212,6 +226,7 @@ class Region:
         (self.folder / "region.json").write_text(json.dumps(region))
         (self.folder / "token").write_text(_TOKEN)
         options = ("--nats-url", self.nats.url, "--token-file", self.folder / "token", "--port", self._port)
+        options += ("--archive", self.folder / f"archive-{self._logs}")
         self.gateway = Service(self.folder / "gateway.log", "gateway", self.folder / "region.json", *options)
         self._stack.callback(self.gateway.kill)
 

@@ -1,8 +1,10 @@
 """A stand-in for the kubelets of one cluster: it runs each pod's first container as a real process.
 
 The image's name sets how the start goes: `missing` never pulls, `unready` never passes its probe, `slow`
-pulls only while `pulls` is set. A container with no command only waits to be deleted. Each pod has a
-loopback address of its own, at which its readiness probe is run.
+pulls only while `pulls` is set, and so does `throttled`, which reports an error meanwhile. A container with
+no command only waits to be deleted. Each pod has a loopback address of its own, at which its readiness probe
+is run. As a real kubelet does, it keeps to the grace of the first delete, even through a forced one. It also
+reports an exit before the pod's phase, and a pod's process 1 gets no signal that it has no handler for.
 """
 
 import base64
@@ -10,6 +12,7 @@ import contextlib
 import hashlib
 import http.client
 import json
+import math
 import os
 import queue
 import re
@@ -21,6 +24,7 @@ import threading
 import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from tests.support.certificates import certificate
@@ -28,6 +32,9 @@ from tests.support.kube import ApiError
 
 _TROUBLES = (OSError, http.client.HTTPException, ApiError, ValueError)
 _STEP_S = 0.05
+_SANDBOX_S = 0.3  # from a container's exit until its pod has ended
+_OVERFLOW = 'Usage of EmptyDir volume "scratch" exceeds the limit "1Mi". '
+_DEADLINE = "Pod was active on the node longer than the specified deadline"
 _BOUND_PODS = "/api/v1/pods?watch=1&fieldSelector=spec.nodeName!="
 
 
@@ -67,6 +74,10 @@ class Kubelet:
         """The names of the pods whose processes are alive."""
         return {pod.name for pod in list(self._pods.values()) if pod.process and pod.process.poll() is None}
 
+    def overflow(self, name):
+        """Evicts a pod for its storage limit. If it then exits with 0, only an event says so."""
+        next(pod for pod in list(self._pods.values()) if pod.name == name).stop_for("Evicted", _OVERFLOW)
+
     def _watch(self):
         while not self._closing.is_set():
             # With no version, a watch begins with every pod that there is.
@@ -86,6 +97,7 @@ class Kubelet:
         if metadata["uid"] not in self._pods and not gone:
             self._pods[metadata["uid"]] = _Pod(self, pod, self._free_address())
         if known := self._pods.get(metadata["uid"]):
+            known.resize(pod["spec"]["containers"][0].get("resources", {}))
             known.deletions.put(0 if gone else metadata.get("deletionGracePeriodSeconds"))
 
     def _free_address(self):
@@ -136,17 +148,46 @@ class _Pod:
         self.deletions = queue.SimpleQueue()  # each update's grace, or None
         self.process = None
         self._kill_at_s = None
+        self._reported, self._reporting = None, threading.RLock()
         threading.Thread(target=self._live, daemon=True).start()
 
     def send(self, number):
         if self.process and self.process.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, number)
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                if (
+                    number == signal.SIGKILL
+                    or self._pod["spec"].get("shareProcessNamespace")
+                    or self._handles(number)
+                ):
+                    os.killpg(self.process.pid, number)
+
+    def _handles(self, number):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{self.process.pid}/status").read_text())
+        return int(caught[1], 16) >> (number - 1) & 1
+
+    def stop_for(self, reason, message):
+        metadata = self._pod["metadata"]
+        subject = {"kind": "Pod"} | {key: metadata[key] for key in ("name", "namespace", "uid")}
+        event = {"involvedObject": subject, "reason": reason, "message": message}
+        self._kubelet._api.call(
+            "POST", f"{self._namespace}/events", event | {"metadata": {"generateName": "e"}}
+        )
+        self.send(signal.SIGTERM)
+
+    def resize(self, resources):
+        """The scheduler counts a running container's old requests until its status has the new ones."""
+        with self._reporting:
+            if resources != self._container.get("resources", {}):
+                self._container["resources"] = resources
+                if self._reported:
+                    self._report(*self._reported)
 
     def _live(self):
+        if self._container["image"] == "throttled":
+            self._report("Pending", {"waiting": {"reason": "ErrImagePull", "message": "pull QPS exceeded"}})
         while (
             not self._kubelet.pulls.is_set()
-            and self._container["image"] == "slow"
+            and self._container["image"] in ("slow", "throttled")
             and not self._deleted(_STEP_S)
         ):
             pass
@@ -185,7 +226,11 @@ class _Pod:
 
     def _see_out(self):
         probe, was_ready = self._container.get("readinessProbe"), False
+        deadline_s = time.monotonic() + self._pod["spec"].get("activeDeadlineSeconds", math.inf)
+        is_late = False
         while (code := self.process.poll()) is None:
+            if not is_late and (is_late := time.monotonic() >= deadline_s):
+                self.stop_for("DeadlineExceeded", _DEADLINE)
             if probe and _passes(probe, self.address) != was_ready:
                 was_ready = not was_ready
                 self._report("Running", {"running": {}}, was_ready)
@@ -193,7 +238,10 @@ class _Pod:
                 self.send(signal.SIGKILL)
         self.is_over = True
         ending = {"exitCode": code if code >= 0 else 128 - code, "reason": "Error" if code else "Completed"}
-        self._report("Failed" if code else "Succeeded", {"terminated": ending})
+        self._report("Running", {"terminated": ending})
+        time.sleep(_SANDBOX_S)
+        why = {"reason": "DeadlineExceeded", "message": _DEADLINE} if is_late else {}
+        self._report("Failed" if code or is_late else "Succeeded", {"terminated": ending}, False, why)
 
     def _deleted(self, wait_s):
         """Waits for news unless the pod is already done with, and acts on it."""
@@ -204,10 +252,9 @@ class _Pod:
             grace_s = self.deletions.get(timeout=0 if is_done else wait_s)
             while self._pod["spec"]["nodeName"] in self._kubelet.dead_nodes:
                 time.sleep(_STEP_S)
-            if grace_s is not None:
-                if self._kill_at_s is None:
-                    self.send(signal.SIGTERM)
-                self._kill_at_s = min(time.monotonic() + grace_s, self._kill_at_s or float("inf"))
+            if grace_s is not None and self._kill_at_s is None:
+                self.send(signal.SIGTERM)
+                self._kill_at_s = time.monotonic() + grace_s
         return self._kill_at_s is not None
 
     def _variables(self):
@@ -227,18 +274,25 @@ class _Pod:
             variables[variable["name"]] = value
         return variables
 
-    def _report(self, phase, state, ready=False):
+    def _report(self, phase, state, ready=False, why=None):
         name, image = self._container["name"], self._container["image"]
         container = {"name": name, "image": image, "imageID": f"{image}@{digest_of(image)}", "state": state}
         readiness = {"type": "Ready", "status": str(ready), "reason": "" if ready else "ContainersNotReady"}
-        status = {
-            "phase": phase,
-            "podIP": self.address,
-            "podIPs": [{"ip": self.address}],
-            "conditions": [{"type": "PodScheduled", "status": "True"}, readiness],
-            "containerStatuses": [container | {"ready": ready, "restartCount": 0}],
-        }
-        self._call("PATCH", "/status", {"status": status})
+        with self._reporting:
+            self._reported = phase, state, ready, why
+            container |= {
+                "ready": ready,
+                "restartCount": 0,
+                "resources": self._container.get("resources", {}),
+            }
+            status = {
+                "phase": phase,
+                "podIP": self.address,
+                "podIPs": [{"ip": self.address}],
+                "conditions": [{"type": "PodScheduled", "status": "True"}, readiness],
+                "containerStatuses": [container],
+            }
+            self._call("PATCH", "/status", {"status": status | (why or {})})
 
     def _call(self, method, tail, body):
         while not self._kubelet._closing.is_set():

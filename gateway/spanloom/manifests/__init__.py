@@ -6,6 +6,7 @@ its pod sets, and `convert` makes one job of those.
 
 import re
 
+from spanloom.manifests import rendezvous
 from spanloom.manifests.job_file import Entry, JobFile
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.parsing.documents import RawDocument, parse_documents
@@ -21,7 +22,10 @@ def holds_jobs(text: str) -> bool:
 def read_jobs(text: str, source: str) -> JobFile:
     documents = parse_documents(text, source)
     if not any(map(_is_manifest, documents)):
-        return JobFile([_read_job(document) for document in documents], notes=[])
+        entries = {index: _read_job(document) for index, document in enumerate(documents)}
+        reordered = (index for index, entry in entries.items() if rendezvous.reorders_ranks(entry.spec))
+        notes = [str(documents[index].error(rendezvous.INSTEAD, "")) for index in reordered]
+        return JobFile(list(entries.values()), notes)
     # Imported late, so that an ordinary job file is read quickly.
     from spanloom.manifests.reader import read_manifests
 

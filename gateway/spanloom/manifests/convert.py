@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from spanloom.manifests import kueue
+from spanloom.manifests import kueue, rendezvous
 from spanloom.manifests.job_file import Entry
 from spanloom.manifests.objects import Json, Note, Object
 from spanloom.manifests.pod_sets import PodSet, Workload, uses_cluster_dns, with_first_worker_address
@@ -27,9 +27,12 @@ def entry_of(manifest: Object, name: str, workload: Workload, notes: list[Note])
     if uses_cluster_dns(pod_sets):
         job["within"] = "cluster"  # a cluster's DNS knows only its own pods
     job |= _size(pod_sets) | workload.settings | kueue.settings_of(manifest.metadata, workload, notes)
+    spec = _validate(job)
+    if rendezvous.reorders_ranks(spec):
+        notes.append(Note("spec", rendezvous.INSTEAD))
     return Entry(
         manifest.kind,
-        _validate(job),
+        spec,
         gpus=workload.at_once * sum(pods.count * pods.needs.gpus for pods in pod_sets),
         workers=workload.at_once * sum(pods.count for pods in pod_sets),
         queue=queue,

@@ -7,10 +7,10 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from msgspec import Meta, Struct, field
 from msgspec.structs import fields
 
-from spanloom_edge.backends.kubernetes.pods.template import without_nulls
 from spanloom_schemas.errors import InputError, key_path
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.parsing.tree import MAX_DEPTH, PlainScalar
+from spanloom_schemas.spec.pod_template import without_nulls
 from spanloom_schemas.values import Name
 
 Json = dict[str, Any]

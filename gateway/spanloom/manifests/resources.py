@@ -6,17 +6,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from spanloom.manifests.objects import PLACEHOLDER, Metadata, Model, Size, placeholder_message
-from spanloom_edge.backends.kubernetes.client import objects
-from spanloom_edge.backends.kubernetes.client.quantity import Quantity, parse_quantity
-from spanloom_edge.backends.kubernetes.discovery.models import short_name
-from spanloom_edge.backends.kubernetes.pods import usage
-from spanloom_edge.backends.kubernetes.pods.template import is_gpu_resource
 from spanloom_schemas.errors import InputError, join_words, key_path, quote
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
-from spanloom_schemas.values import from_milli
+from spanloom_schemas.spec.pod_template import as_per_worker, is_gpu_resource
+from spanloom_schemas.spec.products import PRODUCT_LABELS, short_name
+from spanloom_schemas.spec.quantity import Amounts, Quantity, amounts, effective_requests, parse_quantity
 
 _VENDORS: dict[str, Vendor] = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
-_MODEL_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "amd.com/gpu.product-name")
 
 
 class Resources(Model, frozen=True):
@@ -49,13 +45,14 @@ class Container(Model, frozen=True):
 
     @property
     def has_gpus(self) -> bool:
-        return any(parse_quantity(_effective_requests(self.resources).get(name, 0)) for name in _VENDORS)
+        return any(_requested(self.resources)[name] for name in _VENDORS)
 
 
 class PodSpec(Model, frozen=True):
     containers: Annotated[tuple[Container, ...], Meta(min_length=1)]
     init_containers: tuple[Container, ...] = ()
     resources: Resources = Resources()
+    overhead: dict[str, Quantity] = field(default_factory=dict)
     resource_claims: tuple[Any, ...] = ()
     node_selector: dict[str, str] = field(default_factory=dict)
     termination_grace_period_seconds: Size | None = None
@@ -83,8 +80,8 @@ class PodRequests(Struct, frozen=True):
 
 
 def pod_requests(spec: PodSpec) -> PodRequests:
-    if spec.resource_claims:
-        cause = f"the edge makes a pod's claims itself; ask for {join_words(_VENDORS)} under `limits` instead"
+    if spec.resource_claims and not any(container.has_gpus for container in spec.containers):
+        cause = f"the edge claims a pod's GPUs itself; ask for {join_words(_VENDORS)} under `limits` instead"
         raise InputError(cause, place="spec.resourceClaims")
     _check(spec.resources, "spec")
     for place, container in spec.every_container():
@@ -92,37 +89,27 @@ def pod_requests(spec: PodSpec) -> PodRequests:
     holders = [place for place, container in spec.every_container() if container.has_gpus]
     if others := holders[any(container.has_gpus for container in spec.containers) :]:
         raise InputError("only one container can have GPUs, and not an init container", place=others[0])
-    counted = objects.PodSpec(
-        containers=tuple(map(_edge_container, spec.containers)),
-        init_containers=tuple(map(_edge_container, spec.init_containers)),
-        resources=_edge_resources(spec.resources),
+    total = amounts(spec.overhead) + effective_requests(
+        (_requested(container.resources) for container in spec.containers),
+        ((_requested(each.resources), each.restart_policy) for each in spec.init_containers),
+        _requested(spec.resources),
     )
-    total = usage.requested(counted)
+    host = as_per_worker(total)
     resource = max(_VENDORS, key=total.__getitem__)
     gpus = total[resource] // 1000
-    product = next(filter(None, map(spec.node_selector.get, _MODEL_LABELS)), "")
+    product = next(filter(None, map(spec.node_selector.get, PRODUCT_LABELS)), "")
     return PodRequests(
         gpus,
         _VENDORS[resource] if gpus else None,
         short_name(product) or None if gpus else None,
-        from_milli(total["cpu"]),
-        from_milli(-(-total["memory"] // 2**30)),
+        host.cpus,
+        host.memory_gib,
     )
 
 
-def _effective_requests(resources: Resources) -> dict[str, Quantity]:
+def _requested(resources: Resources) -> Amounts:
     """Returns the requests, with the limit standing in for each that is missing, as in Kubernetes."""
-    return resources.limits | resources.requests
-
-
-def _edge_resources(resources: Resources) -> objects.Resources:
-    return objects.Resources(
-        {name: str(quantity) for name, quantity in _effective_requests(resources).items()}
-    )
-
-
-def _edge_container(container: Container) -> objects.Container:
-    return objects.Container(_edge_resources(container.resources), container.restart_policy)
+    return amounts(resources.limits | resources.requests)
 
 
 def _check(resources: Resources, place: str) -> None:
@@ -130,7 +117,7 @@ def _check(resources: Resources, place: str) -> None:
         for name, quantity in quantities.items():
             if cause := _quantity_error(name, str(quantity), resources.limits.get(name, quantity)):
                 raise InputError(cause, place=key_path(f"{place}.resources.{key}", name))
-    if all(parse_quantity(_effective_requests(resources).get(name, 0)) for name in _VENDORS):
+    if all(_requested(resources)[name] for name in _VENDORS):
         raise InputError("a job's GPUs must all be of one vendor", place=f"{place}.resources")
 
 

@@ -25,6 +25,7 @@ _PLAIN: dict[type, str] = {
     observations.PartStarted: "its workers run",
     observations.RendezvousFound: "worker 0 has an address",
     observations.AddressesFound: "its workers have addresses",
+    observations.PartEvicted: "Kubernetes wants one of its nodes back",
     observations.CheckpointPolled: "it listens for requests to checkpoint",
 }
 

@@ -94,7 +94,7 @@ def _save_cluster(cluster: Cluster) -> SavedCluster:
         restrictions=[
             _restriction(node)
             for node in nodes
-            if node.closed is not None or node.foreign or any(node.foreign_host)
+            if node.closed is not None or node.foreign or node.missing or any(node.foreign_host)
         ],
         drained=[node.name for node in nodes if node.drained],
     )
@@ -102,7 +102,7 @@ def _save_cluster(cluster: Cluster) -> SavedCluster:
 
 def _restriction(node: Node) -> Restriction:
     cpus, memory_gib, _ = map(from_milli, node.foreign_host)
-    return Restriction(node.name, node.closed, tuple(members(node.foreign)), cpus, memory_gib)
+    return Restriction(node.name, node.closed, tuple(members(node.foreign)), cpus, memory_gib, node.missing)
 
 
 def _save_job(job: Job) -> SavedJob:

@@ -98,6 +98,14 @@ class JobPage(Struct, frozen=True):
     next: str | None
 
 
+class TakenGpus(Struct, frozen=True):
+    """GPUs that a slice holds and cannot use, because a pod that is not Spanloom's has them."""
+
+    cluster: str
+    node: str
+    gpus: tuple[int, ...]
+
+
 class SliceView(Struct, frozen=True):
     id: str
     name: str
@@ -111,6 +119,7 @@ class SliceView(Struct, frozen=True):
     running_jobs: int
     waiting_jobs: int
     expires_s: float | None
+    taken: tuple[TakenGpus, ...] = ()
 
 
 class SliceList(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The API's views of the hardware, the tenants and drains, and its report on a change to the region."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -42,6 +43,23 @@ class PoolView(Struct, frozen=True):
     islands: int
     whole_islands: int  # with every GPU free and healthy
     largest_job: dict[str, int]  # the GPUs that could start now inside one domain, by level
+    closed_gpus: int = 0  # healthy, on nodes that take no new work
+
+
+class ClosedNodes(Struct, frozen=True):
+    """Nodes that take no new work for one reason. `status`, `why` and `doctor` all use these words."""
+
+    reason: str
+    count: int
+    first: tuple[str, ...]  # a few of their names
+
+    @classmethod
+    def of(cls, reason: str, nodes: Sequence[str]) -> Self:
+        return cls(reason, len(nodes), tuple(sorted(nodes)[:3]))
+
+    def sentence(self) -> str:
+        others = f" and {self.count - len(self.first):,} more" if self.count > len(self.first) else ""
+        return f"{', '.join(self.first)}{others}: Takes no new work: {self.reason}."
 
 
 class ClusterView(Struct, frozen=True):
@@ -49,6 +67,7 @@ class ClusterView(Struct, frozen=True):
     state: Literal["ready", "silent", "unreported"]
     levels: tuple[str, ...]
     pools: list[PoolView]
+    closed: tuple[ClosedNodes, ...] = ()
 
 
 class LinkView(Struct, frozen=True):

@@ -13,6 +13,8 @@ from msgspec import Struct
 ADDED: dict[int, set[str]] = {
     2: {
         "LogOpened.format",
+        "Restriction.missing_gpus",
+        "part.evicted.v1",
     },
 }
 

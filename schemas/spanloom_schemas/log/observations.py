@@ -47,6 +47,7 @@ class Restriction(Message, frozen=True):
     foreign_gpus: tuple[GpuCount, ...] = ()  # `foreign_*`: in use by workloads that are not Spanloom's
     foreign_cpus: Amount = 0
     foreign_memory_gib: Amount = 0
+    missing_gpus: GpuCount = 0  # how many its device plugin has withdrawn, without saying which
 
 
 class NodesRestricted(_Observation, frozen=True, tag="nodes.restricted.v1"):
@@ -119,6 +120,13 @@ class AddressesFound(_Observation, frozen=True, tag="addresses.found.v1"):
             ip_address(address)  # raises, so that one edge's mistake cannot reach the others' policies
 
 
+class PartEvicted(_Observation, frozen=True, tag="part.evicted.v1"):
+    """Kubernetes wants a running part off a node, as when the node is drained."""
+
+    attempt: AttemptId
+    node: str
+
+
 class PartEnded(_Observation, frozen=True, tag="part.ended.v1"):
     """The part's workers are gone, and what it held is free.
 
@@ -170,6 +178,7 @@ Observation = (
     | PartStarted
     | ReadinessChanged
     | AddressesFound
+    | PartEvicted
     | PartEnded
     | UnknownPartsReported
     | CheckpointPolled

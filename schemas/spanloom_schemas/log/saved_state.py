@@ -90,6 +90,7 @@ class SavedAttempt(Message, frozen=True):
     saved_s: float
     awaits_fabric: Reason | None
     addresses: dict[str, tuple[str, ...]]
+    eviction: Reason | None = None
 
 
 class SavedSlice(Message, frozen=True):

@@ -32,6 +32,11 @@ class Toleration(Document, frozen=True):
             raise ValueError("`operator: Exists` takes no `value`")
 
 
+_GPU_TOLERATIONS = tuple(
+    Toleration(key, "Exists", effect="NoSchedule") for key in ("nvidia.com/gpu", "amd.com/gpu")
+)
+
+
 class Level(Document, frozen=True):
     name: Name
     label: Name  # the node label whose value names the domain
@@ -67,9 +72,13 @@ class MatchedProfile(Document, frozen=True):
 
 class Discovery(Document, frozen=True):
     node_selector: dict[Name, str] = field(default_factory=dict)  # labels that a node must all have
-    tolerations: tuple[Toleration, ...] = ()  # a node with any other hard taint takes no new work
+    tolerations: tuple[Toleration, ...] = ()  # besides the GPU vendors' own taints
     topology: Literal["auto", "none"] | Preset | tuple[Level, ...] = "auto"  # a list is widest first
-    rdma_resources: tuple[Name, ...] = ("rdma/*", "vpc.amazonaws.com/efa", "amd.com/nic", "amd.com/vnic")
+    rdma_resources: tuple[Name, ...] = (
+        *("rdma/*", "vpc.amazonaws.com/efa", "amd.com/nic", "amd.com/vnic"),
+        *("nvidia.com/hostdev", "nvidia.com/mlnxnics"),
+    )
+    device_classes: dict[Name, ObjectName] = field(default_factory=dict)  # by DRA driver; default: its name
     profiles: dict[Name, MatchedProfile] = field(default_factory=dict)  # tried in the order of their names
     network: Network | None = None
     machine: Machine = "bare_metal"  # for a node whose kind cannot be discovered
@@ -82,6 +91,11 @@ class Discovery(Document, frozen=True):
             if len(set(names)) < len(names):
                 implied = ", ".join(IMPLIED_LEVELS)
                 raise ValueError(f"the levels of `topology` must differ from each other and from {implied}")
+
+    @property
+    def tolerated(self) -> tuple[Toleration, ...]:
+        """What workers tolerate. A node with any other hard taint takes no new work."""
+        return (*self.tolerations, *_GPU_TOLERATIONS)
 
 
 class Link(Document, frozen=True):
@@ -97,9 +111,11 @@ class TemplatePolicy(Document, frozen=True):
 
     privileged: bool = False  # also the host's processes, every capability and the loss of confinement
     host_network: bool = False  # also host ports, and probes and hooks that name a host
-    capabilities: tuple[Name, ...] = ()  # such as IPC_LOCK
+    capabilities: tuple[Name, ...] = ("IPC_LOCK",)  # while that one is listed, workers with RDMA get it
     host_paths: tuple[Name, ...] = ()  # exactly these; a mount's `subPath` reaches what is below them
     service_accounts: tuple[Name, ...] = ()  # besides the namespace's `default`
+    claim_templates: tuple[Name, ...] = ()  # ResourceClaimTemplates, for devices other than the GPUs
+    env_from: bool = False  # where it could name other workers' GPUs; safe once NVIDIA's runtime ignores that
 
 
 class Advertise(Document, frozen=True):
@@ -132,10 +148,10 @@ class EdgeConfig(Document, frozen=True):
     lease: Lease = Lease()
     rendezvous_port: Annotated[int, Meta(gt=0, le=64000)] = 29500  # the first of 1,024 rendezvous ports
     cluster_domain: ObjectName = "cluster.local"  # the DNS suffix of Services
-    holder_image: Name = "busybox:1.37"  # for a job that only holds GPUs; it needs `sh` and `sleep`
+    holder_image: Name = "busybox:1.37"  # for a job that only holds GPUs; it needs `sleep`
     bind_timeout_s: PositiveAmount = 60  # how long kube-scheduler may find no room for a pod
-    pull_timeout_s: PositiveAmount = 60  # how long a container may fail to be pulled or created
-    start_timeout_s: PositiveAmount = 1800  # from a pod's release until it runs, image pulls included
+    pull_timeout_s: PositiveAmount = 60  # how long an image or a secret may be missing, or a login refused
+    start_timeout_s: PositiveAmount | None = None  # caps the time that a job gives its pods to start
     ready_timeout_s: PositiveAmount = 600  # how long a pod may run without becoming ready
     not_ready_s: Amount = 60  # how long a node may be NotReady before that counts as its health
     abandon_after_s: PositiveAmount = 60  # the wait for a pod on a dead node, after its grace

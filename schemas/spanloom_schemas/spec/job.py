@@ -24,6 +24,7 @@ from spanloom_schemas.values import (
 MAX_WORKERS = 32768
 MAX_ARRAY_JOBS = 1024  # one event makes them all, and the gateway does nothing else meanwhile
 MAX_REPLICAS = 10_000
+START_TIMEOUT_S = 1800  # for a job that states none. It allows for two rounds of image pulls.
 # Holds worker 0's address in every container of a role, whatever the template makes of MASTER_ADDR.
 MASTER_ADDRESS = "SPANLOOM_MASTER_ADDR"
 
@@ -154,7 +155,7 @@ class JobSpec(Document, frozen=True):
     checkpoint_grace_s: Amount = 60
     time_limit_s: PositiveAmount | None = None
     retries: Count = 0
-    start_timeout_s: PositiveAmount = 900
+    start_timeout_s: PositiveAmount | None = None  # the gateway fills in START_TIMEOUT_S
     lost_after_s: PositiveAmount | None = None
     array: Annotated[int, Meta(ge=1, le=MAX_ARRAY_JOBS)] | None = None  # this many copies, for a sweep
     slice: Name | None = None  # the name of the slice to run in
@@ -171,6 +172,11 @@ class JobSpec(Document, frozen=True):
     template: dict[str, Any] | None = None
     roles: tuple[Role, ...] = ()
     per_cluster: dict[Name, ClusterOverride] = field(default_factory=dict)
+
+    @property
+    def start_within_s(self) -> float:
+        """A stored job's start timeout. Log format 1 left it out where it was 900."""
+        return self.start_timeout_s or 900
 
 
 class JobChange(Document, frozen=True):

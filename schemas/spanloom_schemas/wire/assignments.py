@@ -7,7 +7,7 @@ from msgspec import field
 
 from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Rendezvous
 from spanloom_schemas.log.packing import FORMAT_VERSION
-from spanloom_schemas.spec.job import Environment, PerWorker, Readiness, Role
+from spanloom_schemas.spec.job import START_TIMEOUT_S, Environment, PerWorker, Readiness, Role
 from spanloom_schemas.values import Message
 
 HEARTBEAT_INTERVAL_S = 1.0
@@ -64,6 +64,7 @@ class Gang(Message, frozen=True):
     array: tuple[int, int] | None = None  # a member's index, and the size of its array
     serving: Serving | None = None  # of a service's replica
     partition_key: int | None = None  # of the slice that a job runs in
+    start_timeout_s: float = START_TIMEOUT_S
 
 
 class Part(Message, frozen=True):
@@ -79,6 +80,7 @@ class Part(Message, frozen=True):
     trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
     peers: tuple[str, ...] = ()  # for a slice: the addresses of its jobs' workers in other clusters
     seeks_fault: bool = False  # at STOP: a worker crashed, and the hardware of any part may be the cause
+    needs_proof: bool = False  # if all its nodes are unreachable, it lasts until one is known to be off
 
 
 class Assignments(Message, frozen=True):

@@ -3,39 +3,43 @@
 import asyncio
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Coroutine
 from typing import Any, assert_never
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError
+from spanloom_edge.backends.kubernetes.client.api import ApiError
 from spanloom_edge.backends.kubernetes.controllers.context import Context
 from spanloom_edge.backends.kubernetes.controllers.logs import LogReader
 from spanloom_edge.backends.kubernetes.controllers.network import NetworkController
 from spanloom_edge.backends.kubernetes.controllers.orphans import OrphanCollector
 from spanloom_edge.backends.kubernetes.controllers.part import PartController
-from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network, nvlink, shares
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
+from spanloom_edge.backends.kubernetes.pods.devices import Node
 from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
 from spanloom_edge.runtime.checkpoints import CheckpointServer
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.spec.job import PerWorker
 from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Step
 
 _log = logging.getLogger(__name__)
 
 _COLLECT_EVERY_S = 1
 _WITHDRAW_S = 20  # of the 30 that a pod has by default after SIGTERM
+_UNKNOWN_BOOKING = PerWorker(cpus=10**9, memory_gib=10**9)  # until the assignments come, all counts as booked
 
 
 class KubernetesBackend:
     """Runs parts as pods. Use it in `async with`, which on exit removes gated pods and leaves the others."""
 
-    def __init__(self, api: Api, context: Context) -> None:
-        self._api, self._context, self._core, self._emit = api, context, context.core, context.emit
+    def __init__(self, context: Context) -> None:
+        self._api, self._context, self._core, self._emit = context.api, context, context.core, context.emit
         self._cache = context.cache
         self._checkpoints = CheckpointServer(context.core, context.emit, context.config.advertise)
-        self._logs, self._orphans = LogReader(api), OrphanCollector(context)
-        self._network = NetworkController(api, context)
+        self._logs, self._orphans = LogReader(context.api), OrphanCollector(context)
+        self._network = NetworkController(context)
         self._parts: dict[AttemptId, PartController] = {}
         self._slices: set[AttemptId] = set()  # which have no pods
         self._tasks: set[asyncio.Task[None]] = set()
@@ -105,10 +109,19 @@ class KubernetesBackend:
             if controller.awaits_rendezvous:
                 controller.wake()
 
-    def is_booked(self, pod_set: identity.PodSet) -> bool:
-        """Returns whether the gateway books these pods' GPUs, as far as the edge knows."""
+    def booking_of(self, pod_set: identity.PodSet) -> PerWorker | None:
+        """Returns what the gateway books for each of these pods beside its GPUs, or None if nothing."""
+        if self._core.position is None:
+            return _UNKNOWN_BOOKING
         controller = self._parts.get(pod_set.attempt)
-        return self._core.position is None or (controller is not None and controller.pod_set == pod_set)
+        return controller.part.gang.per_worker if controller and controller.pod_set == pod_set else None
+
+    def gpus_in_slices(self) -> dict[str, set[int]]:
+        gpus = defaultdict[str, set[int]](set)
+        for part in filter(None, map(self._core.part, self._slices)):
+            for row, node in enumerate(part.gang.placed.nodes):
+                gpus[node].update(builder.devices_of(part.gang, row).gpus)
+        return gpus
 
     async def read_log(self, request: LogRequest) -> LogReply:
         controller = self._parts.get(request.attempt)
@@ -145,25 +158,19 @@ class KubernetesBackend:
         self._network.untrack(attempt)
 
     def _hold_pods(self, part: Part, namespace: str) -> None:
-        """Builds the part's gated pods, and starts the controller that creates and then runs them."""
+        """Starts the controller that creates the part's gated pods, and then runs them."""
         config, nodes, position = self._context.config, self._cache.nodes, self._core.position
         assert position is not None
         channel = self._checkpoints.open(part.attempt)
         prefix = identity.name_prefix(part.gang.name, secrets.token_hex(4))
         origin = config.region, config.cluster, part.attempt, position
         pod_set = identity.PodSet(*origin, namespace, prefix, channel.secret, part.gang.lost_after_s)
-        shared = builder.BuildContext(part, pod_set, channel.url, config)
-        placed = part.gang.placed
-        manifests = [
-            network.with_networking(builder.build_pod(shared, row, nodes[node]), part.gang, worker)
-            for row, (worker, node) in enumerate(zip(placed.workers, placed.nodes, strict=True))
-        ]
-        rendezvous = builder.host_rendezvous(shared, nodes[placed.nodes[0]])
         controller = self._parts[part.attempt] = PartController(self._context, part, pod_set, channel)
 
         async def hold_and_run() -> None:
-            refusal = await self._network.ensure(part, namespace)
-            if refusal := refusal or await controller.create(manifests, rendezvous):
+            if refusal := await self._network.ensure(part, namespace) or await self._create(
+                controller, nodes
+            ):
                 await controller.clear()
                 self._forget(controller)
                 self._refuse(part.attempt, refusal)
@@ -171,6 +178,28 @@ class KubernetesBackend:
                 await self._supervise(controller)
 
         self._spawn(hold_and_run())
+
+    async def _create(self, controller: PartController, nodes: dict[str, Node]) -> Refusal | None:
+        part, pod_set, gang = controller.part, controller.pod_set, controller.part.gang
+        try:
+            namespace = await self._context.writer.namespace(pod_set.namespace)
+        except ApiError as error:
+            return admission.of_status(error.status)
+        config, joined = self._context.config, nvlink.joined_nodes(gang, nodes)
+        shared = builder.BuildContext(part, pod_set, controller.channel.url, config, namespace, joined)
+
+        def build(row: int, node: Node) -> builder.Manifests:
+            built = network.with_networking(
+                builder.build_pod(shared, row, node), gang, gang.placed.workers[row]
+            )
+            return shares.with_share(
+                built, self._cache.share_of(node, len(builder.devices_of(gang, row).gpus))
+            )
+
+        manifests = [build(row, nodes[name]) for row, name in enumerate(gang.placed.nodes)]
+        return await controller.create(
+            manifests, builder.host_rendezvous(shared, nodes[gang.placed.nodes[0]])
+        )
 
     def _adopt(self, part: Part) -> None:
         pod_set = self._best_pod_set(part.attempt)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import msgspec
 from msgspec import Raw, Struct
@@ -10,15 +10,20 @@ from msgspec import Raw, Struct
 from spanloom_edge.backends.kubernetes.client.api import DRA, Api
 from spanloom_edge.backends.kubernetes.client.informer import Informer
 from spanloom_edge.backends.kubernetes.client.objects import Claim, Json, Key, Pod
-from spanloom_edge.backends.kubernetes.discovery import Discovered, discover
-from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_edge.backends.kubernetes.discovery import CLOSED_BY_MODE, Discovered, discover
+from spanloom_edge.backends.kubernetes.pods import shares, usage
 from spanloom_edge.backends.kubernetes.pods.devices import Node, gpus_among
 from spanloom_edge.backends.kubernetes.pods.identity import IDENTITY, PREFIX, Identity, PodSet, identify
 from spanloom_schemas.log.observations import Restriction
 from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.spec.job import PerWorker
+from spanloom_schemas.spec.pod_template import as_requests
+from spanloom_schemas.spec.quantity import Amounts
 
-_MODES = {"observe": "its edge only observes", "paused": "its edge is paused"}
 _DRIVER_WITHDRAWN = "its DRA driver has withdrawn its devices"
+_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
+_AUTOSCALERS_TAINTS = {"karpenter.sh/disrupted", "ToBeDeletedByClusterAutoscaler"}
+_MILLI_GIB = 2**30  # in thousandths of a byte
 
 
 class WorkerPod(Struct, frozen=True):
@@ -82,6 +87,32 @@ class ClusterCache:
     def is_alive(self, node: str) -> bool:
         return any((item["type"], item["status"]) == ("Ready", "True") for item in self.conditions(node))
 
+    def is_cordoned(self, node: str) -> bool:
+        return bool(self._nodes.items.get(("", node), {}).get("spec", {}).get("unschedulable"))
+
+    def is_being_removed(self, node: str) -> bool:
+        """Returns whether an autoscaler is taking the node away. It waits for workers, and evicts none."""
+        raw = self._nodes.items.get(("", node))
+        return bool(raw and (raw["metadata"].get("deletionTimestamp") or _AUTOSCALERS_TAINTS & _taints(raw)))
+
+    def is_off(self, node: str) -> bool:
+        """Returns whether an operator has vouched that the node runs nothing, or has deleted it."""
+        raw = self._nodes.items.get(("", node))
+        return raw is None or (_OUT_OF_SERVICE in _taints(raw) and not self.is_alive(node))
+
+    def pods_on(self, node: str) -> list[tuple[Pod, Identity | None]]:
+        """Returns the pods that take room on a node, with the identities of those that are the edge's."""
+        return [(pod, identify(pod.metadata, self._config)) for pod in self._bound.get(node, {}).values()]
+
+    def share_of(self, node: Node, gpus: int) -> Amounts:
+        pods = self.pods_on(node.name)
+        in_use = sum(len(identity.gpus) for _, identity in pods if identity)
+        return shares.share_of(node, gpus, usage.total(pod for pod, _ in pods), in_use)
+
+    def nodes_with_any(self, ports: Collection[str]) -> list[str]:
+        """Returns the nodes on which a pod has one of these host ports."""
+        return [node for node, pods in self._bound.items() if {*ports} & {*usage.host_ports(pods.values())}]
+
     def claim(self, pod_set: PodSet, worker: int) -> Claim | None:
         return self._claims.items.get((pod_set.namespace, pod_set.pod_name(worker)))
 
@@ -90,30 +121,43 @@ class ClusterCache:
         pods = (worker.pod for workers in self.pod_sets.values() for worker in workers.values())
         return any(labels.items() <= pod.metadata.labels.items() and not pod.has_ended for pod in pods)
 
-    def restriction(self, name: str, is_booked: Callable[[PodSet], bool]) -> Restriction:
-        """Returns what others use of a node. The edge's pods count too, once they are no longer booked."""
-        node, foreign, booked = self.nodes[name], [], set[int]()
-        known = set(self._claimed_by_others(node))
-        for pod in self._bound.get(name, {}).values():
-            identity = identify(pod.metadata, self._config)
-            if identity and is_booked(identity.pod_set):
-                booked.update(identity.gpus)
-            else:
-                foreign.append(pod)
-                known.update(identity.gpus if identity else ())
-        closed = node.closed or _MODES.get(self._config.mode)
-        return usage.restriction(node, closed, usage.total(foreign), known, booked)
+    def restriction(
+        self, name: str, booking_of: Callable[[PodSet], PerWorker | None], in_slices: Collection[int]
+    ) -> Restriction:
+        """Returns what is used of a node beyond the gateway's bookings, which `booking_of` gives.
 
-    def why_unavailable(self, name: str, wanted: usage.Amounts, gpus: Collection[int]) -> str | None:
-        """Returns why unbound pods cannot run on this node, if so, as a phrase that follows its name."""
-        node = self.nodes.get(name)
+        That includes the edge's own pods once they are not booked, and what admission has added to them.
+        """
+        node, foreign, booked = self.nodes[name], Amounts(), set[int]()
+        known = {*self._claimed_by_others(node), *node.access.tainted_gpus}
+        for pod, identity in self.pods_on(name):
+            requests = _firm_requests([(pod, identity)])
+            if identity and (booking := booking_of(identity.pod_set)):
+                booked.update(identity.gpus)
+                added = requests - as_requests(booking)
+                foreign += Amounts(cpu=added["cpu"], memory=added["memory"] // _MILLI_GIB * _MILLI_GIB)
+            else:
+                foreign += requests
+                known.update(identity.gpus if identity else ())
+        closed = node.closed or CLOSED_BY_MODE.get(self._config.mode)
+        return usage.restriction(node, closed, foreign, known, booked, in_slices)
+
+    def why_unavailable(self, name: str, unbound: Collection[WorkerPod]) -> str | None:
+        """Returns why these pods cannot run on this node, if so, as a phrase that follows its name."""
+        node, bound = self.nodes.get(name), self.pods_on(name)
         if node is None:
             return "has left the cluster"
         if node.closed:
             return f"takes no new work: {node.closed}"
-        if taken := [gpu for gpu in self._claimed_by_others(node) if gpu in gpus]:
-            return f"has GPU {taken[0]} in another claim"
-        if short := usage.shortfall(node, usage.total(self._bound.get(name, {}).values()), wanted):
+        gpus = {gpu for worker in unbound for gpu in worker.identity.gpus}
+        if taken := gpus.intersection((*self._claimed_by_others(node), *node.access.tainted_gpus)):
+            return f"has GPU {min(taken)} in another claim, or tainted"
+        if ports := {*usage.host_ports(w.pod for w in unbound)} & {
+            *usage.host_ports(pod for pod, _ in bound)
+        }:
+            return f"has the port {min(ports)} taken by another pod"
+        wanted = _firm_requests((worker.pod, worker.identity) for worker in unbound)
+        if short := usage.shortfall(node, _firm_requests(bound), wanted):
             return f"has too little {short} left beside its other pods"
         return None
 
@@ -170,6 +214,15 @@ class ClusterCache:
         if new and (identity := identify(new.metadata, self._config)):
             self.pod_sets.setdefault(identity.pod_set, {})[identity.worker] = WorkerPod(identity, new)
             self.on_pod_set_changed(identity.pod_set)
+
+
+def _firm_requests(pods: Iterable[tuple[Pod, Identity | None]]) -> Amounts:
+    """Returns the pods' requests, less the shares that they would give up."""
+    return sum((usage.requested(pod.spec) - shares.spare(pod, identity) for pod, identity in pods), Amounts())
+
+
+def _taints(node: Json) -> set[str]:
+    return {taint["key"] for taint in node.get("spec", {}).get("taints", ())}
 
 
 _POD, _CLAIM = msgspec.json.Decoder(Pod), msgspec.json.Decoder(Claim)

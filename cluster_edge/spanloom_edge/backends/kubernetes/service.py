@@ -54,8 +54,8 @@ async def _serve(api: Api, config: EdgeConfig, nats_url: str, election: LeaderEl
         if election:
             election.attach(edge.core)
         writer = Writer(api, lambda: election is not None and election.is_held)
-        backend = KubernetesBackend(api, Context(config, cache, writer, edge.core, edge.emit))
-        reporter = NodeReporter(config, edge, cache, found, backend.is_booked)
+        backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit))
+        reporter = NodeReporter(config, edge, cache, found, backend.booking_of, backend.gpus_in_slices)
         edge.on_assigned += backend.on_assigned, reporter.on_assigned
         await _until_one_ends(edge.serve(nats_url, backend), reporter.run(), backend.crashed())
 

@@ -1,14 +1,21 @@
-"""Removes an edge from its cluster: deletes its gated pods, and leaves its running ones."""
+"""Removes an edge from its cluster: deletes its gated pods and its budgets, and leaves its running ones."""
 
 import asyncio
 from http import HTTPStatus
 from pathlib import Path
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Page, Status, connect, pages
+from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Page, Status, connect, list_all, pages
 from spanloom_edge.backends.kubernetes.client.objects import Pod
 from spanloom_edge.backends.kubernetes.lease import LeaderElection
-from spanloom_edge.backends.kubernetes.pods.identity import Identity, identify, is_gated
-from spanloom_edge.backends.kubernetes.writer import Writer, for_each
+from spanloom_edge.backends.kubernetes.pods.identity import (
+    EDGE,
+    MANAGER,
+    MANAGER_LABEL,
+    Identity,
+    identify,
+    is_gated,
+)
+from spanloom_edge.backends.kubernetes.writer import BUDGETS, Writer, for_each
 from spanloom_schemas.spec.edge import EdgeConfig
 
 _STOP_TIMEOUT_S = 60  # for the edge's pod to end, on top of the Lease's duration
@@ -29,10 +36,21 @@ async def withdraw(config: EdgeConfig, kubeconfig: Path | None, deployment: str 
             raise ApiError(Status(HTTPStatus.LOCKED, message)) from None
         renewing = asyncio.create_task(election.keep())
         try:
-            return await remove_gated(api, config, Writer(api, lambda: election.is_held))
+            writer = Writer(api, lambda: election.is_held)
+            await _remove_budgets(api, config, writer)
+            return await remove_gated(api, config, writer)
         finally:
             renewing.cancel()
             await election.release()
+
+
+async def _remove_budgets(api: Api, config: EdgeConfig, writer: Writer) -> None:
+    """With no edge to move their pods, the budgets would hold up every drain."""
+    for budgets in map(BUDGETS.format, set(config.namespaces.values())):
+        for budget in await list_all(api, budgets, labelSelector=f"{MANAGER_LABEL}={MANAGER}"):
+            metadata = budget["metadata"]
+            if metadata.get("annotations", {}).get(EDGE) == f"{config.region}/{config.cluster}":
+                await writer.remove(f"{budgets}/{metadata['name']}")
 
 
 async def remove_gated(api: Api, config: EdgeConfig, writer: Writer) -> int:

@@ -1,20 +1,33 @@
-"""Makes the edge's changes to pods, claims, Services and NetworkPolicies."""
+"""Makes the edge's changes to pods, and to the objects that go with them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from http import HTTPStatus
 from typing import TypeVar
 
 import msgspec
 
 from spanloom_edge.backends.kubernetes.client.api import DRA, Api, ApiError, Status
-from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.pods.builder import Manifests, release_patch
-from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet
+from spanloom_edge.backends.kubernetes.client.objects import Json, Metadata, Namespace, Pod
+from spanloom_edge.backends.kubernetes.pods import nvlink
+from spanloom_edge.backends.kubernetes.pods.builder import Manifests, quantities, release_patch
+from spanloom_edge.backends.kubernetes.pods.identity import (
+    EDGE,
+    MANAGER,
+    MANAGER_LABEL,
+    POD_SET_LABEL,
+    SERVING_LABEL,
+    Identity,
+    PodSet,
+)
 from spanloom_edge.backends.kubernetes.pods.network import SERVICES
 from spanloom_schemas.log.gang import Rendezvous
+from spanloom_schemas.spec.quantity import Amounts
 
 T = TypeVar("T")
+
+BUDGETS = "/apis/policy/v1/namespaces/{}/poddisruptionbudgets"
 
 _MAX_IN_FLIGHT = 32
 
@@ -27,8 +40,16 @@ class Writer:
         self._slots = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._in_flight: set[asyncio.Task[bytes]] = set()
 
+    async def namespace(self, name: str) -> Namespace:
+        """Reads a namespace afresh, since a pod whose owner has another UID would be deleted."""
+        return msgspec.json.decode(
+            await self._write("GET", f"/api/v1/namespaces/{name}", None), type=Namespace
+        )
+
     async def create(self, pod_set: PodSet, manifests: Manifests) -> None:
-        created = await self._write("POST", _pods(pod_set), manifests.pod, fieldValidation="Strict")
+        created = await self._create_pod(pod_set, manifests)
+        if manifests.compute_domain:
+            await self._write("POST", _compute_domains(pod_set), _owned(manifests.compute_domain, created))
         if manifests.claim:
             await self._write("POST", _claims(pod_set), _owned(manifests.claim, created))
         if manifests.peers:
@@ -41,6 +62,33 @@ class Writer:
         await self._write_if_exists(
             "PATCH", pod_path(pod_set, 0), {"metadata": {"labels": {SERVING_LABEL: "false"}}}
         )
+
+    async def resize(self, identity: Identity, requests: Amounts) -> None:
+        container = {"name": identity.container, "resources": {"requests": quantities(requests)}}
+        path = f"{pod_path(identity.pod_set, identity.worker)}/resize"
+        await self._write("PATCH", path, {"spec": {"containers": [container]}})
+
+    async def create_budget(self, pod_set: PodSet, workers: int, owner: Metadata) -> None:
+        """Creates a PodDisruptionBudget under which none of the pods can be evicted."""
+        budget = {
+            "metadata": {
+                "name": pod_set.prefix,
+                "labels": {MANAGER_LABEL: MANAGER},
+                "annotations": {EDGE: f"{pod_set.region}/{pod_set.cluster}"},
+            },
+            "spec": {"minAvailable": workers, "selector": {"matchLabels": {POD_SET_LABEL: pod_set.prefix}}},
+        }
+        try:
+            await self._write("POST", BUDGETS.format(pod_set.namespace), _owned(budget, owner))
+        except ApiError as error:
+            if error.status.code != HTTPStatus.CONFLICT:
+                raise
+
+    async def delete_budget(self, pod_set: PodSet) -> None:
+        await self.remove(f"{BUDGETS.format(pod_set.namespace)}/{pod_set.prefix}")
+
+    async def delete_compute_domain(self, pod_set: PodSet) -> None:
+        await self.remove(f"{_compute_domains(pod_set)}/{pod_set.prefix}")
 
     async def delete_pod(self, pod_set: PodSet, worker: int, grace_s: int) -> None:
         # With no grace at all the pod would vanish while its processes still had the GPUs.
@@ -65,6 +113,17 @@ class Writer:
     async def wait_for_writes(self) -> None:
         """Waits for the writes of cancelled callers, which may still take effect."""
         await asyncio.gather(*self._in_flight, return_exceptions=True)
+
+    async def _create_pod(self, pod_set: PodSet, manifests: Manifests) -> Metadata:
+        post = partial(self._write, "POST", _pods(pod_set), fieldValidation="Strict")
+        try:
+            created = await post(manifests.pod)
+        except ApiError as error:
+            is_refused = error.status.code in (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+            if not (is_refused and manifests.pod_without_share):
+                raise
+            created = await post(manifests.pod_without_share)
+        return msgspec.json.decode(created, type=Pod).metadata
 
     async def _share_service(self, pod_set: PodSet, service: Json) -> None:
         """Creates a headless Service, or adds an owner to an earlier run's. Another's is left alone."""
@@ -114,10 +173,9 @@ async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) ->
         raise errors[0]
 
 
-def _owned(manifest: Json, pod: bytes) -> Json:
+def _owned(manifest: Json, pod: Metadata) -> Json:
     """Returns the manifest with the pod as its owner, so that Kubernetes deletes it with the pod."""
-    metadata = msgspec.json.decode(pod)["metadata"]
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": metadata["name"], "uid": metadata["uid"]}
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
 
 
@@ -131,3 +189,7 @@ def _pods(pod_set: PodSet) -> str:
 
 def _claims(pod_set: PodSet) -> str:
     return f"{DRA}/namespaces/{pod_set.namespace}/resourceclaims"
+
+
+def _compute_domains(pod_set: PodSet) -> str:
+    return f"/apis/{nvlink.API_VERSION}/namespaces/{pod_set.namespace}/computedomains"

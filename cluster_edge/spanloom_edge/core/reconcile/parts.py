@@ -17,6 +17,7 @@ from spanloom_schemas.log.observations import (
     Observation,
     ObservedWorker,
     PartEnded,
+    PartEvicted,
     PartHeld,
     PartStarted,
     ReadinessChanged,
@@ -28,6 +29,11 @@ CUT_OFF = "the edge was cut off from the gateway for the job's `lost_after_s`"
 # The rest of `lost_after_s`, plus the gateway's time to notice silence, is the safety margin.
 _CUT_OFF_SHARE = 0.9
 _MIN_CUT_OFF_S = 3 * HEARTBEAT_INTERVAL_S
+
+
+def cut_off_after_s(lost_after_s: float | None) -> float:
+    """Returns how long a part may run on after the gateway was last heard."""
+    return math.inf if lost_after_s is None else lost_after_s * _CUT_OFF_SHARE
 
 
 class GatewayContact:
@@ -48,9 +54,10 @@ class GatewayContact:
             self._since_s, self._earliest_cut_off_s = confirmed_s, now_s + _MIN_CUT_OFF_S
 
     def is_cut_off(self, lost_after_s: float | None) -> bool:
-        if lost_after_s is None:
-            return False
-        return self.now_s >= max(self._since_s + lost_after_s * _CUT_OFF_SHARE, self._earliest_cut_off_s)
+        return self.now_s >= self.cut_off_s(lost_after_s)
+
+    def cut_off_s(self, lost_after_s: float | None) -> float:
+        return max(self._since_s + cut_off_after_s(lost_after_s), self._earliest_cut_off_s)
 
 
 class Phase(IntEnum):
@@ -78,7 +85,7 @@ class LivePart(Struct, gc=False):
     is_advisory: bool = False  # something else chose some worker's GPUs
     ending: PartEnded | None = None  # kept back until the hardware's verdict is in
     ended_s: float = math.inf  # the first tick after that
-    last_reports: dict[type, Observation] = field(default_factory=dict)  # readiness and addresses
+    last_reports: dict[type, Observation] = field(default_factory=dict)  # readiness, addresses and eviction
 
     @property
     def awaits_commit(self) -> bool:
@@ -149,7 +156,7 @@ class LivePart(Struct, gc=False):
         self.has_polled = True
         return [CheckpointPolled(self.cluster, self.part.attempt)]
 
-    def if_new(self, report: ReadinessChanged | AddressesFound) -> Effects:
+    def if_new(self, report: ReadinessChanged | AddressesFound | PartEvicted) -> Effects:
         if self.last_reports.get(type(report)) == report:
             return []
         self.last_reports[type(report)] = report

@@ -23,6 +23,7 @@ from spanloom_schemas.log.observations import (
     Endpoint,
     ObservedWorker,
     PartEnded,
+    PartEvicted,
     PartOutcome,
     PartRefused,
     ReadinessChanged,
@@ -94,6 +95,15 @@ class Reconciler:
     def part(self, attempt: AttemptId) -> Part | None:
         """Returns a live part as the gateway last sent it. It can gain a rendezvous without a new step."""
         return live.part if (live := self._live.get(attempt)) else None
+
+    def needs_proof(self, attempt: AttemptId) -> bool:
+        """Returns whether the gateway would run the job again on word that this part has ended."""
+        part = self.part(attempt)
+        return part is not None and part.needs_proof and attempt not in self._unlisted
+
+    def cut_off_s(self, lost_after_s: float | None) -> float:
+        """Returns when a part with this `lost_after_s` must be dead, unless the gateway is heard again."""
+        return self._contact.cut_off_s(lost_after_s)
 
     def set_inventory(self, inventory: Inventory) -> None:
         self._ledger.set_inventory(inventory)
@@ -207,6 +217,9 @@ class Reconciler:
     def addresses_found(self, attempt: AttemptId, addresses: tuple[str, ...]) -> Effects:
         return self._if_new(AddressesFound(self._cluster, attempt, addresses))
 
+    def evicted(self, attempt: AttemptId, node: str) -> Effects:
+        return self._if_new(PartEvicted(self._cluster, attempt, node))
+
     def _end_if_judged(self, live: LivePart) -> Effects:
         if (ending := live.ending) is None:
             return []
@@ -218,7 +231,7 @@ class Reconciler:
                 ending = replace(ending, outcome="lost", message=verdict.reasons[0])
         return self._close(ending)
 
-    def _if_new(self, report: ReadinessChanged | AddressesFound) -> Effects:
+    def _if_new(self, report: ReadinessChanged | AddressesFound | PartEvicted) -> Effects:
         return live.if_new(report) if (live := self._live.get(report.attempt)) else []
 
     def _follow_new_log(self, snapshot: Assignments, before: tuple[str, int] | None) -> Effects:

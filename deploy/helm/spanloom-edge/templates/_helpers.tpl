@@ -17,6 +17,14 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ values .Values.namespaces | uniq | sortAlpha | toJson }}
 {{- end }}
 
+{{/* The DeviceClass that the chart makes for DRANET's NICs. None without DRA, or if the values name one. */}}
+{{- define "edge.nicClass" -}}
+{{- $named := get (.Values.discovery.device_classes | default dict) "dra.net" }}
+{{- if and (.Capabilities.APIVersions.Has "resource.k8s.io/v1/DeviceClass") (not $named) -}}
+{{ include "edge.globalName" . }}.nics
+{{- end }}
+{{- end }}
+
 {{/* The region file's profiles that have `matches`, as JSON. */}}
 {{- define "edge.regionProfiles" -}}
 {{- $region := fromYaml .Values.regionFile }}
@@ -38,6 +46,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
   {{- $_ := set $file "discovery" (deepCopy $file.discovery) }}
   {{- range $name, $own := $file.discovery.profiles }}{{ $_ := set $profiles $name $own }}{{ end }}
   {{- $_ := set $file.discovery "profiles" $profiles }}
+{{- end }}
+{{- with include "edge.nicClass" . }}
+  {{- $_ := set $file "discovery" (merge (dict "device_classes" (dict "dra.net" .)) $file.discovery) }}
 {{- end }}
 {{- with .Values.telemetry }}{{ $_ := set $file "telemetry" . }}{{ end }}
 {{- $address := printf "%s.%s.svc" $name .Release.Namespace }}

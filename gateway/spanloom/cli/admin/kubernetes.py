@@ -13,6 +13,7 @@ from spanloom.cli.options import json_option, kubeconfig_option, object_name
 from spanloom.cli.output import count, echo, print_json, print_table
 from spanloom.errors import CommandError
 from spanloom.settings import NATS_URL_VARIABLE
+from spanloom_schemas.api.region import ClosedNodes
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.spec.edge import Discovery, EdgeConfig
 from spanloom_schemas.spec.hardware import Inventory, Wiring
@@ -50,7 +51,7 @@ def discover(files: Sequence[Path], edge_file: Path | None, as_json: bool) -> No
     )
     for reason in sorted(set(found.closed.values())):
         nodes = [node for node, cause in found.closed.items() if cause == reason]
-        echo("", f"{first_few(nodes)}: Takes no new work: {reason}.")
+        echo("", ClosedNodes.of(reason, nodes).sentence())
     for note in found.notes:
         about = f"{first_few(note.nodes)}: " if note.nodes else ""
         echo("", f"{about}{note.message}", f"  To mend it, {note.remedy}.")

@@ -59,6 +59,7 @@ def list_slices(tenant: str | None, as_json: bool) -> None:
     elif found:
         headings = ("ID", "NAME", "TENANT", "STATE", "GPUS", "HELD", "BUSY", "RUNNING", "WAITING", "ENDS IN")
         print_table(headings, map(_row, found))
+        echo(*(line for view in found for line in _taken(view)))
     else:
         echo("No slices.")
 
@@ -116,7 +117,15 @@ def _show(client: CommandClient, view: SliceView, as_json: bool) -> None:
         return
     held = f" with {count(view.held_gpus, 'GPU')} on {count(view.nodes, 'node')}" if view.held_gpus else ""
     reason = f": {view.reason.message}" if view.reason else ""
-    echo(f"Slice {view.name} ({view.id}) is {view.state}{held}{reason}.")
+    echo(f"Slice {view.name} ({view.id}) is {view.state}{held}{reason}.", *_taken(view))
+
+
+def _taken(view: SliceView) -> list[str]:
+    return [
+        f"Other pods have GPUs {', '.join(map(str, each.gpus))} of {each.node} in {each.cluster}, "
+        f"which slice {view.name} holds."
+        for each in view.taken
+    ]
 
 
 def _row(view: SliceView) -> tuple[object, ...]:

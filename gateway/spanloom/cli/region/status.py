@@ -31,8 +31,10 @@ def status(as_json: bool) -> None:
     echo(f"Region {region.region}. Jobs: {state_counts(region.jobs)}.", "")
     if region.trouble:
         echo(f"Not ready: {region.trouble.message}.", "")
-    headings = ("CLUSTER", "STATE", "MODEL", "NODES", "GPUS", "FREE", "UNHEALTHY", "WHOLE ISLANDS")
+    headings = ("CLUSTER", "STATE", "MODEL", "NODES", "GPUS", "FREE", "UNHEALTHY", "CLOSED", "WHOLE ISLANDS")
     print_table((*headings, "LARGEST JOB NOW"), _pool_rows(region.clusters))
+    if closed := [f"In {each.name}, {nodes.sentence()}" for each in region.clusters for nodes in each.closed]:
+        echo("", *closed)
     if region.spine:
         echo("")
         links = (
@@ -59,6 +61,7 @@ def _pool_rows(clusters: Sequence[ClusterView]) -> Iterator[tuple[object, ...]]:
                 pool.gpus,
                 pool.free_gpus,
                 pool.unhealthy_gpus,
+                pool.closed_gpus,
                 f"{pool.whole_islands:,} of {pool.islands:,}" if pool.islands else None,
                 ", ".join(f"{level} {gpus:,}" for level, gpus in pool.largest_job.items() if pool.gpus),
             )

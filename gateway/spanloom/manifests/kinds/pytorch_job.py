@@ -40,11 +40,16 @@ class _ElasticPolicy(Model, frozen=True):
     max_replicas: PositiveSize | None = None
     max_restarts: Size | None = None
     n_proc_per_node: PositiveSize | None = None
-    rdzv_backend: str = "c10d"
+    rdzv_backend: str | None = None
     rdzv_host: str = FIRST_WORKER
     rdzv_port: PositiveSize | None = None
     rdzv_id: str | None = None
     rdzv_conf: tuple[_Setting, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        """The operator's default is c10d. Each run has a fixed size, so the static one serves as well."""
+        return self.rdzv_backend or ("static" if self.rdzv_host == FIRST_WORKER else "c10d")
 
 
 class _RunPolicy(Model, frozen=True):
@@ -127,7 +132,7 @@ def _variables(spec: _Spec, pod_sets: list[PodSet], is_fixed: bool) -> dict[str,
     if elastic:
         variables |= {
             "PET_RDZV_ENDPOINT": f"{elastic.rdzv_host}:{elastic.rdzv_port or _port(pod_sets[-1])}",
-            "PET_RDZV_BACKEND": elastic.rdzv_backend,
+            "PET_RDZV_BACKEND": elastic.backend,
             "PET_RDZV_ID": elastic.rdzv_id,
             "PET_RDZV_CONF": ",".join(f"{setting.key}={setting.value}" for setting in elastic.rdzv_conf)
             or None,

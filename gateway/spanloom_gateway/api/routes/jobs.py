@@ -15,6 +15,7 @@ from spanloom_gateway.api.routes.changes import execute
 from spanloom_gateway.api.routes.offload import explain_job, plan_job
 from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.queries import explain
 from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
 from spanloom_gateway.core.queries.reasons import Reasons
@@ -81,7 +82,7 @@ async def submit_spec(call: Call, spec: JobSpec) -> Job:
     job = await execute(call, Submit(call.actor, job_id, spec, key))
     if not call.reader.sees(job.tenant):  # the holder has another token, with other grants
         raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job")
-    if job.id != job_id and job.submission.spec != spec:
+    if job.id != job_id and job.submission.spec not in (spec, completed(state, spec)):
         raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job, {job.id}")
     return job
 

@@ -172,13 +172,14 @@ def _parts(
         attempt.polls,
         attempt.rendezvous if attempt.run else None,
         _seeks_fault(attempt),
+        attempt.needs_proof,
     )
     for placed in attempt.placement.parts:
         if placed.cluster not in attempt.gone:
             sent, peers = before.get(placed.cluster), _peer_addresses(attempt, placed.cluster)
             if (
                 sent is None
-                or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault) != current
+                or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault, sent.needs_proof) != current
                 or sent.peers != peers
             ):
                 sent = _part(attempt, sent.gang if sent else gang_of(placed), now_s)
@@ -202,6 +203,7 @@ def _part(attempt: Attempt, gang: Gang, now_s: float) -> Part:
         hold,
         peers=peers,
         seeks_fault=_seeks_fault(attempt),
+        needs_proof=attempt.needs_proof,
     )
 
 
@@ -268,6 +270,7 @@ def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart, program: Pro
         resume_from=job.resume_from,
         lost_after_s=job.spec.lost_after_s,
         grace_s=state.grace_s(job),
+        start_timeout_s=job.spec.start_within_s,
         mounts={
             job.spec.storage[volume.name]: volume.claims[placed.cluster]
             for volume in state.config.storage

@@ -26,6 +26,7 @@ from spanloom_schemas.values import from_milli
 class ResolvedJob(Struct, frozen=True):
     """A job that is well formed and names only what exists."""
 
+    spec: JobSpec
     account: Account
     vendor: Vendor | None  # from the policy
     demand: Demand
@@ -34,7 +35,7 @@ class ResolvedJob(Struct, frozen=True):
 def resolve(state: RegionState, spec: JobSpec) -> ResolvedJob:
     """Checks the job, and looks up what it names. Raises RefusedError."""
     check_job(spec)
-    spec = as_gang(spec)
+    given, spec = spec, as_gang(spec)
     account = _find_account(state, spec)
     for key, names in (("clusters", spec.clusters or ()), ("per_cluster", spec.per_cluster)):
         for name in names:
@@ -51,7 +52,7 @@ def resolve(state: RegionState, spec: JobSpec) -> ResolvedJob:
             _require_known(key, "level", level or "region", levels)
     vendor = _default_vendor(state, spec)
     demand = demand_of(spec, vendor, account.clusters, state.config, account.path)
-    return ResolvedJob(account, vendor, demand)
+    return ResolvedJob(given, account, vendor, demand)
 
 
 def why_never(state: RegionState, account: Account, spec: JobSpec, demand: Demand) -> Reason | None:

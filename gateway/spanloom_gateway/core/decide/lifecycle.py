@@ -58,7 +58,7 @@ class Lifecycle:
 
     def commit(self, attempt: Attempt) -> list[Decision]:
         job, now_s = self.job, self.now_s
-        commit = GangCommitted(now_s, attempt.id, now_s + job.spec.start_timeout_s, attempt.rendezvous)
+        commit = GangCommitted(now_s, attempt.id, now_s + job.spec.start_within_s, attempt.rendezvous)
         return [commit, BackOffEnded(now_s, job.id)] if job.retries.back_off else [commit]
 
     def fails_on(self, refusal: PartRefused) -> bool:
@@ -92,6 +92,9 @@ class Lifecycle:
         stop = partial(GangStopped, self.now_s, attempt.id)
         if attempt.fault:
             return stop("fault", attempt.fault)
+        save_by_s = self.now_s + self.state.grace_s(self.job)
+        if attempt.eviction:  # whatever has become of its workers since
+            return stop("migrated", attempt.eviction, save_by_s)
         if isinstance(report, PartRefused):
             return stop("failed", report.reason)
         if report is not None:
@@ -100,12 +103,11 @@ class Lifecycle:
                 return stop("fault", Reason("part_lost", message))
             fault = fault_behind(self.state, attempt)
             return stop("fault", fault) if fault else stop("failed", Reason("worker_failed", message))
-        save_by_s = self.now_s + self.state.grace_s(self.job)
         if self.job.suspended:
             return stop("cancelled", _SUSPENDED, save_by_s)
         if attempt.deadline_s is not None and attempt.deadline_s <= self.now_s:
             late = [cluster for cluster in attempt.clusters if cluster not in attempt.started]
-            where, timeout_s = ", ".join(late), spec.start_timeout_s
+            where, timeout_s = ", ".join(late), spec.start_within_s
             message = f"the workers in {where} were not running {timeout_s:g} s after the commit"
             # A cluster that is out of reach is not the job's fault, so it costs no retry.
             return stop(

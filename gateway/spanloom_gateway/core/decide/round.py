@@ -51,7 +51,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         steps += plan_fabric(state, memory, now_s)
         # 3. Add and retire services' replicas.
         scaling = reconcile_services(tx, memory)
-        # 4. Book new places for the gangs that a fault has just stopped.
+        # 4. Book new places for the gangs that a fault or an eviction has just stopped.
         _repair_faults(tx, memory, steps)
         if not memory.is_winding_down and not _defers_queue(
             tx, memory, steps, is_changing=has_backlog or bool(scaling)
@@ -101,7 +101,8 @@ def _lifecycle(job: Job) -> type[Lifecycle]:
 
 def _repair_faults(tx: Transaction, memory: LeaderMemory, steps: list[Decision]) -> None:
     for event in steps:
-        if isinstance(event, GangStopped) and (attempt := tx.state.attempts[event.attempt]).fault:
+        attempt = tx.state.attempts[event.attempt] if isinstance(event, GangStopped) else None
+        if attempt and (attempt.fault or attempt.eviction):
             with tx.containing(attempt.job):
                 repair_faulted(tx, attempt, repair_slice)
             memory.leaves_to_assess[tx.state.accounts[attempt.job.tenant]] = None

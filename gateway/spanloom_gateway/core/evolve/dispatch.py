@@ -68,6 +68,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
     observations.PartHeld: gangs.part_held,
     observations.PartRefused: gangs.part_gone,
     observations.PartStarted: gangs.part_started,
+    observations.PartEvicted: gangs.part_evicted,
     observations.PartEnded: gangs.part_gone,
     observations.ReadinessChanged: services.readiness_changed,
     observations.CheckpointPolled: gangs.checkpoint_polled,

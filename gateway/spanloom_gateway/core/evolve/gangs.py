@@ -28,6 +28,7 @@ from spanloom_schemas.log.observations import (
     CheckpointPolled,
     CheckpointSaved,
     PartEnded,
+    PartEvicted,
     PartHeld,
     PartRefused,
     PartStarted,
@@ -233,6 +234,12 @@ def part_started(state: RegionState, attempt: Attempt, event: PartStarted | Part
         attempt.deadline_s = None
         if attempt.job.retries.back_off is None:  # or else it is a slice that has yet to grow
             attempt.job.retries.failed_starts = 0
+
+
+def part_evicted(state: RegionState, attempt: Attempt, event: PartEvicted) -> None:
+    if attempt.phase is Phase.COMMITTED and attempt.eviction is None:
+        message = f"moved off node {event.node} in {event.cluster}, which Kubernetes is draining"
+        attempt.eviction = Reason("drained", message)
 
 
 def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefused) -> None:

@@ -28,7 +28,7 @@ def renew_deadlines(state: RegionState, event: WriterStarted | WriterResumed | L
     """Gives each starting gang its whole time again, since its edges may not have been told yet."""
     for attempt in filter(is_starting, state.attempts.values()):
         is_held = attempt.phase is Phase.COMMITTED
-        timeout_s = attempt.job.spec.start_timeout_s if is_held else state.config.policy.hold_timeout_s
+        timeout_s = attempt.job.spec.start_within_s if is_held else state.config.policy.hold_timeout_s
         attempt.deadline_s = max(attempt.deadline_s or 0, event.at_s + timeout_s)
         state.reindex(attempt.job)
 

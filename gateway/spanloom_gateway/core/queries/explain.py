@@ -18,6 +18,7 @@ from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
 from spanloom_gateway.core.placement.diagnosis.misses import analyse_miss
 from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis, describe_placement
 from spanloom_gateway.core.placement.search import find_any_placement, find_placement
+from spanloom_gateway.core.queries.closures import describe_closed
 from spanloom_gateway.core.queries.jobs import job_record, workers_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.slices import merge_slice_workers, why_waiting_in
@@ -39,6 +40,7 @@ from spanloom_schemas.spec.job import JobSpec
 def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDITOR) -> Plan:
     """Returns what a submission would get now if no other job were waiting. Changes nothing."""
     resolved, slice_ = check_submission(state, spec)
+    spec = resolved.spec
     submission = JobSubmitted(now_s, "", "", as_gang(spec), resolved.account.path, resolved.vendor)
     job = Job.submitted(submission, state.jobs.submissions, resolved.demand)
     refusal = why_never_admitted(state, spec, resolved, slice_)
@@ -117,7 +119,8 @@ def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list
 
 def _why_not(state: RegionState, job: Job) -> tuple[list[str], Analysis]:
     analysis = analyse_miss(state.federation, resized(job.demand, job.sizes[0]))
-    return describe_analysis(analysis), analysis
+    closed = describe_closed(state, job.demand.clusters) if analysis.ruled_out else []
+    return describe_analysis(analysis) + closed, analysis
 
 
 def place_in_line(state: RegionState, job: Job) -> int | None:

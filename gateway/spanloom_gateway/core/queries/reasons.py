@@ -22,11 +22,13 @@ from spanloom_gateway.core.queries.slices import why_not_growing, why_waiting_in
 from spanloom_gateway.core.queries.visibility import Reader, StoredReason, job_ref, run_reason, visible_reason
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.arrays import as_array
+from spanloom_gateway.core.state.faults import awaited_nodes
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.queue import QUEUE_DEPTH
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import slice_of
+from spanloom_schemas.errors import first_few
 from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
 
@@ -145,6 +147,8 @@ def _why_unbooked(state: RegionState, account: Account, demand: Demand, found: M
 def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Reason | None:
     if silent := [cluster for cluster in attempt.footprint.nodes if cluster in state.silent]:
         return Reason("cluster_silent", f"nothing is heard from {', '.join(silent)}; its GPUs stay booked")
+    if nodes := awaited_nodes(state, attempt):
+        return _awaiting_proof(nodes, attempt.clusters[0])
     if attempt.phase is Phase.CLAIMED:
         leaving = (blockers(state, attempt) or [])[:_MAX_BLOCKERS_NAMED]
         return _awaiting_vacancy([reader.job_ref(job_ref(state, gang.job.id)) for gang in leaving])
@@ -154,6 +158,14 @@ def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Rea
         return run_reason(state, attempt.job, attempt.run, reader)
     wait = attempt.awaits_fabric
     return visible_reason(state, attempt.job, StoredReason(wait), reader) if wait else None
+
+
+def _awaiting_proof(nodes: list[str], cluster: str) -> Reason:
+    return Reason(
+        "node_unreachable",
+        f"its workers may still run on {first_few(nodes)} in {cluster}, which Kubernetes cannot reach; "
+        "it waits until the node is back, is deleted, or has the taint node.kubernetes.io/out-of-service",
+    )
 
 
 def _awaiting_vacancy(leaving: list[JobRef | None]) -> Reason:

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.queries.closures import closed_nodes
 from spanloom_gateway.core.queries.jobs import count_jobs
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
-from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED, NodeType
+from spanloom_gateway.core.topology.node import CLOSED, OPEN, NodeType
 from spanloom_schemas.api.region import (
     CircuitView,
     ClusterView,
@@ -33,6 +34,7 @@ def region_view(state: RegionState, reader: Reader = AUDITOR) -> RegionView:
             "silent" if name in state.silent else "ready",
             cluster.inventory.levels,
             _pools(cluster, name in state.silent),
+            tuple(closed_nodes(state, name)),
         )
         if (cluster := state.clusters.get(name))
         else ClusterView(name, "unreported", (), [])
@@ -50,17 +52,17 @@ def region_view(state: RegionState, reader: Reader = AUDITOR) -> RegionView:
 
 
 def _pools(cluster: Cluster, is_silent: bool) -> list[PoolView]:
-    free, unhealthy = Counter[str](), Counter[str]()
+    free, unhealthy, closed = Counter[str](), Counter[str](), Counter[str]()
     for leaf in cluster.leaves:
         for (kind, gpus, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
             if condition != CLOSED:
                 free[kind.profile.model] += gpus.bit_count() * nodes.bit_count()
     for node in cluster.degraded_nodes:
         if node.leaf is not None:
-            whole = node.condition == CLOSED or (node.condition == THROTTLED and not node.throttled)
-            unhealthy[node.type.profile.model] += (
-                node.type.gpus if whole else (node.faulty | node.throttled).bit_count()
-            )
+            gpus = max((node.faulty | node.throttled).bit_count(), node.missing)
+            gpus = gpus if node.health == "healthy" else node.type.gpus
+            unhealthy[node.type.profile.model] += gpus
+            closed[node.type.profile.model] += node.type.gpus - gpus if node.condition == CLOSED else 0
     pools = []
     for model in sorted({kind.profile.model for kind in cluster.types}):
         kinds = {kind: count for kind, count in cluster.types.items() if kind.profile.model == model}
@@ -68,7 +70,7 @@ def _pools(cluster: Cluster, is_silent: bool) -> list[PoolView]:
         vendor = next(iter(kinds)).profile.vendor
         counts = (sum(kinds.values()), gpus, free[model], unhealthy[model], *_count_islands(cluster, model))
         largest = {level: 0 if is_silent else gpus for level, gpus in _largest_jobs(cluster, model).items()}
-        pools.append(PoolView(model, vendor, *counts, largest))
+        pools.append(PoolView(model, vendor, *counts, largest, closed[model]))
     return pools
 
 

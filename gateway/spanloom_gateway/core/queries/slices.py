@@ -9,9 +9,11 @@ from spanloom_gateway.core.placement.search import find_any_placement
 from spanloom_gateway.core.queries.visibility import Reader, StoredReason, visible_reason
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.slice_pool import gpu_masks
 from spanloom_gateway.core.state.slices import Slice, as_slice
+from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import CLOSED
-from spanloom_schemas.api.jobs import JobState, SliceView, Worker
+from spanloom_schemas.api.jobs import JobState, SliceView, TakenGpus, Worker
 from spanloom_schemas.log.reasons import Reason
 
 
@@ -36,7 +38,15 @@ def slice_view(slice_: Slice, job_state: JobState, reason: Reason | None) -> Sli
         running_jobs=len(slice_.attempts),
         waiting_jobs=len(slice_.queue.bucket_of),
         expires_s=expiry[0] if expiry else None,
+        taken=_taken_gpus(backing) if backing else (),
     )
+
+
+def _taken_gpus(backing: Attempt) -> tuple[TakenGpus, ...]:
+    masks = gpu_masks(backing.placement)
+    nodes = sorted(backing.footprint.all_nodes(), key=lambda node: (node.cluster, node.name))
+    taken = ((node, masks[node.cluster, node.name] & node.foreign) for node in nodes)
+    return tuple(TakenGpus(node.cluster, node.name, tuple(members(gpus))) for node, gpus in taken if gpus)
 
 
 def merge_slice_workers(kind: str, workers: list[Worker]) -> list[Worker]:
@@ -76,6 +86,10 @@ def why_waiting_in(slice_: Slice, job: Job) -> Reason:
         return Reason("slice_not_ready", f"{message} while nothing is heard from {', '.join(silent)}")
     if closed := sorted(node.name for node in backing.footprint.all_nodes() if node.condition == CLOSED):
         message += f"; {len(closed)} of its nodes, such as {closed[0]}, are drained or closed to new work"
+    if taken := _taken_gpus(backing):
+        message += (
+            f"; other pods have taken {sum(len(each.gpus) for each in taken)} of them, as on {taken[0].node}"
+        )
     if backing.gpus < slice_.job.spec.gpus:
         message += f"; it is waiting to grow to {slice_.job.spec.gpus}"
     return Reason("slice_full", message)

@@ -8,6 +8,8 @@ from spanloom_schemas.log.observations import PartEnded
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import from_milli, to_milli
 
+_NOT_READY = {"conditions: Ready=False", "conditions: Ready=Unknown"}  # as an edge's monitor words them
+
 
 def node_fault(state: RegionState, node: Node) -> Reason:
     """Words the fault of a node that can no longer run a worker."""
@@ -16,6 +18,16 @@ def node_fault(state: RegionState, node: Node) -> Reason:
     reasons = [reason for verdict in faults for reason in verdict.reasons]
     fault = "left the inventory" if node.leaf is None else ": ".join(("has a fault", *reasons[:1]))
     return Reason("hardware_fault", f"node {node.name} in {node.cluster} {fault}")
+
+
+def awaited_nodes(state: RegionState, attempt: Attempt) -> list[str]:
+    """Returns the gang's nodes if Kubernetes can reach none, and its edge waits for proof that one is off."""
+    if attempt.all_gone or not attempt.needs_proof:
+        return []
+    (part,) = attempt.placement.parts
+    verdicts = (state.verdicts.get((part.cluster, node, None)) for node in part.nodes)
+    is_cut_off = all(verdict and not _NOT_READY.isdisjoint(verdict.reasons) for verdict in verdicts)
+    return sorted(set(part.nodes)) if is_cut_off else []
 
 
 def fault_behind(state: RegionState, attempt: Attempt) -> Reason | None:

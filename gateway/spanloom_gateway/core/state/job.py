@@ -68,6 +68,7 @@ class Attempt(Struct, eq=False):
     started: set[str] = field(default_factory=set)
     gone: dict[str, PartEnded | PartRefused] = field(default_factory=dict)
     fault: Reason | None = None  # its hardware failed
+    eviction: Reason | None = None  # Kubernetes wants one of its nodes back
     rendezvous: Rendezvous | None = None
     polls: bool = False
     has_saved: bool = False
@@ -107,6 +108,17 @@ class Attempt(Struct, eq=False):
         return len(self.gone) == len(self.placement.parts)
 
     @property
+    def needs_proof(self) -> bool:
+        """Whether its job must not run again until it is known to have stopped, if all its nodes are cut off.
+
+        Both runs would write the same checkpoint. A replica has none, and a gang halts without a peer.
+        """
+        job, spec = self.job, self.job.spec
+        has_program = bool(spec.image or spec.command or spec.template or spec.roles or spec.per_cluster)
+        is_exempt = spec.lost_after_s or job.membership.replica or job.outcome
+        return has_program and not is_exempt and self.run is not None and len(self.placement.parts) == 1
+
+    @property
     def can_be_released(self) -> bool:
         """Whether every part has gone and, for a slice, the jobs on its GPUs have too."""
         return self.all_gone and not (self.is_leaving and self.footprint.nodes)
@@ -124,7 +136,7 @@ class Attempt(Struct, eq=False):
             return 0
         if self.is_leaving:
             return self.deadline_s
-        if self.job.suspended or self.fault or self.is_displaced:
+        if self.job.suspended or self.fault or self.eviction or self.is_displaced:
             return 0
         if self.gone and (self.run is None or self.first_failure()):
             return 0

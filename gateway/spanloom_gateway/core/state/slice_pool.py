@@ -75,9 +75,9 @@ class SlicePool:
                 gpus, original = masks[name, node.name], real.nodes[node.name]
                 restriction = _restrict_to(node, gpus, host, worker_gpus)
                 if federation is self.live:
-                    restriction = replace(
-                        restriction, closed="closed" if original.condition == CLOSED else None
-                    )
+                    taken = tuple(members(mask_of(restriction.foreign_gpus) | original.foreign))
+                    closed = "closed" if original.condition == CLOSED else None
+                    restriction = replace(restriction, closed=closed, foreign_gpus=taken)
                     copy.set_health(node, "throttled" if original.is_throttled(gpus) else "healthy", None)
                     node.set_unknown(original.unknown)
                 node.restrict(restriction)

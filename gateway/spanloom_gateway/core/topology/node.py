@@ -103,6 +103,7 @@ class Node:
     foreign: int = 0  # used outside Spanloom
     unknown: int = 0  # used by runs that a restore has lost; may overlap a slice's GPUs
     foreign_host: HostResources = NO_HOST_RESOURCES
+    missing: int = 0  # how many GPUs its device plugin has withdrawn
     closed: str | None = None  # why its edge keeps new work off it
     drained: bool = False
     excluded: bool = False
@@ -153,7 +154,7 @@ class Node:
         # Counted as used, so that booking a worker need not subtract it each time.
         before, used = self.foreign_host, self.host_used
         self.host_used = (used[0] + host[0] - before[0], used[1] + host[1] - before[1], used[2])
-        self.closed = restriction.closed
+        self.closed, self.missing = restriction.closed, restriction.missing_gpus
         self.foreign, self.foreign_host = mask_of(restriction.foreign_gpus), host
         self._update_condition()
 
@@ -176,6 +177,8 @@ class Node:
         if used is not NO_HOST_RESOURCES:
             cpus, memory, rdma = cpus - used[0], memory - used[1], rdma - used[2]
         free = kind.all_gpus & ~(self.held | self.faulty | self.foreign | self.unknown)
+        if self.missing:
+            free = self._less_missing(free)
         occupancy = SHARED if self.shared_workers or self.foreign or self.unknown else IDLE
         if tenants := self.sole_tenants:
             alone = occupancy is IDLE and tenants.count(tenants[0]) == len(tenants)
@@ -186,7 +189,7 @@ class Node:
         """Returns the availability that the node would have with none of Spanloom's work on it."""
         kind, foreign = self.type, self.foreign_host
         cpus, memory, rdma = kind.host
-        free = kind.all_gpus & ~(self.faulty | self.foreign)
+        free = self._less_missing(kind.all_gpus & ~(self.faulty | self.foreign))
         occupancy = SHARED if self.foreign else IDLE
         return (kind, free, cpus - foreign[0], memory - foreign[1], rdma, self.condition, occupancy)
 
@@ -206,6 +209,12 @@ class Node:
         """Returns whether a worker booked with these resources must wait for another to leave."""
         short = (wanted and free < 0 for wanted, free in zip(host, self.availability[2:5], strict=True))
         return bool(gpus & self.doubly_held) or self.availability[6] == CONTESTED or any(short)
+
+    def _less_missing(self, free: int) -> int:
+        """Takes the withdrawn GPUs to be the faulty ones, and then the last free ones."""
+        for _ in range(self.missing - self.faulty.bit_count()):
+            free &= ~(1 << free.bit_length() >> 1)
+        return free
 
     def _update_condition(self) -> None:
         if self.excluded or self.drained or self.closed is not None or self.health in ("faulty", "down"):

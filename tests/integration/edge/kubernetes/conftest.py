@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support import kube_nodes
 from tests.support.kube_region import ENDED, Region, eventually, two_clusters
 
 
@@ -29,6 +30,9 @@ def region(shared_region):
     for site in region.sites:
         site.kubelet.pulls.set()
         site.kubelet.dead_nodes.clear()
+        for node in (f"{site.name}0", f"{site.name}1"):
+            site.change_node(node, unschedulable=None, taints=[kube_nodes.TAINT])
+            site.set_ready(node, "True")
         if site.edge.process.poll() is None:
             site.edge.process.send_signal(signal.SIGCONT)
         else:

@@ -135,6 +135,6 @@ def test_logs_can_be_followed_and_outlast_the_job(region, tmp_path):
 def test_storage_becomes_a_mount_of_the_clusters_own_claim(region):
     job = region.submit(**sleeper(gpus=8, storage={"checkpoints": "/ckpt"}))
     (pod,) = eventually(lambda: region.a.pods(job))
-    ((volume,), (mount,)) = pod["spec"]["volumes"], pod["spec"]["containers"][0]["volumeMounts"]
+    volume, mount = pod["spec"]["volumes"][0], pod["spec"]["containers"][0]["volumeMounts"][0]
     assert volume["persistentVolumeClaim"] == {"claimName": "checkpoints"}
     assert mount == {"name": volume["name"], "mountPath": "/ckpt"}

@@ -153,24 +153,16 @@ def test_a_pod_deleted_by_hand_restarts_the_whole_gang(region, tmp_path):
     assert region.a.kubelet.running() | region.b.kubelet.running() == after
 
 
-def set_ready(site, node, status):
-    site.api.call(
-        "PATCH",
-        f"/api/v1/nodes/{node}/status",
-        {"status": {"conditions": [{"type": "Ready", "status": status}]}},
-    )
-
-
 def test_a_blip_of_a_node_and_its_driver_stops_nothing_and_books_nothing_twice(region):
     job = region.submit(**sleeper(gpus=4, clusters=["b"]))
     (worker,) = region.wait_for(job, "running")["runs"][0]["workers"]
     node, slices = worker["node"], kube_nodes.slices(worker["node"])
     twelve = {"gpus": 12, "gpus_per_worker": 4, "clusters": ["b"]}
-    set_ready(region.b, node, "Unknown")
+    region.b.set_ready(node, "Unknown")
     for each in slices:
         region.b.remove(f"{DRA}/resourceslices/{each['metadata']['name']}")
     eventually(lambda: not region.fits(**twelve))
-    set_ready(region.b, node, "True")
+    region.b.set_ready(node, "True")
     for each in slices:
         region.b.api.call("POST", f"{DRA}/resourceslices", each)
 
@@ -183,10 +175,10 @@ def test_a_gang_leaves_a_dead_node_whose_gpus_stay_taken_until_its_pod_is_gone(r
     site = region.a
     site.edge.stop()
     site.start_edge(not_ready_s=1)
-    job = region.submit(**sleeper(gpus=8, clusters=["a"]))
+    job = region.submit(**sleeper(gpus=8, clusters=["a"], lost_after_s=3600))
     node = region.wait_for(job, "running")["runs"][0]["workers"][0]["node"]
     site.kubelet.dead_nodes.add(node)
-    set_ready(site, node, "Unknown")
+    site.set_ready(node, "Unknown")
     first, second = region.wait_for(job, "running", runs=2)["runs"]
     assert (first["ended_by"], second["workers"][0]["node"] != node) == ("fault", True)
 
@@ -194,8 +186,8 @@ def test_a_gang_leaves_a_dead_node_whose_gpus_stay_taken_until_its_pod_is_gone(r
         said = [each for event in region.events("nodes.restricted") for each in event["restrictions"]]
         return [each for each in said if each["node"] == node][-1]
 
-    set_ready(site, node, "True")
-    eventually(lambda: last_word() == {"node": node, "foreign_gpus": list(range(8))})
+    site.set_ready(node, "True")
+    eventually(lambda: (last_word().get("closed"), last_word().get("foreign_gpus")) == (None, list(range(8))))
     site.kubelet.dead_nodes.clear()
     eventually(lambda: region.fits(gpus=8, clusters=["a"]))
     site.edge.stop()
@@ -211,11 +203,11 @@ def test_a_dead_node_costs_no_retry_although_a_peer_crashes_before_it_is_noticed
     site.kubelet.dead_nodes.add(node)
     (tmp_path / "crash").touch()
     eventually(lambda: any(pod["metadata"].get("deletionTimestamp") for pod in site.pods(job)))
-    set_ready(site, node, "Unknown")
+    site.set_ready(node, "Unknown")
     eventually(lambda: region.job(job)["runs"][0]["ended_by"])
     (first, *_) = region.job(job)["runs"]
     site.kubelet.dead_nodes.clear()
-    set_ready(site, node, "True")
+    site.set_ready(node, "True")
     assert (first["ended_by"], first["reason"]["message"]) == (
         "fault",
         f"in a: worker 1 was lost with its node, {node}",
@@ -233,9 +225,6 @@ def test_a_cordon_or_a_taint_keeps_new_work_off_a_node(region, change):
     eventually(lambda: not region.fits(gpus=32))
     job = region.submit(**sleeper(gpus=8, clusters=["a"]))
     assert region.wait_for(job, "running")["runs"][0]["workers"][0]["node"] == "a1"
-    region.a.api.call(
-        "PATCH", "/api/v1/nodes/a0", {"spec": {"unschedulable": None, "taints": [kube_nodes.TAINT]}}
-    )
 
 
 def test_a_node_that_joins_the_pool_is_used(region):

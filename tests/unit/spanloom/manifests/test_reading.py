@@ -250,7 +250,7 @@ def test_yaml_is_read_as_kubernetes_reads_it():
         (indexed_job(pod(0.5)), "must be a whole number of GPUs"),
         (indexed_job(pod(resources={"limits": {"memory": "64GB"}})), "memory: '64GB' is not a quantity"),
         (indexed_job(pod(resources={"limits": {"nvidia.com/mig-1g.5gb": 1}})), "only whole GPUs"),
-        (indexed_job(pod(spec={"resourceClaims": [{"name": "gpu"}]})), "resourceClaims: the edge makes"),
+        (indexed_job(pod(0, spec={"resourceClaims": [{"name": "gpu"}]})), "resourceClaims: the edge claims"),
         (
             indexed_job({"spec": {"containers": pod()["spec"]["containers"] * 2}}),
             r"containers\[1\]: only one",
@@ -281,3 +281,29 @@ def test_a_damaged_manifest_is_read_or_refused(kind):
         except InputError:
             refused += 1
     assert 0 < refused < 200 * TIMES
+
+
+@pytest.mark.parametrize(
+    ("tree", "is_warned"),
+    [
+        (pytorch_job(None, pod(), elasticPolicy={"maxRestarts": 1}), False),
+        (pytorch_job(None, pod(), elasticPolicy={"rdzvBackend": "c10d"}), True),
+        (indexed_job(pod(command=["torchrun", "--rdzv-backend", "c10d"])), True),
+        (indexed_job(pod(command=["torchrun", "--rdzv-backend", "c10d"]), pods=1), False),
+        ({"name": "j", "gpus": 16, "command": ["sh", "-c", "torchrun --rdzv_backend=c10d t.py"]}, True),
+    ],
+)
+def test_a_gang_that_insists_on_a_dynamic_rendezvous_is_warned(tree, is_warned):
+    notes = read_jobs(json.dumps(tree), "m.json").notes
+    assert any("ranks the workers by address" in note for note in notes) == is_warned
+
+
+def test_a_pods_overhead_is_booked_and_its_nics_and_further_claims_are_passed_on():
+    claims = [{"name": "imex", "resourceClaimTemplateName": "channel"}]
+    limits = {"nvidia.com/gpu": 8, "nvidia.com/hostdev": 4, "cpu": 2}
+    template = pod(resources={"limits": limits}, spec={"overhead": {"cpu": "250m"}, "resourceClaims": claims})
+    (entry,) = read_jobs(json.dumps(indexed_job(template)), "m.json").entries
+    assert (entry.spec.per_worker.cpus, entry.spec.roles[0].template["spec"]["resourceClaims"]) == (
+        2.25,
+        claims,
+    )

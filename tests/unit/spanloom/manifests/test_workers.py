@@ -72,7 +72,11 @@ def test_a_pytorch_job_gets_the_operators_variables_and_names():
 
 def test_an_elastic_job_meets_at_worker_zero():
     policy = {"maxRestarts": 3, "rdzvConf": [{"key": "timeout", "value": "9"}]}
-    wanted = {"PET_RDZV_ENDPOINT": f"{FIRST}:23456", "PET_RDZV_BACKEND": "c10d", "PET_RDZV_CONF": "timeout=9"}
+    wanted = {
+        "PET_RDZV_ENDPOINT": f"{FIRST}:23456",
+        "PET_RDZV_BACKEND": "static",
+        "PET_RDZV_CONF": "timeout=9",
+    }
     variables = process(pytorch_job(None, pod(), elasticPolicy=policy), 1)[1]
     assert variables.items() >= (wanted | {"PET_MAX_RESTARTS": "3"}).items()
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import random
+import re
 from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 from pathlib import Path
@@ -18,17 +20,21 @@ from spanloom_schemas.parsing.documents import read_text
 
 DRA = "/apis/resource.k8s.io/v1"
 _TIMEOUT_S = 30
-_BACKOFF_S = (0.25, 1, 2)
+_THROTTLED_RETRIES = 3
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.8, 30
+_MAX_RETRY_AFTER_S = 300
 _MAX_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
 
 
 class Cause(msgspec.Struct, frozen=True):
+    reason: str = ""
     field: str = ""
     message: str = ""
 
 
-class _Details(msgspec.Struct, frozen=True):
+class _Details(msgspec.Struct, frozen=True, rename="camel"):
     causes: tuple[Cause, ...] = ()
+    retry_after_seconds: int = 0
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -41,6 +47,14 @@ class ApiError(Exception):
     def __init__(self, status: Status) -> None:
         super().__init__(status.message)
         self.status = status
+
+
+def pause_after(status: Status, earlier_failures: int) -> float:
+    """Returns how long to wait: exponentially longer, with jitter, and no less than the server asks."""
+    ceiling_s = min(_FIRST_PAUSE_S * 2 ** min(earlier_failures, 16), _LONGEST_PAUSE_S)
+    return min(status.details.retry_after_seconds, _MAX_RETRY_AFTER_S) + random.uniform(0.5, 1) * float(
+        ceiling_s
+    )
 
 
 @contextlib.contextmanager
@@ -76,7 +90,7 @@ class Api:
         self, method: str, path: str, body: object, query: dict[str, object], limits: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
-        pauses_s = iter(_BACKOFF_S)
+        failures = 0
         while True:
             response: aiohttp.ClientResponse = await self._client.call_api(
                 path,
@@ -91,17 +105,23 @@ class Api:
             if response.ok:  # a raw response raises nothing by itself
                 return response
             async with response:
-                status = _status(response.status, await response.text(errors="replace"))
-            if status.code != HTTPStatus.TOO_MANY_REQUESTS or (pause_s := next(pauses_s, None)) is None:
+                status = await _status(response)
+            if status.code != HTTPStatus.TOO_MANY_REQUESTS or failures == _THROTTLED_RETRIES:
                 raise ApiError(status)
-            await asyncio.sleep(pause_s)
+            await asyncio.sleep(pause_after(status, failures))
+            failures += 1
 
 
-def _status(code: int, text: str) -> Status:
+async def _status(response: aiohttp.ClientResponse) -> Status:
+    text = await response.text(errors="replace")
     try:
-        return msgspec.structs.replace(msgspec.json.decode(text, type=Status), code=code)
-    except msgspec.DecodeError:  # from a proxy, perhaps
-        return Status(code, f"HTTP {code}: {text[:200]}")
+        status = msgspec.json.decode(text, type=Status)
+    except msgspec.DecodeError:  # from a proxy, or the server's own flow control
+        status = Status(message=f"HTTP {response.status}: {text[:200]}")
+    details = status.details
+    if re.fullmatch(r"[0-9]{1,9}", retry_after := response.headers.get("Retry-After", "")):
+        details = _Details(details.causes, int(retry_after))
+    return Status(response.status, status.message, details)
 
 
 @contextlib.asynccontextmanager

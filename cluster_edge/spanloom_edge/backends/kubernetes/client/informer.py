@@ -9,7 +9,15 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, Page, Status, as_api_errors, pages
+from spanloom_edge.backends.kubernetes.client.api import (
+    Api,
+    ApiError,
+    Page,
+    Status,
+    as_api_errors,
+    pages,
+    pause_after,
+)
 from spanloom_edge.backends.kubernetes.client.objects import Key
 
 T = TypeVar("T")
@@ -18,7 +26,6 @@ _log = logging.getLogger(__name__)
 
 _WATCH_S = 300
 _QUIET_S = 90  # bookmarks come every minute, so a watch as quiet as this is probably dead
-_RETRY_S = 0.5
 _NOT_SERVED_RETRY_S = 60
 
 
@@ -54,28 +61,32 @@ class Informer(Generic[T]):
 
     async def run(self) -> None:
         """Lists and watches until cancelled."""
-        last_code = None
+        failures = 0
         while True:
-            pause_s: float = _RETRY_S
+            began_at, status = self._version, Status()
             try:
                 if self._version is None:
                     await self._list()
-                began_at = self._version
+                    began_at = self._version
                 await self._watch()
-                if self._version != began_at:  # the server also ends a watch that lags in a burst
-                    pause_s = 0
-                last_code = None
             except ApiError as error:
-                code = error.status.code
-                if code:  # 410 Gone above all, but a version can also be too new for a restored server
-                    self._version = None
-                if code == HTTPStatus.NOT_FOUND:  # a cluster without DRA
-                    self.synced.set()
-                    pause_s = _NOT_SERVED_RETRY_S
-                elif code != last_code:
-                    _log.warning("cannot watch %s (%d), and keeps trying: %s", self._path, code, error)
-                last_code = code
-            await asyncio.sleep(pause_s)
+                status = error.status
+            if self._version != began_at:
+                failures = 0
+                if not status.message:
+                    continue  # the server ends every watch in time, and one that lags in a burst
+            if _refuses_version(status):
+                self._version = None
+            if status.code == HTTPStatus.NOT_FOUND:  # a cluster without DRA
+                self.synced.set()
+                await asyncio.sleep(_NOT_SERVED_RETRY_S)
+                continue
+            if status.message:
+                _log.warning(
+                    "cannot watch %s (%d), and keeps trying: %s", self._path, status.code, status.message
+                )
+            await asyncio.sleep(pause_after(status, failures))
+            failures += 1
 
     async def _list(self) -> None:
         unseen = set(self.items)
@@ -119,3 +130,9 @@ class Informer(Generic[T]):
             self.items[key] = new
         if new != old:
             self._on_change(key, old, new)
+
+
+def _refuses_version(status: Status) -> bool:
+    """Returns whether a watch cannot resume: its version is too old, or too new for a restored server."""
+    is_too_new = any(cause.reason == "ResourceVersionTooLarge" for cause in status.details.causes)
+    return is_too_new or status.code in (HTTPStatus.GONE, HTTPStatus.NOT_FOUND)

@@ -10,7 +10,7 @@ import math
 import time
 from http import HTTPStatus
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, list_all
+from spanloom_edge.backends.kubernetes.client.api import ApiError, list_all
 from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.controllers.context import Context
 from spanloom_edge.backends.kubernetes.pods import network
@@ -30,8 +30,8 @@ _KINDS = {SERVICES: "Service", POLICIES: "NetworkPolicy"}
 
 
 class NetworkController:
-    def __init__(self, api: Api, context: Context) -> None:
-        self._api, self._context = api, context
+    def __init__(self, context: Context) -> None:
+        self._api, self._context = context.api, context
         self._owner = {EDGE: f"{context.config.region}/{context.config.cluster}"}
         self._parts: dict[AttemptId, tuple[Part, str]] = {}  # with their namespaces
         self._present: dict[ObjectRef, Json] = {}  # the specs of the edge's own, as last listed or written

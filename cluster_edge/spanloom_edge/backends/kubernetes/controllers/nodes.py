@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from spanloom_edge.backends.kubernetes.cache import ClusterCache
 from spanloom_edge.backends.kubernetes.client.objects import Json
@@ -13,6 +13,7 @@ from spanloom_edge.runtime.edge import Edge
 from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.log.observations import NodesRestricted, Restriction
 from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.spec.job import PerWorker
 
 _log = logging.getLogger(__name__)
 
@@ -30,9 +31,11 @@ class NodeReporter:
         edge: Edge,
         cache: ClusterCache,
         found: Discovered,
-        is_booked: Callable[[PodSet], bool],
+        booking_of: Callable[[PodSet], PerWorker | None],
+        gpus_in_slices: Callable[[], Mapping[str, set[int]]],
     ) -> None:
-        self._config, self._edge, self._cache, self._is_booked = config, edge, cache, is_booked
+        self._config, self._edge, self._cache = config, edge, cache
+        self._booking_of, self._gpus_in_slices = booking_of, gpus_in_slices
         self._conditions: dict[str, list[Json]] = {}  # as the monitor has them
         self._grace_ends_s: dict[str, float] = {}  # by node
         self._inventory = found.inventory
@@ -93,8 +96,10 @@ class NodeReporter:
 
     def _report_restrictions(self) -> None:
         stale, self._cache.stale_nodes = self._cache.stale_nodes, set()
+        in_slices = self._gpus_in_slices()
         current = (
-            self._cache.restriction(n, self._is_booked) for n in sorted(stale & self._cache.nodes.keys())
+            self._cache.restriction(node, self._booking_of, in_slices.get(node, ()))
+            for node in sorted(stale & self._cache.nodes.keys())
         )
         changed = [item for item in current if item != self._reported.get(item.node)]
         self._reported |= {item.node: item for item in changed}

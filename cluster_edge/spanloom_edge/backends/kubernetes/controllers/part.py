@@ -8,17 +8,19 @@ import contextlib
 import logging
 import math
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from itertools import takewhile
 
 from spanloom_edge.backends.kubernetes.cache import WorkerPod
 from spanloom_edge.backends.kubernetes.client.api import ApiError
-from spanloom_edge.backends.kubernetes.controllers import status
+from spanloom_edge.backends.kubernetes.controllers import kills, status
 from spanloom_edge.backends.kubernetes.controllers.context import STOP_GRACE_S, Context
-from spanloom_edge.backends.kubernetes.controllers.status import PartStatus
-from spanloom_edge.backends.kubernetes.pods import admission, builder, usage
+from spanloom_edge.backends.kubernetes.controllers.deletion import Deletion
+from spanloom_edge.backends.kubernetes.controllers.eviction import Eviction
+from spanloom_edge.backends.kubernetes.controllers.room import make_room
+from spanloom_edge.backends.kubernetes.controllers.status import PartStatus, WorkerStatus
+from spanloom_edge.backends.kubernetes.pods import admission, builder
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import is_advisory, observed_uuids
 from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet, is_gated
@@ -43,13 +45,20 @@ class PartController:
         self._core, self._emit = context.core, context.emit
         self.part, self.pod_set, self.channel = part, pod_set, channel
         self._ports = ports_of(part.gang)
-        self._status = PartStatus(context.config, part.gang.placed.workers, is_probed=bool(self._ports))
+        self._status = PartStatus(
+            context.config, part.gang.placed.workers, part.gang.start_timeout_s, is_probed=bool(self._ports)
+        )
+        self._deletion, self._eviction = (
+            Deletion(context, pod_set),
+            Eviction(context, pod_set, part.gang.placed),
+        )
+        self._kills: dict[int, str] = {}  # of the workers that exited with 0, once their events are read
+        self._leave_by_s = math.inf  # for an eviction that the gateway does not answer
+        self._has_compute_domain = False
         self._wake = asyncio.Event()
         self._committed = False
         self._stopped = False
-        self._grace_s: int | None = None  # set once the pods are to be deleted
         self._released: set[int] = set()
-        self._deleted: dict[int, tuple[int, float]] = {}  # the grace given to each, and when it ends
         self._rendezvous: Rendezvous | None = None  # as this part has reported it
         self._started = False
         self._fit_checked_s = -math.inf
@@ -70,18 +79,19 @@ class PartController:
     def request_checkpoint(self, seconds_left: float, polled_elsewhere: bool) -> None:
         self.channel.request(seconds_left)
         if not (self._ports or polled_elsewhere or self.channel.polled):
-            self._shorten_grace(math.ceil(seconds_left))  # deleting a pod is the only way to signal it
+            self._deletion.ask(seconds_left)  # deleting a pod is the only way to signal it
         self.wake()
 
     def stop(self, at_once: bool) -> None:
         self._stopped = True
-        self._shorten_grace(0 if at_once else STOP_GRACE_S)
+        self._deletion.ask(0 if at_once else STOP_GRACE_S)
         self.wake()
 
     async def create(
         self, manifests: list[builder.Manifests], rendezvous: Rendezvous | None
     ) -> Refusal | None:
         """Creates the gated pods and reports the hold. `rendezvous` is worker 0's address, if known."""
+        self._has_compute_domain = manifests[0].compute_domain is not None
         try:
             wanted = takewhile(lambda _: not self._stopped, manifests)
             await for_each(wanted, partial(self._context.writer.create, self.pod_set))
@@ -90,8 +100,8 @@ class PartController:
         while len(self._workers) < len(manifests) and not self._stopped:
             await self._pause()
         # Only now are the pods' requests known, with what admission has added.
-        if unavailable := self._unavailable_nodes():
-            return admission.of_nodes("node_unavailable", unavailable)
+        if refusal := await make_room(self._context, self.part.gang.placed, self._workers):
+            return refusal
         self._rendezvous = rendezvous
         self._emit(self._core.held(self.pod_set.attempt, rendezvous))
         return None
@@ -99,31 +109,38 @@ class PartController:
     async def run(self) -> PartResult:
         """Releases, drains or deletes the pods as instructed, until the part's result is known."""
         while not self._stopped:
+            async with self._retrying():
+                await self._look_for_kills()
+            # Checked first, or the job would be blamed for a pod that others have crowded out.
+            if crowded_out := await self._check_room():
+                return crowded_out
             self._read_pods()
             self._report()
             self._report_network()
+            self._follow_eviction()
             if result := self._result():
                 return result
             async with self._retrying():
                 if self.channel.requested:
                     await self._drain()
-                    await self._delete()
+                    await self._deletion.carry_out(self._workers)
                 elif self._committed:
                     await self._release()
+                    if self._polls:
+                        await self._eviction.hold_off(self._workers)
             await self._pause()
         return PartResult("stopped")
 
     async def clear(self) -> tuple[tuple[int, int], ...]:
-        """Deletes the live pods and the claims, and returns the exit codes. Ended pods keep their logs."""
-        self._shorten_grace(STOP_GRACE_S)
+        """Deletes the live pods and their objects, and returns the exit codes. Ended pods keep their logs."""
+        self._deletion.ask(STOP_GRACE_S)
         while True:
             self._read_pods()
             self._node_loss = self._node_loss or self._worker_on_dead_node()
             async with self._retrying():
-                await self._delete()
-                if not any(map(self._is_awaited, self._workers.values())):
-                    claimed = [w for w in self.part.gang.placed.workers if self._cache.claim(self.pod_set, w)]
-                    await for_each(claimed, partial(self._context.writer.delete_claim, self.pod_set))
+                await self._deletion.carry_out(self._workers)
+                if self._deletion.is_done(self._workers, self.part.gang.placed.nodes):
+                    await self._delete_attachments()
                     self._read_pods()
                     return tuple(sorted(self._status.exit_codes.items()))
             await self._pause()
@@ -147,37 +164,53 @@ class PartController:
     def _workers(self) -> Mapping[int, WorkerPod]:
         return self._cache.pod_sets.get(self.pod_set, {})
 
+    @property
+    def _polls(self) -> bool:
+        """Whether some worker, in any cluster, reads its checkpoint URL."""
+        return self.channel.polled or (self._core.part(self.pod_set.attempt) or self.part).polls
+
     def _read_pods(self) -> None:
-        present = {
-            index: status.worker_status(w.pod, w.identity.container) for index, w in self._workers.items()
-        }
+        present = {index: self._status_of(worker) for index, worker in self._workers.items()}
         statuses = {index: present.get(index, status.DELETED) for index in self._status.statuses}
         self._status.update(statuses, time.monotonic())
 
+    def _status_of(self, worker: WorkerPod) -> WorkerStatus:
+        found = status.worker_status(worker.pod, worker.identity.container)
+        if found.state != "finished" or not any(kills.reasons_to_look_for(worker.pod)):
+            return found
+        if (cause := self._kills.get(worker.identity.worker)) is None:
+            return WorkerStatus("unconfirmed", exit_code=0)
+        return status.killed(cause, 0) if cause else found
+
+    async def _look_for_kills(self) -> None:
+        statuses = self._status.statuses
+        if exited := [
+            w for i, w in self._workers.items() if i in statuses and statuses[i].state == "unconfirmed"
+        ]:
+            self._kills |= await kills.find_kills(self._context.api, self.pod_set.namespace, exited)
+
+    async def _check_room(self) -> PartResult | None:
+        if self._started or self.channel.requested or time.monotonic() < self._fit_checked_s + _TICK_S:
+            return None
+        self._fit_checked_s = time.monotonic()
+        refusal = await make_room(self._context, self.part.gang.placed, self._workers)
+        return PartResult("lost", refusal.reason.message) if refusal else None
+
+    def _follow_eviction(self) -> None:
+        if self._started and not self.channel.requested:
+            self._eviction.observe(self._status.statuses, self._polls)
+            if self._eviction.is_unanswered:
+                self._leave_by_s = time.monotonic() + self.part.gang.grace_s
+                self.request_checkpoint(self.part.gang.grace_s, self._polls)
+
     def _result(self) -> PartResult | None:
         now_s = time.monotonic()
+        if now_s >= self._leave_by_s:
+            return PartResult("lost", f"it was evicted from node {self._eviction.node}")
         if self.channel.requested:
-            return self._status.result_while_saving(was_notified=self.channel.notified or bool(self._deleted))
-        # Checked first, or the job would be blamed for a pod that others have crowded out.
-        if not self._started and now_s >= self._fit_checked_s + _TICK_S:
-            self._fit_checked_s = now_s
-            if unavailable := self._unavailable_nodes():
-                return PartResult("lost", admission.of_nodes("node_unavailable", unavailable).reason.message)
-        return self._status.result(now_s)
-
-    def _unavailable_nodes(self) -> dict[str, str]:
-        placed = self.part.gang.placed
-        unbound: defaultdict[str, list[WorkerPod]] = defaultdict(list)
-        for index, node in zip(placed.workers, placed.nodes, strict=True):
-            if (worker := self._workers.get(index)) and not worker.pod.spec.node_name:
-                unbound[node].append(worker)
-        found = {
-            node: self._cache.why_unavailable(
-                node, usage.total(w.pod for w in workers), {gpu for w in workers for gpu in w.identity.gpus}
-            )
-            for node, workers in unbound.items()
-        }
-        return {node: why for node, why in found.items() if why}
+            return self._status.result_while_saving(self.channel.notified or self._deletion.has_signalled)
+        # An evicted worker's peers are owed their grace, which the gateway is about to give.
+        return None if self._eviction.node else self._status.result(now_s)
 
     def _report(self) -> None:
         first = self._workers.get(0)
@@ -206,7 +239,10 @@ class PartController:
     def _claims_lag(self) -> bool:
         """Returns whether the cache has yet to see the allocation of a running pod's claim."""
         running = (
-            index for index, w in self._workers.items() if w.pod.spec.resource_claims and not w.pod.has_ended
+            index
+            for index, w in self._workers.items()
+            if any(claim.name == builder.DEVICE_CLAIM for claim in w.pod.spec.resource_claims)
+            and not w.pod.has_ended
         )
         return not all(
             (claim := self._cache.claim(self.pod_set, index)) and claim.devices for index in running
@@ -244,26 +280,13 @@ class PartController:
         if first and first.pod.metadata.labels.get(SERVING_LABEL) == "true":
             await self._context.writer.drain(self.pod_set)
 
-    async def _delete(self) -> None:
-        if (grace_s := self._grace_s) is None:
-            return
-
-        async def delete(index: int) -> None:
-            await self._context.writer.delete_pod(self.pod_set, index, grace_s)
-            self._deleted[index] = grace_s, time.monotonic() + grace_s
-
-        live = [index for index, worker in self._workers.items() if not worker.pod.has_ended]
-        await for_each([i for i in live if i not in self._deleted or self._deleted[i][0] > grace_s], delete)
-
-    def _is_awaited(self, worker: WorkerPod) -> bool:
-        """Returns whether to wait for a pod to end, which no kubelet will confirm on a dead node."""
-        _, grace_ends_s = self._deleted.get(worker.identity.worker, (0, math.inf))
-        is_overdue = time.monotonic() > grace_ends_s + self._context.config.abandon_after_s
-        is_abandoned = is_overdue and not self._cache.is_alive(worker.pod.spec.node_name or "")
-        return not (worker.pod.has_ended or is_abandoned)
-
-    def _shorten_grace(self, grace_s: int) -> None:
-        self._grace_s = grace_s if self._grace_s is None else min(grace_s, self._grace_s)
+    async def _delete_attachments(self) -> None:
+        writer = self._context.writer
+        claimed = [w for w in self.part.gang.placed.workers if self._cache.claim(self.pod_set, w)]
+        await for_each(claimed, partial(writer.delete_claim, self.pod_set))
+        await self._eviction.clear()
+        if self._has_compute_domain:
+            await writer.delete_compute_domain(self.pod_set)
 
     @contextlib.asynccontextmanager
     async def _retrying(self) -> AsyncIterator[None]:

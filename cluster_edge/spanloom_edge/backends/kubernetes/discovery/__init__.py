@@ -27,7 +27,9 @@ from spanloom_edge.backends.kubernetes.discovery.topology import (
 from spanloom_schemas.spec.edge import Discovery
 from spanloom_schemas.spec.hardware import Inventory, NodeGroup, Profile
 
-__all__ = ["Access", "Claimable", "Discovered", "Note", "discover"]
+__all__ = ["CLOSED_BY_MODE", "Access", "Claimable", "Discovered", "Note", "discover"]
+
+CLOSED_BY_MODE = {"observe": "its edge only observes", "paused": "its edge is paused"}
 
 
 def discover(nodes: list[Json], slices: list[Json], config: Discovery) -> Discovered:
@@ -36,7 +38,8 @@ def discover(nodes: list[Json], slices: list[Json], config: Discovery) -> Discov
         for node in sorted(msgspec.convert(nodes, list[Node]), key=lambda node: node.metadata.name)
         if config.node_selector.items() <= node.metadata.labels.items()
     ]
-    devices, notes = devices_by_node(msgspec.convert(slices, list[ResourceSlice])), NoteCollector()
+    devices = devices_by_node(msgspec.convert(slices, list[ResourceSlice]), config.device_classes)
+    notes = NoteCollector()
     if not selected:
         notes.add("no_nodes")
     hardware_by_node = {

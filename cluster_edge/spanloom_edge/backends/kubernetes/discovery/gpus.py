@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS, short_name
+from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
 from spanloom_edge.backends.kubernetes.discovery.results import Claimable, NoteCollector
 from spanloom_edge.backends.kubernetes.discovery.slices import GPU_DRIVERS, NodeDevices, gpu_claims
 from spanloom_schemas.spec.edge import NodeReport
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
+from spanloom_schemas.spec.products import short_name
 
 _CLOUD_PRODUCTS = (
     "cloud.google.com/gke-accelerator",
@@ -105,6 +106,7 @@ class Gpus(Struct, frozen=True):
     resource: str | None = None
     claims: Claimable | None = None
     closed: str | None = None
+    missing: int = 0
 
 
 def find_gpus(node: Node, devices: NodeDevices, report: NodeReport | None, notes: NoteCollector) -> Gpus:
@@ -130,10 +132,20 @@ def find_gpus(node: Node, devices: NodeDevices, report: NodeReport | None, notes
         return Gpus(closed=f"it has {gpus.closed}")
     if split_by:
         notes.add("some_split_gpus", name, detail=split_by)
-    if gpus.resource and (allocatable := int(node.allocatable(gpus.resource))) < gpus.count:
-        notes.add("gpus_missing", name, detail=f"{allocatable} of {gpus.count} GPUs")
-        return replace(gpus, closed=f"only {allocatable} of its {gpus.count} GPUs are allocatable")
-    return gpus
+    return _less_withdrawn(node, gpus, devices, notes)
+
+
+def _less_withdrawn(node: Node, gpus: Gpus, devices: NodeDevices, notes: NoteCollector) -> Gpus:
+    """Notes the GPUs that a device plugin has withdrawn, or that a DRA driver has tainted."""
+    offered = (
+        int(node.allocatable(gpus.resource)) if gpus.resource else gpus.count - len(devices.tainted_gpus)
+    )
+    if offered == gpus.count:
+        return gpus
+    notes.add("gpus_missing", node.metadata.name, detail=f"{offered} of {gpus.count} GPUs")
+    if not offered:
+        return replace(gpus, closed=f"none of its {gpus.count} GPUs is offered")
+    return replace(gpus, missing=gpus.count - offered if gpus.resource else 0)
 
 
 def _known(node: Node, report: NodeReport | None) -> GpuLabels:

@@ -1,17 +1,10 @@
-"""Shortens GPU product names, and lists the known specifications of each model."""
+"""The known specifications of each GPU model."""
 
 import math
-import re
-from functools import lru_cache
 
 from msgspec import Struct
 
-_DATACENTRE_MODEL = re.compile(r"(?:GB|GH|MI|[ABHKLMPTV])\d{1,3}[A-Z]?")
-_NOISE = re.compile(
-    r"NVIDIA|TESLA|GEFORCE|QUADRO|AMD|RADEON|INSTINCT|GPU|GENERATION|BLACKWELL|SERVER|EDITION|SHARED|\d+GB"
-)
-# Drivers report what is left after ECC and their own reserve, but users ask for the figure on the box.
-_MIN_USABLE_SHARE = 0.9
+from spanloom_schemas.spec.products import MIN_USABLE_SHARE, is_pcie_card, named_hbm_gib, short_name, words_of
 
 
 class Model(Struct, frozen=True):
@@ -65,28 +58,15 @@ AMD_PRODUCTS = {
 }
 
 
-@lru_cache(maxsize=1024)
-def short_name(product: str) -> str:
-    """Returns the model, such as `H100` for `NVIDIA H100 80GB HBM3` or `nvidia-h100-mega-80gb`."""
-    words = [word for word in _words(product) if not _NOISE.fullmatch(word)]
-    return next(filter(_DATACENTRE_MODEL.fullmatch, words), "-".join(words))[:63]
-
-
 def described(product: str) -> Model:
-    name, words = short_name(product), _words(product)
+    name = short_name(product)
     model = MODELS.get(name, Model())
-    if "PCIE" in words or "NVL" in words:  # bridges may join pairs of cards, which no label shows
-        return Model(_H100_PCIE_CORES if name == "H100" and "PCIE" in words else model.cores, model.hbm_gib)
+    if is_pcie_card(product):  # bridges may join pairs of cards, which no label shows
+        is_cut_down = name == "H100" and "PCIE" in words_of(product)
+        return Model(_H100_PCIE_CORES if is_cut_down else model.cores, model.hbm_gib)
     return model
 
 
 def nominal_hbm_gib(product: str, reported_mib: float) -> int:
-    in_name = next((int(word[:-2]) for word in _words(product) if re.fullmatch(r"\d{1,4}GB", word)), 0)
-    if short_name(product) == "GH200":  # its name gives the CPU's memory
-        in_name = 0
-    nominal, reported = in_name or described(product).hbm_gib, math.ceil(reported_mib / 1024)
-    return nominal if not reported or nominal * _MIN_USABLE_SHARE <= reported <= nominal else reported
-
-
-def _words(product: str) -> list[str]:
-    return re.findall(r"[A-Z0-9]+", product.upper())
+    nominal, reported = named_hbm_gib(product) or described(product).hbm_gib, math.ceil(reported_mib / 1024)
+    return nominal if not reported or nominal * MIN_USABLE_SHARE <= reported <= nominal else reported

@@ -1,7 +1,7 @@
 """Derives one node's profile: its GPUs, wiring and machine type, and whether it takes new work."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -10,13 +10,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.discovery.gpus import Gpus, find_gpus
-from spanloom_edge.backends.kubernetes.discovery.models import described, nominal_hbm_gib, short_name
+from spanloom_edge.backends.kubernetes.discovery.models import described, nominal_hbm_gib
 from spanloom_edge.backends.kubernetes.discovery.objects import Node, Taint
 from spanloom_edge.backends.kubernetes.discovery.results import Access, NoteCollector
 from spanloom_edge.backends.kubernetes.discovery.slices import NodeDevices, PublishedDevice, nic_claims
+from spanloom_edge.backends.kubernetes.discovery.topology import find_nvlink_domain
 from spanloom_edge.probes.wiring.common import all_known
 from spanloom_schemas.spec.edge import PROBE_ANNOTATION, Discovery, MatchedProfile, NodeReport, Toleration
 from spanloom_schemas.spec.hardware import Machine, Nic, Profile, Wiring
+from spanloom_schemas.spec.products import short_name
 from spanloom_schemas.values import from_milli
 
 _MAX_VALUE = 10**9  # of any figure; the log refuses an inventory with one that is absurd
@@ -122,10 +124,17 @@ def _access(node: Node, gpus: Gpus, devices: NodeDevices, wiring: Wiring, config
         for resource in sorted(node.status.allocatable)
         if node.allocatable(resource) >= 1 and any(_matches(resource, glob) for glob in config.rdma_resources)
     }
-    published = {nic.text("rdmaDevice"): nic for nic in devices.nics}
-    nics = [published[nic.name] for nic in wiring.nics if nic.name in published]
+    nics = [devices.nics[nic.name] for nic in wiring.nics if nic.name in devices.nics]
     return Access(
-        gpus.resource, gpus.claims, rdma, nic_claims(nics) if len(nics) == len(wiring.nics) else None
+        gpu_resource=gpus.resource,
+        gpu_claims=gpus.claims,
+        rdma_resources=rdma,
+        nic_claims=nic_claims(nics) if len(nics) == len(wiring.nics) else None,
+        missing_gpus=gpus.missing,
+        tainted_gpus=devices.tainted_gpus if gpus.claims else (),
+        nvlink_clique=find_nvlink_domain(node.metadata.labels, short_name(gpus.product))
+        if devices.has_imex
+        else None,
     )
 
 
@@ -139,7 +148,7 @@ def _why_closed(node: Node, config: Discovery) -> str | None:
     blocking = (
         f"{taint.key}:{taint.effect}"
         for taint in node.spec.taints
-        if taint.effect != "PreferNoSchedule" and not any(_tolerates(t, taint) for t in config.tolerations)
+        if taint.effect != "PreferNoSchedule" and not any(_tolerates(t, taint) for t in config.tolerated)
     )
     first = min(blocking, default=None)
     return first and f"it has the taint {first}"
@@ -165,7 +174,7 @@ def _wiring(
     wiring = probed or Wiring(gpus.count)
     published = devices.gpus if gpus.claims else ()
     if wiring.numa is None and published:
-        wiring = replace(wiring, numa=all_known(_numa_of(gpu, devices.nics) for gpu in published))
+        wiring = replace(wiring, numa=all_known(_numa_of(gpu, devices.nics.values()) for gpu in published))
     if devices.nics:  # only these can be claimed
         wiring = replace(wiring, nics=_published_nics(devices.nics, published, wiring))
     if stated is not None:
@@ -179,15 +188,14 @@ def _wiring(
     return wiring
 
 
-def _numa_of(gpu: PublishedDevice, nics: Sequence[PublishedDevice]) -> int | None:
+def _numa_of(gpu: PublishedDevice, nics: Iterable[PublishedDevice]) -> int | None:
     beside = (nic.numa for nic in nics if gpu.pcie_root and nic.pcie_root == gpu.pcie_root)
     return next(beside, None) if gpu.numa is None else gpu.numa
 
 
 def _published_nics(
-    nics: Sequence[PublishedDevice], gpus: Sequence[PublishedDevice], wiring: Wiring
+    by_name: Mapping[str, PublishedDevice], gpus: Sequence[PublishedDevice], wiring: Wiring
 ) -> tuple[Nic, ...]:
-    by_name = {nic.text("rdmaDevice")[:253]: nic for nic in nics}
     if probed := tuple(nic for nic in wiring.nics if nic.name in by_name):
         return probed
     nearest: dict[str, list[int]] = {name: [] for name in by_name}

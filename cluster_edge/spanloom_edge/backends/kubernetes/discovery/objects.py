@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from spanloom_edge.backends.kubernetes.client.quantity import Quantity, parse_quantity
+from spanloom_schemas.spec.quantity import Quantity, parse_quantity
 
 
 class _Object(Struct, frozen=True, rename="camel", gc=False):

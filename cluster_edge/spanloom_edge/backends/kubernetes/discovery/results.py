@@ -13,7 +13,8 @@ class Claimable(Struct, frozen=True):
     `device.attributes[domain].attribute in [values]` selects exactly the devices with those values.
     """
 
-    driver: str  # also the name of the DeviceClass that NVIDIA's and AMD's drivers install
+    driver: str
+    device_class: str
     domain: str
     attribute: str
     values: tuple[str, ...]
@@ -27,6 +28,9 @@ class Access(Struct, frozen=True):
     gpu_claims: Claimable | None = None
     rdma_resources: dict[str, int] = field(default_factory=dict)  # allocatable, by name
     nic_claims: Claimable | None = None
+    missing_gpus: int = 0  # how many the device plugin has withdrawn; it does not say which
+    tainted_gpus: tuple[int, ...] = ()  # which the DRA driver will not give out
+    nvlink_clique: str | None = None  # where NVLink to other nodes needs a channel of a ComputeDomain
 
 
 class Note(Struct, frozen=True, order=True):
@@ -60,7 +64,7 @@ _RULES = {
         "keep split and whole GPUs on different nodes, so that GPU indices match the vendor's",
     ),
     "gpus_missing": (
-        "Only {} are allocatable. Kubernetes does not say which, so the node takes no new work.",
+        "Only {} are offered. Workers get only those.",
         "check the device plugin or DRA driver on the node, and its GPUs",
     ),
     "gpus_uncounted": (

@@ -1,35 +1,39 @@
 """Reads the GPUs and RDMA NICs that DRA drivers publish in ResourceSlices."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from spanloom_edge.backends.kubernetes.client.quantity import parse_quantity
 from spanloom_edge.backends.kubernetes.discovery.objects import Attribute, Device, ResourceSlice, SliceSpec
 from spanloom_edge.backends.kubernetes.discovery.results import Claimable
 from spanloom_schemas.spec.hardware import Vendor
+from spanloom_schemas.spec.quantity import parse_quantity
 
 GPU_DRIVERS: dict[str, Vendor] = {"gpu.nvidia.com": "nvidia", "gpu.amd.com": "amd"}
 NIC_DRIVER = "dra.net"
+_IMEX_DRIVER = "compute-domain.nvidia.com"
 
 _STANDARD = "resource.kubernetes.io"
 _WHOLE_TYPES = ("gpu", "amdgpu")
 _SPLIT_BY = {"mig": "MIG", "amdgpu-partition": "partitioning"}
 _ADDRESSES = (f"{_STANDARD}/pciBusID", "pciAddr", "pciAddress")
 _GPU_IDENTITIES = ("uuid", *_ADDRESSES)
+_NIC_IDENTITIES = (*_ADDRESSES, "rdmaDevice", "ifName")
 _ABSENT = Attribute()
 
 
 class PublishedDevice:
     """One device of a ResourceSlice."""
 
-    __slots__ = ("_body", "address", "driver", "name", "numa", "pcie_root", "pool", "taints")
+    __slots__ = ("_body", "address", "device_class", "driver", "name", "numa", "pcie_root", "pool", "taint")
 
-    def __init__(self, spec: SliceSpec, device: Device) -> None:
+    def __init__(self, spec: SliceSpec, device: Device, classes: Mapping[str, str]) -> None:
+        self.device_class = classes.get(spec.driver, spec.driver)
         self.driver, self.pool, self.name = spec.driver, spec.pool.name, device.name
         self._body = device.basic or device
-        self.taints = self._body.taints
+        hard = (taint.key for taint in self._body.taints if taint.effect in ("NoSchedule", "NoExecute"))
+        self.taint = next(hard, None)
         # NVML pads the PCI domain to eight digits, and the kernel to four.
         self.address = next(filter(None, map(self.text, _ADDRESSES)), "").lower()[-12:]
         self.pcie_root = self.attribute(f"{_STANDARD}/pcieRoot").string
@@ -50,24 +54,28 @@ class PublishedDevice:
 
 
 class NodeDevices(Struct, frozen=True):
-    gpus: tuple[
-        PublishedDevice, ...
-    ] = ()  # the whole ones, in PCI order, which is how the vendors number them
-    nics: tuple[PublishedDevice, ...] = ()
+    gpus: tuple[PublishedDevice, ...] = ()  # the whole ones, in PCI order, as the vendors number them
+    nics: dict[str, PublishedDevice] = field(default_factory=dict)  # by name, in PCI order
     split_by: str | None = None  # some GPUs are published in parts
     unusable: str | None = None  # why a claim on these devices may not be met
+    has_imex: bool = False  # NVIDIA's driver gives out the channels for NVLink between nodes
+
+    @property
+    def tainted_gpus(self) -> tuple[int, ...]:
+        return tuple(index for index, gpu in enumerate(self.gpus) if gpu.taint)
 
 
-def devices_by_node(slices: Iterable[ResourceSlice]) -> dict[str, NodeDevices]:
+def devices_by_node(slices: Iterable[ResourceSlice], classes: Mapping[str, str]) -> dict[str, NodeDevices]:
+    """`classes` names the DeviceClass of each driver whose class is not named for it."""
     pools: dict[tuple[str, str, str], list[SliceSpec]] = defaultdict(list)
     for spec in (item.spec for item in slices):
-        if spec.driver in GPU_DRIVERS or spec.driver == NIC_DRIVER:
+        if spec.driver in GPU_DRIVERS or spec.driver in (NIC_DRIVER, _IMEX_DRIVER):
             pools[spec.node_name, spec.driver, spec.pool.name].append(spec)
     current: dict[str, list[list[SliceSpec]]] = defaultdict(list)
     for key in sorted(pools):
         newest = max(spec.pool.generation for spec in pools[key])
         current[key[0]].append([spec for spec in pools[key] if spec.pool.generation == newest])
-    return {node: _node_devices(node_pools) for node, node_pools in current.items()}
+    return {node: _node_devices(node_pools, classes) for node, node_pools in current.items()}
 
 
 def gpu_claims(gpus: Sequence[PublishedDevice]) -> Claimable | None:
@@ -75,20 +83,26 @@ def gpu_claims(gpus: Sequence[PublishedDevice]) -> Claimable | None:
 
 
 def nic_claims(nics: Sequence[PublishedDevice]) -> Claimable | None:
-    return _claimable(nics, "rdmaDevice")
+    return next(filter(None, (_claimable(nics, identity) for identity in _NIC_IDENTITIES)), None)
 
 
-def _node_devices(pools: list[list[SliceSpec]]) -> NodeDevices:
-    devices = [PublishedDevice(spec, device) for pool in pools for spec in pool for device in spec.devices]
+def _node_devices(pools: list[list[SliceSpec]], classes: Mapping[str, str]) -> NodeDevices:
+    devices = [
+        PublishedDevice(spec, device, classes) for pool in pools for spec in pool for device in spec.devices
+    ]
     typed = [(device.text("type"), device) for device in devices if device.driver in GPU_DRIVERS]
     gpus = sorted((device for kind, device in typed if kind in ("", *_WHOLE_TYPES)), key=_pci_order)
     nics = sorted(filter(_is_rdma_nic, devices), key=_pci_order)
     split_by = min((_SPLIT_BY[kind] for kind, _ in typed if kind in _SPLIT_BY), default=None)
-    return NodeDevices(tuple(gpus), tuple(nics), split_by, _why_unusable(pools, [*gpus, *nics]))
+    # DRANET may not name the RDMA device. Such a NIC gets a label, as in a dump, which NCCL is never told.
+    named = {nic.text("rdmaDevice")[:253] or f"NIC{index}": nic for index, nic in enumerate(nics)}
+    has_imex = any(device.driver == _IMEX_DRIVER for device in devices)
+    return NodeDevices(tuple(gpus), named, split_by, _why_unusable(pools, nics), has_imex)
 
 
 def _is_rdma_nic(device: PublishedDevice) -> bool:
-    return device.driver == NIC_DRIVER and bool(device.attribute("rdma").flag and device.text("rdmaDevice"))
+    is_hardware = bool(device.address or device.text("rdmaDevice"))
+    return device.driver == NIC_DRIVER and bool(device.attribute("rdma").flag) and is_hardware
 
 
 def _pci_order(device: PublishedDevice) -> tuple[str, int, str]:
@@ -96,15 +110,11 @@ def _pci_order(device: PublishedDevice) -> tuple[str, int, str]:
     return device.address, len(device.name), device.name
 
 
-def _why_unusable(pools: list[list[SliceSpec]], devices: list[PublishedDevice]) -> str | None:
+def _why_unusable(pools: list[list[SliceSpec]], nics: list[PublishedDevice]) -> str | None:
     for pool in pools:
         if len(pool) < pool[0].pool.resource_slice_count:
             return f"{pool[0].driver} has published only some of its ResourceSlices"
-    for device in devices:
-        for taint in device.taints:
-            if taint.effect in ("NoSchedule", "NoExecute"):
-                return f"its device {device.name} has the taint {taint.key}"
-    return None
+    return next((f"its device {nic.name} has the taint {nic.taint}" for nic in nics if nic.taint), None)
 
 
 def _claimable(devices: Sequence[PublishedDevice], identity: str) -> Claimable | None:
@@ -115,4 +125,4 @@ def _claimable(devices: Sequence[PublishedDevice], identity: str) -> Claimable |
     driver = devices[0].driver
     domain, _, attribute = identity.rpartition("/")
     names = tuple((device.pool, device.name) for device in devices)
-    return Claimable(driver, domain or driver, attribute, values, names)
+    return Claimable(driver, devices[0].device_class, domain or driver, attribute, values, names)

@@ -8,11 +8,16 @@ import msgspec
 from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.client.api import DRA, Api, ApiError, as_api_errors, list_all
-from spanloom_edge.backends.kubernetes.discovery import Discovered, discover
+from spanloom_edge.backends.kubernetes.client.objects import Json, Namespace
+from spanloom_edge.backends.kubernetes.discovery import CLOSED_BY_MODE, Discovered, discover
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
+from spanloom_edge.backends.kubernetes.pods.builder import may_lock_memory
+from spanloom_schemas.api.region import ClosedNodes
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.spec.edge import EdgeConfig
 
+# Admission tolerates these for any pod that asks for a GPU.
+_NO_PROTECTION = ("nvidia.com/gpu", "amd.com/gpu")
 _MAX_KUBELETS = 16  # like nodes come from one image, so one of each kind is asked
 
 
@@ -29,7 +34,14 @@ async def check_nodes(api: Api, config: EdgeConfig) -> list[Finding]:
         list_all(api, "/api/v1/nodes"), list_all(api, f"{DRA}/resourceslices")
     )
     found = discover(nodes, slices, config.discovery)
-    return [*_labels(found), *await _device_classes(api, found), *await _kubelets(api, found)]
+    return [
+        *_labels(found),
+        *_closed(found, config),
+        *_untainted(found, nodes),
+        *await _device_classes(api, found),
+        *await _memory_locking(api, found, config),
+        *await _kubelets(api, found),
+    ]
 
 
 def _labels(found: Discovered) -> list[Finding]:
@@ -45,12 +57,46 @@ def _labels(found: Discovered) -> list[Finding]:
     for note in found.notes:
         message = f"{first_few(note.nodes)}: {note.message}" if note.nodes else note.message
         findings.append(Finding("nodes", "warning" if found.access else "failed", message, note.remedy))
+    return findings
+
+
+def _closed(found: Discovered, config: EdgeConfig) -> list[Finding]:
     closed: dict[str, list[str]] = defaultdict(list)
-    for node, why in found.closed.items():
-        closed[why].append(node)
+    for node in found.access:
+        if why := found.closed.get(node) or CLOSED_BY_MODE.get(config.mode):
+            closed[why].append(node)
+    findings = []
     for why, names in closed.items():
         remedy = "if the taint marks this pool, add it to `tolerations`" if "has the taint" in why else None
-        findings.append(Finding("nodes", "warning", f"{first_few(names)}: Takes no new work: {why}.", remedy))
+        remedy = "set `mode: active`" if why in CLOSED_BY_MODE.values() else remedy
+        findings.append(Finding("nodes", "warning", ClosedNodes.of(why, names).sentence(), remedy))
+    return findings
+
+
+def _untainted(found: Discovered, nodes: list[Json]) -> list[Finding]:
+    def is_protected(node: Json) -> bool:
+        taints = node.get("spec", {}).get("taints", ())
+        return any(t["effect"] != "PreferNoSchedule" and t["key"] not in _NO_PROTECTION for t in taints)
+
+    with_gpus = {name for name, access in found.access.items() if access.gpu_resource or access.gpu_claims}
+    names = sorted(with_gpus & {node["metadata"]["name"] for node in nodes if not is_protected(node)})
+    message = f"{first_few(names)}: No taint keeps other pods off, so they can take a slice's idle GPUs."
+    remedy = "give these nodes a taint of their own, and add it to `tolerations`"
+    return [Finding("nodes", "warning", message, remedy)] if names else []
+
+
+async def _memory_locking(api: Api, found: Discovered, config: EdgeConfig) -> list[Finding]:
+    if config.mode == "observe" or not any(
+        each.rdma_resources or each.nic_claims for each in found.access.values()
+    ):
+        return []
+    findings = []
+    for name in sorted(set(config.namespaces.values())):
+        namespace = msgspec.json.decode(await api.get(f"/api/v1/namespaces/{name}"), type=Namespace)
+        if not may_lock_memory(config, namespace):
+            message = f"Workers in {name} do not get IPC_LOCK, with which RDMA pins their memory."
+            remedy = "allow it in `templates.capabilities` and Pod Security, or raise `memlock`"
+            findings.append(Finding("nodes", "warning", message, remedy))
     return findings
 
 
@@ -59,16 +105,16 @@ async def _device_classes(api: Api, found: Discovered) -> list[Finding]:
         source for access in found.access.values() for source in (access.gpu_claims, access.nic_claims)
     )
     findings = []
-    for driver in sorted({source.driver for source in sources if source}):
+    for driver, name in sorted({(source.driver, source.device_class) for source in sources if source}):
         try:
-            await api.get(f"{DRA}/deviceclasses/{driver}")
+            await api.get(f"{DRA}/deviceclasses/{name}")
         except ApiError as error:
             if error.status.code != HTTPStatus.NOT_FOUND:
-                message = f"DeviceClass {driver} cannot be read: {error}"
+                message = f"DeviceClass {name} cannot be read: {error}"
                 findings.append(Finding("nodes", "unchecked", message))
                 continue
-            remedy = f"create it, with the selector `device.driver == '{driver}'`"
-            findings.append(Finding("nodes", "failed", f"Claims need a DeviceClass called {driver}.", remedy))
+            remedy = f"create it, with the selector `device.driver == '{driver}'`, or see `device_classes`"
+            findings.append(Finding("nodes", "failed", f"Claims need a DeviceClass called {name}.", remedy))
     return findings
 
 

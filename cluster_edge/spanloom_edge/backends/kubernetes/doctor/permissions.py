@@ -14,7 +14,10 @@ _REVIEWS = "/apis/authorization.k8s.io/v1"
 _DRA, _LEASES = "resource.k8s.io", "coordination.k8s.io"
 _IN_EACH_NAMESPACE = (
     ("pods", "", ("create", "patch", "delete")),
+    ("events", "", ("list",)),
+    ("poddisruptionbudgets", "policy", ("list", "create", "delete")),
     ("resourceclaims", _DRA, ("create", "delete")),
+    ("computedomains", "resource.nvidia.com", ("create", "delete")),
     ("services", "", ("get", "list", "create", "patch", "delete")),
     ("networkpolicies", "networking.k8s.io", ("list", "create", "patch", "delete")),
 )
@@ -77,3 +80,5 @@ def _needed(config: EdgeConfig) -> Iterator[_Action]:
         for resource, group, verbs in _IN_EACH_NAMESPACE:
             yield from (_Action(verb, resource, group, namespace=namespace) for verb in verbs)
         yield _Action("get", "pods", subresource="log", namespace=namespace)
+        yield _Action("patch", "pods", subresource="resize", namespace=namespace)
+        yield _Action("get", "namespaces", namespace=namespace, name=namespace)

@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.client.api import Status
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.backends.kubernetes.pods.devices import VISIBLE_GPUS, Node, is_advisory
 from spanloom_edge.backends.kubernetes.pods.identity import namespace_of
 from spanloom_edge.backends.kubernetes.pods.policy import violations
-from spanloom_edge.backends.kubernetes.pods.template import Requirement, Spec, Template, Term, read_template
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_schemas.spec.pod_template import Requirement, Spec, Template, Term, read_template
 from spanloom_schemas.wire.assignments import Gang, Program
 
 MAX_MESSAGE = 600  # characters of what Kubernetes says
@@ -42,6 +42,12 @@ def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refus
         if isinstance(template, Refusal):
             return template
         shapes.append(template.shape)
+    if not config.templates.env_from and _could_name_others_gpus(gang, shapes, nodes):
+        message = (
+            f"on part of a node, a worker's `envFrom` could set {VISIBLE_GPUS} and reach others' GPUs: "
+            "give it a `prefix`, list the variables under `env`, or ask the operator for `templates.env_from`"
+        )
+        return Refusal(Reason("template_forbidden", message), lasting=True)
     if closed := {
         name: f"takes no new work: {nodes[name].closed}" for name in gang.placed.nodes if nodes[name].closed
     }:
@@ -55,6 +61,17 @@ def of_nodes(code: str, problems: dict[str, str]) -> Refusal:
     node, problem = next(iter(problems.items()))
     others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
     return Refusal(Reason(code, f"node {node} {problem}{others}"), tuple(problems)[:_MAX_NODES_NAMED])
+
+
+def _could_name_others_gpus(gang: Gang, shapes: list[Spec], nodes: dict[str, Node]) -> bool:
+    """The variable can be pinned in every other container, but here the device plugin may need to set it."""
+    if not any(VISIBLE_GPUS.startswith(source.prefix) for spec in shapes for source in spec.worker.env_from):
+        return False
+    placed = zip(gang.placed.nodes, gang.placed.devices, strict=True)
+    return any(
+        nodes[name].profile.vendor == "nvidia" and is_advisory(nodes[name], gang.devices[at])
+        for name, at in placed
+    )
 
 
 def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refusal | None:

@@ -1,4 +1,4 @@
-"""Builds a worker's pod, with its scheduling gate, its ResourceClaim and its headless Service."""
+"""Builds a worker's pod, with its scheduling gate and the objects that go with it."""
 
 import math
 import zlib
@@ -6,35 +6,49 @@ from collections.abc import Iterable
 from functools import partial
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.pods import identity
+from spanloom_edge.backends.kubernetes.client.objects import Json, Namespace
+from spanloom_edge.backends.kubernetes.pods import identity, nvlink
 from spanloom_edge.backends.kubernetes.pods.devices import (
+    VISIBLE_GPUS,
     Node,
     claim_requests,
     claimed_nics,
+    has_rdma,
     is_advisory,
     plugin_resources,
 )
 from spanloom_edge.backends.kubernetes.pods.identity import Identity, PodSet
-from spanloom_edge.backends.kubernetes.pods.template import Template, Term, is_gpu_resource, read_template
 from spanloom_edge.core.environment import fill, role_variables, template_of, worker_variables
+from spanloom_edge.core.reconcile.parts import cut_off_after_s
 from spanloom_schemas.log.gang import Devices, Rendezvous
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE
 from spanloom_schemas.spec.job import MASTER_ADDRESS, SecretRef
-from spanloom_schemas.values import to_milli
+from spanloom_schemas.spec.pod_template import (
+    Template,
+    Term,
+    as_per_worker,
+    as_requests,
+    is_gpu_resource,
+    read_template,
+)
+from spanloom_schemas.spec.quantity import Amounts, amounts
 from spanloom_schemas.wire.assignments import Gang, Part, Program
 
-_CLAIM = "spanloom-devices"
+DEVICE_CLAIM = "spanloom-devices"
+_SHM_VOLUME, _SHM_PATH = "spanloom-shm", "/dev/shm"
 _PORTS = 1024
-# Process 1 ignores a signal that it has no handler for, and a shell runs its handlers only in `wait`.
-_IDLE = ("sh", "-c", "trap 'exit 143' TERM; sleep 2147483647 & wait")
+_IDLE = ("sleep", "2147483647")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _SUBDOMAIN_LABEL = f"{identity.PREFIX}subdomain"
-# NVIDIA's runtime gives a container the GPUs that this names, booked or not. CUDA images say `all`.
-_VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
+# Without these, an autoscaler would evict workers to save a node.
+_NOT_DISRUPTED = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
+_RENDEZVOUS_TIMEOUTS = ("timeout", "join_timeout", "read_timeout")  # torchrun's: static, then c10d
 
 EnvSources = dict[str, Json]  # by name: a variable's `value` or `valueFrom`
 
@@ -46,12 +60,16 @@ class BuildContext(Struct, frozen=True):
     pod_set: PodSet
     checkpoint_url: str
     config: EdgeConfig
+    namespace: Namespace = field(default_factory=Namespace)
+    nvlink_nodes: frozenset[str] = frozenset()  # those whose workers claim an IMEX channel
 
 
 class Manifests(Struct, frozen=True):
     pod: Json
     claim: Json | None  # named as the pod is
     peers: Json | None  # a headless Service, which comes with the part's first pod
+    compute_domain: Json | None = None  # likewise
+    pod_without_share: Json | None = None  # for a namespace whose limits or quota refuse `pod`
 
 
 def build_pod(shared: BuildContext, row: int, node: Node) -> Manifests:
@@ -60,30 +78,37 @@ def build_pod(shared: BuildContext, row: int, node: Node) -> Manifests:
     worker, devices = gang.placed.workers[row], devices_of(gang, row)
     name, requests = pod_set.pod_name(worker), claim_requests(node, devices)
     template = read_template(template_of(gang.program, worker))
-    container = _container(shared, template, row, node, has_claim=bool(requests))
+    claims = [{"name": DEVICE_CLAIM, "resourceClaimName": name}] if requests else []
+    if node.name in shared.nvlink_nodes:
+        claims.append(nvlink.channel_claim(pod_set))
+    container = _container(shared, template, row, node, claims)
     labels = {
         identity.MANAGER_LABEL: identity.MANAGER,
         identity.JOB_LABEL: pod_set.attempt.job,
+        identity.POD_SET_LABEL: pod_set.prefix,
         identity.WORKER_LABEL: str(worker),
     }
     worker_identity = Identity(pod_set, worker, container["name"], devices.gpus)
     annotations = {identity.IDENTITY: msgspec.json.encode(worker_identity).decode()}
     spec = _spec(shared, template, row, container)
+    if claims:
+        spec["resourceClaims"] = [*spec.get("resourceClaims", ()), *claims]
     claim = None
     if requests:
-        spec["resourceClaims"] = [{"name": _CLAIM, "resourceClaimName": name}]
-        metadata = {"name": name, "labels": labels, "annotations": annotations}
-        claim = {"metadata": metadata, "spec": {"devices": {"requests": requests}}}
-    metadata = {
+        named = {"name": name, "labels": labels, "annotations": annotations}
+        claim = {"metadata": named, "spec": {"devices": {"requests": requests}}}
+    metadata: Json = {
         "name": name,
         "labels": template.labels | labels,
-        "annotations": template.annotations | annotations,
+        "annotations": _NOT_DISRUPTED | template.annotations | annotations,
+        "ownerReferences": [_controller(shared)],
     }
     pod = {"metadata": metadata, "spec": spec}
+    domain = None if row else nvlink.compute_domain(pod_set, len(shared.nvlink_nodes))
     if not (variables := role_variables(shared.part, worker)):
-        return Manifests(pod, claim, None)
+        return Manifests(pod, claim, None, domain)
     pod = _with_dns_names(pod, variables, f"{pod_set.namespace}.svc.{shared.config.cluster_domain}")
-    return Manifests(pod, claim, None if row else _headless_service(pod))
+    return Manifests(pod, claim, None if row else _headless_service(pod), domain)
 
 
 def release_patch(rendezvous: Rendezvous | None) -> Json:
@@ -124,23 +149,47 @@ def devices_of(gang: Gang, row: int) -> Devices:
     return gang.devices[gang.placed.devices[row]]
 
 
+def quantities(requests: Amounts) -> dict[str, str]:
+    """Returns CPUs and memory as Kubernetes writes them."""
+    return {name: f"{n}m" if name == "cpu" else str(n // 1000) for name, n in requests.items()}
+
+
+def _controller(shared: BuildContext) -> Json:
+    """`kubectl drain` refuses a pod with no controller. Only its namespace is sure to outlive it."""
+    owner = {"name": shared.pod_set.namespace, "uid": shared.namespace.metadata.uid}
+    return {"apiVersion": "v1", "kind": "Namespace", "controller": True} | owner
+
+
+def _needs_shm(gang: Gang, template: Template) -> bool:
+    """A container's own is 64 MiB, too little for NCCL and for PyTorch's data loaders."""
+    paths = (*gang.mounts, *(mount.get("mountPath") for mount in template.shape.worker.volume_mounts))
+    return not (template.spec.get("hostIPC") or _SHM_PATH in (str(path).rstrip("/") for path in paths))
+
+
 def _spec(shared: BuildContext, template: Template, row: int, container: Json) -> Json:
     gang, written = shared.part.gang, template.spec
     defaults = {
         "automountServiceAccountToken": bool(written.get("serviceAccountName")),
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": math.ceil(gang.grace_s),
+        # Or the command would be process 1, which ignores a SIGTERM that it has no handler for.
+        "shareProcessNamespace": not written.get("hostPID"),
+        "dnsPolicy": "ClusterFirstWithHostNet" if written.get("hostNetwork") else "ClusterFirst",
     }
-    volumes = [
+    volumes: list[Json] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}}
         for claim, name in _volumes(gang).items()
     ]
-    tolerations = msgspec.to_builtins(shared.config.discovery.tolerations)
+    if _needs_shm(gang, template):
+        volumes.append({"name": _SHM_VOLUME, "emptyDir": {"medium": "Memory"}})
+    tolerations = msgspec.to_builtins(shared.config.discovery.tolerated)
     sidecar = partial(_sidecar, _role_variables(shared, row))
     overrides = {
         "containers": [container, *map(sidecar, written.get("containers", ())[1:])],
         "initContainers": list(map(sidecar, written.get("initContainers", ()))),
         "restartPolicy": "Never",  # a gang restarts whole, or not at all
+        "terminationGracePeriodSeconds": max(
+            math.ceil(min(gang.grace_s, cut_off_after_s(gang.lost_after_s))), 1
+        ),
         "schedulingGates": [{"name": identity.GATE}],
         "affinity": _affinity(template, gang.placed.nodes[row]),
         "tolerations": [*written.get("tolerations", ()), *tolerations],
@@ -151,7 +200,7 @@ def _spec(shared: BuildContext, template: Template, row: int, container: Json) -
 
 def _sidecar(overrides: EnvSources, container: Json) -> Json:
     """Returns a sidecar or an init container with the role's variables, and no GPUs."""
-    return container | {"env": _container_env(overrides, container.get("env", ()), has_gpus=False)}
+    return container | {"env": _container_env(overrides, container.get("env", ()), uses_plugin=False)}
 
 
 def _affinity(template: Template, node: str) -> Json:
@@ -170,7 +219,7 @@ def _volumes(gang: Gang) -> dict[str, str]:
     return {claim: f"spanloom-storage-{i}" for i, claim in enumerate(dict.fromkeys(gang.mounts.values()))}
 
 
-def _container(shared: BuildContext, template: Template, row: int, node: Node, has_claim: bool) -> Json:
+def _container(shared: BuildContext, template: Template, row: int, node: Node, claims: list[Json]) -> Json:
     gang = shared.part.gang
     program = gang.program or Program(image=shared.config.holder_image, command=_IDLE)
     written: Json = next(iter(template.spec.get("containers", ())), {})
@@ -181,11 +230,15 @@ def _container(shared: BuildContext, template: Template, row: int, node: Node, h
         container |= {"command": list(map(_escape_dollars, program.command)), "args": []}
     volumes = _volumes(gang)
     mounts = [{"name": volumes[claim], "mountPath": path} for path, claim in gang.mounts.items()]
+    if _needs_shm(gang, template):
+        mounts.append({"name": _SHM_VOLUME, "mountPath": _SHM_PATH})
     container["volumeMounts"] = [*written.get("volumeMounts", ()), *mounts]
     devices, booked = devices_of(gang, row), _booked_requests(gang, template)
     container["resources"] = _resources(written.get("resources", {}), booked, gang, node, devices)
-    if has_claim:
-        container["resources"]["claims"] = [{"name": _CLAIM}]
+    if used := [*template.shape.worker.resources.claims, *({"name": claim["name"]} for claim in claims)]:
+        container["resources"]["claims"] = used
+    if has_rdma(node, devices, _needs_rdma(gang)) and may_lock_memory(shared.config, shared.namespace):
+        container["securityContext"] = _with_ipc_lock(written.get("securityContext", {}))
     variables = _variables(shared, template, row, node)
     if program.roles:  # written for a controller, which would not have overridden them
         declared = {str(variable.get("name")) for variable in written.get("env", ())}
@@ -193,21 +246,59 @@ def _container(shared: BuildContext, template: Template, row: int, node: Node, h
             name: v for name, v in variables.items() if name.startswith("SPANLOOM_") or name not in declared
         }
     overrides = {name: env_value(value) for name, value in program.env.items()} | variables
-    return container | {"env": _container_env(overrides, written.get("env", ()), bool(devices.gpus))}
+    overrides = _default_variables(shared, template, node) | overrides
+    env = _container_env(overrides, written.get("env", ()), bool(devices.gpus and not node.access.gpu_claims))
+    return container | {"env": _with_rendezvous_timeouts(env, gang.start_timeout_s)}
+
+
+def may_lock_memory(config: EdgeConfig, namespace: Namespace) -> bool:
+    """Returns whether workers get IPC_LOCK, with which RDMA pins their memory."""
+    is_allowed = config.templates.privileged or "IPC_LOCK" in config.templates.capabilities
+    return is_allowed and not namespace.forbids_capabilities
+
+
+def _with_ipc_lock(context: Json) -> Json:
+    capabilities = context.get("capabilities", {})
+    added = list(dict.fromkeys((*capabilities.get("add", ()), "IPC_LOCK")))
+    return context | {"capabilities": capabilities | {"add": added}}
+
+
+def _needs_rdma(gang: Gang) -> bool:
+    return gang.workers > 1 or gang.per_worker.rdma_gbps > 0
+
+
+def _default_variables(shared: BuildContext, template: Template, node: Node) -> EnvSources:
+    """Returns the variables that the job or its template may set otherwise."""
+    # Under c10d, torchrun would announce the pod's name, which resolves nowhere else.
+    defaults = {"PET_LOCAL_ADDR": env_field_ref("status.podIP"), "PET_RDZV_CONF": env_value("")}
+    if node.access.nvlink_clique and not (template.shape.resource_claims or node.name in shared.nvlink_nodes):
+        defaults["NCCL_MNNVL_ENABLE"] = env_value("0")  # with no channel, NCCL would fail to start
+    declared = {str(variable.get("name")) for variable in template.shape.worker.env}
+    return {name: source for name, source in defaults.items() if name not in declared}
+
+
+def _with_rendezvous_timeouts(env: list[Json], timeout_s: float) -> list[Json]:
+    """Lets torchrun wait for its peers as long as they may take to start. Of two values it takes the last."""
+    timeouts = [f"{key}={math.ceil(timeout_s)}" for key in _RENDEZVOUS_TIMEOUTS]
+    return [
+        variable | {"value": ",".join((*timeouts, str(variable["value"]))).rstrip(",")}
+        if variable.get("name") == "PET_RDZV_CONF" and "value" in variable
+        else variable
+        for variable in env
+    ]
 
 
 def _booked_requests(gang: Gang, template: Template) -> Json:
-    """Returns `per_worker` as resource requests, except those that a role's template states itself."""
-    booked = {}
-    if gang.per_worker.cpus:
-        booked["cpu"] = f"{to_milli(gang.per_worker.cpus)}m"
-    if gang.per_worker.memory_gib:
-        booked["memory"] = str(math.floor(gang.per_worker.memory_gib * 2**30))
-    if not (gang.program and gang.program.roles):
-        return booked
-    containers = (*template.shape.containers, *template.shape.init_containers)
-    stated = {name for item in containers for name in item.resources.requests | item.resources.limits}
-    return {name: amount for name, amount in booked.items() if name not in stated}
+    """Returns the requests of the worker's container that bring its pod up to `per_worker`."""
+    shape, booked = template.shape, as_requests(gang.per_worker)
+    own, limits = shape.worker.resources.requested, amounts(shape.worker.resources.limits)
+    as_written, left = (
+        as_requests(as_per_worker(shape.requested(own))),
+        booked - shape.requested_beside_worker(),
+    )
+    has_roles = bool(gang.program and gang.program.roles)  # `per_worker` is then only the largest role's
+    names = (name for name in left if as_written[name] != booked[name] and not (has_roles and name in own))
+    return quantities(Amounts({name: min(left[name], limits.get(name, left[name])) for name in names}))
 
 
 def _resources(written: Json, booked: Json, gang: Gang, node: Node, devices: Devices) -> Json:
@@ -215,8 +306,7 @@ def _resources(written: Json, booked: Json, gang: Gang, node: Node, devices: Dev
         {name: amount for name, amount in written.get(kind, {}).items() if not is_gpu_resource(name)}
         for kind in ("requests", "limits")
     )
-    needs_rdma = gang.workers > 1 or gang.per_worker.rdma_gbps > 0
-    for name, count in plugin_resources(node, devices, needs_rdma).items():
+    for name, count in plugin_resources(node, devices, _needs_rdma(gang)).items():
         limits.setdefault(name, str(count))
     return {"requests": requests | booked, "limits": limits}
 
@@ -304,11 +394,10 @@ def merge_env(overrides: EnvSources, written: Iterable[Json]) -> list[Json]:
     return [*({"name": name} | source for name, source in overrides.items()), *kept]
 
 
-def _container_env(overrides: EnvSources, written: Iterable[Json], has_gpus: bool) -> list[Json]:
-    allowed = [
-        variable for variable in merge_env(overrides, written) if variable.get("name") != _VISIBLE_GPUS
-    ]
-    return allowed if has_gpus else [*allowed, {"name": _VISIBLE_GPUS, "value": "void"}]
+def _container_env(overrides: EnvSources, written: Iterable[Json], uses_plugin: bool) -> list[Json]:
+    """Returns an `env` that names no GPUs. Only a device plugin's own value is left to take effect."""
+    allowed = [variable for variable in merge_env(overrides, written) if variable.get("name") != VISIBLE_GPUS]
+    return allowed if uses_plugin else [*allowed, {"name": VISIBLE_GPUS, "value": "void"}]
 
 
 def env_value(value: str | SecretRef) -> Json:

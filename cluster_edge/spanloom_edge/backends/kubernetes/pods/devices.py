@@ -10,6 +10,9 @@ from spanloom_edge.backends.kubernetes.discovery import Access, Claimable
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.hardware import Profile
 
+# NVIDIA's runtime gives a container the GPUs that this names, booked or not. CUDA images say `all`.
+VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
+
 
 class Node(Struct, frozen=True):
     """A node of the inventory, with what is needed to build pods for it."""
@@ -36,6 +39,13 @@ def plugin_resources(node: Node, devices: Devices, needs_rdma: bool) -> dict[str
         # Its share by GPUs, rounded down, so that the workers of a full node never ask for more than it has.
         counts |= {name: n * gpus // node.profile.wiring.gpus for name, n in access.rdma_resources.items()}
     return {name: count for name, count in counts.items() if count}
+
+
+def has_rdma(node: Node, devices: Devices, needs_rdma: bool) -> bool:
+    """Returns whether the edge asks for any RDMA device for the worker."""
+    if node.access.nic_claims:
+        return bool(claimed_nics(node, devices))
+    return not node.access.rdma_resources.keys().isdisjoint(plugin_resources(node, devices, needs_rdma))
 
 
 def claimed_nics(node: Node, devices: Devices) -> list[int]:
@@ -81,5 +91,5 @@ def _request(name: str, source: Claimable, indices: Sequence[int]) -> Json:
     selectors = [{"cel": {"expression": expression}}]
     return {
         "name": name,
-        "exactly": {"deviceClassName": source.driver, "count": len(indices), "selectors": selectors},
+        "exactly": {"deviceClassName": source.device_class, "count": len(indices), "selectors": selectors},
     }

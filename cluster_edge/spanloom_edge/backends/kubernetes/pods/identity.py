@@ -14,10 +14,12 @@ PREFIX = "spanloom.io/"
 GATE = f"{PREFIX}gang"
 MANAGER_LABEL, MANAGER = "app.kubernetes.io/managed-by", "spanloom"
 JOB_LABEL, WORKER_LABEL = f"{PREFIX}job", f"{PREFIX}worker"
+POD_SET_LABEL = f"{PREFIX}pod-set"  # the prefix of the pod's name
+SHARE_LABEL = f"{PREFIX}share"  # the requests that the edge chose and may lower, joined by dots
 SLICE_LABEL = f"{PREFIX}slice"
 SERVICE_LABEL, REVISION_LABEL = f"{PREFIX}service", f"{PREFIX}revision"
 SERVING_LABEL = f"{PREFIX}serving"  # `true` on a replica's worker 0, until it drains
-EDGE = f"{PREFIX}edge"  # on a Service or a NetworkPolicy: the edge that manages it
+EDGE = f"{PREFIX}edge"  # on a Service, a NetworkPolicy or a PodDisruptionBudget: the edge that manages it
 IDENTITY = f"{PREFIX}identity"
 MASTER_ADDR, MASTER_PORT = f"{PREFIX}master-addr", f"{PREFIX}master-port"
 

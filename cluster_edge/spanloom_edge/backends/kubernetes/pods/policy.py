@@ -7,11 +7,11 @@ import msgspec
 
 from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.pods.identity import PREFIX
-from spanloom_edge.backends.kubernetes.pods.template import Container, Template, is_gpu_resource
 from spanloom_schemas.spec.edge import TemplatePolicy
+from spanloom_schemas.spec.pod_template import Container, Template, is_gpu_resource
 
 # The edge decides where a pod goes and which GPUs it has.
-_RESERVED = ("nodeName", "schedulerName", "schedulingGates", "resourceClaims")
+_RESERVED = ("nodeName", "schedulerName", "schedulingGates")
 # A priority class would let kube-scheduler evict other tenants' pods.
 _PRIVILEGED_IN_POD = ("hostPID", "hostIPC", "priorityClassName")
 _PRIVILEGED_IN_CONTEXT = (
@@ -33,6 +33,7 @@ def violations(template: Template, policy: TemplatePolicy) -> Iterator[str]:
     """Yields the path of each field that breaks the policy. It quotes no values, as a template is private."""
     spec = template.spec
     yield from (f"spec.{key}" for key in _RESERVED if spec.get(key))
+    yield from _unlisted_claims(template, policy)
     if any(key.startswith(PREFIX) for key in template.labels):  # Services and network policies select by them
         yield f"metadata.labels, that start with {PREFIX}"
     if spec.get("hostNetwork") and not policy.host_network:
@@ -55,6 +56,12 @@ def violations(template: Template, policy: TemplatePolicy) -> Iterator[str]:
             yield from (
                 f"spec.{kind}[{index}].{key}" for key in _container_violations(container, is_worker, policy)
             )
+
+
+def _unlisted_claims(template: Template, policy: TemplatePolicy) -> Iterator[str]:
+    for index, claim in enumerate(template.shape.resource_claims):
+        if claim.resource_claim_template_name not in policy.claim_templates:
+            yield f"spec.resourceClaims[{index}]"
 
 
 def _container_violations(container: Json, is_worker: bool, policy: TemplatePolicy) -> Iterator[str]:

@@ -1,33 +1,29 @@
-"""Adds up what pods request of a node, as kube-scheduler does."""
+"""Adds up what pods take of a node, as kube-scheduler does."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from spanloom_edge.backends.kubernetes.client.objects import Pod, PodSpec
-from spanloom_edge.backends.kubernetes.client.quantity import parse_quantity
 from spanloom_edge.backends.kubernetes.pods.devices import Node
 from spanloom_schemas.log.observations import Restriction
-from spanloom_schemas.values import from_milli
-
-Amounts = Counter[str]  # in thousandths, by resource
-
-
-def amounts(quantities: Mapping[str, str] | None) -> Amounts:
-    return Counter({name: round(parse_quantity(text) * 1000) for name, text in (quantities or {}).items()})
+from spanloom_schemas.spec.pod_template import as_per_worker
+from spanloom_schemas.spec.quantity import Amounts, amounts, effective_requests
 
 
 def requested(spec: PodSpec) -> Amounts:
-    """Returns a pod's effective requests. Init containers run in turn, beside the sidecars before them."""
-    peak, running = Amounts(), Amounts()
-    for container in spec.init_containers:
-        with_it = running + amounts(container.resources.requests)
-        peak |= with_it
-        if container.restart_policy == "Always":
-            running = with_it
-    for container in spec.containers:
-        running += amounts(container.resources.requests)
-    whole_pod = amounts(spec.resources.requests if spec.resources else None)
-    return (peak | running | whole_pod) + amounts(spec.overhead) + Counter(pods=1000)
+    requests = effective_requests(
+        (amounts(container.resources.requests) for container in spec.containers),
+        ((amounts(each.resources.requests), each.restart_policy) for each in spec.init_containers),
+        amounts(spec.resources.requests if spec.resources else None),
+    )
+    return requests + amounts(spec.overhead) + Amounts(pods=1000)
+
+
+def host_ports(pods: Iterable[Pod]) -> list[str]:
+    """Returns the ports of their node that the pods take, such as `8000/TCP`, once for each taker."""
+    containers = (each for pod in pods for each in (*pod.spec.containers, *pod.spec.init_containers))
+    return [
+        f"{port.host_port}/{port.protocol}" for each in containers for port in each.ports if port.host_port
+    ]
 
 
 def total(pods: Iterable[Pod]) -> Amounts:
@@ -41,19 +37,16 @@ def shortfall(node: Node, used: Amounts, wanted: Amounts) -> str | None:
 
 
 def restriction(
-    node: Node, closed: str | None, foreign: Amounts, known: Collection[int], booked: Collection[int]
+    node: Node, closed: str | None, foreign: Amounts, known: Collection[int], *booked: Collection[int]
 ) -> Restriction:
-    """Returns what foreign pods take of a node. They hold `known` GPUs, and the edge's pods `booked` ones.
+    """Returns what foreign pods take of a node. They are `known` to hold some GPUs.
 
-    A device plugin does not say which GPUs it gave out, so unbooked ones are assumed first.
+    A device plugin does not say which GPUs it gave out, so those that are not `booked` are assumed first,
+    and those in the first of these sets last.
     """
     unknown = max(foreign[node.access.gpu_resource or ""] // 1000 - len(known), 0)
-    gpus = range(node.profile.wiring.gpus)
-    assumed = sorted((gpu for gpu in gpus if gpu not in known), key=lambda gpu: (gpu in booked, -gpu))
-    return Restriction(
-        node.name,
-        closed,
-        tuple(sorted([*(gpu for gpu in gpus if gpu in known), *assumed[:unknown]])),
-        from_milli(foreign["cpu"]),
-        from_milli(-(-foreign["memory"] // 2**30)),
-    )
+    gpus, host = range(node.profile.wiring.gpus), as_per_worker(foreign)
+    candidates = (gpu for gpu in gpus if gpu not in known)
+    assumed = sorted(candidates, key=lambda gpu: (*(gpu in each for each in booked), -gpu))
+    taken = sorted([*(gpu for gpu in gpus if gpu in known), *assumed[:unknown]])
+    return Restriction(node.name, closed, tuple(taken), host.cpus, host.memory_gib, node.access.missing_gpus)

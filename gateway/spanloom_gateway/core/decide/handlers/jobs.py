@@ -3,6 +3,7 @@
 from spanloom_gateway.core.commands import Cancel, Change, Fail, RefusedError, Submit
 from spanloom_gateway.core.decide import limits
 from spanloom_gateway.core.decide.admission import ResolvedJob, resolve, why_never
+from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.services import rules as service_rules
 from spanloom_gateway.core.decide.slices import rules as slice_rules
@@ -19,7 +20,7 @@ def check_submission(state: RegionState, spec: JobSpec) -> tuple[ResolvedJob, Sl
     limits.check_copies(spec, "array", spec.array or 1)
     slice_rules.check_spec(spec)
     service_rules.check_spec(spec)
-    resolved = resolve(state, spec)
+    resolved = resolve(state, completed(state, spec))
     return resolved, slice_rules.find_slice(state, resolved.account.path, spec.slice) if spec.slice else None
 
 
@@ -36,13 +37,13 @@ def why_never_admitted(
 
 
 def submit(state: RegionState, command: Submit, now_s: float) -> list[Decision]:
-    spec, key = command.spec, command.request_key
+    key = command.request_key
     if key is not None and (command.actor, key) in state.jobs.request_keys:
         return []
     if command.job in state.jobs:
         raise RefusedError("conflict", f"the id {command.job!r} is taken")
-    resolved, slice_ = check_submission(state, spec)
-    tenant = resolved.account.path
+    resolved, slice_ = check_submission(state, command.spec)
+    spec, tenant = resolved.spec, resolved.account.path
     service_rules.check_new(state, spec, tenant)
     limits.check_tenant_has_room(state, resolved.account, spec)
     slice_rules.check_name_is_free(state, spec, tenant)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.transaction import Stop, Transaction
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
+from spanloom_gateway.core.state.faults import awaited_nodes
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
@@ -24,7 +25,8 @@ def repair_faulted(tx: Transaction, attempt: Attempt, repair: Repair) -> None:
     """Books the next place of a gang that this round stops, before the queue can take its sound nodes."""
     state = tx.state
     if attempt.is_active and state.silent.isdisjoint(attempt.clusters):
-        is_wanted = state.config.policy.repair_in_place and not attempt.job.suspended
+        is_held_up = attempt.job.suspended or awaited_nodes(state, attempt)  # its next place would stand idle
+        is_wanted = state.config.policy.repair_in_place and not is_held_up
         tx.replace_stopped(attempt, repair(tx, attempt) or _replacement(tx, attempt) if is_wanted else None)
 
 

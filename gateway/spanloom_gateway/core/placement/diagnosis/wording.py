@@ -28,7 +28,7 @@ _NODE_CAUSES = {
     "worker_size": "have fewer GPUs than a worker",
     "local_nics": "have too few NICs on their GPUs' sockets",
     "groups": "cannot hold its groups inside their bounds",
-    "unavailable": "are unhealthy or closed",
+    "unavailable": "take no new work",
     "exclusive": "hold work with which it may not share a node",
     "gpus": "have too few GPUs free",
     "cpus": "have too few CPUs free",

@@ -13,6 +13,7 @@ from spanloom_edge.runtime.backend import PartResult
 from spanloom_schemas.log.observations import Restriction
 from spanloom_schemas.spec.edge import Advertise, EdgeConfig
 from spanloom_schemas.spec.hardware import Profile, Wiring
+from spanloom_schemas.spec.quantity import amounts
 
 CONFIG = EdgeConfig("west", "a", Advertise("edge"), pull_timeout_s=60, ready_timeout_s=10)
 FINISHED = WorkerStatus("finished", exit_code=0, may_run=False)
@@ -63,6 +64,26 @@ def exited(code, reason=""):
             "was turned away by its node: TopologyAffinityError",
         ),
         (
+            read(phase="Failed", reason="DeadlineExceeded", containerStatuses=exited(0)),
+            "failed",
+            "was stopped by its kubelet: DeadlineExceeded",
+        ),
+        (
+            read(phase="Failed", reason="Evicted", message="Pod was rejected: DiskPressure"),
+            "lost",
+            "was stopped by its kubelet: Evicted: Pod was rejected: DiskPressure",
+        ),
+        (
+            read(phase="Failed", containerStatuses=exited(128, "StartError")),
+            "failed",
+            "could not start its command: is it in the image, and executable?",
+        ),
+        (
+            read(phase="Failed", containerStatuses=exited(255, "Unknown")),
+            "lost",
+            "lost its container, as in a reboot",
+        ),
+        (
             read(phase="Failed", initContainerStatuses=exited(2)),
             "failed",
             "had an init container exit with code 2",
@@ -83,18 +104,43 @@ def test_a_pods_status_says_whose_fault_it_is(reading, state, message):
     assert (reading.state, reading.message) == (state, message)
 
 
+def test_a_container_that_never_started_has_no_exit_code():
+    deleted = read({"deletionTimestamp": "t"}, containerStatuses=exited(137, "ContainerStatusUnknown"))
+    assert deleted.exit_code is None
+
+
 def judged(*turns):
     """Each turn is a time and the workers' readings."""
-    judge = PartStatus(CONFIG, range(len(turns[0]) - 1))
+    judge = PartStatus(CONFIG, range(len(turns[0]) - 1), start_timeout_s=1805)
     for now_s, *statuses in turns:
         judge.update(dict(enumerate(statuses)), now_s)
     return judge
 
 
-def test_a_pull_that_keeps_failing_runs_out_of_time_across_its_retries():
-    failing = WorkerStatus("uncreatable", "cannot pull")
-    judge = judged((0, failing), (30, WorkerStatus("pending")), (59, failing))
-    assert (judge.result(59), judge.result(60)) == (None, PartResult("failed", "worker 0 cannot pull", 0))
+def pulling(reason, message=""):
+    return read(containerStatuses=[container(waiting={"reason": reason, "message": message})])
+
+
+@pytest.mark.parametrize(
+    ("error", "timeout_s"),
+    [
+        ("docker.io/library/x:1: not found", 60),
+        ("pull access denied, repository does not exist", 60),
+        ("pull QPS exceeded", 1800),
+        ("429 Too Many Requests", 1800),
+        ("dial tcp: i/o timeout", 1800),
+    ],
+)
+def test_only_a_pull_that_cannot_succeed_fails_before_the_start_timeout(error, timeout_s):
+    judge = judged((0, pulling("ErrImagePull", error)), (30, pulling("ImagePullBackOff", "Back-off pulling")))
+    assert judge.result(timeout_s - 1) is None
+    assert "cannot pull its image" in judge.result(timeout_s).message
+
+
+def test_a_pulls_clock_starts_again_after_any_progress():
+    missing = pulling("ErrImagePull", "not found")
+    judge = judged((0, missing), (30, pulling("PodInitializing")), (500, missing))
+    assert (judge.result(559), judge.result(560).outcome) == (None, "failed")
 
 
 def test_a_pod_whose_volume_never_mounts_runs_out_of_time_from_its_release():
@@ -161,7 +207,13 @@ def test_a_pods_requests_are_counted_as_the_scheduler_counts_them():
 
 def test_gpus_that_a_plugin_gave_to_others_are_counted_among_those_that_are_not_ours():
     node = Node("n", Profile(Wiring(4)), Access("nvidia.com/gpu"), {}, {})
-    foreign = usage.amounts({"nvidia.com/gpu": "2", "cpu": "250m", "memory": "1536Mi"})
-    assert usage.restriction(node, None, foreign, known=(), booked={3}) == Restriction(
-        "n", None, (1, 2), 0.25, 1.5
+    foreign = amounts({"nvidia.com/gpu": "2", "cpu": "250m", "memory": "1536Mi"})
+    assert usage.restriction(node, None, foreign, (), {3}) == Restriction("n", None, (1, 2), 0.25, 1.5)
+
+
+def test_gpus_that_a_plugin_gave_to_others_are_a_slices_only_if_no_others_are_free():
+    node, foreign = (
+        Node("n", Profile(Wiring(4)), Access("nvidia.com/gpu"), {}, {}),
+        amounts({"nvidia.com/gpu": 2}),
     )
+    assert usage.restriction(node, None, foreign, (), {3}, {1, 2}).foreign_gpus == (0, 2)

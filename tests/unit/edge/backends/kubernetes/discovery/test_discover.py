@@ -152,13 +152,43 @@ def test_amds_name_for_an_unpartitioned_gpu_is_the_one_to_ask_for():
     assert (profile_of(found).wiring.gpus, found.access["n0"].gpu_resource) == (8, "amd.com/spx_nps1")
 
 
-def test_a_failed_gpu_or_a_restarting_plugin_closes_the_node_and_keeps_the_inventory():
+def test_a_failed_gpu_costs_only_itself_and_a_restarting_plugin_closes_the_node():
     labels = H100 | {"nvidia.com/gpu.count": "8"}
     failed, restarting = node(labels=labels), node(labels=labels, resources={"nvidia.com/gpu": 0})
     failed["status"]["allocatable"]["nvidia.com/gpu"] = "7"
-    for changed, left in ((failed, 7), (restarting, 0)):
-        assert find(changed).inventory == find(node(labels=labels)).inventory
-        assert find(changed).closed == {"n0": f"only {left} of its 8 GPUs are allocatable"}
+    assert find(failed).inventory == find(restarting).inventory == find(node(labels=labels)).inventory
+    assert (find(failed).closed, find(failed).access["n0"].missing_gpus) == ({}, 1)
+    assert find(restarting).closed == {"n0": "none of its 8 GPUs is offered"}
+
+
+def test_a_tainted_gpu_costs_only_itself():
+    tainted = GPUS[1] | {"taints": [{"key": "xid", "effect": "NoSchedule"}]}
+    found = find(node(resources={}), resource_slice([GPUS[0], tainted, *GPUS[2:]]))
+    assert (found.closed, found.access["n0"].tainted_gpus, "gpus_missing" in codes(found)) == ({}, (2,), True)
+
+
+@pytest.mark.parametrize("key", ["nvidia.com/gpu", "amd.com/gpu"])
+def test_the_vendors_own_taint_closes_no_node_whatever_else_is_tolerated(key):
+    tainted = node(taints=[{"key": key, "value": "present", "effect": "NoSchedule"}])
+    assert find(tainted).closed == find(tainted, tolerations=[{"key": "pool"}]).closed == {}
+
+
+def test_nvidias_names_for_nics_are_rdma_resources():
+    nics = {"nvidia.com/hostdev": 4, "nvidia.com/mlnxnics": 2}
+    assert find(node(resources={"nvidia.com/gpu": 8} | nics)).access["n0"].rdma_resources == nics
+
+
+def test_nics_with_no_rdma_device_name_are_claimed_by_address_in_the_operators_class():
+    unnamed = [rdma_nic("", 0x85, 1), rdma_nic("", 0x15, 0)]
+    published = resource_slice(GPUS), resource_slice(unnamed, "dra.net")
+    found = find(node(resources={}), *published, device_classes={"dra.net": "roce"})
+    claims = found.access["n0"].nic_claims
+    assert [nic.name for nic in profile_of(found).wiring.nics] == ["NIC0", "NIC1"]
+    assert (claims.device_class, claims.attribute, claims.values) == (
+        "roce",
+        "pciAddress",
+        ("0000:15:00.0", "0000:85:00.0"),
+    )
 
 
 def test_only_selected_nodes_are_listed():
@@ -253,7 +283,7 @@ def test_dra_gpus_are_numbered_in_pci_order_and_paired_with_nics():
     assert [name for _, name in access.gpu_claims.devices] == ["gpu-2", "gpu-1", "gpu-0", "gpu-3"]
     # The last GPU shares a root with neither NIC, and its socket is not known.
     assert profile.wiring.nics == (Nic("mlx5_0", (0, 1, 3)), Nic("mlx5_1", (2, 3)))
-    assert (access.gpu_resource, access.nic_claims.values) == (None, ("mlx5_0", "mlx5_1"))
+    assert (access.gpu_resource, access.nic_claims.values) == (None, ("0000:15:00.0", "0000:85:00.0"))
 
 
 def test_a_gpu_is_on_the_socket_of_the_nic_under_its_root():
@@ -288,8 +318,8 @@ def test_the_beta_shape_of_a_slice_means_the_same():
         (resource_slice([nvidia_gpu(0, 1, type="mig")]), "its GPUs are split by MIG"),
         (resource_slice([*GPUS, nvidia_gpu(9, 1, productName="NVIDIA L4")]), "it has GPUs of several models"),
         (
-            resource_slice([GPUS[0] | {"taints": [{"key": "xid", "effect": "NoSchedule"}]}]),
-            "its device gpu-2 has the taint xid",
+            resource_slice([NICS[0] | {"taints": [{"key": "down", "effect": "NoSchedule"}]}], "dra.net"),
+            "its device pci-85 has the taint down",
         ),
     ],
 )

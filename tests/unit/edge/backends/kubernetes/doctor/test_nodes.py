@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.client.api import ApiError, Status
 from spanloom_edge.backends.kubernetes.doctor.nodes import check_nodes
@@ -53,3 +54,34 @@ async def test_claims_need_their_device_class(classes, failures):
 async def test_a_selector_that_matches_nothing_fails():
     (finding,) = await check_nodes(Canned(nodes=[]), CONFIG)
     assert (finding.verdict, finding.remedy) == ("failed", "check `node_selector`")
+
+
+async def warnings(config=CONFIG, **answers):
+    return [
+        each.message for each in await check_nodes(Canned(**answers), config) if each.verdict == "warning"
+    ]
+
+
+async def test_only_a_taint_that_gpu_pods_do_not_tolerate_protects_a_slice():
+    def tainted(name, key):
+        return node(name, taints=[{"key": key, "effect": "NoSchedule"}])
+
+    said = await warnings(nodes=[node("bare"), tainted("usual", "nvidia.com/gpu"), tainted("kept", "pool")])
+    assert any(message.startswith("bare, usual: No taint keeps other pods off") for message in said)
+
+
+async def test_an_edge_that_only_observes_is_given_as_the_reason_that_the_gateway_gives():
+    said = await warnings(nodes=[node("n0"), node("n1", unschedulable=True)])
+    assert {"n0: Takes no new work: its edge only observes.", "n1: Takes no new work: it is cordoned."} <= {
+        *said
+    }
+
+
+@pytest.mark.parametrize(("level", "is_warned"), [("baseline", True), ("privileged", False)])
+async def test_a_namespace_in_which_rdma_cannot_pin_memory_is_named(level, is_warned):
+    jobs = {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}}
+    config, rdma = replace(CONFIG, mode="active", namespaces={"*": "jobs"}), node(resources={"rdma/ib": 1})
+    assert (
+        any("in jobs do not get IPC_LOCK" in each for each in await warnings(config, nodes=[rdma], jobs=jobs))
+        == is_warned
+    )

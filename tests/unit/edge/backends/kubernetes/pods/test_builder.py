@@ -5,17 +5,17 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.client.api import Status
-from spanloom_edge.backends.kubernetes.client.objects import Metadata
-from spanloom_edge.backends.kubernetes.discovery import Access
-from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
+from spanloom_edge.backends.kubernetes.client.objects import Metadata, Namespace
+from spanloom_edge.backends.kubernetes.discovery import Access, Claimable
+from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, nvlink
 from spanloom_edge.backends.kubernetes.pods.devices import Node, claimed_nics
 from spanloom_edge.backends.kubernetes.pods.policy import violations
-from spanloom_edge.backends.kubernetes.pods.template import read_template
 from spanloom_edge.core.reconcile.feed import Position
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.edge import Advertise, EdgeConfig, TemplatePolicy
 from spanloom_schemas.spec.hardware import Nic, Profile, Wiring
 from spanloom_schemas.spec.job import PerWorker
+from spanloom_schemas.spec.pod_template import read_template
 from spanloom_schemas.wire.assignments import Program, Step
 from tests.support.edge_parts import attempt, gang, part
 
@@ -30,18 +30,26 @@ NODES = {
 }
 
 
-def built(template=None, **fields):
-    whole = part("j", Step.HOLD, gang(program=Program("image", template=template), **fields))
-    blueprint = builder.BuildContext(whole, HOLD, "http://edge/secret", CONFIG)
-    return builder.build_pod(blueprint, 0, NODES["n0"]).pod
+def built(template=None, env=None, node=NODES["n0"], config=CONFIG, labels=None, **fields):
+    whole = part("j", Step.HOLD, gang(program=Program("image", None, env or {}, template), **fields))
+    blueprint = builder.BuildContext(
+        whole, HOLD, "http://edge/secret", config, Namespace(Metadata(labels=labels or {}))
+    )
+    return builder.build_pod(blueprint, 0, node).pod
+
+
+def variables_of(pod):
+    return {
+        each["name"]: each.get("value", each.get("valueFrom")) for each in pod["spec"]["containers"][0]["env"]
+    }
 
 
 def in_container(**fields):
     return {"containers": [{"name": "c"} | fields]}
 
 
-def admitted(spec, config=CONFIG):
-    return admission.admit(gang(program=Program("image", template={"spec": spec})), config, NODES)
+def admitted(spec, config=CONFIG, **fields):
+    return admission.admit(gang(program=Program("image", template={"spec": spec}), **fields), config, NODES)
 
 
 def test_a_pod_has_no_credentials_and_never_restarts_alone():
@@ -74,6 +82,128 @@ def test_no_container_can_name_gpus_for_itself():
         [variable["value"] for variable in container["env"] if variable["name"] == "NVIDIA_VISIBLE_DEVICES"]
         for container in (*spec["containers"], *spec["initContainers"])
     ] == [[], ["void"], ["void"]]
+
+
+def test_a_worker_has_shared_memory_unless_its_template_sees_to_that():
+    spec = built()["spec"]
+    ((volume,), (mount,)) = spec["volumes"], spec["containers"][0]["volumeMounts"]
+    assert (volume["emptyDir"], mount) == (
+        {"medium": "Memory"},
+        {"name": volume["name"], "mountPath": "/dev/shm"},
+    )
+    for own in ({"hostIPC": True}, in_container(volumeMounts=[{"name": "own", "mountPath": "/dev/shm/"}])):
+        assert built({"spec": own})["spec"]["volumes"] == []
+
+
+def test_a_workers_command_is_not_process_one():
+    assert [built({"spec": spec})["spec"]["shareProcessNamespace"] for spec in ({}, {"hostPID": True})] == [
+        True,
+        False,
+    ]
+
+
+def test_a_pod_on_the_hosts_network_keeps_the_clusters_dns():
+    assert built({"spec": {"hostNetwork": True}})["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+    assert built({"spec": {"hostNetwork": True, "dnsPolicy": "Default"}})["spec"]["dnsPolicy"] == "Default"
+
+
+def test_a_pod_tolerates_the_vendors_taints_and_is_left_alone_by_autoscalers():
+    pod = built()
+    assert {each["key"] for each in pod["spec"]["tolerations"]} == {"nvidia.com/gpu", "amd.com/gpu"}
+    kept = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    assert pod["metadata"]["annotations"].items() >= kept.items()
+
+
+def test_an_eviction_gives_no_more_grace_than_the_job_has_or_its_cut_off_leaves():
+    template = {"spec": {"terminationGracePeriodSeconds": 9000}}
+    graces_s = [
+        built(template, grace_s=600, lost_after_s=s)["spec"]["terminationGracePeriodSeconds"]
+        for s in (None, 100)
+    ]
+    assert graces_s == [600, 90]
+
+
+def test_torchrun_announces_the_pods_address_and_waits_as_long_as_the_job_may_take_to_start():
+    variables = variables_of(built(start_timeout_s=3600))
+    assert variables["PET_LOCAL_ADDR"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+    assert variables["PET_RDZV_CONF"] == "timeout=3600,join_timeout=3600,read_timeout=3600"
+    own = variables_of(built(env={"PET_RDZV_CONF": "timeout=9", "PET_LOCAL_ADDR": "fabric"}))
+    settings = dict(pair.split("=") for pair in own["PET_RDZV_CONF"].split(","))
+    assert (own["PET_LOCAL_ADDR"], settings["timeout"], settings["join_timeout"]) == ("fabric", "9", "1800")
+
+
+@pytest.mark.parametrize(
+    ("changes", "added"),
+    [
+        ({}, ["IPC_LOCK"]),
+        ({"workers": 1}, None),
+        ({"config": replace(CONFIG, templates=TemplatePolicy(capabilities=()))}, None),
+        ({"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}, None),
+    ],
+)
+def test_a_worker_with_rdma_may_lock_memory_where_that_is_allowed(changes, added):
+    (worker,) = built(**{"gpus": range(8), "workers": 2} | changes)["spec"]["containers"]
+    assert worker.get("securityContext", {}).get("capabilities", {}).get("add") == added
+
+
+def test_nics_under_nvidias_domain_are_not_taken_for_gpus():
+    limits = {"nvidia.com/hostdev": 2, "nvidia.com/site-nic": 1, "nvidia.com/mig-1g.10gb": 1}
+    (worker,) = built({"spec": in_container(resources={"limits": limits})})["spec"]["containers"]
+    assert worker["resources"]["limits"] == {
+        "nvidia.com/hostdev": 2,
+        "nvidia.com/site-nic": 1,
+        "nvidia.com/gpu": "2",
+    }
+
+
+def test_the_worker_requests_what_its_sidecars_and_overhead_leave_of_the_booking():
+    sidecar = {"resources": {"requests": {"cpu": 1}}}
+    spec = {"containers": [{}, sidecar], "overhead": {"cpu": "250m"}}
+    asked = [
+        built({"spec": spec}, per_worker=PerWorker(cpus))["spec"]["containers"][0]["resources"]["requests"]
+        for cpus in (9.25, 1.25)
+    ]
+    assert asked == [{"cpu": "8000m"}, {}]
+
+
+def test_env_from_is_refused_only_where_it_could_name_another_workers_gpus():
+    def spec(**source):
+        return in_container(envFrom=[{"secretRef": {"name": "s"}} | source])
+
+    for risky in (spec(), spec(prefix="NVIDIA_")):
+        assert (admitted(risky).reason.code, admitted(risky).lasting) == ("template_forbidden", True)
+    trusting = replace(CONFIG, templates=TemplatePolicy(env_from=True))
+    assert (
+        admitted(spec(prefix="MY_"))
+        == admitted(spec(), gpus=range(8))
+        == admitted(spec(), trusting)
+        == "jobs"
+    )
+
+
+def test_under_dra_nothing_can_name_other_gpus_and_a_templates_claims_are_kept():
+    claimable = Claimable("gpu.nvidia.com", "gpus", "gpu.nvidia.com", "uuid", tuple("abcdefgh"), ())
+    spec = in_container(resources={"claims": [{"name": "imex"}]})
+    spec["resourceClaims"] = [{"name": "imex", "resourceClaimTemplateName": "channel"}]
+    pod = built({"spec": spec}, node=replace(NODES["n0"], access=Access(gpu_claims=claimable)))
+    assert variables_of(pod)["NVIDIA_VISIBLE_DEVICES"] == "void"
+    for claims in (pod["spec"]["resourceClaims"], pod["spec"]["containers"][0]["resources"]["claims"]):
+        assert [claim["name"] for claim in claims] == ["imex", "spanloom-devices"]
+
+
+def test_only_whole_nodes_that_share_a_clique_get_a_channel_and_others_do_without_nvlink():
+    cliques = {"n0": "x", "n1": "x", "n2": "y", "n3": None}
+    nodes = {
+        name: replace(NODES[name], access=Access(nvlink_clique=clique)) for name, clique in cliques.items()
+    }
+    joined = [
+        nvlink.joined_nodes(gang(tuple(nodes), range(gpus), program=Program("i")), nodes) for gpus in (8, 4)
+    ]
+    assert joined == [{"n0", "n1"}, set()]
+    assert [variables_of(built(node=nodes[name])).get("NCCL_MNNVL_ENABLE") for name in ("n2", "n3")] == [
+        "0",
+        None,
+    ]
 
 
 def test_every_term_of_a_templates_affinity_is_narrowed_to_the_node():
@@ -129,9 +259,14 @@ def test_a_tenant_takes_its_nearest_ancestors_namespace():
             {"privileged": True},
         ),
         (
-            in_container(securityContext={"capabilities": {"add": ["IPC_LOCK"]}}),
+            in_container(securityContext={"capabilities": {"add": ["SYS_PTRACE"]}}),
             "spec.containers[0].securityContext.capabilities",
-            {"capabilities": ("IPC_LOCK",)},
+            {"capabilities": ("SYS_PTRACE",)},
+        ),
+        (
+            {"resourceClaims": [{"name": "imex", "resourceClaimTemplateName": "channel"}]},
+            "spec.resourceClaims[0]",
+            {"claim_templates": ("channel",)},
         ),
     ],
 )
@@ -145,6 +280,7 @@ def test_a_template_needs_the_operators_leave(spec, place, allowing):
     "spec",
     [
         {"nodeName": "n1"},
+        {"resourceClaims": [{"name": "gpus", "resourceClaimName": "another-workers"}]},
         {"volumes": [{"hostPath": {"path": "/data/../etc"}}]},
         {"volumes": [{"hostPath": {"path": "/database"}}]},
         {"volumes": [{"hostPath": {"path": "/data/perhaps-a-symlink"}}]},

@@ -14,7 +14,8 @@ from tests.support.edge_parts import attempt, gang, part
 
 PLUGIN = Access("nvidia.com/gpu", None, {"rdma/vf": 8})
 DRA = Access(
-    "nvidia.com/gpu", nic_claims=Claimable("dra.net", "dra.net", "rdmaDevice", ("mlx5_0",), (("p", "d"),))
+    "nvidia.com/gpu",
+    nic_claims=Claimable("dra.net", "nics", "dra.net", "rdmaDevice", ("mlx5_0",), (("p", "d"),)),
 )
 PRIVILEGED = {"containers": [{"securityContext": {"privileged": True}}]}
 OWN = {"containers": [{"env": [{"name": "NCCL_IB_HCA", "value": "mine"}]}]}

@@ -1,4 +1,4 @@
-"""Parses and validates a job's pod template."""
+"""Parses a job's pod template, as far as the gateway and the edge rely on it."""
 
 from fnmatch import fnmatchcase
 from typing import Any
@@ -6,13 +6,21 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from spanloom_edge.backends.kubernetes.client.objects import Json
+from spanloom_schemas.spec.job import PerWorker
+from spanloom_schemas.spec.quantity import Amounts, amounts, effective_requests
+from spanloom_schemas.values import from_milli, to_milli
 
-_GPU_RESOURCES = ("nvidia.com/*", "amd.com/gpu*", "deviceclass.resource.kubernetes.io/*")
+Json = dict[str, Any]
+
+# GPUs and their parts. The vendors' NICs are under the same domains, and any device class may hold GPUs.
+_GPU_RESOURCES = (
+    *("nvidia.com/gpu*", "nvidia.com/[pv]gpu", "nvidia.com/mig-*", "amd.com/gpu*", "amd.com/?px_nps*"),
+    "deviceclass.resource.kubernetes.io/*",
+)
 
 
 class _Shape(Struct, frozen=True, rename="camel"):
-    """The fields that the edge relies on. The API server validates the rest."""
+    """The fields that are read here. The API server validates the rest."""
 
 
 class Requirement(_Shape, frozen=True):
@@ -51,6 +59,12 @@ class _Context(_Shape, frozen=True):
 class _Resources(_Shape, frozen=True):
     requests: dict[str, str | float] = field(default_factory=dict)
     limits: dict[str, str | float] = field(default_factory=dict)
+    claims: tuple[Json, ...] = ()
+
+    @property
+    def requested(self) -> Amounts:
+        """The requests, with the limit standing in for each that is missing, as in Kubernetes."""
+        return amounts(self.limits | self.requests)
 
 
 class _Target(_Shape, frozen=True):
@@ -67,9 +81,15 @@ class _Lifecycle(_Shape, frozen=True):
     pre_stop: _Handler = _Handler()
 
 
+class _EnvSource(_Shape, frozen=True):
+    prefix: str = ""
+
+
 class Container(_Shape, frozen=True):
     name: str = ""
+    restart_policy: str | None = None
     env: tuple[Json, ...] = ()
+    env_from: tuple[_EnvSource, ...] = ()
     ports: tuple[Json, ...] = ()
     volume_mounts: tuple[Json, ...] = ()
     resources: _Resources = _Resources()
@@ -82,6 +102,10 @@ class Container(_Shape, frozen=True):
 
 class _HostPath(_Shape, frozen=True):
     path: str
+
+
+class _Claim(_Shape, frozen=True):
+    resource_claim_template_name: str = ""
 
 
 class _Volume(_Shape, frozen=True):
@@ -103,6 +127,25 @@ class Spec(_Shape, frozen=True):
     node_selector: dict[str, str] = field(default_factory=dict)
     affinity: _Affinity = _Affinity()
     security_context: _Context = _Context()
+    resource_claims: tuple[_Claim, ...] = ()
+    resources: _Resources = _Resources()
+    overhead: dict[str, str | float] = field(default_factory=dict)
+
+    @property
+    def worker(self) -> Container:
+        return self.containers[0] if self.containers else Container()
+
+    def requested(self, by_worker: Amounts) -> Amounts:
+        """Returns what the whole pod requests, given what its worker's container does."""
+        running = (by_worker, *(container.resources.requested for container in self.containers[1:]))
+        init = ((each.resources.requested, each.restart_policy) for each in self.init_containers)
+        return effective_requests(running, init, self.resources.requested) + amounts(self.overhead)
+
+    def requested_beside_worker(self) -> Amounts:
+        """Returns what the pod's sidecars and its overhead take while the worker runs."""
+        sidecars = (each for each in self.init_containers if each.restart_policy == "Always")
+        requests = (container.resources.requested for container in (*self.containers[1:], *sidecars))
+        return sum(requests, amounts(self.overhead))
 
 
 class _Metadata(_Shape, frozen=True, forbid_unknown_fields=True):
@@ -119,7 +162,7 @@ class Template(Struct, frozen=True):
     labels: dict[str, str]
     annotations: dict[str, str]
     spec: Json
-    shape: Spec  # `spec`, typed as far as the edge reads it
+    shape: Spec  # `spec`, typed as far as it is read
 
 
 def read_template(written: Json | None) -> Template:
@@ -127,6 +170,15 @@ def read_template(written: Json | None) -> Template:
     tree = without_nulls(written or {})
     checked = msgspec.convert(tree, _Template)
     return Template(checked.metadata.labels, checked.metadata.annotations, tree.get("spec", {}), checked.spec)
+
+
+def as_requests(per_worker: PerWorker) -> Amounts:
+    return Amounts(cpu=to_milli(per_worker.cpus), memory=to_milli(per_worker.memory_gib) * 2**30)
+
+
+def as_per_worker(requests: Amounts) -> PerWorker:
+    """Returns the CPUs and memory among a pod's requests, rounded up to what the gateway can book."""
+    return PerWorker(from_milli(requests["cpu"]), from_milli(-(-requests["memory"] // 2**30)))
 
 
 def is_gpu_resource(name: str) -> bool:
