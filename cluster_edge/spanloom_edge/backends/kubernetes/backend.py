@@ -188,7 +188,10 @@ class KubernetesBackend:
         config, joined = self._context.config, nvlink.joined_nodes(gang, nodes)
         shared = builder.BuildContext(part, pod_set, controller.channel.url, config, namespace, joined)
 
-        def build(row: int, node: Node) -> builder.Manifests:
+        placed = [nodes[name] for name in gang.placed.nodes]  # a node may be deleted before its pod's turn
+
+        def build(row: int) -> builder.Manifests:
+            node = placed[row]
             built = network.with_networking(
                 builder.build_pod(shared, row, node), gang, gang.placed.workers[row]
             )
@@ -196,10 +199,7 @@ class KubernetesBackend:
                 built, self._cache.share_of(node, len(builder.devices_of(gang, row).gpus))
             )
 
-        manifests = [build(row, nodes[name]) for row, name in enumerate(gang.placed.nodes)]
-        return await controller.create(
-            manifests, builder.host_rendezvous(shared, nodes[gang.placed.nodes[0]])
-        )
+        return await controller.create(build, builder.host_rendezvous(shared, placed[0]))
 
     def _adopt(self, part: Part) -> None:
         pod_set = self._best_pod_set(part.attempt)

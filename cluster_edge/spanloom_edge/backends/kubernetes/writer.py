@@ -1,6 +1,7 @@
 """Makes the edge's changes to pods, and to the objects that go with them."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from http import HTTPStatus
@@ -38,6 +39,7 @@ class Writer:
     def __init__(self, api: Api, may_write: Callable[[], bool]) -> None:
         self._api, self._may_write = api, may_write
         self._slots = asyncio.Semaphore(_MAX_IN_FLIGHT)
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_MAX_IN_FLIGHT))
         self._in_flight: set[asyncio.Task[bytes]] = set()
 
     async def namespace(self, name: str) -> Namespace:
@@ -45,6 +47,10 @@ class Writer:
         return msgspec.json.decode(
             await self._write("GET", f"/api/v1/namespaces/{name}", None), type=Namespace
         )
+
+    def turn_to_create(self, namespace: str) -> asyncio.Semaphore:
+        """Hold this to build and create a pod. Other namespaces then wait behind only a few of this one's."""
+        return self._turns[namespace]
 
     async def create(self, pod_set: PodSet, manifests: Manifests) -> None:
         created = await self._create_pod(pod_set, manifests)

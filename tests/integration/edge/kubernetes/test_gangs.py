@@ -138,3 +138,13 @@ def test_storage_becomes_a_mount_of_the_clusters_own_claim(region):
     volume, mount = pod["spec"]["volumes"][0], pod["spec"]["containers"][0]["volumeMounts"][0]
     assert volume["persistentVolumeClaim"] == {"claimName": "checkpoints"}
     assert mount == {"name": volume["name"], "mountPath": "/ckpt"}
+
+
+def test_each_copy_of_an_array_gets_the_program_that_they_share(region):
+    env = {f"V{at}": "v" * 100 for at in range(2000)}
+    array = region.submit(**sleeper(gpus=1, array=3, clusters=["a"]) | {"env": env})
+    for index in range(3):
+        region.wait_for(f"{array}-{index}", "running")
+        (pod,) = region.a.pods(f"{array}-{index}")
+        given = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+        assert given.items() >= (env | {"SPANLOOM_ARRAY_INDEX": str(index)}).items()

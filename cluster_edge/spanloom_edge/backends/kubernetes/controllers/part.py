@@ -8,7 +8,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from itertools import takewhile
 
@@ -88,16 +88,26 @@ class PartController:
         self.wake()
 
     async def create(
-        self, manifests: list[builder.Manifests], rendezvous: Rendezvous | None
+        self, build: Callable[[int], builder.Manifests], rendezvous: Rendezvous | None
     ) -> Refusal | None:
-        """Creates the gated pods and reports the hold. `rendezvous` is worker 0's address, if known."""
-        self._has_compute_domain = manifests[0].compute_domain is not None
+        """Creates the gated pods and reports the hold. `rendezvous` is worker 0's address, if known.
+
+        Each row's pod is built only in its turn, since a large gang's would together hold up the edge.
+        """
+        writer, rows = self._context.writer, range(len(self.part.gang.placed.workers))
+
+        async def create_pod(row: int) -> None:
+            async with writer.turn_to_create(self.pod_set.namespace):
+                if not self._stopped:
+                    manifests = build(row)
+                    self._has_compute_domain |= manifests.compute_domain is not None
+                    await writer.create(self.pod_set, manifests)
+
         try:
-            wanted = takewhile(lambda _: not self._stopped, manifests)
-            await for_each(wanted, partial(self._context.writer.create, self.pod_set))
+            await for_each(takewhile(lambda _: not self._stopped, rows), create_pod)
         except ApiError as error:
             return admission.of_status(error.status)
-        while len(self._workers) < len(manifests) and not self._stopped:
+        while len(self._workers) < len(rows) and not self._stopped:
             await self._pause()
         # Only now are the pods' requests known, with what admission has added.
         if refusal := await make_room(self._context, self.part.gang.placed, self._workers):
