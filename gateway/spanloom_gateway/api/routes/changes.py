@@ -4,7 +4,6 @@ from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.core.commands import Cancel, Change, Submit
 from spanloom_gateway.core.state.job import Job
-from spanloom_gateway.core.state.region import RegionState
 
 # Commands share a record, so their time cannot be measured apart. A command's weight estimates it, in jobs.
 _JOB_S = 50e-6
@@ -19,22 +18,22 @@ async def execute(call: Call, command: Submit | Change | Cancel) -> Job:
     """
     size = 0 if isinstance(command, Cancel) else len(await call.request.read())
     call.meter.count_log_bytes(size)
-    weight = _jobs_touched(call.gateway.state, command) + size // _BYTES_PER_JOB
+    state = call.gateway.state
+    job = state.jobs.get(command.job)
+    weight = _jobs_touched(job, command) + size // _BYTES_PER_JOB
     async with call.meter.queued_for(_DECIDER, 1 + weight):
         call.meter.charge_thread(weight * _JOB_S)
         await call.gateway.execute(command)
-    jobs, job_id = call.gateway.state.jobs, command.job
     if isinstance(command, Submit) and command.request_key:
-        job_id = jobs.request_keys[command.actor, command.request_key]
-    job = call.gateway.state.job(job_id)
+        job = state.job(state.jobs.request_keys[command.actor, command.request_key])
+    job = job or state.job(command.job)
     await call.meter.pace()
     return job
 
 
-def _jobs_touched(state: RegionState, command: Submit | Change | Cancel) -> int:
+def _jobs_touched(job: Job | None, command: Submit | Change | Cancel) -> int:
     """Returns how many copies, replicas or jobs in a slice the command makes, changes or ends."""
     if isinstance(command, Submit):
         return command.spec.array or command.spec.replicas or 0
-    job = state.jobs.get(command.job)
     replicas = command.change.replicas if isinstance(command, Change) else None
     return max(len(job.kind.members) if job else 0, replicas or 0)

@@ -22,6 +22,7 @@ from spanloom_gateway.core.queries.visibility import Reader, visible_events
 from spanloom_gateway.fold.fold import Event, Fold
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.tasks import wait_for_event
+from spanloom_schemas.log.packing import unpack
 from spanloom_schemas.log.records import Entry, decode_batch, decode_public_body, decode_record
 from spanloom_schemas.values import Count, Document
 
@@ -79,6 +80,7 @@ class _Recent:
     def __init__(self, log: Log) -> None:
         self._fold = log.fold
         self._messages: deque[_Messages] = deque()
+        self._sizes: deque[int] = deque()
         self._size = 0
         self._added = asyncio.Event()
         self.tick = asyncio.Event()  # wakes the streams: soon after a new entry, and now and then anyway
@@ -98,9 +100,11 @@ class _Recent:
 
     def _add(self, entry: Entry) -> None:
         self._messages.append(_Messages(self._fold, entry))
-        self._size += len(entry.data)
+        self._sizes.append(len(unpack(entry.data) if entry.holds_decisions else entry.data))
+        self._size += self._sizes[-1]
         while self._size > _MAX_RECENT_BYTES:
-            self._size -= len(self._messages.popleft().entry.data)
+            self._messages.popleft()
+            self._size -= self._sizes.popleft()
         self._added.set()
 
 
@@ -153,7 +157,7 @@ async def _chunks(call: Call, after: int) -> AsyncGenerator[bytes, None]:
         is_up_to_date = after == log.fold.sequence
         if chunk or time.monotonic() > sent_s + _KEEP_ALIVE_EVERY_S:
             yield chunk or _KEEP_ALIVE
-            sent_s = time.monotonic()
+            sent_s, chunk = time.monotonic(), b""  # the next may be long in coming
         if is_up_to_date:
             await recent.tick.wait()
 

@@ -62,6 +62,7 @@ async def stream(call: Call, content_type: str, chunks: AsyncGenerator[bytes, No
                 async for chunk in chunks:
                     with call.meter.holding(len(chunk)):
                         await response.write(chunk)
+                    del chunk  # the next may be long in coming
         except (UnavailableError, GatewayError, BrokenLogError, RefusedError, ConnectionError):
             # The status has been sent. A broken connection is the only way left to signal the failure.
             if call.request.transport:
