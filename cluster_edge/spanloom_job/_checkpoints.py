@@ -46,7 +46,12 @@ class Checkpoints:
         return os.environ.get("SPANLOOM_RESUME_FROM") or None
 
     def requested(self) -> bool:
-        """Returns whether to save and stop. Call it once a step on every rank: all get True at one step."""
+        """Returns whether to save and stop. Call it once a step on every rank: all get True at one step.
+
+        Until the first call a request comes as SIGTERM, so make it once the checkpoint is loaded.
+        """
+        if self._listener:
+            self._listener.start()
         if self._ranks and not self._requested:
             self._requested = self._ranks.any_requested(bool(self._listener and self._listener.requested))
         return self._requested

@@ -28,7 +28,12 @@ class Listener:
         self.requested = False
         self._url = f"{url}?wait_s={_POLL_WAIT_S}"
         self._closed = threading.Event()
-        threading.Thread(target=self._listen, name="spanloom-listener", daemon=True).start()
+        self._thread = threading.Thread(target=self._listen, name="spanloom-listener", daemon=True)
+
+    def start(self) -> None:
+        """Begins to poll, if it has not yet. From the first poll on, the edge sends no SIGTERM."""
+        if self._thread.ident is None:
+            self._thread.start()
 
     def close(self) -> None:
         self._closed.set()

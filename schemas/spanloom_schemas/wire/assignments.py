@@ -44,7 +44,7 @@ class Serving(Message, frozen=True):
 
 
 class Gang(Message, frozen=True):
-    """The facts about an attempt that never change."""
+    """The facts about an attempt that never change, but for its grace, which its first poll may raise."""
 
     name: str
     tenant: str

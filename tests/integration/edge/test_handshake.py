@@ -26,6 +26,33 @@ time.sleep(7)
 print("saved", flush=True)
 """
 
+ONLY_REPORTS = """
+import signal, time
+from spanloom_job import Checkpoints
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+with Checkpoints() as checkpoints:
+    if checkpoints.resume_from:
+        print("resumed from", checkpoints.resume_from)
+    else:
+        checkpoints.report("routine")
+        print("ready", flush=True)
+        signal.sigwait([signal.SIGTERM])
+        checkpoints.report("last")
+"""
+# Its first run saves on request. Its second is still loading when it is asked, and has no handler.
+SLOW_TO_LOAD = """
+import os, time
+from spanloom_job import Checkpoints
+with Checkpoints() as checkpoints:
+    print("loading", checkpoints.resume_from, flush=True)
+    if os.environ["SPANLOOM_ATTEMPT"] == "1":
+        while not checkpoints.requested():
+            time.sleep(0.05)
+        checkpoints.acknowledge("first")
+    elif os.environ["SPANLOOM_ATTEMPT"] == "2":
+        time.sleep(600)
+"""
+
 
 @pytest.fixture
 def region(user):
@@ -45,8 +72,8 @@ def steps(text):
     return [int(step) for step in re.findall(r"^step (\d+)", text, re.MULTILINE)]
 
 
-def preempt(user, job, once_it_says):
-    eventually(lambda: once_it_says in output(user, job, 1))
+def preempt(user, job, once_it_says, attempt=1):
+    eventually(lambda: once_it_says in output(user, job, attempt))
     claim = user.json("submit", "claim.yaml")
     user.wait_for(claim["id"], "succeeded")
 
@@ -110,6 +137,24 @@ def test_a_job_that_knows_nothing_gets_sigterm_and_its_whole_grace(region, launc
     preempt(region, job, once_it_says="ready")
     assert "saved\n" in output(region, job, 1)
     assert region.json("why", job["id"])["job"]["runs"][0]["ended_by"] == "preempted"
+
+
+def test_a_job_that_only_reports_gets_sigterm(region):
+    command = ["python", "-c", ONLY_REPORTS]
+    job = region.submit(name="reports", tenant="borrower", gpus=1, command=command)
+    preempt(region, job, once_it_says="ready")
+    region.wait_for(job["id"], "succeeded")
+    assert output(region, job, 2) == "resumed from last\n"
+
+
+def test_a_request_before_the_first_poll_keeps_the_checkpoint_and_is_no_failure(region):
+    job = region.submit(name="slow", tenant="borrower", gpus=1, command=["python", "-c", SLOW_TO_LOAD])
+    eventually(lambda: "checkpoint.polled" in region.run("audit", "export").stdout)
+    for attempt in (1, 2):
+        preempt(region, job, once_it_says="loading", attempt=attempt)
+    runs = region.wait_for(job["id"], "succeeded")["runs"]
+    assert [run["ended_by"] for run in runs] == ["preempted", "preempted", "finished"]
+    assert output(region, job, 3) == "loading first\n"
 
 
 def test_a_job_that_ignores_the_request_is_killed_when_its_grace_ends(region):

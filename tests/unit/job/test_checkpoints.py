@@ -22,10 +22,12 @@ class Edge(ThreadingHTTPServer):
         self.trouble = None  # a status, or "hang up"
         self.turned_away = []
         self.saved = []
+        self.polls = 0
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.polls += 1
         if not self._turn_away():
             self._answer(self.server.requested.wait(0.05))
 
@@ -96,6 +98,16 @@ def test_it_hears_the_request_and_acknowledges(edge):
     assert edge.saved == [{"path": "/saved/1", "step": 1}, {"path": "/saved/2", "step": 2, "final": True}]
 
 
+def test_it_polls_only_from_the_first_time_that_the_job_asks(edge):
+    with Checkpoints() as checkpoints:
+        for step in (1, 2):
+            checkpoints.report("/saved", step)
+            eventually(lambda: len(edge.saved) == step)  # noqa: B023
+        assert edge.polls == 0
+        checkpoints.requested()
+        eventually(lambda: edge.polls)
+
+
 def test_a_last_report_is_delivered_on_the_way_out(edge):
     with Checkpoints() as checkpoints:
         checkpoints.report("/saved/1")
@@ -107,6 +119,7 @@ def test_after_an_outage_it_hears_the_request_and_sends_only_the_newest_report(e
     edge.trouble = trouble
     with Checkpoints() as checkpoints:
         checkpoints.report("/saved/1", 1)
+        assert not checkpoints.requested()
         eventually(lambda: {"GET", "POST"} == set(edge.turned_away))
         checkpoints.report("/saved/2", 2)
         edge.trouble = None

@@ -93,7 +93,7 @@ class Reconciler:
         return self._contact.confirmed_s
 
     def part(self, attempt: AttemptId) -> Part | None:
-        """Returns a live part as the gateway last sent it. It can gain a rendezvous without a new step."""
+        """Returns a live part as the gateway last sent it. Its rendezvous and grace change with no step."""
         return live.part if (live := self._live.get(attempt)) else None
 
     def needs_proof(self, attempt: AttemptId) -> bool:

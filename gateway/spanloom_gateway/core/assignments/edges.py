@@ -83,7 +83,9 @@ class Projection:
     ) -> dict[str, Part]:
         """Returns the attempt's parts. After a fault it starts nothing, but its edges can still stop it."""
         try:
-            return _parts(attempt, before, now_s, partial(self._gang, state, attempt))
+            return _parts(
+                attempt, before, now_s, state.grace_s(attempt.job), partial(self._gang, state, attempt)
+            )
         except Exception as error:
             faults.report(attempt.job.id, error)
         if attempt.is_active:
@@ -161,7 +163,11 @@ def _is_spared(state: RegionState, job_id: str) -> bool:
 
 
 def _parts(
-    attempt: Attempt, before: dict[str, Part], now_s: float, gang_of: Callable[[PlacedPart], Gang]
+    attempt: Attempt,
+    before: dict[str, Part],
+    now_s: float,
+    grace_s: float,
+    gang_of: Callable[[PlacedPart], Gang],
 ) -> dict[str, Part]:
     """Returns the parts that edges should know of. One that has not changed is the same object as before."""
     if attempt.phase is Phase.CLAIMED:
@@ -180,9 +186,10 @@ def _parts(
             if (
                 sent is None
                 or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault, sent.needs_proof) != current
-                or sent.peers != peers
+                or (sent.peers, sent.gang.grace_s) != (peers, grace_s)
             ):
-                sent = _part(attempt, sent.gang if sent else gang_of(placed), now_s)
+                gang = replace(sent.gang, grace_s=grace_s) if sent else gang_of(placed)
+                sent = _part(attempt, gang, now_s)
             parts[placed.cluster] = sent
     return parts
 

@@ -175,9 +175,13 @@ class PartController:
         return self._cache.pod_sets.get(self.pod_set, {})
 
     @property
+    def _latest_part(self) -> Part:
+        return self._core.part(self.pod_set.attempt) or self.part
+
+    @property
     def _polls(self) -> bool:
         """Whether some worker, in any cluster, reads its checkpoint URL."""
-        return self.channel.polled or (self._core.part(self.pod_set.attempt) or self.part).polls
+        return self.channel.polled or self._latest_part.polls
 
     def _read_pods(self) -> None:
         present = {index: self._status_of(worker) for index, worker in self._workers.items()}
@@ -210,8 +214,9 @@ class PartController:
         if self._started and not self.channel.requested:
             self._eviction.observe(self._status.statuses, self._polls)
             if self._eviction.is_unanswered:
-                self._leave_by_s = time.monotonic() + self.part.gang.grace_s
-                self.request_checkpoint(self.part.gang.grace_s, self._polls)
+                grace_s = self._latest_part.gang.grace_s
+                self._leave_by_s = time.monotonic() + grace_s
+                self.request_checkpoint(grace_s, self._polls)
 
     def _result(self) -> PartResult | None:
         now_s = time.monotonic()
@@ -259,7 +264,7 @@ class PartController:
         )
 
     def _known_rendezvous(self) -> Rendezvous | None:
-        return self._rendezvous or (self._core.part(self.pod_set.attempt) or self.part).rendezvous
+        return self._rendezvous or self._latest_part.rendezvous
 
     def _observe_worker(self, row: int) -> ObservedWorker | None:
         """Returns what the worker in `row` was really given: its GPUs' UUIDs and its image's digest."""
