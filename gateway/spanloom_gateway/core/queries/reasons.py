@@ -27,7 +27,7 @@ from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.queue import QUEUE_DEPTH
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import slice_of
+from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
@@ -147,8 +147,10 @@ def _why_unbooked(state: RegionState, account: Account, demand: Demand, found: M
 def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Reason | None:
     if silent := [cluster for cluster in attempt.footprint.nodes if cluster in state.silent]:
         return Reason("cluster_silent", f"nothing is heard from {', '.join(silent)}; its GPUs stay booked")
-    if nodes := awaited_nodes(state, attempt):
-        return _awaiting_proof(nodes, attempt.clusters[0])
+    slice_ = as_slice(attempt.job)  # it cannot be repaired until its jobs have left the node
+    for gang in (attempt, *(slice_.attempts if slice_ else ())):
+        if nodes := awaited_nodes(state, gang):
+            return _awaiting_proof(nodes, gang.clusters[0])
     if attempt.phase is Phase.CLAIMED:
         leaving = (blockers(state, attempt) or [])[:_MAX_BLOCKERS_NAMED]
         return _awaiting_vacancy([reader.job_ref(job_ref(state, gang.job.id)) for gang in leaving])

@@ -99,7 +99,17 @@ def test_a_slice_shows_the_gpus_that_other_pods_have_taken_and_starts_no_job_on_
     core = ScriptedCore(region(a=[1]))
     core.run("lab", 8, kind="slice")
     core.hear(restricted("a0-0", foreign_gpus=(6, 7)))
-    assert slice_record(core.state, "lab", AUDITOR).taken == (TakenGpus("a", "a0-0", (6, 7)),)
+    assert slice_record(core.state, core.state.jobs["lab"], AUDITOR).taken == (
+        TakenGpus("a", "a0-0", (6, 7)),
+    )
     assert "other pods have taken 2 of them" in core.submit("j", 8, slice="lab").reason.message
     core.hear(restricted("a0-0"))
     assert core.job("j").state == "starting"
+
+
+def test_a_slice_says_that_it_waits_with_its_job_for_proof():
+    core = ScriptedCore(region(a=[3]))
+    core.run("lab", 16, kind="slice")
+    core.run("j", 8, slice="lab", image="trainer")
+    core.hear(not_ready(*nodes_of(core.attempt("j"))))
+    assert core.status("lab") == core.status("j") == "stopping: node_unreachable"
