@@ -78,3 +78,19 @@ def test_a_job_runs_on_while_the_edges_and_the_gateways_are_restarted(region):
     job.wait_for_steps(run=1)
     job.finish()
     assert_no_step_was_lost_or_repeated(job, workers=3, runs=2)
+
+
+def test_kubectl_drain_moves_a_job_with_its_work_kept_and_then_finishes(region):
+    job = region.train("moved", gpus=24)
+    node = next(worker["node"] for worker in job.workers() if worker["cluster"] == "hall-b")
+
+    try:
+        kubectl(
+            HALL_B, "drain", node, "--ignore-daemonsets", "--delete-emptydir-data", f"--timeout={PATIENCE_S}s"
+        )
+        job.wait_for_steps(run=1)
+        assert node not in {worker["node"] for worker in job.workers()}
+    finally:
+        kubectl(HALL_B, "uncordon", node)
+    assert len(job.finish()["runs"]) == 2
+    assert_no_step_was_lost_or_repeated(job, workers=3, runs=2)

@@ -60,7 +60,9 @@ tolerations: []
 nats:
   image:
     repository: nats
-    tag: 2.10.27-alpine  # the oldest that keeps the log safe
+    # 2.10.27 is the oldest that keeps the log safe. Before 2.11, a server may start with its Raft messages
+    # going nowhere, and still pass its health checks.
+    tag: 2.15.1-alpine
   replicas: 3  # also the log's copies; 1 is for trials
   storage:
     size: 20Gi  # of each server's volume, of which the log may fill 80%

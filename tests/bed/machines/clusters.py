@@ -9,7 +9,7 @@ import sys
 import threading
 
 from tests.bed.machines import device_plugin, dns, images, nodes
-from tests.bed.machines.layout import GPUS_PER_NODE, HALLS, NODES, REGISTRY, ROUTER, bed_folder
+from tests.bed.machines.layout import GPUS_PER_NODE, HALL_B, HALLS, NODES, REGISTRY, ROUTER, bed_folder
 from tests.support.certificates import certificate
 from tests.support.kube import ApiError, Cluster, write_kubeconfig
 from tests.support.up import eventually
@@ -18,6 +18,7 @@ _ETCD = "http://127.0.0.1:2379"
 _PATIENCE_S = 300
 # What NVIDIA's GPU Feature Discovery would add, and the pool that the edges select.
 _GPU_LABELS = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3", "pool": "spanloom"}
+_GPU_TAINT = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
 
 
 def main(command):
@@ -35,7 +36,11 @@ def main(command):
     with contextlib.ExitStack() as stack:
         for node in NODES.values():
             labels = _GPU_LABELS if node.has_gpus else {}
-            apis[node.hall].call("POST", "/api/v1/nodes", {"metadata": {"name": node.name, "labels": labels}})
+            # The first cluster's nodes are all needed for NATS.
+            spec = {"taints": [_GPU_TAINT] if node.has_gpus and node.hall == HALL_B else []}
+            apis[node.hall].call(
+                "POST", "/api/v1/nodes", {"metadata": {"name": node.name, "labels": labels}, "spec": spec}
+            )
             stack.enter_context(nodes.running(node))
         for node in NODES.values():
             if node.has_gpus:

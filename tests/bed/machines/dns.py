@@ -12,7 +12,7 @@ from tests.support.kube import ApiError
 
 
 def write_corefile(hall):
-    _write_zone(hall, 0, [])
+    _write_zone(hall, 1, [])
     corefile = hall.folder / "Corefile"
     corefile.write_text(f". {{\n bind {hall.address}\n file {hall.folder / 'zone'} {{\n reload 1s\n }}\n}}\n")
     return corefile
@@ -20,7 +20,7 @@ def write_corefile(hall):
 
 def keep_zone(hall, api):
     """Never returns."""
-    for serial in itertools.count(1):
+    for serial in itertools.count(2):
         with contextlib.suppress(OSError, ApiError):
             _write_zone(hall, serial, list(_records(api)))
         time.sleep(1)

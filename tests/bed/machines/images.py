@@ -1,15 +1,13 @@
 """Builds the bed's images. Spanloom's is deploy/Dockerfile as it stands, and the others are stand-ins."""
 
 import os
-import shutil
 import subprocess
 
 import yaml
 
 from tests.bed.machines import programs
-from tests.bed.machines.layout import REGISTRY, bed_folder
+from tests.bed.machines.layout import REGISTRY
 from tests.support.charts import DEPLOY
-from tests.support.nats import nats_binary
 
 _CHART = DEPLOY / "helm/spanloom-gateway"
 _NATS = "{repository}:{tag}".format_map(yaml.safe_load((_CHART / "values.yaml").read_text())["nats"]["image"])
@@ -39,10 +37,8 @@ CMD ["sleep", "inf"]
 
 def build():
     print("bed: building images", flush=True)
-    (nats := bed_folder() / "nats").mkdir()
-    shutil.copy(nats_binary(), nats)
     _build("docker.io/library/python:3.11-slim", programs.python_root(), "--file=-", text=_PYTHON_FILE)
-    _build(_NATS, nats, "--file=-", text=_NATS_FILE)
+    _build(_NATS, programs.nats_server().parent, "--file=-", text=_NATS_FILE)
     _build(BUSYBOX, programs.debian_root(), "--file=-", text=_BUSYBOX_FILE)
     # The base has no certificates of its own, and pip needs them.
     certificates = "--volume=/etc/ssl/certs:/etc/ssl/certs:ro"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from spanloom.local.nats_debian import find_mirrors
 from tests.bed.machines.sandbox import RefusedError
 from tests.support import conda, kube
 from tests.support.nats import nats_binary
@@ -16,7 +17,7 @@ _GO_PROGRAMS = "containerd", "containerd-shim-runc-v2", "ctr", "docker-registry"
 
 def fetch():
     """Returns the folders to put on PATH."""
-    nats_binary(), python_root()
+    nats_binary(), nats_server(), python_root()
     return kube.programs(), _from_conda(), _from_debian()
 
 
@@ -33,6 +34,11 @@ def python_root():
     """Stands in for python:3.11-slim, which is also Debian with a Python."""
     system = "base-files", "base-passwd", "coreutils", "dash", "libc-bin", "login", "netbase", "passwd"
     return _unpacked("bed-python", "python3-venv", "python-is-python3", *system)
+
+
+def nats_server():
+    """Debian's stable releases have none as new as the chart's."""
+    return next(_unpacked("bed-nats", "nats-server", suite="unstable").glob("usr/*bin/nats-server"))
 
 
 def _from_conda():
@@ -56,7 +62,7 @@ def _from_debian():
     return folder
 
 
-def _unpacked(name, *packages):
+def _unpacked(name, *packages, suite=None):
     """Returns a folder with the files of these Debian packages, and of all that they depend on."""
     root = platformdirs.user_cache_path("spanloom", ensure_exists=True) / name
     if root.exists():
@@ -65,7 +71,15 @@ def _unpacked(name, *packages):
         raise RefusedError("it needs Debian's apt-get, to fetch containerd")
     with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
         apt = ["apt-get", "-qq", "--yes", "--no-install-recommends", "-oAPT::Sandbox::User=root"]
-        apt += [f"-oDir::Cache={scratch}", f"-oDir::State::Lists={scratch}", "-oDir::State::Status=/dev/null"]
+        apt += [
+            f"-oDir::Cache={scratch}",
+            f"-oDir::State::Lists={scratch}/lists",
+            "-oDir::State::Status=/dev/null",
+        ]
+        Path(scratch, "lists").mkdir()
+        if suite:
+            Path(scratch, "own.list").write_text(f"deb {find_mirrors()[0]} {suite} main\n")
+            apt += [f"-oDir::Etc::SourceList={scratch}/own.list", "-oDir::Etc::SourceParts=/dev/null"]
         subprocess.run([*apt, "update"], check=True)
         subprocess.run([*apt, "--download-only", "install", *packages], check=True)
         for package in Path(scratch).glob("archives/*.deb"):
