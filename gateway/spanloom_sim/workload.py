@@ -10,9 +10,12 @@ from spanloom_edge.core.instructions import Effects, Hold, Instruction, RequestC
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import Endpoint
+from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.scenario import ScenarioJob
 from spanloom_schemas.wire.assignments import Part
 from spanloom_sim.clock import Clock
+
+_PROGRAM = ("simulated",)
 
 
 class _Run(Struct):
@@ -20,6 +23,7 @@ class _Run(Struct):
     speed: float  # as a fraction of the job's full size
     edges: list[Reconciler]
     saving: bool = False
+    saved_s: float = 0  # the part of its work in this run that is saved
 
 
 class Workload:
@@ -35,10 +39,20 @@ class Workload:
     def add(self, job_id: str, entry: ScenarioJob) -> None:
         """Registers a job's timing. Slices and replicas run until stopped, and slices never checkpoint."""
         if entry.job.kind != "job":
-            entry = replace(
-                entry, runs_s=None, checkpoint_s=None if entry.job.kind == "slice" else entry.checkpoint_s
-            )
+            checkpoint_s = None if entry.job.kind == "slice" else entry.checkpoint_s
+            entry = replace(entry, runs_s=None, checkpoint_s=checkpoint_s, checkpoint_every_s=None)
         self._entries[job_id] = entry
+
+    def as_submitted(self, job_id: str, spec: JobSpec) -> JobSpec:
+        """Declares how the entry saves. It also gives it a program, or it would have no work to lose."""
+        if (entry := self._entries.get(job_id)) is None or spec.kind == "slice":
+            return spec
+        return replace(
+            spec,
+            command=spec.command or (_PROGRAM if spec.kind == "job" else None),
+            checkpoint_on_request=spec.checkpoint_on_request or entry.checkpoint_s is not None,
+            checkpoint_every_s=spec.checkpoint_every_s or entry.checkpoint_every_s,
+        )
 
     def _entry(self, job_id: str) -> ScenarioJob:
         """Returns a job's entry. A member of an array or a service, `PARENT-N`, uses its parent's."""
@@ -59,8 +73,12 @@ class Workload:
         effects, serving, placed = edge.started(part.attempt), part.gang.serving, part.gang.placed
         if serving and serving.ports and 0 in placed.workers:
             effects += edge.ready(part.attempt, Endpoint(placed.nodes[0], serving.ports))
-        can_checkpoint = self._entry(part.attempt.job).checkpoint_s is not None
-        return effects + (edge.polled(part.attempt) if can_checkpoint else [])
+        run = self._runs.get(part.attempt)
+        if isinstance(instruction, Start) and run and self._entry(part.attempt.job).checkpoint_s is not None:
+            if run.working_from_s <= self._clock.now_s:
+                return effects + edge.polled(part.attempt)
+            self._clock.at(run.working_from_s, lambda: self._report(edge, edge.polled(part.attempt)))
+        return effects
 
     def _begin(self, part: Part) -> _Run:
         job, gang = part.attempt.job, part.gang
@@ -72,7 +90,15 @@ class Workload:
         if entry.runs_s is not None:
             left_s = max(entry.runs_s - done_s, 0) / speed
             self._clock.at(run.working_from_s + left_s, partial(self._finish, part.attempt))
+        self._plan_save(part.attempt, run)
         return run
+
+    def _plan_save(self, attempt: AttemptId, run: _Run) -> None:
+        if every_s := self._entry(attempt.job).checkpoint_every_s:
+            work_s = run.saved_s + every_s
+            self._clock.at(
+                run.working_from_s + work_s / run.speed, partial(self._save, attempt, work_s, False)
+            )
 
     def _finish(self, attempt: AttemptId) -> None:
         run = self._runs.get(attempt)
@@ -87,10 +113,13 @@ class Workload:
         if run is not None and not run.saving and checkpoint_s is not None:
             run.saving = True
             work_s = max(self._clock.now_s - run.working_from_s, 0) * run.speed
-            self._clock.at(self._clock.now_s + checkpoint_s, partial(self._acknowledge, attempt, work_s))
+            self._clock.at(self._clock.now_s + checkpoint_s, partial(self._save, attempt, work_s, True))
 
-    def _acknowledge(self, attempt: AttemptId, work_s: float) -> None:
-        if run := self._runs.get(attempt):
-            self._saved_work_s[attempt.job] += work_s
-            edge = run.edges[0]
-            self._report(edge, edge.saved(attempt, f"{attempt.job}/{attempt.number}", None, True))
+    def _save(self, attempt: AttemptId, work_s: float, is_final: bool) -> None:
+        """Keeps this much of the run's work, and reports that."""
+        if (run := self._runs.get(attempt)) and is_final == run.saving:
+            self._saved_work_s[attempt.job] += work_s - run.saved_s
+            run.saved_s, edge = work_s, run.edges[0]
+            self._report(edge, edge.saved(attempt, f"{attempt.job}/{attempt.number}", None, is_final))
+            if not is_final:
+                self._plan_save(attempt, run)

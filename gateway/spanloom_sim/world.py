@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_gateway.core.assignments.edges import Projection
 from spanloom_gateway.core.assignments.fabric import ModelledSwitches, desired_fabric
-from spanloom_gateway.core.commands import Command, Configure, ReportFabric, Schedule
+from spanloom_gateway.core.commands import Command, Configure, ReportFabric, Schedule, Submit
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.evolve.dispatch import evolve
@@ -55,6 +57,8 @@ class World:
 
     def command(self, command: Command) -> bool:
         """Carries out a command at once, or a round if one is due. Returns whether that led to any event."""
+        if isinstance(command, Submit):
+            command = replace(command, spec=self.workload.as_submitted(command.job, command.spec))
         is_round = isinstance(command, Schedule)
         commands, now_s = [] if is_round else [(command, None)], self.clock.now_s
         proposal = next_record(

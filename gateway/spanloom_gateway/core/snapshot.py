@@ -1,5 +1,6 @@
 """The state as plain data, and back. A snapshot and the log's tail give what a full replay gives."""
 
+from copy import copy
 from typing import Any
 
 from msgspec.structs import astuple, replace
@@ -10,6 +11,7 @@ from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Membership, Phase, Placements, Retries, Run
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
+from spanloom_gateway.core.state.saving import update_unsaved_since
 from spanloom_gateway.core.state.services import ServiceKind, as_service
 from spanloom_gateway.core.state.slices import as_slice
 from spanloom_gateway.core.topology.bits import members
@@ -26,6 +28,7 @@ from spanloom_schemas.log.saved_state import (
     SavedRun,
     SavedSlice,
     SavedState,
+    Saving,
 )
 from spanloom_schemas.values import from_milli
 
@@ -69,7 +72,7 @@ def save(state: RegionState) -> SavedState:
         slowed=[(attempt.id, since_s) for attempt, since_s in attempts.throttled.items()],
         undated=[(attempt.id, saved) for attempt, saved in attempts.undated.items()],
         reservations=[
-            SavedReservation(reservation.job.id, tenant, model, reservation.since)
+            SavedReservation(reservation.job.id, tenant, model, reservation.since, reservation.place)
             for (tenant, model), reservation in state.reservations.by_key.items()
         ],
         histories={
@@ -121,6 +124,7 @@ def _save_job(job: Job) -> SavedJob:
         back_off=retries.back_off,
         as_service=as_service(job),
         as_replica=membership.replica,
+        saving=job.saving,
         **_fields(job, _JOB_FIELDS),
     )
 
@@ -185,7 +189,9 @@ def _restore_jobs(state: RegionState, saved: SavedState) -> None:
         if array := as_array(state.jobs[job_id]):
             array.unsuccessful = unsuccessful
     for held in saved.reservations:
-        event = JobReserved(saved.now_s, held.job, held.tenant, () if held.model is None else (held.model,))
+        event = JobReserved(
+            saved.now_s, held.job, held.tenant, () if held.model is None else (held.model,), held.place
+        )
         state.reservations.make(state.jobs[held.job], event, held.since)
 
 
@@ -198,6 +204,7 @@ def _restore_job(state: RegionState, saved: SavedJob) -> None:
         setattr(job, name, value)
     job.runs = [Run(**_fields(run, _RUN_FIELDS)) for run in saved.runs]
     job.placements = Placements(saved.attempts, saved.last_gpus, saved.last_serial)
+    job.saving = copy(saved.saving) if saved.saving else Saving()
     job.retries = Retries(saved.back_off, saved.setbacks, saved.retries_used)
     if saved.as_service is not None:
         job.kind = ServiceKind(saved.as_service)
@@ -250,3 +257,5 @@ def _restore_attempt(state: RegionState, saved: SavedAttempt) -> None:
     state.attempts.changed[attempt.id] = None
     if attempt.run is not None:
         gangs.index_if_shrunk(state, attempt)
+        job.saving.answers |= attempt.polls  # all that a snapshot of format 1 knows
+        update_unsaved_since(attempt)

@@ -1,7 +1,7 @@
 """The events that the gateway records. Tags are pinned by hand: a changed meaning needs a new tag."""
 
 from spanloom_schemas.log.fabric import FabricEvent
-from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
+from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.access import Grant
@@ -143,6 +143,7 @@ class JobReserved(_Decision, frozen=True, tag="job.reserved.v1"):
     job: str
     tenant: str
     models: tuple[str, ...]
+    place: Place | None = None  # added by a second event, once another job could be in its way
 
 
 class ReservationLapsed(_Decision, frozen=True, tag="job.reservation_lapsed.v1"):

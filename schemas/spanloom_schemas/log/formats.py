@@ -15,6 +15,9 @@ ADDED: dict[int, set[str]] = {
         "LogOpened.format",
         "Restriction.missing_gpus",
         "part.evicted.v1",
+        "JobSpec.checkpoint_on_request",
+        "JobSpec.checkpoint_every_s",
+        "Policy.unsaved_protection_s",
     },
 }
 

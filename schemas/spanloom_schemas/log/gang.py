@@ -49,6 +49,13 @@ class Placement(Message, frozen=True):
     sole_tenant: str = ""  # of an exclusive gang: no other tenant may use its nodes
 
 
+class Place(Message, frozen=True):
+    """Where a reservation's holder is to run."""
+
+    nodes: dict[str, tuple[str, ...] | None]  # by cluster; None: all of its nodes
+    start_by_s: float | None = None  # if time limits tell when they will be free
+
+
 class Rendezvous(Message, frozen=True):
     """Where the other workers reach worker 0."""
 

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from msgspec import field
+from msgspec import Struct, field
 
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
-from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
+from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.observations import (
     HealthChanged,
     ObservedWorker,
@@ -49,6 +49,16 @@ class SavedRun(Message, frozen=True):
     failed_worker: int | None = None
 
 
+class Saving(Struct, omit_defaults=True, gc=False):
+    """What a job's runs have shown of how it saves."""
+
+    answers: bool = False  # it has polled for a request, or acknowledged one
+    overran: bool = False  # it used up the grace of its last request
+    interval_s: float | None = None  # between its last two reports
+    save_s: float | None = None
+    restart_s: float | None = None
+
+
 class SavedJob(Message, frozen=True):
     submission: JobSubmitted
     runs: list[SavedRun]
@@ -68,6 +78,7 @@ class SavedJob(Message, frozen=True):
     resume_from: str | None
     as_service: Service | None = None
     as_replica: Replica | None = None
+    saving: Saving | None = None
 
 
 class SavedAttempt(Message, frozen=True):
@@ -91,6 +102,8 @@ class SavedAttempt(Message, frozen=True):
     awaits_fabric: Reason | None
     addresses: dict[str, tuple[str, ...]]
     eviction: Reason | None = None
+    asked_s: float | None = None
+    is_restarting: bool = False
 
 
 class SavedSlice(Message, frozen=True):
@@ -111,6 +124,7 @@ class SavedReservation(Message, frozen=True):
     tenant: str
     model: str | None
     since: int
+    place: Place | None = None
 
 
 class SavedHistory(Message, frozen=True):

@@ -43,6 +43,7 @@ class Volume(Document, frozen=True):
 
 class Policy(Document, frozen=True):
     min_run_s: Amount = 600
+    unsaved_protection_s: Amount = 43_200  # how much of a run's unsaved work counts against an optional stop
     default_vendor: Vendor | None = None
     default_spine_gbps: PositiveAmount = 100  # for a spanning job that states no traffic
     hold_timeout_s: PositiveAmount = 30  # how long the edges have to accept their parts

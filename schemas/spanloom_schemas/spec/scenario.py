@@ -13,6 +13,9 @@ class ScenarioJob(Document, frozen=True):
     at_s: Amount = 0
     runs_s: Amount | None = None  # None: it never finishes
     checkpoint_s: Amount | None = None  # None: it never answers, and starts over
+    checkpoint_every_s: PositiveAmount | None = (
+        None  # it saves, at no cost, after each this much work in a run
+    )
     restart_s: Amount = 0
 
 

@@ -12,6 +12,7 @@ from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import tested_by_floor
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.log.decisions import ClaimCleared, GangAborted
@@ -102,6 +103,8 @@ def _could_start_sooner(
     job = claim.job
     # Only a checkpoint's grace, which may be hours, is long enough to be worth a search in each round.
     if not job.kind.can_queue or all(attempt.phase is not Phase.CHECKPOINTING for attempt in waiting_for):
+        return False
+    if state.reservations.by_key and cannot_save(job):  # the room may be kept for a holder
         return False
     account = state.accounts[job.tenant]
     with Trial(state.tenancy) as trial:

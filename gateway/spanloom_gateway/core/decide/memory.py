@@ -1,6 +1,7 @@
 """What a leader remembers between rounds. None of it is in the log, and a new leader starts without it."""
 
 from collections.abc import Iterable
+from math import inf
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -21,6 +22,20 @@ class Timers(Struct):
     defrag_was_skipped: bool = False
 
 
+class FailedSearch(Struct, frozen=True):
+    """A search for victims that found none, or none whose stop paid."""
+
+    inputs: object
+    reports: int  # the state's count of them
+    paused_until_s: float
+    pays_at_s: float | None
+
+    def holds(self, inputs: object, reports: int, now_s: float) -> bool:
+        """Whether it would fail again."""
+        is_early = self.pays_at_s is None or (now_s < self.pays_at_s and reports == self.reports)
+        return is_early and inputs == self.inputs
+
+
 class LeaderMemory:
     """The soft state that goes with one `RegionState`. It is all that `decide` writes to."""
 
@@ -30,6 +45,11 @@ class LeaderMemory:
         # The state's version at the last round, and when the next is due if that stays the same.
         self.round_version = -1
         self.next_round_s: float | None = None
+        # Left by the last round that decided nothing: the count of events other than routine reports, when
+        # time alone may change that, and from when a report may.
+        self.rested_at = -1
+        self.rests_until_s: float | None = None
+        self.wake_s = self.awaits_saves_from_s = inf
         self.job_errors: dict[str, Exception] = {}  # of the last round, by job id, for the caller to log
         # Work that is left to do. Services and slices go by id, so that an ended one is not kept alive.
         self.services_due_s: dict[str, float] = {}
@@ -41,7 +61,7 @@ class LeaderMemory:
         # Searches that failed, and need not be repeated until the state has changed in some way.
         self.no_room: set[Request | Attempt] = set()  # for waiting jobs, or for a claim anywhere else
         self.has_missed = WeakSet[Request]()
-        self.no_victims: dict[tuple[Bucket, bool], object] = {}
+        self.no_victims: dict[tuple[Bucket, bool], FailedSearch] = {}
         self.no_slice_can_grow = False
         self.fabric_planned_at = -1
 
@@ -59,7 +79,6 @@ class LeaderMemory:
         if self._capacity_version != state.capacity_version:
             self._capacity_version, self.no_slice_can_grow = state.capacity_version, False
             self.no_room.clear()
-            self.no_victims.clear()
         if self._tenancy is not state.tenancy:
             self._tenancy, self.leaves_to_assess, self._leaves_read = state.tenancy, {}, 0
             self.claiming_floor = self.outranking = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from math import inf
 
 import msgspec
 from msgspec import Struct, field
@@ -18,6 +19,7 @@ from spanloom_schemas.log.decisions import (
     GangStopped,
     JobFailed,
     JobSubmitted,
+    ReportsDated,
     ServiceUpdated,
 )
 from spanloom_schemas.log.gang import AttemptId
@@ -92,6 +94,10 @@ def _add_round(
 ) -> None:
     if memory.round_version == state.version and (memory.next_round_s is None or now_s < memory.next_round_s):
         return
+    if _only_reports_came(state, memory, now_s):
+        memory.round_version, memory.next_round_s = state.version, memory.rests_until_s
+        _add(proposal, [ReportsDated(now_s)] if state.attempts.undated else [], {}, fits)
+        return
     # Unless a later deadline is found: neither an error nor a deadline left unmet may spin the caller's loop.
     memory.round_version, memory.next_round_s = state.version, now_s + _RETRY_ROUND_S
     try:
@@ -102,9 +108,17 @@ def _add_round(
                 if not _add_group(proposal, group, now_s, fits):
                     break
         elif (deadline_s := next_deadline_s(state, memory, now_s)) is None or deadline_s > now_s:
-            memory.next_round_s = deadline_s
+            memory.next_round_s = memory.rests_until_s = deadline_s
+            memory.rested_at = state.version - state.reports
     except Exception as error:
         proposal.round_error = error
+
+
+def _only_reports_came(state: RegionState, memory: LeaderMemory, now_s: float) -> bool:
+    """Whether a round would do no more than date some checkpoints, which jobs report all the time."""
+    if memory.rested_at != state.version - state.reports or (memory.rests_until_s or inf) <= now_s:
+        return False
+    return now_s < memory.awaits_saves_from_s or bool(state.attempts.undated)
 
 
 def _add_group(proposal: Proposal, group: list[Decision], now_s: float, fits: Fits | None) -> bool:

@@ -1,6 +1,7 @@
 """A scheduling round: its steps in order, and when the next one is due."""
 
 from collections.abc import Iterator
+from math import inf
 
 from spanloom_gateway.core.decide.circuits import plan_fabric
 from spanloom_gateway.core.decide.claims import advance_claims
@@ -18,6 +19,7 @@ from spanloom_gateway.core.decide.scheduler.relocation import (
     repair_faulted,
 )
 from spanloom_gateway.core.decide.services.controller import ReplicaLifecycle, reconcile_services
+from spanloom_gateway.core.decide.services.scale_down import shed_replicas_over_ceilings
 from spanloom_gateway.core.decide.slices.jobs import schedule_slices
 from spanloom_gateway.core.decide.slices.lifecycle import HostedLifecycle, SliceLifecycle, roll_back_aborted
 from spanloom_gateway.core.decide.slices.resizing import grow_slices, repair_slice, shrink_slices
@@ -53,12 +55,12 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         scaling = reconcile_services(tx, memory)
         # 4. Book new places for the gangs that a fault or an eviction has just stopped.
         _repair_faults(tx, memory, steps)
-        if not memory.is_winding_down and not _defers_queue(
-            tx, memory, steps, is_changing=has_backlog or bool(scaling)
-        ):
-            # 5. Move gangs off bad hardware, and shrink slices.
+        is_changing = has_backlog or bool(scaling)
+        if not (memory.is_winding_down or _defers_queue(tx, memory, steps, is_changing=is_changing)):
+            # 5. Move gangs off bad hardware, shrink slices, and bring services down to their ceilings.
             leave_bad_hardware(tx, repair_slice)
             shrink_slices(tx)
+            shed_replicas_over_ceilings(tx)
             # 6. Start the region's waiting jobs, preempting where the rules allow.
             if not tx.events and _schedule_region(tx, memory):
                 # 7. Grow slices and elastic jobs into what is left.
@@ -66,6 +68,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
                 grow_elastic_jobs(tx)
             # 8. Start the jobs that wait in slices.
             schedule_slices(tx, memory)
+        memory.wake_s, memory.awaits_saves_from_s = tx.wake_s, tx.awaits_saves_from_s
         return steps + tx.events + scaling + _failures(tx, memory)
 
 
@@ -112,12 +115,12 @@ def _defers_queue(tx: Transaction, memory: LeaderMemory, steps: list[Decision], 
     """Whether to leave the waiting jobs to the next round. They are never left for more than a second.
 
     A job that rejoins the queue must do so before anything is placed, or others would take its place.
-    And commits alone free nothing, so they need not wait for a search.
+    And commits and reports free nothing, so they need not wait for a search.
     """
     timers, is_early = memory.timers, is_changing
     if steps and not is_early:
-        only_commits = all(isinstance(event, GangCommitted) for event in steps)
-        is_early = only_commits or any(_requeues_a_job(tx.state, event) for event in steps)
+        frees_nothing = all(isinstance(event, GangCommitted | ReportsDated) for event in steps)
+        is_early = frees_nothing or any(_requeues_a_job(tx.state, event) for event in steps)
     since_s = tx.now_s if timers.queue_deferred_since_s is None else timers.queue_deferred_since_s
     defers = is_early and tx.now_s < since_s + _MAX_DEFERRAL_S
     timers.queue_deferred_since_s = since_s if defers else None
@@ -137,6 +140,7 @@ def _schedule_region(tx: Transaction, memory: LeaderMemory) -> bool:
     if not tx.state.queue:
         return True
     schedule(tx, policy := RegionPolicy(tx, memory))
+    policy.finish()
     return not policy.is_cut_short
 
 
@@ -152,6 +156,7 @@ def next_deadline_s(state: RegionState, memory: LeaderMemory, now_s: float) -> f
 def _timers_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
     yield from (may_grow_at_s(state, attempt) for attempt in state.attempts.shrunk)
     yield from (may_leave_throttled_at_s(state, attempt) for attempt in state.attempts.throttled)
+    yield memory.wake_s if memory.wake_s < inf else None
     yield from memory.services_due_s.values()
     if state.queue:
         yield next_defrag_chance_s(state, memory, now_s)

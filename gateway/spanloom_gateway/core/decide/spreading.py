@@ -17,6 +17,7 @@ from spanloom_gateway.core.state.services import revision_of
 from spanloom_gateway.core.topology.bits import lowest, members
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
+from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.shape import SLOTS, Fit
 from spanloom_gateway.core.topology.tree import Path
 from spanloom_schemas.log.services import Replica
@@ -52,6 +53,12 @@ class Spread:
         """Counts the replicas in a domain, in its cluster, and at all levels together. Lower is better."""
         counts = [self._replicas.get(domain, 0) for domain in _domains_down_to(cluster, path)]
         return counts[-1], counts[0], sum(counts)
+
+    def crowding_at(self, node: Node) -> tuple[int, int]:
+        """Counts the replicas in a node's rack. Among equals, the clusters' racks take turns."""
+        assert node.leaf is not None
+        path = self._federation.clusters[node.cluster].tree.levels[-1].paths[node.leaf.index]
+        return self._replicas.get((node.cluster, path), 0), node.leaf.index
 
     def copy(self) -> "Spread":
         other = Spread(self._federation)

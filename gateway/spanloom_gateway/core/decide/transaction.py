@@ -1,9 +1,10 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import inf
 from typing import Self
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
+from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.log.gang import AttemptId, EndedBy
 from spanloom_schemas.log.reasons import Reason
@@ -46,6 +48,13 @@ class Nomination(Struct, frozen=True):
     followers: tuple[tuple[Job, "Nomination"], ...] = ()  # replicas of the same service, from the same search
 
 
+class Postponement(Struct, frozen=True):
+    """Stops that would make room for a waiting job, and do not pay yet."""
+
+    pays_at_s: float  # or sooner, if a victim saves
+    victims: tuple[Attempt, ...]
+
+
 class Transaction:
     """Each step sees the region as the earlier ones left it. The `with` block's end rolls all of it back."""
 
@@ -55,6 +64,10 @@ class Transaction:
         self.events: list[Decision] = []
         self.handled: set[Job] = set()  # jobs that this round has decided for, and must now leave alone
         self.errors: dict[Job, Exception] = {}  # of the jobs that must fail
+        self.postponed: dict[str, Postponement] = {}  # by the waiting job's id
+        self.looks_ahead = False  # whether to find whole sets of victims whose stops will pay only later
+        self.wake_s = inf  # when time alone may change what a round decides
+        self.awaits_saves_from_s = inf  # from when a reported checkpoint may
         self._gpuless_workers = Counter[tuple[str, str | None]]()  # placed, by tenant and slice
         self._workers_handled = 0  # placed, or tried as gone
         self._search_work = 0
@@ -91,6 +104,17 @@ class Transaction:
             self.errors[at_fault] = error
             self.handled |= {job, at_fault}
 
+    def wake_at(self, time_s: float) -> None:
+        if time_s > self.now_s:
+            self.wake_s = min(self.wake_s, time_s)
+
+    def await_saves(self, from_s: float = 0) -> None:
+        self.awaits_saves_from_s = min(self.awaits_saves_from_s, from_s)
+
+    def postpone(self, job: Job, postponement: Postponement) -> None:
+        earlier = self.postponed.get(job.id, postponement)
+        self.postponed[job.id] = min(earlier, postponement, key=lambda each: each.pays_at_s)
+
     def has_workers_left(self, job: Job) -> bool:
         """Whether the job is within its tenant's limit on workers with no GPUs."""
         if job.demand.workers is None:
@@ -108,9 +132,6 @@ class Transaction:
         """Whether the round has done so much that the rest must wait for the next."""
         is_long = self._workers_handled >= _MAX_WORKERS_PER_ROUND or 2 * self._search_work > MAX_WORK
         return is_long and bool(self.events)  # or there would be no next
-
-    def leaving_gpus(self, cluster: str) -> int:
-        return sum(footprint.gpus_in((cluster,)) for footprint, _, _ in self._leaving)
 
     def spread_of(self, job: Job) -> Spread | None:
         """Returns where the other replicas of the job's revision are, or None if it is no replica."""
@@ -174,11 +195,24 @@ class Transaction:
                 self._workers_handled += _count_workers(footprint)
             yield trial
 
-    def admit(self, job: Job, nomination: Nomination) -> None:
+    @contextmanager
+    def avoiding(self, nodes: Iterable[Node]) -> Iterator[None]:
+        """Hides these nodes from searches."""
+        self._take_pending()
+        misses, self._misses = self._misses, {}
+        with Trial(self.state.tenancy) as trial:
+            for node in nodes:
+                trial.exclude(node)
+            try:
+                yield
+            finally:
+                self._misses = misses
+
+    def admit(self, job: Job, nomination: Nomination, replaces: AttemptId | None = None) -> None:
         """Stops the victims, places the job, and then places the victims that go on elsewhere."""
         for victim in nomination.victims:
             self.stop(victim, job.id)
-        self._place(job, nomination.booking, None, nomination.is_claim)
+        self._place(job, nomination.booking, replaces, nomination.is_claim)
         for victim in nomination.victims:
             self._place_successor(victim.attempt, victim.successor)
         for follower in nomination.followers:
@@ -220,7 +254,7 @@ class Transaction:
             self._leaving.append((attempt.footprint, account, {}))
             return
         self._trial.release(attempt.footprint)
-        if job.kind.hosts_jobs(attempt):
+        if job.kind.hosted_by(attempt):
             self._trial.take(still_used := job.kind.hosted_footprint(attempt.footprint))
             self._leaving.append((still_used, account, {}))
 

@@ -48,6 +48,10 @@ class Trial:
         account.charge(amounts, times)
         self._undo.append(partial(account.charge, amounts, -times))
 
+    def add_active(self, account: Account, amounts: Amounts, times: int) -> None:
+        account.add_active(amounts, times)
+        self._undo.append(partial(account.add_active, amounts, -times))
+
     def vacate(self, attempt: Attempt) -> None:
         """Frees the gang's hardware, and takes its charge off its tenant."""
         self.release(attempt.footprint)

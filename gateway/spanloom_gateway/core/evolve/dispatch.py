@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, services
+from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, saving, services
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log import decisions, observations
 from spanloom_schemas.log.fabric import (
@@ -48,7 +48,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.RolloutHalted: services.halted,
     decisions.ReplicasAdded: services.replicas_added,
     decisions.ReplicaRetired: services.replica_retired,
-    decisions.ReportsDated: gangs.reports_dated,
+    decisions.ReportsDated: saving.reports_dated,
     decisions.GangPlaced: gangs.placed,
     CircuitsChanged: fabric.circuits_changed,
     PartitionSet: fabric.partition_set,
@@ -85,6 +85,8 @@ _FREES_NOTHING = {
     observations.PartHeld,
     observations.PartStarted,
     observations.CheckpointPolled,
+    observations.CheckpointSaved,
+    decisions.ReportsDated,
     observations.ReadinessChanged,
 }
 # Events that preemption cannot itself cause again and again. After one, a job may preempt a peer once more.

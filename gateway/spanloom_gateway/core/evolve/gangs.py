@@ -7,11 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.evolve import slices
+from spanloom_gateway.core.evolve import saving, slices
 from spanloom_gateway.core.evolve.accounting import book, check_hardware, settle
 from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Phase, Placements, Run
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import may_have_saved, save_interval_s, update_unsaved_since
 from spanloom_gateway.core.state.slices import as_slice
 from spanloom_schemas.log.decisions import (
     ClaimCleared,
@@ -21,7 +22,6 @@ from spanloom_schemas.log.decisions import (
     GangReleased,
     GangStopped,
     GraceExpired,
-    ReportsDated,
 )
 from spanloom_schemas.log.observations import (
     AddressesFound,
@@ -105,9 +105,12 @@ def index_if_shrunk(state: RegionState, attempt: Attempt) -> None:
         state.attempts.shrunk[attempt] = None
 
 
-def on_one_model(demand: Demand, model: str) -> Demand:
-    """Pins a job to the GPU model that it first ran on, since its checkpoint may not suit another."""
-    return demand if demand.models == (model,) else replace(demand, models=(model,))
+def on_one_model(job: Job, demand: Demand) -> Demand:
+    """Pins a slice, or a job that saves, to the GPU model that it ran on: its checkpoint may not suit another."""
+    if not (job.runs and job.spec.gpus and (job.spec.kind == "slice" or may_have_saved(job))):
+        return demand
+    models = (job.runs[-1].placement.model,)
+    return demand if demand.models == models else replace(demand, models=models)
 
 
 def cleared(state: RegionState, attempt: Attempt, event: ClaimCleared) -> None:
@@ -125,8 +128,8 @@ def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> Non
     job.runs.append(attempt.run)
     state.jobs.forget_old_runs(job)
     slices.committed(state, attempt)
-    if attempt.gpus:
-        job.demand = on_one_model(job.demand, attempt.placement.model)
+    job.demand = on_one_model(job, job.demand)
+    update_unsaved_since(attempt)
     index_if_shrunk(state, attempt)
     del starts_s[: bisect_left(starts_s, event.at_s - state.config.policy.min_run_s)]
     insort(starts_s, event.at_s)
@@ -161,7 +164,8 @@ def abandon(state: RegionState, attempt: Attempt) -> None:
 def stopped(state: RegionState, attempt: Attempt, event: GangStopped) -> None:
     if attempt.phase is Phase.COMMITTED and (run := attempt.run):
         run.ended_by, run.reason, run.preempted_by = event.ended_by, event.reason, event.preempted_by
-        attempt.deadline_s = event.save_by_s if attempt.job.kind.saves else None
+        attempt.deadline_s = event.save_by_s if attempt.job.kind.gets_grace else None
+        attempt.asked_s = None if attempt.deadline_s is None else event.at_s
         attempt.phase = Phase.STOPPING if attempt.deadline_s is None else Phase.CHECKPOINTING
         _note_peer_preemption(state, attempt, event.preempted_by)
         if event.reason is not None and event.reason.code == "defragmented":
@@ -181,6 +185,8 @@ def _note_peer_preemption(state: RegionState, victim: Attempt, preemptor_id: str
 
 def end_grace(state: RegionState, attempt: Attempt, event: GraceExpired | CheckpointSaved) -> None:
     if attempt.phase is Phase.CHECKPOINTING:
+        if isinstance(event, GraceExpired):
+            saving.overran_its_grace(attempt)
         attempt.phase, attempt.deadline_s = Phase.STOPPING, None
 
 
@@ -197,6 +203,7 @@ def released(state: RegionState, attempt: Attempt, event: GangReleased) -> None:
             run.ended_by, run.reason, run.preempted_by = event.ended_by, None, None
         job = attempt.job
         _record_usage(state, job, run, -1)
+        saving.released(attempt, event.at_s)
         run.end_s, run.charge = event.at_s, {}
         job.attempt, job.successor = job.successor, None
 
@@ -207,16 +214,6 @@ def rendezvous_found(state: RegionState, attempt: Attempt, event: RendezvousFoun
 
 def addresses_found(state: RegionState, attempt: Attempt, event: AddressesFound) -> None:
     attempt.addresses[event.cluster] = event.addresses
-
-
-def reports_dated(state: RegionState, event: ReportsDated) -> None:
-    """Gives the gateway's time to checkpoints and throttling, which edges report with none."""
-    for attempt, has_saved in state.attempts.undated.items():
-        if has_saved:
-            attempt.saved_s = event.at_s
-        if state.attempts.throttled.get(attempt, 0) is None:
-            state.attempts.throttled[attempt] = event.at_s
-    state.attempts.undated.clear()
 
 
 def part_held(state: RegionState, attempt: Attempt, event: PartHeld) -> None:
@@ -253,7 +250,8 @@ def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefus
 
 
 def checkpoint_polled(state: RegionState, attempt: Attempt, event: CheckpointPolled) -> None:
-    attempt.polls = True
+    saving.polled(state, attempt)
+    attempt.job.demand = on_one_model(attempt.job, attempt.job.demand)
 
 
 def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSaved) -> None:
@@ -262,4 +260,8 @@ def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSave
     if attempt.phase is Phase.COMMITTED:
         attempt.has_saved = state.attempts.undated[attempt] = True
     if event.final:
+        saving.acknowledged(attempt)
         end_grace(state, attempt, event)
+    elif save_interval_s(attempt.job) is not None:
+        state.reports += 1
+    attempt.job.demand = on_one_model(attempt.job, attempt.job.demand)

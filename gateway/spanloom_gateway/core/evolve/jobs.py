@@ -92,9 +92,7 @@ def join_parents(job: Job) -> None:
 
 def renew_demand(state: RegionState, job: Job) -> None:
     """Works out the job's demand again, after a change to the region, its size or its back-off."""
-    demand = _demand(state, job.submission, job.spec)
-    if job.runs and job.spec.gpus:
-        demand = gangs.on_one_model(demand, job.runs[0].placement.model)
+    demand = gangs.on_one_model(job, _demand(state, job.submission, job.spec))
     if back_off := job.retries.back_off:
         demand = replace(demand, excluded_clusters=back_off.clusters, excluded_nodes=back_off.nodes)
     job.demand = demand

@@ -8,10 +8,10 @@ from spanloom_gateway.core import faults
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.claims import blockers
 from spanloom_gateway.core.decide.handlers.jobs import check_submission, why_never_admitted
-from spanloom_gateway.core.decide.preemption.candidates import Candidates, preemptor_of
+from spanloom_gateway.core.decide.preemption.candidates import Candidates, Right, preemptor_of
 from spanloom_gateway.core.decide.scheduler.nomination import dry_run
 from spanloom_gateway.core.decide.slices.jobs import find_room_in
-from spanloom_gateway.core.decide.transaction import Transaction
+from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.demand import parallel_sizes
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
@@ -47,7 +47,7 @@ def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDIT
     if slice_ is not None:
         return _plan_in_slice(state, slice_, job, refusal)
     start = None if refusal else dry_run(state, job, now_s)
-    if start is None:
+    if not isinstance(start, Nomination):
         return Plan(False, [], (), [], refusal or Reasons(state).of(job, reader), *_why_not(state, job))
     placement = start.booking.placement
     explanation, analysis = _why_there(state, job, placement)
@@ -148,14 +148,12 @@ def latest_start_s(state: RegionState, job: Job) -> float | None:
 
 def _reservation_start_s(state: RegionState, job: Job) -> float | None:
     account, demand = state.accounts[job.tenant], resized(job.demand, job.sizes[0])
-    preemptor = preemptor_of(state, job, demand, floor_claim(state, account, job) is not None)
+    preemptor = preemptor_of(state, job, demand, floor_claim(state, account, job) is not None, state.now_s)
     if preemptor is None:
         return None
     candidates = Candidates(state, preemptor, state.now_s, ())
-    candidates.include_backfill()
-    evictable = [
-        victim.attempt for victim in candidates.all() if not (victim.protected_gpus or victim.for_fair_share)
-    ]
+    rights = ((gang, candidates.of(gang)) for _, gangs in candidates.groups for gang in gangs)
+    evictable = [gang for gang, found in rights if found in ((Right.OWED, 0), (Right.BACKFILL, 0))]
     ends_s = {
         gang: gang.run.start_s + gang.job.spec.time_limit_s + state.grace_s(gang.job)
         for gang in state.attempts.values()

@@ -65,6 +65,7 @@ class Account:
         self.used_nodes, self.active_nodes = ExclusiveNodes(), ExclusiveNodes()  # a leaf's, for those two
         self.gangs: dict[Attempt, None] = {}  # those gangs, for a leaf
         self.gangs_by_rank: dict[tuple[int, int], int] = {}  # counts, by class and priority
+        self.elastic_gangs = 0  # how many run above their least size
         self.history = UsageHistory()
 
         # Worked out from `active` when asked for, and dropped when that changes.

@@ -57,7 +57,7 @@ class Fabric:
         job = attempt.job
         if not (self.is_configured and attempt.footprint.nodes):
             return False
-        if attempt.phase is Phase.ABORTED and not job.kind.hosts_jobs(attempt):  # it never sent anything
+        if attempt.phase is Phase.ABORTED and not job.kind.hosted_by(attempt):  # it never sent anything
             return False
         if job.membership.slice:  # its slice has waited for the fabric, unless a restore has undone that
             return attempt.phase is Phase.HOLDING and self.confirmed == 0 < self.version

@@ -40,6 +40,10 @@ class Protection:
             self._protected_gpus = dict(self._fill_floor()) if self._account.floor else {}
         return self._protected_gpus
 
+    @property
+    def covers_all(self) -> bool:
+        return len(self.protected_gpus) == len(self._account.gangs)
+
     def would_protect(self, job: Job, gpus: int, charge: Amounts) -> int | None:
         """Returns the GPUs that would be inside the floor if the job ran at this size, or None if none."""
         floor, active = self._account.floor, self._account.active

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from enum import Enum
+from math import inf
 from typing import Literal
 
 from msgspec import Struct, field
@@ -16,6 +17,7 @@ from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
 from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused
 from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.saved_state import Saving
 from spanloom_schemas.log.services import Replica
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import CLASSES
@@ -73,15 +75,14 @@ class Attempt(Struct, eq=False):
     polls: bool = False
     has_saved: bool = False
     saved_s: float = 0  # when it started or last reported a checkpoint
+    unsaved_since_s: float = inf  # the same, if a stop would destroy its work since then
+    asked_s: float | None = None  # when it was asked to save
+    is_restarting: bool = False  # its first poll has yet to be dated
     give_up: tuple[float, str] | None = None  # when to give up the part in which silent cluster
     run: Run | None = None
     awaits_fabric: Reason | None = None  # why its circuits or partition keep it from its commit
     is_displaced: bool = False  # its slice is giving up GPUs that it uses
     addresses: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its pods, if it is in a slice
-
-    @property
-    def checkpoints(self) -> bool:
-        return self.polls or self.has_saved
 
     @property
     def clusters(self) -> list[str]:
@@ -155,7 +156,7 @@ class Kind:
 
     name: Literal["job", "slice", "service", "array"] = "job"
     members: Collection[Job] = ()  # a slice's jobs, a service's replicas or an array's copies, until they end
-    saves = True  # a stop gives it time to checkpoint
+    gets_grace = True  # a stop gives it time to checkpoint
 
     @property
     def can_queue(self) -> bool:
@@ -169,9 +170,9 @@ class Kind:
         """Returns the time from which `min_run_s` protects the run."""
         return run.start_s
 
-    def hosts_jobs(self, attempt: Attempt) -> bool:
-        """Whether other jobs run on the attempt's GPUs."""
-        return False
+    def hosted_by(self, attempt: Attempt) -> Collection[Attempt]:
+        """Returns the attempts of the other jobs that run on this one's GPUs."""
+        return ()
 
     def hosted_footprint(self, whole: Footprint) -> Footprint:
         """Returns the part of one of its own footprints that those jobs use."""
@@ -236,6 +237,7 @@ class Job(Struct, eq=False):
     resume_from: str | None = None
     placements: Placements = field(default_factory=Placements)
     retries: Retries = field(default_factory=Retries)
+    saving: Saving = field(default_factory=Saving)
 
     @classmethod
     def submitted(cls, event: JobSubmitted, number: int, demand: Demand) -> Job:
@@ -271,6 +273,10 @@ class Job(Struct, eq=False):
     def was_hit_by_fault(self) -> bool:
         """Whether the last run to end did so through no fault of the job's."""
         return next((run.ended_by for run in reversed(self.runs) if run.end_s is not None), None) == "fault"
+
+    @property
+    def waiting_since_s(self) -> float:
+        return (self.runs[-1].end_s or 0) if self.runs else self.submission.at_s
 
     @property
     def is_waiting(self) -> bool:

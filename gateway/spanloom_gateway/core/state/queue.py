@@ -1,9 +1,9 @@
 """The waiting jobs, and the reservations that keep the first blocked ones from starving."""
 
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
+from math import inf
 from typing import TypeVar
 
 from msgspec import Struct
@@ -13,7 +13,9 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.state.accounts import ROOT, Account
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.resources import resources_of
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_schemas.log.decisions import JobReserved
+from spanloom_schemas.log.gang import Place
 
 QUEUE_DEPTH = 64  # how many of one tenant's different requests a round looks at
 
@@ -41,13 +43,14 @@ class Bucket(Struct, eq=False):
     class_rank: int
     priority: int
     preemptible: bool
+    pins_for_s: float  # how long it may keep a reservation's holder off its GPUs: 0 if it can save
     request: Request
     jobs: list[Job]  # oldest first; never empty
 
     @property
     def shape(self) -> Hashable:
         """All but the priority. If a bucket is blocked, so are the lower ones of its shape."""
-        return (self.account, self.request, self.preemptible)
+        return (self.account, self.request, self.preemptible, self.pins_for_s)
 
 
 def age(job: Job) -> int:
@@ -62,7 +65,7 @@ class Queue:
         self.by_leaf: dict[Account, dict[Bucket, None]] = {}
         self.requests_by_class: dict[int, dict[tuple[Demand, Sequence[int]], Request]] = {}
         self._cached_fronts: dict[Account, dict[Bucket, None]] = {}
-        self._buckets: dict[tuple[Account, Request], dict[tuple[int, bool], Bucket]] = {}
+        self._buckets: dict[tuple[Account, Request], dict[tuple[int, bool, float], Bucket]] = {}
 
     def __len__(self) -> int:
         return len(self.bucket_of)
@@ -82,7 +85,8 @@ class Queue:
         """Files the job by its age, so one that comes back gets its old place."""
         requests, asked = self.requests_by_class.setdefault(job.class_rank, {}), (job.demand, job.sizes)
         request = requests.get(asked) or requests.setdefault(asked, Request(*asked, resources_of(job.demand)))
-        buckets, key = self._buckets.setdefault((account, request), {}), (job.priority, job.spec.preemptible)
+        buckets = self._buckets.setdefault((account, request), {})
+        key = (job.priority, job.spec.preemptible, (job.spec.time_limit_s or inf) if cannot_save(job) else 0)
         bucket = buckets.get(key)
         if bucket is None:
             bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [])
@@ -102,7 +106,9 @@ class Queue:
     def _drop(self, bucket: Bucket) -> None:
         account, request = bucket.account, bucket.request
         _delete_nested(self.by_leaf, account, bucket)
-        if _delete_nested(self._buckets, (account, request), (bucket.priority, bucket.preemptible)):
+        if _delete_nested(
+            self._buckets, (account, request), (bucket.priority, bucket.preemptible, bucket.pins_for_s)
+        ):
             request.leaves &= ~account.leaves
         if not request.leaves:
             _delete_nested(self.requests_by_class, bucket.class_rank, (request.demand, request.sizes))
@@ -118,13 +124,13 @@ def _delete_nested(table: dict[_Outer, dict[_Inner, _Value]], outer: _Outer, inn
 
 
 class Reservation(Struct, frozen=True):
-    """A blocked job's right to start next. It names no GPUs: the job starts wherever room appears first."""
+    """A blocked job's right to start next. It starts wherever room appears first, in its place or not."""
 
     job: Job
     tenant: str
     since: int  # gangs with a later serial are backfill
     backfill: dict[Attempt, None]  # those of them that are active; not tracked under a ceiling
-    backfill_gpus: Counter[str]  # theirs, by cluster
+    place: Place | None  # which jobs that cannot save keep out of
 
 
 class Reservations:
@@ -138,11 +144,11 @@ class Reservations:
 
     def make(self, job: Job, event: JobReserved, serial: int) -> None:
         for model in event.models or (None,):
-            key, made = (event.tenant, model), Reservation(job, event.tenant, serial, {}, Counter())
+            key, made = (event.tenant, model), Reservation(job, event.tenant, serial, {}, event.place)
             if before := self.by_key.get(key):
                 self._keys[before.job].remove(key)
                 if before.job.tenant == job.tenant:  # a tenant that reorders its own jobs keeps its turn
-                    made = replace(before, job=job)
+                    made = replace(before, job=job, place=event.place)
             self.by_key[key] = made
             self._keys.setdefault(job, []).append(key)
 
@@ -154,8 +160,6 @@ class Reservations:
                     reservation.backfill[attempt] = None
                 else:
                     del reservation.backfill[attempt]
-                for cluster, allocation in attempt.footprint.nodes.items():
-                    reservation.backfill_gpus[cluster] += allocation.gpu_count * times
 
     def drop(self, job: Job) -> None:
         for key in self._keys.pop(job, ()):

@@ -7,6 +7,7 @@ from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Queue, Reservations
+from spanloom_gateway.core.state.saving import asked_grace_s
 from spanloom_gateway.core.state.services import Services
 from spanloom_gateway.core.state.slices import Slice, Slices, slice_of
 from spanloom_gateway.core.state.tables import AttemptTable, Deadlines, JobTable
@@ -45,6 +46,7 @@ class RegionState:
         self.now_s: float = 0  # of the latest decision
         self.version = 0  # counts the events applied to this object
         self.capacity_version = 0  # counts those of them that may have made room
+        self.reports = 0  # counts those that only report or date a routine checkpoint
         self.config = _UNCONFIGURED
         self.tokens: dict[str, TokenIssued] = {}  # by id, until revoked
         # The hardware.
@@ -115,7 +117,7 @@ class RegionState:
     def grace_s(self, job: Job) -> float:
         """Returns the time that the job gets to checkpoint, which its tenant may cap."""
         account = self.accounts.get(job.tenant, self.tenancy.root)  # an aborted gang may outlive its tenant
-        return min(job.spec.checkpoint_grace_s, account.max_grace_s)
+        return min(asked_grace_s(job), account.max_grace_s)
 
     def reindex(self, job: Job) -> None:
         """Brings the queues and indexes up to date with a job that has changed."""

@@ -1,7 +1,7 @@
 """Slices: standing sets of GPUs, each with a queue of its own."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ class Slice(Kind):
     """The kind of a job that is a slice. It runs no program, and hosts other jobs on its GPUs."""
 
     name = "slice"
-    saves = False
+    gets_grace = False
 
     def __init__(self, job: Job, region: Federation) -> None:
         self.job = job
@@ -65,8 +65,8 @@ class Slice(Kind):
             first -= 1
         return runs[first].start_s
 
-    def hosts_jobs(self, attempt: Attempt) -> bool:
-        return self.backing is attempt and bool(self.attempts)
+    def hosted_by(self, attempt: Attempt) -> Collection[Attempt]:
+        return self.attempts if self.backing is attempt else ()
 
     def shrinks_in_place(self, claim: Attempt) -> bool:
         return self.backing is not None and self.had_all_of(claim)

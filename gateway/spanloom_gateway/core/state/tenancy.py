@@ -1,6 +1,6 @@
 """The tenant tree as a whole, with each branch's share of the region's hardware."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from math import lcm
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from spanloom_gateway.core.state.floors import Protection, set_floors
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.journal import Journal
 from spanloom_gateway.core.state.resources import Amounts
+from spanloom_gateway.core.topology.footprint import NodeAllocation
 from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.spec.region import RESOURCES, RegionConfig, Tenant
 
@@ -20,41 +21,43 @@ class GangKey(NamedTuple):
     tenant: str
     class_rank: int
     priority: int
-    gpus: int
+    gpus: int  # in the pool
     can_shrink: bool
     pool: tuple[str, str]  # a cluster and a model
 
 
 class GangIndex:
-    """The active gangs, once for each cluster that they are in, so that preemption need not visit all.
-
-    No decision may depend on the order of the entries.
-    """
+    """The active gangs, so that preemption need not visit all. No decision may depend on their order here."""
 
     def __init__(self) -> None:
-        self.by_key: dict[GangKey, dict[Attempt, Node]] = {}  # with the gang's first node in that cluster
-        self.by_first_node: dict[Node, list[Attempt]] = {}
+        self.by_tenant: dict[str, dict[GangKey, dict[Attempt, None]]] = {}  # once for each of its clusters
+        self.by_node: dict[Node, dict[Attempt, int]] = defaultdict(dict)  # with its GPUs there
 
     def add(self, gang: Attempt) -> None:
-        for key, node in _entries(gang):
-            self.by_key.setdefault(key, {})[gang] = node
-            self.by_first_node.setdefault(node, []).append(gang)
+        groups = self.by_tenant.setdefault(gang.job.tenant, {})
+        for part in gang.footprint.nodes.values():
+            groups.setdefault(_key(gang, part), {})[gang] = None
+            gpus = part.gpus[0].bit_count()
+            for on_node in map(self.by_node.__getitem__, part.nodes):
+                on_node[gang] = on_node.get(gang, 0) + gpus
 
     def remove(self, gang: Attempt) -> None:
-        for key, node in _entries(gang):
-            del self.by_key[key][gang]
-            if not self.by_key[key]:
-                del self.by_key[key]
-            self.by_first_node[node].remove(gang)
+        groups = self.by_tenant[gang.job.tenant]
+        for part in gang.footprint.nodes.values():
+            del groups[key := _key(gang, part)][gang]
+            if not groups[key]:
+                del groups[key]
+            for node in part.nodes:
+                self.by_node[node].pop(gang, None)
 
 
-def _entries(gang: Attempt) -> list[tuple[GangKey, Node]]:
+def _key(gang: Attempt, part: NodeAllocation) -> GangKey:
     job = gang.job
-    can_shrink = gang.gpus > (job.submission.spec.min_gpus or gang.gpus)  # a resize leaves this as it is
-    return [
-        (GangKey(job.tenant, job.class_rank, job.priority, gang.gpus, can_shrink, part.pool), part.nodes[0])
-        for part in gang.footprint.nodes.values()
-    ]
+    return GangKey(job.tenant, job.class_rank, job.priority, part.gpu_count, can_shrink(gang), part.pool)
+
+
+def can_shrink(gang: Attempt) -> bool:
+    return gang.gpus > (gang.job.submission.spec.min_gpus or gang.gpus)  # a resize leaves this as it is
 
 
 class Tenancy:
@@ -74,6 +77,7 @@ class Tenancy:
         self.floors_short: dict[str, tuple[int, int]] = {}
         self._cached_protections: dict[Account, Protection] = {}
         self._add_children(self.root, config.tenants)
+        self.with_ceilings = [account for account in self.accounts.values() if account.ceiling]
 
     def _add_children(self, parent: Account, tenants: Iterable[Tenant]) -> None:
         for tenant in tenants:
@@ -126,12 +130,16 @@ class Tenancy:
         if not account.gangs_by_rank[rank]:
             del account.gangs_by_rank[rank]
         self.gangs_by_class[rank[0]] += times
+        account.elastic_gangs += times * can_shrink(attempt)
         return account
 
     def protection(self, leaf: Account) -> Protection:
         if leaf not in self._cached_protections:
             self._cached_protections[leaf] = Protection(leaf)
         return self._cached_protections[leaf]
+
+    def is_protected(self, gang: Attempt) -> bool:
+        return gang in self.protection(self.accounts[gang.job.tenant]).protected_gpus
 
     def runs_class_below(self, class_rank: int) -> bool:
         return any(self.gangs_by_class[lower] for lower in range(class_rank))

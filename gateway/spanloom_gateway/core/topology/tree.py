@@ -28,6 +28,12 @@ class DomainTree(Struct, frozen=True):
             return len(self.levels)
         return next((depth for depth, candidate in enumerate(self.levels) if candidate.name == level), None)
 
+    def domain_at(self, depth: int, leaf: int) -> int:
+        """Returns the domain at this depth that holds the leaf."""
+        for level in self.levels[:depth:-1]:
+            leaf = level.parents[leaf]
+        return leaf
+
     def levels_cut_by_islands(self) -> list[str]:
         """Returns the levels that NVLink domains cross, whose domains this tree splits up."""
         depth = self.depth_of("island")

@@ -1,9 +1,11 @@
-"""The rules of who may be evicted for whom: by floor, class, priority, fair share and reservation."""
+"""The rules of who may be evicted for whom: by floor, class, priority, fair share, reservation and repair."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from enum import Enum, auto
+from functools import cached_property
 from itertools import islice
-from operator import attrgetter
 
 from msgspec import Struct
 
@@ -16,117 +18,211 @@ from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Reservation
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
-from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_gateway.core.state.saving import cannot_save, restart_s
+from spanloom_gateway.core.state.tenancy import GangKey, Tenancy, can_shrink
 from spanloom_gateway.core.topology.bits import members
 
 _RICHEST_LEAVES = 8  # that fair share may take from, and one more for each GPU wanted
 
 
+class Right(Enum):
+    """Why a gang may be stopped."""
+
+    OWED = auto()  # to a floor, a higher class, or a higher priority in its own tenant
+    BACKFILL = auto()  # it started past the preemptor's reservation
+    REPAIR = auto()  # it is smaller, and the preemptor has lost nodes to a fault
+    SURPLUS = auto()  # it is of the same tenant and rank, and runs above its least size
+    FAIR_SHARE = auto()
+    MOVE = auto()  # it may only be moved
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether the stop must pay."""
+        return self is not Right.OWED and self is not Right.MOVE
+
+
 class Preemptor(Struct, frozen=True):
-    """A waiting job that looks for victims."""
+    """A job that looks for victims, at one of its sizes."""
 
     job: Job
     account: Account
+    gpus: int
     charge: Amounts  # the least that it would be charged
     fits_floor: bool
+    is_recovering: bool
+    waiting_since_s: float
+    followers_gpus: int  # that the jobs just like it wait for
 
 
-class Candidate(Struct, frozen=True):
-    """A gang that the preemptor may evict."""
-
-    attempt: Attempt
-    protected_gpus: int  # an elastic gang may only be shrunk, to no less than its floor protects
-    for_fair_share: bool
-
-
-def preemptor_of(state: RegionState, job: Job, demand: Demand, fits_floor: bool) -> Preemptor | None:
+def preemptor_of(
+    state: RegionState, job: Job, demand: Demand, fits_floor: bool, now_s: float
+) -> Preemptor | None:
     """Returns None if the hardware could never hold this demand."""
-    charge = next(iter(state.federation.cached(min_charges, demand).values()), None)
-    return None if charge is None else Preemptor(job, state.accounts[job.tenant], charge, fits_floor)
-
-
-def might_preempt(state: RegionState, job: Job) -> bool:
-    """Rules out, quickly, a job outside its floor that can have no candidates."""
-    account = state.accounts[job.tenant]
-    others_run = len(account.gangs) < state.tenancy.gangs_by_class.total()
-    return others_run or _outranks_own_gang(account, job) or bool(state.reservations.of(job))
+    if (charge := next(iter(state.federation.cached(min_charges, demand).values()), None)) is None:
+        return None
+    has_fault = job.attempt is not None and job.attempt.fault is not None
+    # A fault costs the job a restart, whatever it does next.
+    since_s = now_s - restart_s(job) if has_fault else job.waiting_since_s
+    followers = len(bucket.jobs) - 1 if (bucket := state.queue.bucket_of.get(job)) else 0
+    is_recovering, account = has_fault or job in state.reservations.recovering, state.accounts[job.tenant]
+    return Preemptor(
+        job, account, demand.gpus, charge, fits_floor, is_recovering, since_s, followers * demand.gpus
+    )
 
 
 class Candidates:
-    """Finds the gangs that one preemptor may evict, other than those of the `handled` jobs."""
+    """The gangs that one preemptor may evict or move, other than those of the `handled` jobs."""
 
     def __init__(
-        self, state: RegionState, preemptor: Preemptor, now_s: float, handled: Collection[Job]
+        self,
+        state: RegionState,
+        preemptor: Preemptor,
+        now_s: float,
+        handled: Collection[Job],
+        rights: Collection[Right] = frozenset(Right),
+        movable: Collection[Attempt] = (),
     ) -> None:
+        self.preemptor = preemptor
+        self.movable = movable
         self._state = state
-        self._preemptor = preemptor
         self._now_s = now_s
         self._handled = handled
-        self._outranked = {leaf.path: leaf for leaf in _outranked_leaves(state, preemptor)}
-        self._richer = {leaf.path: leaf for leaf in _richer_leaves(state, preemptor, now_s)}
-        self._backfill: set[Attempt] = set()
-
-    @property
-    def max_count(self) -> int:
-        """An upper bound on the number of candidates."""
-        return len(self._backfill) + sum(
-            len(leaf.gangs) for leaf in (self._outranked | self._richer).values()
+        self._rights = rights
+        self._excluded: set[Attempt] = set()
+        job = preemptor.job
+        self._outranked = {leaf.path for leaf in _outranked_leaves(state, preemptor) if Right.OWED in rights}
+        self._richer = (
+            {leaf.path for leaf in _richer_leaves(state, preemptor, now_s)}
+            if Right.FAIR_SHARE in rights
+            else set()
+        )
+        self._backfill = set(_backfill_of(state, job, now_s) if Right.BACKFILL in rights else ())
+        self._repairs = preemptor.is_recovering and Right.REPAIR in rights
+        self._takes_surplus = (
+            Right.SURPLUS in rights and preemptor.gpus == job.sizes[0] and preemptor.account.elastic_gangs > 0
         )
 
-    def include_backfill(self) -> None:
-        """Adds the gangs that started past the preemptor's reservations."""
-        self._backfill.update(_backfill_of(self._state, self._preemptor.job))
+    def __bool__(self) -> bool:
+        return bool(
+            self._outranked
+            or self._richer
+            or self._backfill
+            or self._repairs
+            or self._takes_surplus
+            or self.movable
+        )
 
-    def may_include(self, tenant: str) -> bool:
-        return tenant in self._outranked or tenant in self._richer or bool(self._backfill)
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._richer)
 
-    def all(self) -> list[Candidate]:
-        leaves = (self._outranked | self._richer).values()
-        return self.among(self._backfill.union(*(leaf.gangs for leaf in leaves)))
+    @property
+    def has_owed(self) -> bool:
+        return bool(self._outranked)
 
-    def among(self, gangs: Iterable[Attempt]) -> list[Candidate]:
-        """Returns the candidates among these gangs, oldest first."""
-        return sorted(filter(None, map(self.of, gangs)), key=attrgetter("attempt.job.number"))
+    def exclude(self, gang: Attempt) -> None:
+        self._excluded.add(gang)
 
-    def of(self, gang: Attempt) -> Candidate | None:
-        """Applies the rules to one gang."""
-        state, job, preemptor = self._state, gang.job, self._preemptor
-        is_own = job.tenant == preemptor.job.tenant
-        if is_own:
-            is_outranked = job.rank < preemptor.job.rank
-        else:
-            is_outranked = preemptor.fits_floor or job.class_rank < preemptor.job.class_rank
-        for_fair_share = not is_outranked and gang not in self._backfill
-        if for_fair_share and not (
-            job.tenant in self._richer and _is_peer_past_min_run(state, gang, preemptor.job, self._now_s)
+    @cached_property
+    def groups(self) -> list[tuple[GangKey, Collection[Attempt]]]:
+        """Groups of gangs that include every candidate."""
+        index, named = self._state.tenancy.gang_index, self._backfill.union(self.movable)
+        tenants = self._outranked | self._richer | {self.preemptor.job.tenant}
+        return [
+            (key, found)
+            for tenant in sorted(index.by_tenant if self._repairs or named else tenants)
+            for key, gangs in index.by_tenant.get(tenant, {}).items()
+            if (found := gangs if self._may_include(key) else named and gangs.keys() & named)
+        ]
+
+    def _may_include(self, key: GangKey) -> bool:
+        preemptor, account = self.preemptor, self._state.accounts[key.tenant]
+        if account is preemptor.account:
+            is_lower = (key.class_rank, key.priority) < preemptor.job.rank
+            return (is_lower and self.has_owed) or self._repairs or (self._takes_surplus and key.can_shrink)
+        is_wholly_protected = (
+            account.floor and not key.can_shrink and self._state.tenancy.protection(account).covers_all
+        )
+        return (
+            key.tenant in self._outranked or key.tenant in self._richer or self._repairs
+        ) and not is_wholly_protected
+
+    def gpus_in(self, is_wanted: Callable[[tuple[str, str]], bool]) -> int:
+        """Returns an upper bound on the GPUs that the candidates could free in some pools."""
+        return sum(gpus for pool, gpus in self._gpus_by_pool.items() if is_wanted(pool))
+
+    @cached_property
+    def _gpus_by_pool(self) -> Counter[tuple[str, str]]:
+        gpus = Counter[tuple[str, str]]()
+        for key, gangs in self.groups:
+            # A gang that must stay in its cluster leaves no more room there by moving.
+            fixed = (
+                ()
+                if self._may_include(key)
+                else [gang for gang in gangs if gang.job.demand.clusters == key.pool[:1]]
+            )
+            gpus[key.pool] += key.gpus * (len(gangs) - sum(gang not in self._backfill for gang in fixed))
+        return gpus
+
+    def of(self, gang: Attempt) -> tuple[Right, int] | None:
+        """Applies the rules to one gang. Returns why it may be stopped, and the GPUs that it must keep."""
+        state, job, preemptor = self._state, gang.job, self.preemptor
+        if (
+            not job.spec.preemptible
+            or job in self._handled
+            or gang in self._excluded
+            or not state.is_reachable(gang)
         ):
             return None
-        if not job.spec.preemptible or job in self._handled or not state.is_reachable(gang):
-            return None
-        protected = state.tenancy.protection(state.accounts[job.tenant]).protected_gpus.get(gang)
-        if protected is None or (is_own and is_outranked and preemptor.fits_floor):
-            return Candidate(gang, 0, for_fair_share)
-        return Candidate(gang, protected, for_fair_share) if protected < gang.gpus else None
+        is_own = job.tenant == preemptor.job.tenant
+        if right := self._right_to(gang, is_own):
+            protected = state.tenancy.protection(state.accounts[job.tenant]).protected_gpus.get(gang)
+            if protected is None or (is_own and right is Right.OWED and preemptor.fits_floor):
+                return right, 0
+            if protected < gang.gpus:
+                return right, protected
+        if (
+            is_own
+            and self._takes_surplus
+            and job.rank == preemptor.job.rank
+            and can_shrink(gang)
+            and job.kind.name == "job"
+        ):
+            return Right.SURPLUS, job.sizes[0]
+        return (Right.MOVE, 0) if gang in self.movable else None
 
+    def _right_to(self, gang: Attempt, is_own: bool) -> Right | None:
+        job, preemptor = gang.job, self.preemptor
+        theirs, ours = (
+            (job.rank, preemptor.job.rank) if is_own else ((job.class_rank, 0), (preemptor.job.class_rank, 0))
+        )
+        if job.tenant in self._outranked and (theirs < ours or (preemptor.fits_floor and not is_own)):
+            return Right.OWED
+        if gang in self._backfill:
+            return Right.BACKFILL
+        if self._repairs and theirs <= ours and job.spec.gpus < preemptor.gpus:
+            return Right.REPAIR
+        is_peer = job.tenant in self._richer and _is_peer_past_min_run(
+            self._state, gang, preemptor.job, self._now_s
+        )
+        return Right.FAIR_SHARE if is_peer else None
 
-def yields_to_all(
-    tenancy: Tenancy, preemptor: Preemptor, candidate: Candidate, charge: Amounts, count: int
-) -> bool:
-    """Whether a candidate would still be one for `count` jobs like the preemptor, each with this charge."""
-    job, other = preemptor.job, candidate.attempt.job
-    total, gpus = {resource: amount * count for resource, amount in charge.items()}, job.spec.gpus * count
-    if preemptor.fits_floor:
-        if tenancy.protection(preemptor.account).would_protect(job, gpus, total) == gpus:
-            return True
-        if other.tenant == job.tenant or not job.spec.preemptible:
-            return False
-    if other.tenant == job.tenant:
-        return other.rank < job.rank
-    if not candidate.for_fair_share:
-        return other.class_rank < job.class_rank
-    ours, theirs = preemptor.account.competing_branches(tenancy.accounts[other.tenant])
-    lost = {resource: -amount for resource, amount in total.items()}
-    return tenancy.share_with(ours, total, total) <= tenancy.share_with(theirs, lost, total)
+    def holds_for(self, count: int, gang: Attempt, charge: Amounts) -> bool:
+        """Whether a candidate would still be one for `count` jobs like the preemptor, each with this charge."""
+        tenancy, preemptor, job, other = self._state.tenancy, self.preemptor, self.preemptor.job, gang.job
+        total, gpus = {resource: amount * count for resource, amount in charge.items()}, job.spec.gpus * count
+        if preemptor.fits_floor:
+            if tenancy.protection(preemptor.account).would_protect(job, gpus, total) == gpus:
+                return True
+            if other.tenant == job.tenant or not job.spec.preemptible:
+                return False
+        if other.tenant == job.tenant:
+            return other.rank < job.rank
+        if other.class_rank != job.class_rank or other.tenant not in self._richer:
+            return other.class_rank < job.class_rank
+        ours, theirs = preemptor.account.competing_branches(tenancy.accounts[other.tenant])
+        left = {resource: -amount for resource, amount in total.items()}
+        return tenancy.share_with(ours, total, total) <= tenancy.share_with(theirs, left, total)
 
 
 def _outranks_own_gang(account: Account, job: Job) -> bool:
@@ -146,14 +242,26 @@ def _outranked_leaves(state: RegionState, preemptor: Preemptor) -> Iterator[Acco
                 yield leaf
 
 
-def _backfill_of(state: RegionState, holder: Job) -> Iterator[Attempt]:
-    """Yields the gangs placed after the holder's reservations, but for those that went ahead by right."""
+def _backfill_of(state: RegionState, holder: Job, now_s: float) -> Iterator[Attempt]:
+    """Yields the gangs placed after the holder's reservations, except those that outrank it.
+
+    One that cannot save was placed out of the holder's way, so it counts only once the holder is overdue.
+    """
     has_preempted_peer = holder.id in state.jobs.preempted_peers
+    is_overdue = now_s >= overdue_at_s(state, holder)
     for reservation in state.reservations.of(holder):
         for gang in _placed_after(state, reservation):
-            is_peer = gang.job.class_rank == holder.class_rank and gang.job.tenant != holder.tenant
-            if not (has_preempted_peer and is_peer) and not _goes_before(gang.job, holder):
+            job = gang.job
+            is_peer = (
+                has_preempted_peer and job.class_rank == holder.class_rank and job.tenant != holder.tenant
+            )
+            if (is_overdue or not cannot_save(job)) and not is_peer and not goes_before(job, holder):
                 yield gang
+
+
+def overdue_at_s(state: RegionState, job: Job) -> float:
+    """Returns when a job has waited so long that no unsaved work, its own or another's, may keep it waiting."""
+    return job.waiting_since_s + state.config.policy.unsaved_protection_s
 
 
 def _placed_after(state: RegionState, reservation: Reservation) -> Iterable[Attempt]:
@@ -164,7 +272,7 @@ def _placed_after(state: RegionState, reservation: Reservation) -> Iterable[Atte
     return (gang for leaf in leaves for gang in leaf.gangs if gang.serial > reservation.since)
 
 
-def _goes_before(job: Job, holder: Job) -> bool:
+def goes_before(job: Job, holder: Job) -> bool:
     """Whether the job is tried before a reservation's holder in any case."""
     if job.class_rank != holder.class_rank or job.tenant == holder.tenant:
         return job.queue_key < holder.queue_key

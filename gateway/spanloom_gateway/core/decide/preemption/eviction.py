@@ -1,155 +1,232 @@
-"""Makes room for one job: has victims chosen, and finds new places for those that are moved or shrunk."""
+"""Makes room for one job, or a surge of replicas, and finds new places for the victims that move or shrink."""
 
-from collections import Counter, defaultdict
-from functools import partial
-from itertools import chain
+from collections import defaultdict
+from functools import lru_cache, partial
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.containment import blaming
-from spanloom_gateway.core.decide.preemption.candidates import Candidate, Preemptor
-from spanloom_gateway.core.decide.preemption.cost import Pricing, Victim
-from spanloom_gateway.core.decide.preemption.victims import Scope, VictimSet, choose_victims, scopes_of
-from spanloom_gateway.core.decide.transaction import Nomination, Stop, Transaction
+from spanloom_gateway.core.decide.preemption.candidates import Candidates
+from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, scopes_of
+from spanloom_gateway.core.decide.preemption.price import Action, Pricing, Victim, pays_at_s
+from spanloom_gateway.core.decide.preemption.victims import VictimSet, choose_victims, remove_until_it_fits
+from spanloom_gateway.core.decide.spreading import Spread
+from spanloom_gateway.core.decide.transaction import Nomination, Postponement, Stop, Transaction
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.state.accounts import Account
-from spanloom_gateway.core.state.job import Attempt
-from spanloom_schemas.log import reasons
+from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_schemas.log.reasons import Eviction, JobRef, Reason
 
-Pieces = dict[Attempt, list[Victim]]  # an elastic gang may be taken in two
+_MAX_TRIES = 8  # sets of gangs to move
+_MAX_FOLLOWERS = 1024  # whose placements fit in a record
+_MAX_FOLLOWERS_AMONG_RIVALS = 15  # after which it may be another tenant's turn
+_SHARE_READINGS = 16  # in one surge; each sorts the victims anew
+
 _Holder = TypeVar("_Holder", Booking, Victim)
 
 
-def make_room(
-    tx: Transaction, preemptor: Preemptor, demand: Demand, candidates: list[Candidate], movable: list[Attempt]
-) -> Nomination | None:
-    """Returns None unless the job then fits, and every gang that is moved has a new place."""
-    with tx.once_vacated() as trial:
-        eviction = Eviction(tx, trial, preemptor, candidates)
-        booking = eviction.evict_for(preemptor.account, demand, movable)
-        return Nomination(booking, is_claim=True, victims=tuple(eviction.stops.values())) if booking else None
+def make_room(tx: Transaction, candidates: Candidates, demand: Demand) -> Nomination | None:
+    """Returns None unless the job then fits, the stops pay, and every gang that is moved has a new place."""
+    for _ in range(_MAX_TRIES):
+        with tx.once_vacated() as trial:
+            eviction = _Eviction(tx, trial, candidates)
+            nomination = eviction.nominate(demand)
+        if eviction.stuck is None:
+            return nomination
+        candidates.exclude(eviction.stuck)
+    return None
 
 
-class Eviction:
+class _Eviction:
     """The stops that one preemptor causes, tried out on a trial."""
 
-    def __init__(
-        self, tx: Transaction, trial: Trial, preemptor: Preemptor, candidates: list[Candidate]
-    ) -> None:
-        self.stops: dict[Attempt, Stop] = {}
+    def __init__(self, tx: Transaction, trial: Trial, candidates: Candidates) -> None:
+        self.pricing = Pricing(tx.state, candidates, tx.now_s, looks_ahead=tx.looks_ahead)
+        self.stuck: Attempt | None = None  # a victim that had to go on elsewhere, and found no place
         self._tx = tx
         self._trial = trial
-        self._preemptor = preemptor
-        self._candidates = {candidate.attempt: candidate for candidate in candidates}  # until they are taken
-        self._pricing = Pricing(tx.state.tenancy, preemptor, tx.now_s)
-        self._victims: list[Victim] = []  # of the last search
+        self._preemptor = candidates.preemptor
+        self._pieces: dict[Attempt, list[Victim]] = defaultdict(list)  # an elastic gang may be taken in two
+        self._stops: list[Stop] = []
 
-    def evict_for(self, account: Account, demand: Demand, movable: list[Attempt]) -> Booking | None:
-        """Returns the demand's best place once the cheapest victims are gone."""
-        if (chosen := self._choose(account, demand, movable)) is None:
+    def nominate(self, demand: Demand) -> Nomination | None:
+        tx, preemptor = self._tx, self._preemptor
+        chosen = self._choose(preemptor.account, demand)
+        if too_early := self.pricing.too_early:
+            tx.postpone(preemptor.job, Postponement(min(too_early.values()), ()))
+        if chosen is None:
             return None
-        pieces = self._vacate(chosen)
-        booking = self._take(account, self._tx.try_book(account, demand) or chosen.booking)
-        return booking if self._rehouse(pieces) else None
-
-    def _choose(self, account: Account, demand: Demand, movable: list[Attempt]) -> VictimSet | None:
-        freeable = Counter[str]()
-        for attempt in (*self._candidates, *movable):
-            for cluster, allocation in attempt.footprint.nodes.items():
-                # A gang that must stay in its cluster leaves no more room there by moving.
-                if attempt in self._candidates or attempt.job.demand.clusters != (cluster,):
-                    freeable[cluster] += allocation.gpu_count
-        # Counting rules out most hopeless cases, at a fraction of the cost of pricing.
-        scopes = [
-            scope
-            for scope in scopes_of(self._tx.state.federation, demand)
-            if sum(freeable[cluster] for cluster in scope.sites) >= scope.min_shortfall
-        ]
-        if not scopes:
+        if (at_s := pays_at_s(tx.state, preemptor, chosen.victims, chosen.taken_gpus, tx.now_s)) > tx.now_s:
+            tx.postpone(
+                preemptor.job, Postponement(at_s, tuple({victim.attempt: None for victim in chosen.victims}))
+            )
             return None
-        self._victims = list(chain.from_iterable(map(self._pricing.victims, self._candidates.values())))
-        self._victims += map(self._pricing.move, movable)
-        return self._choose_among(account, demand, scopes, self._victims)
+        if spread := tx.spread_of(preemptor.job):
+            booking, followers = self._surge(chosen, demand, spread.copy())
+        else:
+            booking, followers = self._take_place_of(chosen, preemptor.account, demand), []
+        return (
+            Nomination(booking, True, tuple(self._stops), tuple(followers))
+            if self._relocate_victims()
+            else None
+        )
 
-    def _choose_among(
-        self, account: Account, demand: Demand, scopes: list[Scope], victims: list[Victim]
-    ) -> VictimSet | None:
-        book = partial(self._tx.book_any, account, demand)
-        return choose_victims(self._tx.state.tenancy, self._preemptor, scopes, victims, book)
+    def _choose(self, account: Account, demand: Demand) -> VictimSet | None:
+        scopes = scopes_of(self._tx.state.federation, demand)
+        return choose_victims(self.pricing, scopes, partial(self._tx.book_any, account, demand))
 
-    def _vacate(self, chosen: VictimSet) -> Pieces:
-        pieces: Pieces = defaultdict(list)
+    def _take_place_of(
+        self, chosen: VictimSet, account: Account, demand: Demand, spread: Spread | None = None
+    ) -> Booking:
         for victim in chosen.victims:
-            pieces[victim.attempt].append(victim)
+            self._pieces[victim.attempt].append(victim)
+            self.pricing.priced[victim.attempt] = []
             self._trial.release(victim.footprint)
             self._trial.charge(victim.account, victim.charge, -1)
-        return pieces
+        booking = self._take(account, self._tx.try_book(account, demand, spread) or chosen.booking)
+        if spread:
+            spread.add(booking.footprint)
+        return booking
 
-    def _rehouse(self, pieces: Pieces) -> bool:
-        """Decides what becomes of each victim. Returns False if one that must go on has no place."""
-        taken = {attempt: self._candidates.pop(attempt) for attempt in pieces if attempt in self._candidates}
-        # Those that must have a place choose first, and large gangs before small.
-        for attempt in sorted(pieces, key=lambda gang: (gang in taken, -gang.gpus, gang.job.number)):
-            with blaming(attempt.job):
-                if attempt in taken:
-                    has_place = self._shrink_or_stop(attempt, pieces[attempt], taken[attempt].protected_gpus)
-                else:
-                    has_place = self._move(attempt)
-            if not has_place:
+    def _surge(
+        self, cheapest: VictimSet, demand: Demand, spread: Spread
+    ) -> tuple[Booking, list[tuple[Job, Nomination]]]:
+        """Places the replica and its waiting siblings, on victims from one order that spreads them over racks.
+
+        An elastic victim is sized anew only afterwards, so that it restarts once.
+        """
+        tx, account, jobs = self._tx, self._preemptor.account, [self._preemptor.job, *self._siblings()]
+        order = VictimOrder(self.pricing, _whole_region(tx, demand, cheapest.booking), spread=spread)
+        bundles, book, bookings = iter(order), partial(tx.book_any, account, demand), list[Booking]()
+        for count in range(1, len(jobs) + 1):
+            order.shortfall = order.scope.gpus
+            if left_over := book():
+                chosen: VictimSet | None = VictimSet(left_over, [], 0, cheapest.cost)
+            else:
+                chosen = remove_until_it_fits(self.pricing, order, bundles, book)
+            if count == 1 and (chosen is None or chosen.cost[:2] > cheapest.cost[:2]):
+                chosen = cheapest
+            if chosen is None or (count > 1 and not self._may_follow(chosen, cheapest, count)):
+                break
+            bookings.append(self._take_place_of(chosen, account, demand, spread))
+            for victim in (victim for victim in chosen.victims if not victim.right.is_optional):
+                self._trial.add_active(
+                    victim.account, victim.charge, -1
+                )  # another tenant may be the richest now
+            if count % (len(jobs) // _SHARE_READINGS + 1) == 0:
+                self.pricing.shares_changed()
+        return bookings[0], [
+            (job, Nomination(booking, True)) for job, booking in zip(jobs[1:], bookings[1:], strict=False)
+        ]
+
+    def _siblings(self) -> list[Job]:
+        """Returns the other replicas of the job's service that wait for just what it does, oldest first."""
+        tx, job, account = self._tx, self._preemptor.job, self._preemptor.account
+        if (bucket := tx.state.queue.bucket_of.get(job)) is None or job.membership.replica is None:
+            return []
+        replicas = tx.state.services.live[job.membership.replica.service].kind.members
+        rivals = (
+            request.leaves & ~account.leaves
+            for request in tx.state.queue.requests_by_class[job.class_rank].values()
+        )
+        alike = [
+            other
+            for other in bucket.jobs
+            if other is not job and other in replicas and other not in tx.handled
+        ]
+        return alike[: _MAX_FOLLOWERS_AMONG_RIVALS if any(rivals) else _MAX_FOLLOWERS]
+
+    def _may_follow(self, chosen: VictimSet, first: VictimSet, count: int) -> bool:
+        """Whether this many replicas have the first one's right to all the victims, which are of no higher tier."""
+        victims = [*chosen.victims, *first.victims]
+        if chosen.cost[0] > first.cost[0] or any(victim.action is Action.MOVE for victim in victims):
+            return False
+        if any(victim.right.is_optional for victim in chosen.victims):  # each such stop must pay for itself
+            return False
+        return all(
+            self.pricing.candidates.holds_for(count, victim.attempt, first.booking.charge)
+            for victim in victims
+        )
+
+    def _relocate_victims(self) -> bool:
+        """Decides what becomes of each victim. Those that must have a place choose first, the largest first."""
+        pieces, self._pieces = self._pieces, defaultdict(list)
+        is_moved = {gang: own[0].action is Action.MOVE for gang, own in pieces.items()}
+        for gang in sorted(pieces, key=lambda gang: (not is_moved[gang], -gang.gpus, gang.job.number)):
+            if len(gang.job.sizes) == 1 and not is_moved[gang]:
+                stop: Stop | None = Stop(gang, "preempted", self._reason("preempted"))
+            else:
+                with blaming(gang.job):
+                    stop = self._move(gang) if is_moved[gang] else self._shrink_or_stop(gang, pieces[gang])
+            if stop is None:
+                self.stuck = gang
                 return False
+            self._stops.append(stop)
         return True
 
-    def _shrink_or_stop(self, attempt: Attempt, pieces: list[Victim], protected_gpus: int) -> bool:
-        job, account = attempt.job, pieces[0].account
-        if pieces[0].footprint is not attempt.footprint:  # only now is the rest of the gang let go
+    def _shrink_or_stop(self, gang: Attempt, pieces: list[Victim]) -> Stop | None:
+        job, account, protected_gpus = gang.job, pieces[0].account, pieces[0].protected_gpus
+        if pieces[0].footprint is not gang.footprint:  # only now is the rest of the gang let go
             for piece in pieces:
                 self._take(account, piece)
-            self._trial.vacate(attempt)
+            self._trial.vacate(gang)
         largest = min(
-            self._largest_after_shrinking(attempt, protected_gpus),
-            self._tx.state.federation.all_unbooked_gpus(),
+            self._largest_after_shrinking(gang, protected_gpus), self._tx.state.federation.all_unbooked_gpus()
         )
         for gpus in sizes_to_try(job.sizes, protected_gpus, largest):
             if successor := self._tx.try_book(account, resized(job.demand, gpus)):
-                reason = self._reason("shrunk", attempt.gpus, gpus)
-                self.stops[attempt] = Stop(attempt, "resized", reason, self._take(account, successor))
-                return True
-        self.stops[attempt] = Stop(attempt, "preempted", self._reason("preempted"))
-        return not protected_gpus
+                return Stop(
+                    gang, "resized", self._reason("shrunk", gang.gpus, gpus), self._take(account, successor)
+                )
+        return None if protected_gpus else Stop(gang, "preempted", self._reason("preempted"))
 
-    def _largest_after_shrinking(self, attempt: Attempt, protected_gpus: int) -> int:
+    def _largest_after_shrinking(self, gang: Attempt, protected_gpus: int) -> int:
         """Doubles what a job gives up if it was shrunk only lately, so that a ramp restarts it seldom."""
-        job, run = attempt.job, attempt.run
+        job, run = gang.job, gang.run
         is_recent = (
             run is not None and self._tx.now_s < run.start_s + self._tx.state.config.policy.grow_after_s
         )
         if is_recent and len(job.runs) > 1 and job.runs[-2].ended_by == "resized":
-            halved = max(2 * attempt.gpus - job.spec.gpus, attempt.gpus // 2, protected_gpus, job.sizes[0])
-            return min(halved, attempt.gpus - 1)
-        return attempt.gpus - 1
+            halved = max(2 * gang.gpus - job.spec.gpus, gang.gpus // 2, protected_gpus, job.sizes[0])
+            return min(halved, gang.gpus - 1)
+        return gang.gpus - 1
 
-    def _move(self, attempt: Attempt) -> bool:
-        job = attempt.job
-        account, demand = self._tx.state.accounts[job.tenant], resized(job.demand, attempt.gpus)
+    def _move(self, gang: Attempt) -> Stop | None:
+        """For a floor, a gang that is moved may evict in its turn, but moves nobody."""
+        account, demand = self._tx.state.accounts[gang.job.tenant], resized(gang.job.demand, gang.gpus)
         if successor := self._tx.try_book(account, demand):
             self._take(account, successor)
         elif self._preemptor.fits_floor:
-            successor = self.evict_for(account, demand, [])
-        if successor is None:
-            return False
+            self.pricing.priced |= {other: [] for other in self.pricing.candidates.movable}
+            if chosen := self._choose(account, demand):
+                successor = self._take_place_of(chosen, account, demand)
+                successor = successor if self._relocate_victims() else None
         code = "moved_for_floor" if self._preemptor.fits_floor else "defragmented"
-        self.stops[attempt] = Stop(attempt, "migrated", self._reason(code), successor)
-        return True
+        return Stop(gang, "migrated", self._reason(code), successor) if successor else None
 
     def _take(self, account: Account, holder: _Holder) -> _Holder:
         self._trial.take(holder.footprint)
         self._trial.charge(account, holder.charge)
         return holder
 
-    def _reason(self, code: str, from_gpus: int | None = None, to_gpus: int | None = None) -> reasons.Reason:
+    def _reason(self, code: str, from_gpus: int | None = None, to_gpus: int | None = None) -> Reason:
         job = self._preemptor.job
-        return reasons.Eviction(
-            code, reasons.JobRef(job.id, job.spec.name, job.tenant), from_gpus, to_gpus
-        ).reason()
+        return _worded(Eviction(code, JobRef(job.id, job.spec.name, job.tenant), from_gpus, to_gpus))
+
+
+_worded = lru_cache(maxsize=8)(Eviction.reason)  # a wide job's many victims share one
+
+
+def _whole_region(tx: Transaction, demand: Demand, like: Booking) -> Scope:
+    """Returns one scope with every cluster that could hold a replica on the booking's model."""
+    scopes = [
+        scope
+        for scope in scopes_of(tx.state.federation, demand)
+        if scope.variant.model == like.placement.model
+    ]
+    sites = {cluster: site for scope in scopes for cluster, site in scope.sites.items()}
+    return replace(scopes[0], sites=sites, min_shortfall=min(scope.min_shortfall for scope in scopes))

@@ -140,6 +140,7 @@ def _assess_leaves(tx: Transaction, memory: LeaderMemory) -> None:
         buckets = tx.state.queue.front(leaf)
         lowest = min(leaf.gangs_by_rank, default=None)
         outranks = lowest is not None and any(bucket.jobs[0].rank > lowest for bucket in buckets)
+        outranks |= bool(buckets and leaf.elastic_gangs)  # an elastic gang's surplus goes to its equals too
         claims = bool(leaf.floor) and any(_fits_floor(tx, bucket) for bucket in buckets)
         memory.outranking = memory.outranking & ~leaf.leaves | leaf.leaves * outranks
         memory.claiming_floor = memory.claiming_floor & ~leaf.leaves | leaf.leaves * claims

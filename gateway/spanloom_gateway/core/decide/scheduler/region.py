@@ -1,8 +1,13 @@
 """The rules of the region's queue: how each job is tried, and how much one round may do."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
 from spanloom_gateway.core.decide.booking import AtCeiling, FloorClaim, floor_claim
-from spanloom_gateway.core.decide.memory import LeaderMemory
-from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s
+from spanloom_gateway.core.decide.memory import FailedSearch, LeaderMemory
+from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s, overdue_at_s
+from spanloom_gateway.core.decide.scheduler.backfill import Backfill
 from spanloom_gateway.core.decide.scheduler.nomination import (
     by_defragmenting,
     by_preempting,
@@ -16,13 +21,16 @@ from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import cannot_save
 
 # These keep a round short. The next one follows as soon as this one is in the log.
 _MAX_JOBS_PER_ROUND = 64
-_FOLLOWERS_PER_JOB = 4  # that cost as much, having no search for victims of their own
+_FOLLOWERS_PER_JOB = 4  # replicas that share one search for victims count as a quarter each
 _MAX_FAILED_SEARCHES = 128  # floors and reservations are tried regardless
 _DEFRAG_PAUSE_S = 60
+_FEW_GANGS, _PAUSE_PER_GANG_S, _MAX_PAUSE_S = 64, 0.2, 120
 _NO_ROOM = Miss("no_room")
+_Obstacle = TypeVar("_Obstacle")
 
 
 class RegionPolicy:
@@ -41,6 +49,8 @@ class RegionPolicy:
         self._failed_searches = 0
         self._may_defragment = False
         self._only_surge = False
+        self._backfill: Backfill | None = None  # of the job being tried, if it cannot save
+        self._failures: dict[tuple[Bucket, bool], FailedSearch] = {}
 
     def next_job(self) -> Job | None:
         while not self.is_cut_short:
@@ -59,6 +69,8 @@ class RegionPolicy:
     def may_try(self, job: Job) -> bool:
         state, inside_floor = self._tx.state, self._tier.inside_floor
         self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
+        may_be_in_the_way = self._claim is None and cannot_save(job)
+        self._backfill = Backfill(self._tx, self._reserver, job) if may_be_in_the_way else None
         return self._claim is not None or (job.spec.preemptible and not inside_floor)
 
     def skip(self, job: Job) -> None:
@@ -66,14 +78,18 @@ class RegionPolicy:
 
     def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
         bucket = self._tx.state.queue.bucket_of[job]
-        if self._claim or bucket.account.has_ceiling:  # the answer is its own, and not its request's
-            return in_free_room(self._tx, job, self._claim)
-        if not self._tier.may_fit(bucket.request):
+        is_shared = not (self._claim or bucket.account.has_ceiling)  # its request's answer is its own
+        if is_shared and not self._tier.may_fit(bucket.request):
             return _NO_ROOM
-        found = in_free_room(self._tx, job, None)
-        if isinstance(found, Miss):
+        found = self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
+        if is_shared and isinstance(found, Miss):
             self._tier.found_no_room(bucket.request)
-        return found
+        return found or _NO_ROOM
+
+    def _out_of_the_way(
+        self, job: Job, find: Callable[[Job], Nomination | _Obstacle]
+    ) -> Nomination | _Obstacle | None:
+        return self._backfill.place(find) if self._backfill else find(job)
 
     def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> Nomination | None:
         tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
@@ -85,7 +101,7 @@ class RegionPolicy:
             if self._failed_searches >= _MAX_FAILED_SEARCHES:
                 tier.preempting &= self._holding
             if is_next and is_only_fragmented(tx, job):
-                found = self._defragment(job)
+                found = self._out_of_the_way(job, self._defragment)
         if found is None:
             self._reserver.reserve(job, keys)
         return found
@@ -107,20 +123,40 @@ class RegionPolicy:
         self.is_cut_short |= self._jobs_left <= 0 or ((self._only_surge or tx.is_full) and not is_surge)
 
     def _preempt(self, bucket: Bucket, job: Job) -> Nomination | None:
-        """Looks for victims, unless that has failed before and only arrivals and reports have come since."""
-        tx, state, claim = self._tx, self._tx.state, self._claim
-        if tx.handled:  # this round has changed things
-            return by_preempting(tx, job, claim)
-        starts_s, key = state.attempts.recent_starts_s, (bucket, claim is not None)
+        """Looks for victims, unless that has failed and nothing that matters has changed, or only just failed."""
+        tx, state, key = self._tx, self._tx.state, (bucket, self._claim is not None)
+        starts_s, failed = state.attempts.recent_starts_s, self._memory.no_victims.get(key)
+        is_overdue = tx.now_s >= overdue_at_s(state, job)
         inputs = (
-            (state.attempts.placements, len(starts_s), starts_s[-1:], next_min_run_end_s(state, tx.now_s)),
+            (state.capacity_version, state.attempts.placements, len(starts_s), starts_s[-1:]),
+            (next_min_run_end_s(state, tx.now_s), is_overdue, len(bucket.jobs), len(tx.handled)),
             (job, job.id in state.jobs.preempted_peers, [held.since for held in state.reservations.of(job)]),
         )
-        if self._memory.no_victims.get(key) == inputs:
-            return None
-        if (found := by_preempting(tx, job, claim)) is None:
-            self._memory.no_victims[key] = inputs
-        return found
+        is_current = failed is not None and not tx.handled and failed.holds(inputs, state.reports, tx.now_s)
+        if failed is None or not (is_current or tx.now_s < failed.paused_until_s):
+            if found := self._out_of_the_way(job, partial(by_preempting, tx, claim=self._claim)):
+                return found
+            is_owed = self._claim or any(rank < job.rank for rank in bucket.account.gangs_by_rank)
+            pause_s = 0 if is_owed or state.tenancy.runs_class_below(job.class_rank) else _pause_s(state)
+            postponed = tx.postponed.get(job.id)
+            failed = FailedSearch(
+                inputs, state.reports, tx.now_s + pause_s, postponed.pays_at_s if postponed else None
+            )
+        elif not is_current:
+            tx.wake_at(failed.paused_until_s)
+        self._failures[key] = failed
+        if failed.pays_at_s is not None:
+            tx.wake_at(max(failed.pays_at_s, failed.paused_until_s))
+            tx.await_saves(failed.paused_until_s)
+        if state.reservations.of(job):
+            tx.wake_at(overdue_at_s(state, job))
+        return None
+
+    def finish(self) -> None:
+        """Remembers the searches that failed, and forgets those of jobs that a whole round no longer tries."""
+        earlier, now_s = self._memory.no_victims.items(), self._tx.now_s
+        kept = {key: failed for key, failed in earlier if self.is_cut_short or now_s < failed.paused_until_s}
+        self._memory.no_victims = kept | self._failures
 
     def _defragment(self, job: Job) -> Nomination | None:
         timers, now_s = self._memory.timers, self._tx.now_s
@@ -130,8 +166,14 @@ class RegionPolicy:
                 return None
             self._may_defragment = True
         if (found := by_defragmenting(self._tx, job)) is None:
-            timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S
+            timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S + _pause_s(self._tx.state)
         return found
+
+
+def _pause_s(state: RegionState) -> float:
+    """Returns how long a fruitless search for optional stops is not repeated, since each reads many gangs."""
+    gangs = len(state.attempts)
+    return min(gangs * _PAUSE_PER_GANG_S, _MAX_PAUSE_S) if gangs > _FEW_GANGS else 0
 
 
 def next_defrag_chance_s(state: RegionState, memory: LeaderMemory, now_s: float) -> float | None:

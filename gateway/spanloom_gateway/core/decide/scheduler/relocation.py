@@ -5,12 +5,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core.decide.booking import Booking
+from spanloom_gateway.core.decide.booking import Booking, floor_claim_at
+from spanloom_gateway.core.decide.preemption.price import waste
+from spanloom_gateway.core.decide.scheduler.nomination import preempt
 from spanloom_gateway.core.decide.transaction import Stop, Transaction
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.state.faults import awaited_nodes
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import is_safe_to_stop, saves
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import OPEN, Node
 from spanloom_gateway.core.topology.spine import Link
@@ -22,12 +25,24 @@ Repair = Callable[[Transaction, Attempt], Booking | None]
 
 
 def repair_faulted(tx: Transaction, attempt: Attempt, repair: Repair) -> None:
-    """Books the next place of a gang that this round stops, before the queue can take its sound nodes."""
-    state = tx.state
-    if attempt.is_active and state.silent.isdisjoint(attempt.clusters):
-        is_held_up = attempt.job.suspended or awaited_nodes(state, attempt)  # its next place would stand idle
-        is_wanted = state.config.policy.repair_in_place and not is_held_up
-        tx.replace_stopped(attempt, repair(tx, attempt) or _replacement(tx, attempt) if is_wanted else None)
+    """Books the next place of a gang that this round stops, before the queue can take its sound nodes.
+
+    Where no spare is free, it takes one from smaller jobs.
+    """
+    state, job = tx.state, attempt.job
+    if not (attempt.is_active and state.silent.isdisjoint(attempt.clusters)):
+        return
+    is_held_up = job.suspended or awaited_nodes(state, attempt)  # its next place would stand idle
+    is_wanted = state.config.policy.repair_in_place and not is_held_up
+    successor = repair(tx, attempt) or _replacement(tx, attempt) if is_wanted else None
+    tx.replace_stopped(attempt, successor)
+    if is_wanted and successor is None and job.kind.name == "job":
+        claim = floor_claim_at(state, state.accounts[job.tenant], job, attempt.gpus)
+        demand = claim.demand if claim else resized(job.demand, attempt.gpus)
+        if (claim or job.spec.preemptible) and (
+            found := preempt(tx, job, demand, fits_floor=claim is not None)
+        ):
+            tx.admit(job, found, attempt.id)
 
 
 def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
@@ -45,7 +60,12 @@ def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
                 )
     for attempt in state.attempts.throttled:
         due_s = may_leave_throttled_at_s(state, attempt)
-        is_due = due_s is not None and due_s <= tx.now_s and _can_be_moved(tx, attempt)
+        is_due = (
+            due_s is not None
+            and due_s <= tx.now_s
+            and _can_be_moved(tx, attempt)
+            and _loses_nothing(tx, attempt)
+        )
         with tx.containing(attempt.job):
             if is_due and (better := repair(tx, attempt) or _replacement(tx, attempt, healthy_only=True)):
                 reason = Reason("throttled", "moved off a node that stays throttled")
@@ -55,30 +75,51 @@ def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
 def may_leave_throttled_at_s(state: RegionState, attempt: Attempt) -> float | None:
     """Returns None for a gang that does not checkpoint, which would lose more by a move than by staying."""
     since_s = state.attempts.throttled[attempt]
-    if since_s is None or attempt.run is None or not attempt.checkpoints:
+    if since_s is None or attempt.run is None or not saves(attempt.job):
         return None
     return max(since_s, attempt.run.start_s) + state.config.policy.throttled_for_s
 
 
 def _shed_link(tx: Transaction, link: Link) -> None:
-    """Stops the lowest-ranked gangs on a link that has shrunk, until the rest fit."""
+    """Stops the lowest-ranked gangs on a link that has shrunk, until the rest fit.
+
+    A gang with unsaved work is only slowed, unless the link carries nothing at all.
+    """
     state = tx.state
     across = (
         gang for leaf in state.tenancy.leaves for gang in leaf.gangs if link in gang.footprint.links.mbps
     )
-    gangs = sorted(across, key=partial(_importance, state))
+    gangs = sorted(across, key=partial(_importance, state, tx.now_s))
     excess_mbps = sum(gang.footprint.links.mbps[link] for gang in gangs) - link.working_mbps
     message = f"link {' - '.join(link.between)} shrank to {from_milli(link.working_mbps)} Gb/s"
     for gang in gangs:
-        if excess_mbps > 0 and gang.job not in tx.handled:
+        if (
+            excess_mbps > 0
+            and gang.job not in tx.handled
+            and (not link.working_mbps or _loses_nothing(tx, gang))
+        ):
             tx.relocate(Stop(gang, "migrated", Reason("link_shrunk", message)))
         excess_mbps -= gang.footprint.links.mbps[link]
 
 
-def _importance(state: RegionState, gang: Attempt) -> tuple[bool, bool, int, int, int]:
+def _importance(state: RegionState, now_s: float, gang: Attempt) -> tuple[float, ...]:
     job = gang.job
-    is_protected = gang in state.tenancy.protection(state.accounts[job.tenant]).protected_gpus
-    return (not job.spec.preemptible, is_protected, job.class_rank, job.priority, -job.number)
+    is_protected = state.tenancy.is_protected(gang)
+    return (
+        not job.spec.preemptible,
+        is_protected,
+        job.class_rank,
+        job.priority,
+        sum(waste(state, gang, now_s)),
+        -job.number,
+    )
+
+
+def _loses_nothing(tx: Transaction, gang: Attempt) -> bool:
+    """Whether the gang can move now with all its work. If not, its next checkpoint brings a round."""
+    if not (is_safe := is_safe_to_stop(gang, tx.now_s)) and saves(gang.job):
+        tx.await_saves()
+    return is_safe
 
 
 def _can_be_moved(tx: Transaction, attempt: Attempt) -> bool:
@@ -133,7 +174,12 @@ def grow_elastic_jobs(tx: Transaction) -> None:
             return
         is_due = may_grow_at_s(state, attempt) <= tx.now_s and attempt.job not in tx.handled
         with tx.containing(attempt.job):
-            if is_due and state.is_reachable(attempt) and (larger := _larger(tx, attempt)):
+            if (
+                is_due
+                and state.is_reachable(attempt)
+                and _loses_nothing(tx, attempt)
+                and (larger := _larger(tx, attempt))
+            ):
                 reason = Reason("grown", f"grown from {attempt.gpus} to {larger.footprint.gpus} GPUs")
                 tx.relocate(Stop(attempt, "resized", reason, larger))
 

@@ -1,9 +1,11 @@
-"""Gives the first blocked job its reservation, and takes it from one that could no longer use it."""
+"""Gives the first blocked job its reservation, and keeps jobs that cannot save out of its way."""
 
 from functools import reduce
 from operator import or_
 
 from spanloom_gateway.core.decide.booking import AtCeiling
+from spanloom_gateway.core.decide.preemption.candidates import goes_before, overdue_at_s
+from spanloom_gateway.core.decide.scheduler.places import choose_place
 from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
@@ -16,6 +18,7 @@ from spanloom_gateway.core.state.queue import ReservationKey
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.shape import SLOTS, fit_of
 from spanloom_schemas.log.decisions import JobReserved, ReservationLapsed
+from spanloom_schemas.log.gang import Place
 
 
 class Reserver:
@@ -25,6 +28,7 @@ class Reserver:
         self._tx = tx
         self._holders = {key: reservation.job for key, reservation in tx.state.reservations.by_key.items()}
         self._tried: set[Job] = set()
+        self._places = {held.job: held.place for held in tx.state.reservations.by_key.values() if held.place}
 
     def holding_leaves(self) -> int:
         """Returns a mask of the tenants with a reservation, or with a job that a fault has put out."""
@@ -56,7 +60,7 @@ class Reserver:
         return any(key[0] == ROOT and self._may_have(job, key) for key in keys)
 
     def reserve(self, job: Job, keys: list[ReservationKey]) -> None:
-        """Records what a job that stays blocked wins, or that it loses what it can no longer use."""
+        """Gives a blocked job these reservations if it may have them. With no keys, its own lapse."""
         tx = self._tx
         won = [key for key in keys if self._holders.get(key) is not job and self._may_have(job, key)]
         self._tried.add(job)
@@ -67,6 +71,37 @@ class Reserver:
         elif not keys and tx.state.reservations.of(job):
             self._holders = {key: holder for key, holder in self._holders.items() if holder is not job}
             tx.events.append(ReservationLapsed(tx.now_s, job.id))
+
+    def holders_ahead(self, job: Job) -> dict[Job, list[ReservationKey]]:
+        """Returns the holders that a job which cannot save must not delay, with their reservations.
+
+        Once either has waited for `unsaved_protection_s`, the job starts anyway, so that no GPU idles for ever.
+        """
+        tx, ahead = self._tx, dict[Job, list[ReservationKey]]()
+        for key, holder in self._holders.items():
+            if holder is job:
+                return {}
+            if (
+                holder not in tx.handled
+                and not goes_before(job, holder)
+                and (key[0] == ROOT or self._is_under(job, key[0]))
+            ):
+                until_s = min(overdue_at_s(tx.state, job), overdue_at_s(tx.state, holder))
+                if tx.now_s < until_s:
+                    tx.wake_at(until_s)
+                    ahead.setdefault(holder, []).append(key)
+        return ahead
+
+    def _is_under(self, job: Job, tenant: str) -> bool:
+        return any(account.path == tenant for account in self._tx.state.accounts[job.tenant].lineage)
+
+    def place_of(self, holder: Job, keys: list[ReservationKey], *, may_choose: bool) -> Place | None:
+        """Returns where the holder will run. That is chosen and recorded when a job could first be in its way."""
+        tx, models = self._tx, tuple(model for _, model in keys if model is not None)
+        if models and may_choose and holder not in self._places:
+            self._places[holder] = choose_place(tx.state, holder, tx.now_s)
+            tx.events.append(JobReserved(tx.now_s, holder.id, ROOT, models, self._places[holder]))
+        return self._places.get(holder)
 
     def _may_have(self, job: Job, key: ReservationKey) -> bool:
         holder = self._holders.get(key)

@@ -1,15 +1,48 @@
-"""The order in which a service gives up replicas."""
+"""Which replicas a service gives up, when it is scaled down or its ceiling is lowered."""
 
 from collections import Counter
 from collections.abc import Collection
 from functools import cache
 
+from spanloom_gateway.core.decide.transaction import Stop, Transaction
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import is_ready
 from spanloom_gateway.core.topology.node import Leaf, Node
+from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.values import from_milli
 
 _Island = tuple[Node, int]  # a mask of the node's GPUs
+
+
+def shed_replicas_over_ceilings(tx: Transaction) -> None:
+    """Stops the replicas that a lowered ceiling has no room for. Jobs end by themselves, but a service never does."""
+    state = tx.state
+    for account in state.tenancy.with_ceilings if state.services.live else ():
+        if all(account.active.get(resource, 0) <= ceiling for resource, ceiling in account.ceiling.items()):
+            continue
+        services = (
+            job for job in state.services.live.values() if account in state.accounts[job.tenant].lineage
+        )
+        replicas = [
+            replica for service in services for replica in service.kind.members if replica not in tx.handled
+        ]
+        in_order = sorted(first_to_retire(state, replicas, len(replicas)), key=lambda replica: replica.rank)
+        gangs, used = (
+            [job.attempt for job in in_order if job.attempt and job.attempt.is_active],
+            Counter[str](),
+        )
+        for gang in gangs:
+            used.update(gang.charge)
+        for gang in filter(state.is_reachable, gangs):
+            if over := [
+                key for key, ceiling in account.ceiling.items() if key in gang.charge and used[key] > ceiling
+            ]:
+                message = (
+                    f"the ceiling of {account.path} is now {from_milli(account.ceiling[over[0]])} {over[0]}"
+                )
+                tx.stop(Stop(gang, "migrated", Reason("ceiling_lowered", message)), None)
+                used.subtract(gang.charge)
 
 
 def first_to_retire(state: RegionState, replicas: Collection[Job], count: int) -> list[Job]:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.booking import AtCeiling, Booking
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.preemption.price import waste
 from spanloom_gateway.core.decide.scheduler.loop import JobOrder, schedule
 from spanloom_gateway.core.decide.transaction import Nomination, Stop, Transaction
 from spanloom_gateway.core.decide.trial import Trial
@@ -14,6 +15,7 @@ from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, has_room
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Bucket
+from spanloom_gateway.core.state.saving import cannot_save, is_safe_to_stop, saves
 from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.log.reasons import Eviction, JobRef
@@ -26,9 +28,11 @@ def schedule_slices(tx: Transaction, memory: LeaderMemory) -> None:
     first, jobs = len(tx.events), tx.state.jobs
     for slice_id in [key for key in memory.slices_to_fill if jobs.get(key) not in tx.handled]:
         before, slice_ = len(tx.events), as_slice(jobs[slice_id]) if slice_id in jobs else None
-        if slice_ and slice_.is_open and slice_.queue:
-            schedule(tx, SlicePolicy(tx, slice_))
-        if len(tx.events) == before:  # otherwise it is visited again, since the record may be too full
+        policy = SlicePolicy(tx, slice_) if slice_ and slice_.is_open and slice_.queue else None
+        if policy:
+            schedule(tx, policy)
+        # After any event it is visited again, since the record may be too full.
+        if len(tx.events) == before and not (policy and policy.awaits_save):
             del memory.slices_to_fill[slice_id]
         if len(tx.events) - first >= _MAX_JOBS_PER_ROUND:
             break
@@ -41,6 +45,7 @@ class SlicePolicy:
     """
 
     def __init__(self, tx: Transaction, slice_: Slice) -> None:
+        self.awaits_save = False
         self._tx = tx
         self._slice = slice_
         self._placed: set[Job] = set()
@@ -57,8 +62,8 @@ class SlicePolicy:
         return bucket.shape not in self._skipped
 
     def may_try(self, job: Job) -> bool:
-        """Only a job that can be evicted again may start past a blocked one."""
-        return job.spec.preemptible or not self._is_blocked
+        """Only a job that can be evicted again with its work kept may start past a blocked one."""
+        return not self._is_blocked or (job.spec.preemptible and not cannot_save(job))
 
     def skip(self, job: Job) -> None:
         self._skipped.add(self._slice.queue.bucket_of[job].shape)
@@ -84,14 +89,22 @@ class SlicePolicy:
     def admitted(self, job: Job, nomination: Nomination) -> None:
         self._placed.add(job)
 
+    def _may_stop_equal(self, gang: Attempt) -> bool:
+        """A job of the same rank is stopped only when that loses no work, such as just after its next save."""
+        if not (is_safe := is_safe_to_stop(gang, self._tx.now_s)) and saves(gang.job):
+            self.awaits_save = True
+            self._tx.await_saves()
+        return is_safe
+
     def _choose_victims(self, job: Job, demand: Demand) -> list[Attempt] | None:
-        """Returns the fewest of the jobs behind this one that make room for it, or None if all would not."""
-        slice_, state = self._slice, self._tx.state
+        """Returns the cheapest of the jobs behind this one that make room for it, or None if all would not."""
+        slice_, state, now_s = self._slice, self._tx.state, self._tx.now_s
         behind = [
             gang
             for gang in slice_.attempts
             if gang.job.queue_key > job.queue_key
             and gang.job.spec.preemptible
+            and (gang.job.rank < job.rank or self._may_stop_equal(gang))
             and not (gang.is_leaving or gang.job in self._tx.handled)
             and state.is_reachable(gang)
         ]
@@ -105,7 +118,11 @@ class SlicePolicy:
             if not has_room(slice_.pool.live, demand):
                 return None
             victims = []
-            for gang in sorted(behind, key=lambda gang: gang.job.queue_key):
+            for gang in sorted(
+                behind,
+                key=lambda gang: (gang.job.rank, sum(waste(state, gang, now_s)), -gang.job.number),
+                reverse=True,
+            ):
                 trial.take(gang.footprint)
                 if not has_room(slice_.pool.live, demand):
                     trial.release(gang.footprint)

@@ -1,0 +1,143 @@
+"""Chooses where a reservation's holder will run, so that jobs which cannot save can be kept out of its way."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from heapq import nlargest
+from itertools import accumulate
+from math import inf
+
+from msgspec import Struct
+
+from spanloom_gateway.core.decide.preemption.candidates import Candidates, preemptor_of
+from spanloom_gateway.core.decide.preemption.order import Scope, scopes_of
+from spanloom_gateway.core.elasticity import resized
+from spanloom_gateway.core.placement.variants import Site
+from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import cannot_save
+from spanloom_gateway.core.topology.node import CLOSED, Node
+from spanloom_gateway.core.topology.shape import SLOTS, fit_of
+from spanloom_schemas.log.gang import Place
+
+_DOMAINS_COMPARED = 8  # in each scope: those with the most free GPUs
+_HEADROOM = 2  # a domain this many times the job's size empties far sooner than one that only just holds it
+_MAX_NODES_NAMED = 4096  # in the log; a larger part of a cluster is reserved as all of it
+_UNKNOWN_S = 1e18  # when a job with no time limit ends
+
+
+class _Outlook(Struct, frozen=True):
+    nodes: list[Node]
+    start_s: float
+    lacking: int  # workers for which jobs that cannot save must first end
+    free_gpus: int
+
+
+def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
+    """Returns the domain in which the holder can start soonest. It is empty if only standing work is in its way."""
+    demand = resized(holder.demand, holder.sizes[0])
+    preemptor = preemptor_of(state, holder, demand, False, now_s)
+    ends_s = _EndTimes(state, Candidates(state, preemptor, now_s, ()) if preemptor else None, now_s)
+    outlooks = [
+        outlook
+        for scope in scopes_of(state.federation, demand)
+        for nodes in nlargest(_DOMAINS_COMPARED, _domains(scope), key=_free_gpus)
+        if (outlook := _outlook(scope, nodes, ends_s))
+    ]
+    best = min(
+        outlooks,
+        key=lambda each: (each.start_s, each.lacking, -each.free_gpus, len(each.nodes)),
+        default=None,
+    )
+    names: dict[str, list[str]] = defaultdict(list)
+    for node in best.nodes if best else ():
+        names[node.cluster].append(node.name)
+    nodes = {
+        cluster: None
+        if len(own) >= min(state.clusters[cluster].types.total(), _MAX_NODES_NAMED)
+        else tuple(own)
+        for cluster, own in names.items()
+    }
+    return Place(nodes, best.start_s if best and best.start_s < _UNKNOWN_S else None)
+
+
+def _free_gpus(nodes: list[Node]) -> int:
+    return sum([node.free_gpus.bit_count() for node in nodes])
+
+
+def _domains(scope: Scope) -> Iterator[list[Node]]:
+    """Yields the nodes of each domain at the lowest level that holds the job with room to spare."""
+    site, workers = next(iter(scope.sites.values())), scope.variant.workers
+    empty = site.cluster.capacity_if_empty(site.shape)
+    if len(scope.sites) > 1:
+        yield [node for site in scope.sites.values() for leaf in site.cluster.leaves for node in leaf.nodes]
+    elif empty.max_per_node() >= workers:
+        yield from (
+            [node] for leaf in site.cluster.leaves for node in leaf.nodes if _slots(site, node) >= workers
+        )
+    else:
+        roomy = (at for at, slots in enumerate(empty.slots) if max(slots) >= _HEADROOM * workers)
+        depth = max([site.min_depth, *roomy])
+        needed = min(_HEADROOM * workers, max(empty.slots[depth])) if depth > site.min_depth else workers
+        domains: dict[int, list[Node]] = defaultdict(list)
+        for leaf in site.cluster.leaves:
+            domains[empty.tree.domain_at(depth, leaf.index)] += leaf.nodes
+        yield from (nodes for domain, nodes in domains.items() if empty.slots[depth][domain] >= needed)
+
+
+def _slots(site: Site, node: Node) -> int:
+    """Returns how many workers the node would hold if it were idle."""
+    availability = (
+        node.availability_if_idle() if node in site.cluster.degraded_nodes else node.type.empty_availability
+    )
+    return _cached_fit(site.shape_with_throttled, availability) & SLOTS
+
+
+_cached_fit = lru_cache(maxsize=1024)(fit_of)
+
+
+class _EndTimes(dict[Attempt, float]):
+    """When each gang will at the latest be out of the holder's way. Standing work never is."""
+
+    def __init__(self, state: RegionState, candidates: Candidates | None, now_s: float) -> None:
+        self.state = state
+        self.now_s = now_s
+        self._candidates = candidates
+
+    def __missing__(self, gang: Attempt) -> float:
+        job, spec = gang.job, gang.job.spec
+        start_s, limit_s = gang.run.start_s if gang.run else self.now_s, spec.time_limit_s or spec.lifetime_s
+        if not cannot_save(job) and self._candidates and (self._candidates.of(gang) or (None, 1))[1] == 0:
+            end_s = self.now_s
+        elif limit_s:
+            end_s = start_s + limit_s + self.state.grace_s(job)
+        else:
+            end_s = inf if job.membership.replica or spec.kind == "slice" else _UNKNOWN_S
+        self[gang] = end_s
+        return end_s
+
+
+def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | None:
+    """Returns None if the domain will never have room. Nodes that are busy for longer than need be are left out."""
+    on_node, workers, usable, unpinned = ends_s.state.tenancy.gang_index.by_node, scope.variant.workers, [], 0
+    for node in nodes:
+        gangs, slots = on_node.get(node, {}), _slots(scope.sites[node.cluster], node)
+        if standing := sum(gpus for gang, gpus in gangs.items() if ends_s[gang] == inf):
+            slots = min(slots, (node.type.gpus - standing) // (scope.worker_gpus or 1))
+        if slots:
+            ending = (end_s for end_s in map(ends_s.__getitem__, gangs) if end_s < inf)
+            usable.append((max(ending, default=ends_s.now_s), slots, node))
+            unpinned += slots * (not any(cannot_save(gang.job) for gang in gangs))
+    usable.sort(key=lambda entry: entry[0])
+    for (start_s, _, _), total in zip(usable, accumulate(slots for _, slots, _ in usable), strict=True):
+        if total >= workers:
+            kept = [node for end_s, _, node in usable if end_s <= start_s]
+            is_whole = start_s == _UNKNOWN_S and len(kept) + _closed(nodes) == len(nodes)
+            return _Outlook(
+                nodes if is_whole else kept, start_s, max(workers - unpinned, 0), _free_gpus(kept)
+            )
+    return None
+
+
+def _closed(nodes: list[Node]) -> int:
+    return sum(node.condition == CLOSED for node in nodes)
