@@ -35,6 +35,7 @@ from spanloom_schemas.log.observations import (
     CheckpointSaved,
     Endpoint,
     HealthChanged,
+    NicHealthChanged,
     NodesRestricted,
     Observation,
     PartEvicted,
@@ -44,6 +45,7 @@ from spanloom_schemas.log.observations import (
     Restriction,
     UnknownPart,
     UnknownPartsReported,
+    WorkerFailed,
 )
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.reasons import Reason
@@ -64,6 +66,8 @@ def finish(core):
     core.hear(RendezvousFound("a", core.attempt("done").id, Rendezvous("worker-0", 29500)))
     core.end("done", "finished")
     core.run("crashes", 8, tenant="lab")
+    attempt = core.attempt("crashes")
+    core.hear(WorkerFailed(attempt.clusters[0], attempt.id, 0, "worker 0 exited with code 1"))
     core.end("crashes", "failed")
 
 
@@ -82,7 +86,7 @@ def block(core):
     core.run("small", 8, tenant="lab")
     core.submit("blocked", 32, tenant="lab")
     core.hear(HealthChanged("b", "b0-1", "down"))
-    core.hear(HealthChanged("b", "b0-1", "healthy"))
+    core.hear(HealthChanged("b", "b0-1", "healthy"), NicHealthChanged("b", "b0-1", "ib3", "faulty"))
     core.cancel("blocked")
     core.end("small", "finished")
 

@@ -37,6 +37,7 @@ def fingerprint(state):
             (node.cluster, node.name): (
                 *(node.type.profile, node.leaf and node.leaf.index, node.availability[1:], node.held),
                 *(node.doubly_held, node.host_used, node.health, node.faulty, node.throttled, node.excluded),
+                node.dead_nics,
             )
             for node in _nodes(state)
         },
@@ -222,8 +223,13 @@ def _check_room(node):
     free = node.type.all_gpus & ~node.held & ~node.faulty & ~node.foreign & ~node.unknown
     kept = max(free.bit_count() - max(node.missing - node.faulty.bit_count(), 0), 0)
     free = sum([1 << gpu for gpu in range(node.type.gpus) if free >> gpu & 1][:kept])
-    left = (total - used for total, used in zip(node.type.host, node.host_used, strict=True))
-    assert node.availability[:6] == (node.type, free, *left, condition)
+    kind, built = node.availability[0], node.type.profile.wiring.nics
+    assert kind is node.type or node.dead_nics
+    assert [nic.name for nic in kind.profile.wiring.nics] == [
+        n.name for n in built if n.name not in node.dead_nics
+    ]
+    left = (total - used for total, used in zip(kind.host, node.host_used, strict=True))
+    assert node.availability[1:6] == (free, *left, condition)
 
 
 def _check_links(state):

@@ -195,7 +195,7 @@ class Monitor:
     def _answer(self, request: MonitorRequest) -> MonitorReply:
         self._follow_inventory()
         logged, settled = request.logged, _now_s() - self._reported_s > _SETTLED_AFTER_S
-        self._report(self._health.reconcile(logged.verdicts, settled=settled))
+        self._report(self._health.reconcile([*logged.verdicts, *logged.nics], settled=settled))
         self._spine.note_reserved(logged.reserved_gbps)
         if settled:
             self._report(self._spine.reconcile(logged.links))
@@ -218,7 +218,7 @@ class Monitor:
         return self._health.repair(node, device, _now_s())
 
     def _status(self) -> MonitorReply:
-        devices = [*self._health.unhealthy_nics(), *self._health.stale_gpus(self._watched(), _now_s())]
+        devices = list(self._health.stale_gpus(self._watched(), _now_s()))
         sizes = itertools.accumulate(len(msgspec.json.encode(device)) + 1 for device in devices)
         fit = sum(size <= _MAX_DEVICES_BYTES for size in sizes)
         counters = [counter for _, counter in self._sources] + list(self._spine.stats.values())

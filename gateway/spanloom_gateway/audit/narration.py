@@ -81,6 +81,8 @@ def _of_cluster(event: Event) -> str | None:
     match event:
         case observations.PartEnded():
             return ": ".join(filter(None, (f"its part ended ({event.outcome})", event.message)))
+        case observations.WorkerFailed():
+            return event.message
         case observations.CheckpointSaved():
             return "saved a checkpoint" + ("" if event.step is None else f" at step {event.step}")
         case observations.ReadinessChanged(endpoint=endpoint):

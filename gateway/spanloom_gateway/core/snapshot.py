@@ -57,6 +57,7 @@ def save(state: RegionState) -> SavedState:
         links=list(federation.spine.links),
         link_reports={cluster: list(links.values()) for cluster, links in federation.spine.reports.items()},
         verdicts=list(state.verdicts.values()),
+        nic_verdicts=list(state.nic_verdicts.values()),
         silent_since_s=state.contact.silent_since_s,
         jobs=[_save_job(job) for job in by_age],
         finished=[job.id for job in state.jobs.finished],
@@ -174,6 +175,8 @@ def _restore_hardware(state: RegionState, saved: SavedState) -> None:
     # A whole node's verdict replaces those of its GPUs, so it goes first.
     for verdict in sorted(saved.verdicts, key=lambda verdict: verdict.gpu is not None):
         evolve(state, verdict)
+    for nic_verdict in saved.nic_verdicts:
+        evolve(state, nic_verdict)
     federation.chunks = saved.chunks
     state.contact.silent_since_s = saved.silent_since_s
     state.silent.update(saved.silent_since_s)

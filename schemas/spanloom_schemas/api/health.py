@@ -21,7 +21,7 @@ class LinkHealth(Message, frozen=True, omit_defaults=False):
 
 class HealthView(Message, frozen=True):
     devices: list[DeviceView]  # that are not healthy, worst first
-    omitted: int  # NICs and unknown devices beyond those that each edge lists
+    omitted: int  # unknown devices beyond those that each edge lists
     links: list[LinkHealth]  # that are not as built
     sources: list[SourceView]
-    unanswered: list[str]  # clusters whose edge did not say how its NICs and sources are
+    unanswered: list[str]  # clusters whose edge did not say how its sources are

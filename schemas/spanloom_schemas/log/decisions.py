@@ -261,6 +261,7 @@ class GangReleased(_Decision, frozen=True, tag="gang.released.v1"):
 
     attempt: AttemptId
     ended_by: EndedBy  # final, because a run that was asked to stop may have finished first
+    reason: Reason | None = None  # if it ends by something other than what it was stopped for
 
 
 Decision = (

@@ -13,6 +13,9 @@ from msgspec import Struct
 ADDED: dict[int, set[str]] = {
     2: {
         "LogOpened.format",
+        "GangReleased.reason",
+        "nic_health.changed.v1",
+        "worker.failed.v1",
         "Restriction.missing_gpus",
         "part.evicted.v1",
         "JobSpec.checkpoint_on_request",

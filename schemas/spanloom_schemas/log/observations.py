@@ -39,6 +39,16 @@ class HealthChanged(_Observation, frozen=True, tag="health.changed.v1"):
     since_s: float | None = None  # by the edge's clock, for people only
 
 
+class NicHealthChanged(_Observation, frozen=True, tag="nic_health.changed.v1"):
+    """A NIC that is faulty or down is given to no worker. Its GPUs have verdicts of their own."""
+
+    node: str
+    nic: str
+    health: Health
+    reasons: tuple[str, ...] = ()
+    since_s: float | None = None  # by the edge's clock, for people only
+
+
 class Restriction(Message, frozen=True):
     """What keeps new work off a node without harming what runs there. The defaults mean no restriction."""
 
@@ -127,6 +137,14 @@ class PartEvicted(_Observation, frozen=True, tag="part.evicted.v1"):
     node: str
 
 
+class WorkerFailed(_Observation, frozen=True, tag="worker.failed.v1"):
+    """A part's first failure, sent at once. Its end follows when the hardware has been judged."""
+
+    attempt: AttemptId
+    worker: int | None
+    message: str
+
+
 class PartEnded(_Observation, frozen=True, tag="part.ended.v1"):
     """The part's workers are gone, and what it held is free.
 
@@ -171,6 +189,7 @@ Observation = (
     InventoryReported
     | SpineReported
     | HealthChanged
+    | NicHealthChanged
     | NodesRestricted
     | RendezvousFound
     | PartHeld
@@ -179,6 +198,7 @@ Observation = (
     | ReadinessChanged
     | AddressesFound
     | PartEvicted
+    | WorkerFailed
     | PartEnded
     | UnknownPartsReported
     | CheckpointPolled

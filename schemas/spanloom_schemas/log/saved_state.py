@@ -9,11 +9,13 @@ from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, Partit
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.observations import (
     HealthChanged,
+    NicHealthChanged,
     ObservedWorker,
     PartEnded,
     PartRefused,
     Restriction,
     UnknownPartsReported,
+    WorkerFailed,
 )
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Replica, Service
@@ -104,6 +106,7 @@ class SavedAttempt(Message, frozen=True):
     eviction: Reason | None = None
     asked_s: float | None = None
     is_restarting: bool = False
+    crash: WorkerFailed | None = None
 
 
 class SavedSlice(Message, frozen=True):
@@ -165,3 +168,4 @@ class SavedState(Message, frozen=True):
     unconfirmed: list[str]
     unknown_parts: list[UnknownPartsReported]
     took_a_turn: list[str]
+    nic_verdicts: list[NicHealthChanged] = field(default_factory=list)

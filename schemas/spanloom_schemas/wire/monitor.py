@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
-from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.log.observations import HealthChanged, NicHealthChanged
 from spanloom_schemas.spec.hardware import GpuCount, Health, SpineLink
 from spanloom_schemas.values import Amount, Document, Message, Name, Token
 
@@ -43,6 +43,7 @@ class LoggedHealth(Message, frozen=True):
     verdicts: list[HealthChanged]
     links: list[SpineLink]
     reserved_gbps: dict[str, float]  # by peer
+    nics: list[NicHealthChanged] = field(default_factory=list)
 
 
 class MonitorRequest(Message, frozen=True):
@@ -80,7 +81,7 @@ class SourceView(Message, frozen=True, omit_defaults=False):
 class MonitorReply(Message, frozen=True):
     """The details of health that only an edge has: no decision uses them, so they are not logged."""
 
-    devices: list[DeviceView] = field(default_factory=list)  # NICs, and whatever has no readings
+    devices: list[DeviceView] = field(default_factory=list)  # whatever has no readings
     omitted: int = 0  # further devices, for which a message has no room
     sources: list[SourceView] = field(default_factory=list)
     stepped_s: dict[str, float] = field(default_factory=dict)  # when each link last changed, by peer

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import urllib.request
 
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -80,11 +79,10 @@ def test_a_double_bit_error_moves_a_running_job(user, exporter):
     assert (device["jobs"], device["moved"]) == ([], ["train"])
 
 
-def test_a_crash_costs_no_retry_when_its_gpus_fault_reaches_the_metrics_only_later(user, exporter, tmp_path):
-    script = f"test $SPANLOOM_ATTEMPT = 1 || exec sleep 300; echo $$ > {tmp_path}/pid; exit 1"
-    job = user.submit(name="crash", gpus=8, clusters=["a"], command=["sh", "-c", script])["id"]
-    pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
-    eventually(lambda: not psutil.pid_exists(pid))
+def test_a_crash_costs_no_retry_when_its_gpus_fault_reaches_the_metrics_only_later(user, exporter):
+    command = ["sh", "-c", "test $SPANLOOM_ATTEMPT != 1 && exec sleep 300"]
+    job = user.submit(name="crash", gpus=8, clusters=["a"], command=command)["id"]
+    eventually(lambda: (user.json("why", job)["job"]["reason"] or {}).get("code") == "awaiting_verdict")
     exporter.text = metrics(broken=user.json("why", job)["job"]["runs"][0]["workers"][0]["node"])
     first, _ = second_run(user, job)
     assert (first["ended_by"], first["reason"]["code"]) == ("fault", "hardware_fault")
@@ -157,6 +155,23 @@ def test_a_restart_clears_the_gpu_that_was_repaired_meanwhile_and_no_other(tmp_p
         eventually(lambda: unhealthy_gpus() == 1)
         export = user.run("audit", "export").stdout
     assert export.count('"health":"healthy"') == 1
+
+
+def test_a_crash_on_sound_hardware_fails_the_job_once_a_newer_reading_is_in(tmp_path):
+    user, document = User(tmp_path), copy.deepcopy(TWO_HALLS)
+    with Exporter(metrics()) as exporter, contextlib.closing(user):
+        telemetry = {
+            "sources": [{"url": exporter.url}],
+            "every_s": 0.2,
+            "collect_every_s": 1,
+            "timeout_s": 300,
+        }
+        document["clusters"][0]["telemetry"] = telemetry
+        user.up(user.write("region.json", document), "--data", tmp_path / "data")
+        eventually(lambda: is_well(user))
+        command = ["sh", "-c", "test $NODE_RANK != 1 && exec sleep 300"]
+        record = user.wait_for(user.submit(name="bug", gpus=32, command=command)["id"], "failed")
+    assert record["reason"]["message"].endswith("worker 1 exited with code 1")
 
 
 def test_failed_reads_are_in_the_metrics(tmp_path):

@@ -227,6 +227,8 @@ class KubernetesBackend:
 
     async def _supervise(self, controller: PartController) -> None:
         attempt, result = controller.pod_set.attempt, await controller.run()
+        if result.outcome == "failed":
+            self._emit(self._core.failed(attempt, result.worker, result.message))
         exit_codes = await controller.clear()
         result = controller.in_hindsight(result)
         self._forget(controller)

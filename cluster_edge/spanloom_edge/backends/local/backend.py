@@ -153,7 +153,14 @@ class LocalBackend:
         channel = self._checkpoints.open(attempt)
         self._ports.hand_over(attempt)
         launches, workers = self._launches(part, channel.url), len(part.gang.placed.workers)
-        run = Run(self._fork_server, self._launching[part.gang.tenant], launches, workers, channel)
+        run = Run(
+            self._fork_server,
+            self._launching[part.gang.tenant],
+            launches,
+            workers,
+            channel,
+            lambda worker, message: self._emit(self._core.failed(attempt, worker, message)),
+        )
         self._runs[attempt] = run
         task = asyncio.create_task(self._supervise(part, run, channel))
         self._tasks.add(task)

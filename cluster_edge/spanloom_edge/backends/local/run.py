@@ -146,9 +146,11 @@ class Run:
         launches: Iterator[Launch],
         count: int,
         channel: Channel,
+        on_failed: Callable[[int, str], None],
     ) -> None:
         self._fork_server, self._turns, self._channel = fork_server, turns, channel
         self._launches, self._count = launches, count
+        self._on_failed = on_failed
         self._workers: list[Worker] = []
         self._running = 0
         self._exit_codes: dict[int, int] = {}
@@ -182,7 +184,9 @@ class Run:
             self._kill_timer = loop.call_later(_KILL_AFTER_S, self._send, signal.SIGKILL)
 
     def _fail(self, worker: int, cause: str) -> None:
-        self._result = self._result or PartResult("failed", f"worker {worker} {cause}", worker)
+        if self._result is None:
+            self._result = PartResult("failed", f"worker {worker} {cause}", worker)
+            self._on_failed(worker, self._result.message)
         self.stop("failed")
 
     async def _launch_next(self) -> tuple[int, Worker] | None:

@@ -6,13 +6,15 @@ from msgspec import Struct
 
 from spanloom_edge.core.health.node import NodeHealth, Verdicts
 from spanloom_edge.core.health.readings import Device, Reading
-from spanloom_edge.core.health.rules import HEALTHY, Verdict, worst
+from spanloom_edge.core.health.rules import HEALTHY, Verdict
 from spanloom_schemas.errors import InputError, describe_unknown
-from spanloom_schemas.log.observations import HealthChanged
+from spanloom_schemas.log.observations import HealthChanged, NicHealthChanged
 from spanloom_schemas.spec.hardware import Health, Inventory
 from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.wire.assignments import Gang
 from spanloom_schemas.wire.monitor import DeviceView
+
+HealthEvent = HealthChanged | NicHealthChanged
 
 
 class CrashedRun(Struct, frozen=True):
@@ -43,7 +45,7 @@ class ClusterHealth:
         self._drained &= kept
         self._drain_limited = {name: None for name in self._drain_limited if name in kept}
 
-    def observe(self, source: str, readings: Iterable[Reading], now_s: float) -> list[HealthChanged]:
+    def observe(self, source: str, readings: Iterable[Reading], now_s: float) -> list[HealthEvent]:
         """Records one read of a source, which has all that the source knows of each node in it."""
         by_node: dict[str, list[Reading]] = {}
         for reading in readings:
@@ -53,7 +55,7 @@ class ClusterHealth:
             name for name, own in by_node.items() if self.nodes[name].observe_read(source, own, now_s)
         )
 
-    def observe_kernel(self, name: str, logged: Iterable[Reading], now_s: float) -> list[HealthChanged]:
+    def observe_kernel(self, name: str, logged: Iterable[Reading], now_s: float) -> list[HealthEvent]:
         """Records a node's whole kernel log, which also clears the GPUs that it does not mention."""
         if (node := self.nodes.get(name)) is None:
             return []
@@ -76,30 +78,33 @@ class ClusterHealth:
 
     def inject(
         self, name: str, device: Device, health: Health, actor: str, now_s: float
-    ) -> list[HealthChanged]:
+    ) -> list[HealthEvent]:
         self._node_with(name, device).inject(device, health, actor, now_s)
         return self._report([name])
 
-    def repair(self, name: str, device: Device, now_s: float) -> list[HealthChanged]:
+    def repair(self, name: str, device: Device, now_s: float) -> list[HealthEvent]:
         """Clears an injected fault and any recovery delay. Problems that fresh readings show remain."""
         self._node_with(name, device).repair(device, now_s, now_s - self._stale_after_s)
         return self._report([name])
 
-    def reconcile(self, logged: Iterable[HealthChanged], *, settled: bool) -> list[HealthChanged]:
+    def reconcile(self, logged: Iterable[HealthEvent], *, settled: bool) -> list[HealthEvent]:
         """Adopts verdicts logged before the edge restarted, and repeats those that the log has lost.
 
         `settled` means that the log has had time to store all that this process has reported.
         """
         in_log: dict[str, Verdicts] = {}
         for event in logged:
-            node = self.nodes.get(event.node)
-            if node is None or event.health == "unknown" or event.gpu not in node.devices:
+            node, key = (
+                self.nodes.get(event.node),
+                event.gpu if isinstance(event, HealthChanged) else event.nic,
+            )
+            if node is None or event.health == "unknown" or key not in node.devices:
                 continue
             verdict = Verdict(event.health, event.reasons, event.since_s)
-            in_log.setdefault(event.node, {})[event.gpu] = verdict
-            if event.gpu not in node.known:
-                node.adopt(event.gpu, verdict)
-                node.reported[event.gpu] = verdict
+            in_log.setdefault(event.node, {})[key] = verdict
+            if key not in node.known:
+                node.adopt(key, verdict)
+                node.reported[key] = verdict
                 if verdict.drains and node.needs_draining:
                     self._drained.add(event.node)
         names = [name for name, node in self.nodes.items() if node.reported or name in in_log]
@@ -107,17 +112,6 @@ class ClusterHealth:
             for name in names:
                 self.nodes[name].reported = in_log.get(name, {})
         return self._report(names)
-
-    def unhealthy_nics(self) -> Iterator[DeviceView]:
-        """Yields the unhealthy NICs. The log records a NIC's health only through its GPUs."""
-        for name, node in self.nodes.items():
-            for nic in node.wiring.nics:
-                device = node.devices[nic.name]
-                if device.verdict.severity or device.injected.severity:
-                    verdict = worst((device.verdict, device.injected))
-                    yield DeviceView(
-                        self._cluster, name, None, nic.name, verdict.health, verdict.since_s, verdict.reasons
-                    )
 
     def stale_gpus(self, names: Iterable[str], now_s: float) -> Iterator[DeviceView]:
         """Yields the GPUs of these nodes that have no fresh reading, or the whole node if none has one."""
@@ -141,7 +135,7 @@ class ClusterHealth:
             raise InputError(f"node {name} has {node.wiring.gpus} GPUs, numbered from 0")
         return node
 
-    def _report(self, names: Iterable[str]) -> list[HealthChanged]:
+    def _report(self, names: Iterable[str]) -> list[HealthEvent]:
         """Applies the drain limit, and returns the health changes of these nodes and of any newly drained."""
         due = dict.fromkeys(names)
         for name in due:
@@ -161,16 +155,22 @@ class ClusterHealth:
             due[name] = None
         return [event for name in due for event in self._transitions(name)]
 
-    def _transitions(self, name: str) -> Iterator[HealthChanged]:
+    def _transitions(self, name: str) -> Iterator[HealthEvent]:
         node = self.nodes[name]
         verdicts = node.verdicts(drain_limited=name in self._drain_limited)
         reported, node.reported = node.reported, verdicts
-        for key in (None, *range(node.wiring.gpus)):
+        for key in (*(nic.name for nic in node.wiring.nics), None, *range(node.wiring.gpus)):
             verdict = verdicts.get(key, HEALTHY)
-            if verdict.health != reported.get(key, HEALTHY).health:
-                node.known.add(key)
+            if verdict.health == reported.get(key, HEALTHY).health:
+                continue
+            node.known.add(key)
+            if isinstance(key, str):
+                yield NicHealthChanged(
+                    self._cluster, name, key, verdict.health, verdict.reasons, verdict.since_s
+                )
+            else:
                 yield HealthChanged(
                     self._cluster, name, verdict.health, key, verdict.reasons, verdict.since_s
                 )
-                if key is None:
-                    reported = {}  # the node's event replaced its GPUs' verdicts, so they are said again
+            if key is None:
+                reported = {}  # the node's event replaced its GPUs' verdicts, so they are said again

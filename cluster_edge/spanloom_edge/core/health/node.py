@@ -132,7 +132,7 @@ class DeviceHealth:
             debounce.confirmed = found
 
 
-Verdicts = dict[int | None, Verdict]  # the unhealthy ones, by GPU; the key None is the node
+Verdicts = dict[Device, Verdict]  # the unhealthy ones
 
 _INJECTED = "injected"
 _DRAIN_LIMITED = "drain_limit: it would be drained, but too many nodes are already"
@@ -148,7 +148,7 @@ class NodeHealth:
         names: list[Device] = [None, *range(wiring.gpus), *(nic.name for nic in wiring.nics)]
         self.devices = {name: DeviceHealth(rules) for name in names}
         self.reported: Verdicts = {}  # what the log holds, or soon will
-        self.known: set[int | None] = set()  # keys whose logged verdict this process wrote or adopted
+        self.known: set[Device] = set()  # keys whose logged verdict this process wrote or adopted
         self.roster = GpuRoster(wiring.gpus)
         self._rules = rules
         self._near_nics = _near_nics(wiring)
@@ -204,12 +204,12 @@ class NodeHealth:
         for name in self.devices if device is None else (device,):
             self.devices[name].repair(now_s, fresh_since_s)
 
-    def adopt(self, gpu: int | None, logged: Verdict) -> None:
+    def adopt(self, key: Device, logged: Verdict) -> None:
         """Restores a logged verdict, giving each reason to the device and signal that it names."""
-        self.known.add(gpu)
+        self.known.add(key)
         for match in filter(None, map(_REASON.fullmatch, logged.reasons)):
             device, verdict = (
-                self.devices.get(match["nic"] or gpu),
+                self.devices.get(match["nic"] or key),
                 replace(logged, reasons=(match["reason"],)),
             )
             if device is not None and match["signal"] == _INJECTED:
@@ -230,10 +230,13 @@ class NodeHealth:
             if drain_limited and measured.drains:
                 measured = Verdict("throttled", (*measured.reasons, _DRAIN_LIMITED), measured.since_s)
             by_device[name] = worst((measured, device.injected))
-        return self._combine_with_nics(by_device)
+        nics = {
+            name: verdict for name, verdict in by_device.items() if isinstance(name, str) and verdict.severity
+        }
+        return self._combine_with_nics(by_device) | nics
 
     def _combine_with_nics(self, by_device: Mapping[Device, Verdict]) -> Verdicts:
-        """Returns the unhealthy verdicts, with each GPU no healthier than the best of its nearest NICs."""
+        """Returns the node's and the GPUs' unhealthy verdicts. A GPU is no better than its best near NIC."""
         verdicts: Verdicts = {None: by_device[None]}
         for gpu in range(self.wiring.gpus):
             nics = [_of_nic(name, by_device[name]) for name in self._near_nics[gpu]]

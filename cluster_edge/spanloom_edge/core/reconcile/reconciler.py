@@ -28,6 +28,7 @@ from spanloom_schemas.log.observations import (
     PartRefused,
     ReadinessChanged,
     RendezvousFound,
+    WorkerFailed,
 )
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import Inventory
@@ -183,6 +184,11 @@ class Reconciler:
 
     def started(self, attempt: AttemptId, workers: tuple[ObservedWorker, ...] = ()) -> Effects:
         return live.started(workers) if (live := self._live.get(attempt)) else []
+
+    def failed(self, attempt: AttemptId, worker: int | None, message: str) -> Effects:
+        """Reports a part's first failure before its other workers are stopped, so the log has their order."""
+        live = self._live.get(attempt)
+        return [WorkerFailed(self._cluster, attempt, worker, message)] if live and live.runs else []
 
     def ended(
         self,

@@ -21,7 +21,7 @@ from spanloom_schemas.log.decisions import (
     PartGivenUp,
 )
 from spanloom_schemas.log.gang import EndedBy
-from spanloom_schemas.log.observations import PartEnded, PartRefused
+from spanloom_schemas.log.observations import PartEnded, PartRefused, WorkerFailed
 from spanloom_schemas.log.reasons import Displacement, Reason
 
 _FIRST_BACK_OFF_S = 1
@@ -51,10 +51,18 @@ class Lifecycle:
             return [self.stop(attempt)]
         if not attempt.can_be_released:
             return [GraceExpired(now_s, attempt.id)]
+        return self._release(attempt, attempt.run)
+
+    def _release(self, attempt: Attempt, run: Run) -> list[Decision]:
         is_finished = attempt.first_failure() is None and self.job.outcome is None
-        ended_by = "finished" if is_finished else attempt.run.ended_by or "cancelled"
-        release = GangReleased(now_s, attempt.id, ended_by)
-        return [release] if self.job.outcome else [release, *self.after_run(attempt, attempt.run, ended_by)]
+        release = GangReleased(
+            self.now_s, attempt.id, "finished" if is_finished else run.ended_by or "cancelled"
+        )
+        # The parts that were stopped after a failure may have found its cause.
+        if release.ended_by == "failed" and (fault := fault_behind(self.state, attempt)):
+            run = replace(run, reason=fault)
+            release = replace(release, ended_by="fault", reason=fault if self.state.log.format > 1 else None)
+        return [release] if self.job.outcome else [release, *self.after_run(attempt, run, release.ended_by)]
 
     def commit(self, attempt: Attempt) -> list[Decision]:
         job, now_s = self.job, self.now_s
@@ -95,14 +103,8 @@ class Lifecycle:
         save_by_s = self.now_s + self.state.grace_s(self.job)
         if attempt.eviction:  # whatever has become of its workers since
             return stop("migrated", attempt.eviction, save_by_s)
-        if isinstance(report, PartRefused):
-            return stop("failed", report.reason)
         if report is not None:
-            message = f"in {report.cluster}: {report.message or report.outcome}"
-            if report.outcome != "failed":
-                return stop("fault", Reason("part_lost", message))
-            fault = fault_behind(self.state, attempt)
-            return stop("fault", fault) if fault else stop("failed", Reason("worker_failed", message))
+            return stop(*_blame(self.state, attempt, report))
         if self.job.suspended:
             return stop("cancelled", _SUSPENDED, save_by_s)
         if attempt.deadline_s is not None and attempt.deadline_s <= self.now_s:
@@ -131,6 +133,19 @@ class Lifecycle:
                 JobBackedOff(now_s, job.id, run.reason, now_s + back_off_s(job.retries.used), uses_retry=True)
             ]
         return [JobFailed(now_s, job.id, run.reason)] if ended_by in ("failed", "time_limit") else []
+
+
+def _blame(state: RegionState, attempt: Attempt, report: PartEnded | PartRefused) -> tuple[EndedBy, Reason]:
+    """Returns what ends a run, given the first of its parts to go without finishing."""
+    if isinstance(report, PartRefused):
+        return "failed", report.reason
+    if report.outcome != "failed":
+        return "fault", Reason("part_lost", f"in {report.cluster}: {report.message or report.outcome}")
+    if fault := fault_behind(state, attempt):
+        return "fault", fault
+    first = attempt.first_cause()
+    assert isinstance(first, WorkerFailed | PartEnded)
+    return "failed", Reason("worker_failed", f"in {first.cluster}: {first.message or 'failed'}")
 
 
 def _why_not_held(

@@ -25,6 +25,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     observations.SpineReported: region.spine_reported,
     observations.NodesRestricted: region.nodes_restricted,
     observations.HealthChanged: region.health_changed,
+    observations.NicHealthChanged: region.nic_health_changed,
     decisions.WriterStarted: recovery.renew_deadlines,
     decisions.WriterResumed: recovery.renew_deadlines,
     decisions.LogRestored: recovery.log_restored,
@@ -69,6 +70,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
     observations.PartRefused: gangs.part_gone,
     observations.PartStarted: gangs.part_started,
     observations.PartEvicted: gangs.part_evicted,
+    observations.WorkerFailed: gangs.worker_failed,
     observations.PartEnded: gangs.part_gone,
     observations.ReadinessChanged: services.readiness_changed,
     observations.CheckpointPolled: gangs.checkpoint_polled,
@@ -84,6 +86,7 @@ _FREES_NOTHING = {
     observations.AddressesFound,
     observations.PartHeld,
     observations.PartStarted,
+    observations.WorkerFailed,
     observations.CheckpointPolled,
     observations.CheckpointSaved,
     decisions.ReportsDated,
@@ -105,6 +108,7 @@ _OUTSIDE_EVENTS = {
     observations.SpineReported,
     observations.NodesRestricted,
     observations.HealthChanged,
+    observations.NicHealthChanged,
 }
 
 

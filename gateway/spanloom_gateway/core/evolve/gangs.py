@@ -33,6 +33,7 @@ from spanloom_schemas.log.observations import (
     PartRefused,
     PartStarted,
     RendezvousFound,
+    WorkerFailed,
 )
 from spanloom_schemas.log.reasons import Reason
 
@@ -200,7 +201,7 @@ def cancel(state: RegionState, attempt: Attempt, reason: Reason) -> None:
 def released(state: RegionState, attempt: Attempt, event: GangReleased) -> None:
     if attempt.all_gone and (run := attempt.run):
         if run.ended_by != event.ended_by:
-            run.ended_by, run.reason, run.preempted_by = event.ended_by, None, None
+            run.ended_by, run.reason, run.preempted_by = event.ended_by, event.reason, None
         job = attempt.job
         _record_usage(state, job, run, -1)
         saving.released(attempt, event.at_s)
@@ -239,11 +240,16 @@ def part_evicted(state: RegionState, attempt: Attempt, event: PartEvicted) -> No
         attempt.eviction = Reason("drained", message)
 
 
+def worker_failed(state: RegionState, attempt: Attempt, event: WorkerFailed) -> None:
+    if attempt.phase is Phase.COMMITTED and attempt.run and attempt.first_cause() is None:
+        attempt.crash, attempt.run.failed_worker = event, event.worker
+
+
 def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefused) -> None:
     attempt.gone[event.cluster] = event
     if isinstance(event, PartEnded) and attempt.run is not None:
         attempt.run.exit_codes.update(event.exit_codes)
-        if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_failure() is event:
+        if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_cause() is event:
             attempt.run.failed_worker = event.failed_worker
         if event.outcome == "finished":
             part_started(state, attempt, event)

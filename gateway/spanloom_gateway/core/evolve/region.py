@@ -11,7 +11,13 @@ from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import FormatFinalised, LogOpened, NodesDrained, RegionConfigured
-from spanloom_schemas.log.observations import HealthChanged, InventoryReported, NodesRestricted, SpineReported
+from spanloom_schemas.log.observations import (
+    HealthChanged,
+    InventoryReported,
+    NicHealthChanged,
+    NodesRestricted,
+    SpineReported,
+)
 
 
 def log_opened(state: RegionState, event: LogOpened) -> None:
@@ -68,6 +74,20 @@ def health_changed(state: RegionState, event: HealthChanged) -> None:
     _nodes_changed(state, cluster, [node])
 
 
+def nic_health_changed(state: RegionState, event: NicHealthChanged) -> None:
+    """Gangs that have the NIC run on: one that uses it crashes, and its edge then finds the cause."""
+    cluster = state.clusters.get(event.cluster)
+    node = cluster.nodes.get(event.node) if cluster else None
+    if cluster is None or node is None:
+        return
+    state.nic_verdicts.pop((event.cluster, event.node, event.nic), None)
+    if event.health != "healthy":
+        state.nic_verdicts[event.cluster, event.node, event.nic] = event
+    is_dead = event.health in ("faulty", "down")
+    cluster.set_dead_nics(node, node.dead_nics | {event.nic} if is_dead else node.dead_nics - {event.nic})
+    _nodes_changed(state, cluster, [node])
+
+
 def nodes_restricted(state: RegionState, event: NodesRestricted) -> None:
     if cluster := state.clusters.get(event.cluster):
         known = {cluster.nodes[item.node]: item for item in event.restrictions if item.node in cluster.nodes}
@@ -90,7 +110,9 @@ def _nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]
     state.federation.health_changes += 1
     cluster.degraded_nodes -= nodes
     cluster.degraded_nodes |= {
-        node for node in nodes if node.availability_if_idle() != node.type.empty_availability
+        node
+        for node in nodes
+        if node.dead_nics or node.availability_if_idle() != node.type.empty_availability
     }
     state.tenancy.set_capacity(healthy_capacity(state.federation))
     for attempt in state.attempts.values():

@@ -81,14 +81,21 @@ def _select_in_groups(capacity: CapacityIndex, chain: list[int], workers: int, l
 
 def in_rank_order(variant: Variant, layout: Layout, shape: WorkerShape, nodes: Sequence[Node]) -> WorkerMap:
     """Assigns devices to workers listed in the layout's order, and returns them in rank order."""
-    devices = devices_for(variant, shape, nodes)
     if layout.reorder is None:
-        return nodes, devices
-    return layout.reorder(nodes), devices if variant.whole_node else layout.reorder(devices)
+        return nodes, devices_for(variant, shape, nodes)
+    ranked = layout.reorder(nodes)
+    if variant.whole_node:
+        return ranked, devices_for(variant, shape, ranked)
+    return ranked, layout.reorder(assign_devices(nodes, shape))
 
 
 def devices_for(variant: Variant, shape: WorkerShape, nodes: Sequence[Node]) -> list[Devices]:
-    return [variant.whole_node] * len(nodes) if variant.whole_node else assign_devices(nodes, shape)
+    if (whole := variant.whole_node) is None:
+        return assign_devices(nodes, shape)
+    for site in variant.sites:
+        if (impaired := site.cluster.nodes_with_dead_nics) and not impaired.isdisjoint(nodes):
+            return [assign_devices([node], shape)[0] if node.dead_nics else whole for node in nodes]
+    return [whole] * len(nodes)
 
 
 def _nodes_by_leaf(cluster: Cluster, selection: Selection) -> _NodesByLeaf:
@@ -139,7 +146,8 @@ def _in_layout_order(
                 _pass_up(in_leaf, pending[-1], units, ordered)
             else:
                 _add_workers(pending[-1], nodes, units, ordered)
-        _change_path(pending, path, (), units, ordered)
+        if path:
+            _change_path(pending, path, (), units, ordered)
     return ordered
 
 

@@ -28,6 +28,7 @@ def logged_health(state: RegionState, cluster: str) -> LoggedHealth:
         [verdict for verdict in state.verdicts.values() if verdict.cluster == cluster],
         list(reports.values()),
         {peer: from_milli(link.reserved_mbps) for peer in reports if (link := spine.link(cluster, peer))},
+        [verdict for verdict in state.nic_verdicts.values() if verdict.cluster == cluster],
     )
 
 
@@ -41,6 +42,7 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader:
         if verdict.cluster in state.config.clusters
         and state.clusters[verdict.cluster].nodes[verdict.node].leaf
     ]
+    devices += _unhealthy_nics(state)
     devices += [
         replace(device, cluster=cluster)
         for cluster, reply in replies.items()
@@ -60,6 +62,14 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader:
         sources=[source for reply in replies.values() for source in reply.sources if reader.sees_all],
         unanswered=[cluster for cluster in state.config.clusters if cluster not in replies],
     )
+
+
+def _unhealthy_nics(state: RegionState) -> Iterator[DeviceView]:
+    for (cluster, name, nic), verdict in state.nic_verdicts.items():
+        node = state.clusters[cluster].nodes[name]
+        is_installed = node.leaf and any(each.name == nic for each in node.type.profile.wiring.nics)
+        if is_installed and cluster in state.config.clusters:
+            yield DeviceView(cluster, name, None, nic, verdict.health, verdict.since_s, verdict.reasons)
 
 
 def _order(device: DeviceView) -> tuple[int, str, str, str, int]:

@@ -156,6 +156,11 @@ def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Rea
         return _awaiting_vacancy([reader.job_ref(job_ref(state, gang.job.id)) for gang in leaving])
     if reason := why_not_growing(state, attempt, reader):
         return reason
+    if attempt.phase is Phase.COMMITTED and (crash := attempt.crash):
+        message = (
+            f"in {crash.cluster}: {crash.message}; its edge is checking whether the hardware is to blame"
+        )
+        return Reason("awaiting_verdict", message)
     if attempt.run:
         return run_reason(state, attempt.job, attempt.run, reader)
     wait = attempt.awaits_fabric

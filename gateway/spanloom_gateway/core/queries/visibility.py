@@ -41,6 +41,7 @@ _HARDWARE_EVENTS = (
     decisions.LogRestored,
     decisions.NodesDrained,
     observations.HealthChanged,
+    observations.NicHealthChanged,
     observations.SpineReported,
 )
 

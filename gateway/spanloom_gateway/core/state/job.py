@@ -15,7 +15,7 @@ from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
-from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused
+from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused, WorkerFailed
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.saved_state import Saving
 from spanloom_schemas.log.services import Replica
@@ -83,6 +83,7 @@ class Attempt(Struct, eq=False):
     awaits_fabric: Reason | None = None  # why its circuits or partition keep it from its commit
     is_displaced: bool = False  # its slice is giving up GPUs that it uses
     addresses: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its pods, if it is in a slice
+    crash: WorkerFailed | None = None  # the first in any cluster
 
     @property
     def clusters(self) -> list[str]:
@@ -130,6 +131,13 @@ class Attempt(Struct, eq=False):
             if isinstance(report, PartRefused) or report.outcome != "finished":
                 return report
         return None
+
+    def first_cause(self) -> WorkerFailed | PartEnded | PartRefused | None:
+        """Returns the report of the first failure. A part's end knows best which of its workers that was."""
+        if self.crash is None:
+            return self.first_failure()
+        ending = self.gone.get(self.crash.cluster)
+        return ending if isinstance(ending, PartEnded) and ending.outcome == "failed" else self.crash
 
     def next_step_s(self) -> float | None:
         """Returns when it must be committed, aborted, stopped or released. 0 means at once."""

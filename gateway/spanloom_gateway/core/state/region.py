@@ -16,7 +16,7 @@ from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.log.decisions import TokenIssued
 from spanloom_schemas.log.gang import AttemptId
-from spanloom_schemas.log.observations import HealthChanged, UnknownPartsReported
+from spanloom_schemas.log.observations import HealthChanged, NicHealthChanged, UnknownPartsReported
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.job import MAX_WORKERS
 from spanloom_schemas.spec.region import RegionConfig
@@ -52,6 +52,7 @@ class RegionState:
         # The hardware.
         self.federation = Federation()
         self.verdicts: dict[tuple[str, str, int | None], HealthChanged] = {}  # by cluster, node and GPU
+        self.nic_verdicts: dict[tuple[str, str, str], NicHealthChanged] = {}  # by cluster, node and NIC
         self.fabric = Fabric()
         self.contact = EdgeContact()
         # The work.

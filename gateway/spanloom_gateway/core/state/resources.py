@@ -76,7 +76,7 @@ def healthy_capacity(federation: Federation) -> Amounts:
         for node in federation.clusters[name].degraded_nodes:
             kind, gpus, cpus, memory, rdma, condition = node.availability_if_idle()[:6]
             if node.leaf is not None:
-                add(total, gpu_amounts(kind.profile, kind.gpus) | host_amounts(kind.host, 1), -1)
+                add(total, gpu_amounts(kind.profile, kind.gpus) | host_amounts(node.type.host, 1), -1)
             if node.leaf is not None and condition != CLOSED:
                 host = (max(cpus, 0), max(memory, 0), rdma)
                 add(total, gpu_amounts(kind.profile, gpus.bit_count()) | host_amounts(host, 1))

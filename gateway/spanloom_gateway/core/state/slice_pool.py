@@ -79,6 +79,7 @@ class SlicePool:
                     closed = "closed" if original.condition == CLOSED else None
                     restriction = replace(restriction, closed=closed, foreign_gpus=taken)
                     copy.set_health(node, "throttled" if original.is_throttled(gpus) else "healthy", None)
+                    copy.set_dead_nics(node, original.dead_nics)
                     node.set_unknown(original.unknown)
                 node.restrict(restriction)
         links = [AppliedLink(hold.between, hold.gbps) for hold in placement.spine]

@@ -27,6 +27,7 @@ class Cluster:
         self.tree = build_tree(inventory)
         self.nodes: dict[str, Node] = previous.nodes if previous else {}  # all that were ever reported
         self.degraded_nodes: set[Node] = previous.degraded_nodes if previous else set()  # unhealthy or closed
+        self.nodes_with_dead_nics: set[Node] = previous.nodes_with_dead_nics if previous else set()
         self._changed: set[int] = set()  # leaves, since the indexes were last marked stale
         self._indexes: dict[WorkerShape, CapacityIndex] = {}
         self._empty_indexes: dict[WorkerShape, CapacityIndex] = {}
@@ -78,6 +79,13 @@ class Cluster:
             self.degraded_nodes.add(node)
         else:
             self.degraded_nodes.discard(node)
+
+    def set_dead_nics(self, node: Node, names: frozenset[str]) -> None:
+        node.set_dead_nics(names)
+        if names:
+            self.nodes_with_dead_nics.add(node)
+        else:
+            self.nodes_with_dead_nics.discard(node)
 
     def capacity(self, shape: WorkerShape) -> CapacityIndex:
         """Returns the index of what is free now for workers of this shape."""

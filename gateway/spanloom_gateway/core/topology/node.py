@@ -8,6 +8,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Final
 
+from msgspec.structs import replace
+
 from spanloom_gateway.core.topology.bits import lowest, mask_of, members, toggle
 from spanloom_schemas.log.observations import Restriction
 from spanloom_schemas.spec.hardware import Distance, Health, Nic, NodeGroup, Profile
@@ -78,8 +80,21 @@ def node_type(profile: Profile, in_nvlink_domain: bool) -> NodeType:
     return NodeType(profile, in_nvlink_domain)
 
 
-# (type, free GPUs, free CPUs, free memory, free RDMA, condition, occupancy). Nodes with equal values
-# are interchangeable, so the index counts these and never visits nodes. A plain tuple hashes fastest.
+@lru_cache(maxsize=1024)
+def without_nics(kind: NodeType, dead: frozenset[str]) -> NodeType:
+    """Returns the type less its dead NICs. A GPU that loses its nearest takes others at that distance."""
+    wiring = kind.profile.wiring
+    working = [nic for nic in wiring.nics if nic.name not in dead]
+    cut_off = [gpu for gpu in range(wiring.gpus) if not any(gpu in nic.gpus for nic in working)]
+    nics = tuple(
+        replace(nic, gpus=(*nic.gpus, *(gpu for gpu in cut_off if nic in wiring.near_nics(gpu))))
+        for nic in working
+    )
+    return node_type(replace(kind.profile, wiring=replace(wiring, nics=nics)), kind.in_nvlink_domain)
+
+
+# (working type, free GPUs, free CPUs, free memory, free RDMA, condition, occupancy). Nodes with equal
+# values are interchangeable, so the index counts these and never visits nodes. A plain tuple hashes fastest.
 Availability = tuple[NodeType, int, int, int, int, int, Occupancy]
 
 
@@ -100,6 +115,7 @@ class Node:
     health: Health = "healthy"
     faulty: int = 0
     throttled: int = 0
+    dead_nics: frozenset[str] = frozenset()
     foreign: int = 0  # used outside Spanloom
     unknown: int = 0  # used by runs that a restore has lost; may overlap a slice's GPUs
     foreign_host: HostResources = NO_HOST_RESOURCES
@@ -158,6 +174,10 @@ class Node:
         self.foreign, self.foreign_host = mask_of(restriction.foreign_gpus), host
         self._update_condition()
 
+    def set_dead_nics(self, names: frozenset[str]) -> None:
+        self.dead_nics = names
+        self._update_availability()
+
     def set_unknown(self, gpus: int) -> None:
         self.unknown = gpus
         self._update_availability()
@@ -172,7 +192,8 @@ class Node:
         self._update_condition()
 
     def compute_availability(self) -> Availability:
-        kind, used = self.type, self.host_used
+        kind = without_nics(self.type, self.dead_nics) if self.dead_nics else self.type
+        used = self.host_used
         cpus, memory, rdma = kind.host
         if used is not NO_HOST_RESOURCES:
             cpus, memory, rdma = cpus - used[0], memory - used[1], rdma - used[2]
@@ -187,7 +208,7 @@ class Node:
 
     def availability_if_idle(self) -> Availability:
         """Returns the availability that the node would have with none of Spanloom's work on it."""
-        kind, foreign = self.type, self.foreign_host
+        kind, foreign = self.availability[0], self.foreign_host
         cpus, memory, rdma = kind.host
         free = self._less_missing(kind.all_gpus & ~(self.faulty | self.foreign))
         occupancy = SHARED if self.foreign else IDLE

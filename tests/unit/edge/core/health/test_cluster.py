@@ -5,6 +5,7 @@ import pytest
 from spanloom_edge.core.health.cluster import ClusterHealth, CrashedRun
 from spanloom_edge.probes.health import exporters, kernel_log, node_conditions
 from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.log.observations import NicHealthChanged
 from spanloom_schemas.spec.telemetry import Rules, Telemetry
 from tests.support.edge_parts import gang
 from tests.support.health import CLOCKS, DBE, SBE, TEMP, WELL, XID, dcgm, inventory, listing, ports, xid_line
@@ -28,10 +29,11 @@ class Cluster:
     def record(self, events):
         self.events += events
         for event in events:
-            for gpu in (None, 0, 1, 2, 3) if event.gpu is None else (event.gpu,):
-                self.log.pop((event.node, gpu), None)
+            key = event.nic if isinstance(event, NicHealthChanged) else event.gpu
+            for device in (None, 0, 1, 2, 3) if key is None else (key,):
+                self.log.pop((event.node, device), None)
             if event.health != "healthy":
-                self.log[event.node, event.gpu] = event
+                self.log[event.node, key] = event
 
     def scrape(self, text, for_s=EVERY_S, source="exporter"):
         readings = exporters.parse_scrape(text, lambda labels: labels.get("node") or labels["Hostname"])
@@ -126,12 +128,20 @@ def test_two_sources_totals_are_not_compared():
 def test_a_dead_nic_takes_out_the_gpus_that_have_no_other():
     cluster = Cluster()
     cluster.scrape(ports("n0", mlx5_0=1, mlx5_1=1, mlx5_2=4, storage=1), for_s=90)
-    assert cluster.unwell == {("n0", 0): "faulty", ("n0", 1): "faulty"}
-    assert cluster.events[0].reasons == ("NIC mlx5_0 port_active: no port is active",)
-    assert [(nic.nic, nic.health) for nic in cluster.cluster_health.unhealthy_nics()] == [
-        ("mlx5_0", "faulty"),
-        ("mlx5_1", "faulty"),
-    ]
+    assert cluster.unwell == {("n0", device): "faulty" for device in ("mlx5_0", "mlx5_1", 0, 1)}
+    assert cluster.log["n0", 0].reasons == ("NIC mlx5_0 port_active: no port is active",)
+
+
+def test_a_nics_verdict_outlasts_a_restart_and_its_nodes_and_clears_with_its_port():
+    cluster = Cluster(recover_s=0)
+    cluster.scrape(ports("n0", mlx5_1=1, mlx5_2=4), for_s=90)
+    cluster.restart()
+    cluster.brief()
+    for status in ("False", "True"):
+        cluster.conditions(Ready=status)
+    assert (cluster.unwell, len(cluster.events)) == ({("n0", "mlx5_1"): "faulty"}, 3)
+    cluster.scrape(ports("n0", mlx5_1=4, mlx5_2=4))
+    assert cluster.unwell == {}
 
 
 def test_a_node_that_keeps_failing_stays_out_for_longer_each_time():
