@@ -18,6 +18,7 @@ from spanloom_schemas.log.decisions import Decision
 from spanloom_schemas.log.formats import ADDED
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.packing import FORMAT_VERSION
+from spanloom_schemas.log.saved_state import Saving
 from tests.compat.vocabulary import vocabulary
 from tests.support.invariants import check, fingerprint
 
@@ -66,6 +67,9 @@ def test_a_snapshot_and_the_tail_give_the_same_records(folder):
     expected = expected_of(folder)
     assert resumed.chain.head.hash == expected["hash"]
     assert narrowed(job_page(resumed.state, limit=100).jobs, expected["jobs"]) == expected["jobs"]
+    if folder.name == "format-1":  # its snapshots lack what has been learnt of how jobs save
+        for job in (*resumed.state.jobs.by_age, *replayed.state.jobs.by_age):
+            job.saving = Saving(job.saving.answers)
     assert fingerprint(resumed.state) == fingerprint(replayed.state)
     assert resumed.state.tokens == replayed.state.tokens
 

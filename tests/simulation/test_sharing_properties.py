@@ -36,9 +36,9 @@ def test_floors_and_ceilings_hold_nothing_waits_needlessly_and_evictions_stop(se
 
     world = WatchedWorld(day.region, at_rest)
     day.set_on(world)
-    world.run_until(10**5)
+    world.run_until(10**7)
     assert next_deadline_s(world.state, world.memory, world.clock.now_s) is None
-    assert not decide(world.state, Schedule(), 10**7, world.memory), (
+    assert not decide(world.state, Schedule(), 10**9, world.memory), (
         "no wake-up was set for something that time brings"
     )
     replayed = RegionState()
@@ -49,7 +49,7 @@ def test_floors_and_ceilings_hold_nothing_waits_needlessly_and_evictions_stop(se
 
 def test_the_days_bring_about_every_kind_of_stop():
     codes = set()
-    for seed in (10, 15, 20, 29):
+    for seed in (10, 15, 20, 29, 155):
         day = Day(seed)
         world = RecordedWorld(day.region)
         day.set_on(world)
@@ -105,7 +105,11 @@ def test_no_gang_starves_behind_an_endless_stream_of_small_jobs(seed):
     for step in range(400):
         while len(world.state.queue.bucket_of) < 8:
             name = f"small-{len(world.state.jobs)}"
-            keys = {"runs_s": rng.randint(50, longest_s), "checkpoint_s": 5, "tenant": rng.choice(leaves)}
+            keys = {
+                "runs_s": rng.randint(50, longest_s),
+                "checkpoint_s": rng.choice([5, None]),
+                "tenant": rng.choice(leaves),
+            }
             world.submit(name, rng.choice([1, 2, 4, 8]), **keys)
         if step in (3, 5):
             gangs.append(world.submit(f"gang-{step}", 16, tenant=rng.choice(leaves), runs_s=100).id)

@@ -81,6 +81,8 @@ def random_entry(rng, name, tenant):
         keys["runs_s"] = rng.randrange(1, 1000)
     if rng.random() < 0.7:
         keys["checkpoint_s"] = rng.choice([0, 5, 30])
+    elif "runs_s" in keys and gpus % 8:  # one that never ended would report for ever
+        keys["checkpoint_every_s"] = 150
     return entry(name, gpus, at_s=rng.randrange(LAST_INPUT_S), **keys)
 
 

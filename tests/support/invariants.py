@@ -8,6 +8,7 @@ from spanloom_gateway.core.queries.jobs import count_jobs, state_of
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.job import Phase
 from spanloom_gateway.core.state.resources import gpu_amounts
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
@@ -69,6 +70,7 @@ def fingerprint(state):
                 membership=_fields(job.membership, slice=job.slice_name, array=job.array_id),
                 placements=_fields(job.placements),
                 retries=_fields(job.retries),
+                saving=_fields(job.saving),
             )
             for job in state.jobs.by_age
         ],
@@ -301,6 +303,7 @@ def _lines(state):
             line.class_rank,
             line.priority,
             line.preemptible,
+            line.pins_for_s,
             line.request.demand,
             line.request.sizes,
         ): line.jobs
@@ -314,7 +317,10 @@ def _check_queue(state):
     for job in state.jobs.by_age:
         if job.is_waiting and not slice_of(job):
             rank = CLASSES.index(job.spec.job_class)
-            waiting[job.tenant, rank, job.priority, job.spec.preemptible, job.demand, job.sizes].append(job)
+            pins_s = (job.spec.time_limit_s or float("inf")) if cannot_save(job) else 0
+            waiting[
+                job.tenant, rank, job.priority, job.spec.preemptible, pins_s, job.demand, job.sizes
+            ].append(job)
     assert _lines(state) == waiting
     assert all(each.job.is_waiting for each in state.reservations.by_key.values())
 

@@ -10,6 +10,7 @@ from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.state.job import Phase
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
 from spanloom_schemas.log.observations import PartRefused
 from tests.support.invariants import check
@@ -66,10 +67,20 @@ def check_nothing_could_start(world):
     for job in [line.jobs[0] for lines in state.queue.by_leaf.values() for line in lines]:
         account = state.accounts[job.tenant]
         claim = floor_claim(state, account, job)
-        for request in [claim] * bool(claim) + [None] * job.spec.preemptible:
+        for request in [claim] * bool(claim) + [None] * (
+            job.spec.preemptible and not _may_be_held_back(world, job)
+        ):
             with Transaction(state, world.clock.now_s, find_placement) as tx:
                 assert not isinstance(in_free_room(tx, job, request), Nomination), f"{job.id} has room"
                 assert by_preempting(tx, job, request) is None, f"{job.id} could evict"
+
+
+def _may_be_held_back(world, job):
+    """Whether the job cannot save, and neither it nor another job's reservation is overdue."""
+    since_s = world.clock.now_s - world.state.config.policy.unsaved_protection_s
+    holders = [held.job for held in world.state.reservations.by_key.values()]
+    is_behind = job not in holders and any(holder.waiting_since_s > since_s for holder in holders)
+    return cannot_save(job) and is_behind and job.waiting_since_s > since_s
 
 
 class FloorWatch:

@@ -173,3 +173,4 @@ class Why(Struct, frozen=True):
     place_in_line: int | None = None  # among its tenant's waiting jobs, from 1
     latest_start_s: float | None = None  # where time limits make it known
     analysis: Analysis = field(default_factory=Analysis)
+    stop_expected_s: float | None = None  # when a waiting job is expected to take its GPUs

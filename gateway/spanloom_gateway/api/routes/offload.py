@@ -30,15 +30,16 @@ _FORK = Service("fork", places=1)
 
 MAX_INLINE_GPUS = 8192
 _MAX_INLINE_RACKS = 500
+_MAX_INLINE_GANGS = 500
 
 
-async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader], T]) -> T:
+async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader, float], T]) -> T:
     """Returns an explanation of the job in the request's path."""
     if _is_slow(call.gateway.state, call.gateway.state.job(call.job_id)):
         async with _turn_to_fork(call):
             call.gateway.state.job(call.job_id)  # it may be forgotten by now, and a fork cannot refuse
-            return await _in_fork(partial(explain, call.gateway.state, call.job_id, call.reader))
-    return explain(call.gateway.state, call.job_id, call.reader)
+            return await _in_fork(partial(explain, call.gateway.state, call.job_id, call.reader, time.time()))
+    return explain(call.gateway.state, call.job_id, call.reader, time.time())
 
 
 async def plan_job(call: Call, spec: JobSpec) -> Plan:
@@ -69,7 +70,9 @@ async def _in_fork(work: Callable[[], T]) -> T:
 
 def _is_slow(state: RegionState, job: Job) -> bool:
     # A placed job's groups are measured rank by rank, and a waiting job is searched for in many shapes.
-    return job.spec.gpus > MAX_INLINE_GPUS or (job.is_waiting and _has_many_racks(state))
+    # While any job waits, the stops that are coming are looked for among all the gangs.
+    has_many_victims = bool(state.queue) and len(state.attempts) > _MAX_INLINE_GANGS
+    return job.spec.gpus > MAX_INLINE_GPUS or (job.is_waiting and _has_many_racks(state)) or has_many_victims
 
 
 def _has_many_racks(state: RegionState) -> bool:

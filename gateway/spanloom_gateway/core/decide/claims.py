@@ -20,6 +20,7 @@ from spanloom_schemas.log.reasons import Reason
 
 _Resource = Node | Link | Account
 _Holders = dict[_Resource, list[Attempt]]
+_MAX_OVERTAKINGS = 4
 _STRANDED = Reason("claim_stranded", "what it waited for will not be freed")
 _OVERTAKEN = Reason("claim_overtaken", "other room came free first")
 
@@ -103,6 +104,9 @@ def _could_start_sooner(
     job = claim.job
     # Only a checkpoint's grace, which may be hours, is long enough to be worth a search in each round.
     if not job.kind.can_queue or all(attempt.phase is not Phase.CHECKPOINTING for attempt in waiting_for):
+        return False
+    # The queue's own search may not choose the room that this one finds, so the tries are counted.
+    if claim.id.number - (job.runs[-1].attempt.number if job.runs else 0) > _MAX_OVERTAKINGS:
         return False
     if state.reservations.by_key and cannot_save(job):  # the room may be kept for a holder
         return False

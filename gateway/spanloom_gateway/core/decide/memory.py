@@ -27,6 +27,7 @@ class FailedSearch(Struct, frozen=True):
 
     inputs: object
     reports: int  # the state's count of them
+    available_gpus: int
     paused_until_s: float
     pays_at_s: float | None
 

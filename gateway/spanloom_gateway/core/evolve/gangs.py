@@ -107,7 +107,7 @@ def index_if_shrunk(state: RegionState, attempt: Attempt) -> None:
 
 
 def on_one_model(job: Job, demand: Demand) -> Demand:
-    """Pins a slice, or a job that saves, to the GPU model that it ran on: its checkpoint may not suit another."""
+    """Pins a slice, or a job that saves, to its GPU model, since a checkpoint may not suit another."""
     if not (job.runs and job.spec.gpus and (job.spec.kind == "slice" or may_have_saved(job))):
         return demand
     models = (job.runs[-1].placement.model,)

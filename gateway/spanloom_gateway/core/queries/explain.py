@@ -20,6 +20,7 @@ from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis,
 from spanloom_gateway.core.placement.search import find_any_placement, find_placement
 from spanloom_gateway.core.queries.closures import describe_closed
 from spanloom_gateway.core.queries.jobs import job_record, workers_of
+from spanloom_gateway.core.queries.outlook import outlook
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.slices import merge_slice_workers, why_waiting_in
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, job_ref
@@ -74,11 +75,11 @@ def _plan_in_slice(state: RegionState, slice_: Slice, job: Job, refusal: Reason 
     return Plan(True, workers_of(placement), placement.spine, [], None, *_why_there(state, job, placement))
 
 
-def why(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> Why:
-    """Explains a job's placement, or why the region has no room for it."""
+def why(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float = 0) -> Why:
+    """Explains a job's placement, or why it waits. `now_s` matters only if it is past the log's time."""
     job = state.job(job_id)
     try:
-        return _why(state, job, reader)
+        return _why(state, job, reader, max(now_s, state.now_s))
     except Exception as error:
         faults.report(job.id, error)
         return Why(
@@ -86,7 +87,7 @@ def why(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> Why:
         )
 
 
-def _why(state: RegionState, job: Job, reader: Reader) -> Why:
+def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
     last = job.attempt or (job.runs[-1] if job.outcome and job.runs else None)
     if last:
         explanation, analysis = _why_there(state, job, last.placement)
@@ -95,16 +96,22 @@ def _why(state: RegionState, job: Job, reader: Reader) -> Why:
     else:
         explanation, analysis = _why_not(state, job)
     if state.reservations.of(job):
-        explanation.append(
-            "It holds a reservation: jobs that started after it took that will make way for it."
-        )
+        explanation.append("It holds a reservation: later jobs keep out of its way, or will make way for it.")
+    prospects, stop_s = outlook(state, job, now_s)
     record = job_record(state, job.id, reader)
-    return Why(record, explanation, place_in_line(state, job), latest_start_s(state, job), analysis)
+    return Why(
+        record,
+        explanation + prospects,
+        place_in_line(state, job),
+        latest_start_s(state, job),
+        analysis,
+        stop_s,
+    )
 
 
-def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR) -> JobDetail:
+def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float = 0) -> JobDetail:
     """Returns what `why` does, with the parallel sizes of the job's latest run."""
-    answer, spec = why(state, job_id, reader), state.job(job_id).spec
+    answer, spec = why(state, job_id, reader, now_s), state.job(job_id).spec
     runs = answer.job.runs
     gpus = sum(len(worker.gpus) for worker in runs[-1].workers) if runs else spec.gpus
     return JobDetail(answer, list(parallel_sizes(spec, gpus)))

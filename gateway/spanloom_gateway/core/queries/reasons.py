@@ -17,6 +17,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
 from spanloom_gateway.core.placement.search import Miss, find_any_placement
+from spanloom_gateway.core.queries.outlook import BEHIND_RESERVATION, is_held_back
 from spanloom_gateway.core.queries.services import service_reason
 from spanloom_gateway.core.queries.slices import why_not_growing, why_waiting_in
 from spanloom_gateway.core.queries.visibility import Reader, StoredReason, job_ref, run_reason, visible_reason
@@ -73,7 +74,13 @@ class Reasons:
         if slice_ := slice_of(job):
             key = (slice_, job.demand, job.sizes, job.spec.preemptible)
             return self._waits.get(key) or self._waits.setdefault(key, why_waiting_in(slice_, job))
-        return self._of_queued(job)
+        reason = self._of_queued(job)
+        if reason is not _ABOUT_TO_START:
+            return reason
+        bucket = state.queue.bucket_of.get(job)
+        if bucket not in self._waits:
+            self._waits[bucket] = BEHIND_RESERVATION if is_held_back(state, job) else reason
+        return self._waits[bucket]
 
     def _at_a_limit(self, job: Job) -> Reason | None:
         state, slice_ = self._state, slice_of(job)

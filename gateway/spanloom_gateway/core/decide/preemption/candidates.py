@@ -208,7 +208,7 @@ class Candidates:
         return Right.FAIR_SHARE if is_peer else None
 
     def holds_for(self, count: int, gang: Attempt, charge: Amounts) -> bool:
-        """Whether a candidate would still be one for `count` jobs like the preemptor, each with this charge."""
+        """Whether a candidate would still be one for `count` jobs like the preemptor, each so charged."""
         tenancy, preemptor, job, other = self._state.tenancy, self.preemptor, self.preemptor.job, gang.job
         total, gpus = {resource: amount * count for resource, amount in charge.items()}, job.spec.gpus * count
         if preemptor.fits_floor:
@@ -260,7 +260,7 @@ def _backfill_of(state: RegionState, holder: Job, now_s: float) -> Iterator[Atte
 
 
 def overdue_at_s(state: RegionState, job: Job) -> float:
-    """Returns when a job has waited so long that no unsaved work, its own or another's, may keep it waiting."""
+    """Returns when a job has waited so long that unsaved work may no longer keep it waiting."""
     return job.waiting_since_s + state.config.policy.unsaved_protection_s
 
 

@@ -1,4 +1,4 @@
-"""Makes room for one job, or a surge of replicas, and finds new places for the victims that move or shrink."""
+"""Makes room for one job, or a surge of replicas, and finds new places for victims that move or shrink."""
 
 from collections import defaultdict
 from functools import lru_cache, partial
@@ -10,7 +10,7 @@ from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.containment import blaming
 from spanloom_gateway.core.decide.preemption.candidates import Candidates
 from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, scopes_of
-from spanloom_gateway.core.decide.preemption.price import Action, Pricing, Victim, pays_at_s
+from spanloom_gateway.core.decide.preemption.price import Action, Pricing, Victim, expected_at_s, pays_at_s
 from spanloom_gateway.core.decide.preemption.victims import VictimSet, choose_victims, remove_until_it_fits
 from spanloom_gateway.core.decide.spreading import Spread
 from spanloom_gateway.core.decide.transaction import Nomination, Postponement, Stop, Transaction
@@ -60,7 +60,8 @@ class _Eviction:
             tx.postpone(preemptor.job, Postponement(min(too_early.values()), ()))
         if chosen is None:
             return None
-        if (at_s := pays_at_s(tx.state, preemptor, chosen.victims, chosen.taken_gpus, tx.now_s)) > tx.now_s:
+        when_s = expected_at_s if tx.looks_ahead else pays_at_s
+        if (at_s := when_s(tx.state, preemptor, chosen.victims, chosen.taken_gpus, tx.now_s)) > tx.now_s:
             tx.postpone(
                 preemptor.job, Postponement(at_s, tuple({victim.attempt: None for victim in chosen.victims}))
             )
@@ -95,7 +96,7 @@ class _Eviction:
     def _surge(
         self, cheapest: VictimSet, demand: Demand, spread: Spread
     ) -> tuple[Booking, list[tuple[Job, Nomination]]]:
-        """Places the replica and its waiting siblings, on victims from one order that spreads them over racks.
+        """Places the replica and its waiting siblings, on victims taken so that they spread over racks.
 
         An elastic victim is sized anew only afterwards, so that it restarts once.
         """
@@ -141,7 +142,7 @@ class _Eviction:
         return alike[: _MAX_FOLLOWERS_AMONG_RIVALS if any(rivals) else _MAX_FOLLOWERS]
 
     def _may_follow(self, chosen: VictimSet, first: VictimSet, count: int) -> bool:
-        """Whether this many replicas have the first one's right to all the victims, which are of no higher tier."""
+        """Whether this many replicas have the first one's right to these victims, of no higher tier."""
         victims = [*chosen.victims, *first.victims]
         if chosen.cost[0] > first.cost[0] or any(victim.action is Action.MOVE for victim in victims):
             return False
@@ -153,7 +154,7 @@ class _Eviction:
         )
 
     def _relocate_victims(self) -> bool:
-        """Decides what becomes of each victim. Those that must have a place choose first, the largest first."""
+        """Decides what becomes of each victim. Those that must have a place choose first, by size."""
         pieces, self._pieces = self._pieces, defaultdict(list)
         is_moved = {gang: own[0].action is Action.MOVE for gang, own in pieces.items()}
         for gang in sorted(pieces, key=lambda gang: (not is_moved[gang], -gang.gpus, gang.job.number)):

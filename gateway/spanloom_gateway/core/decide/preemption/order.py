@@ -40,7 +40,7 @@ class Scope(Struct, frozen=True):
         return self.gpus // self.variant.workers
 
     def holds(self, pool: tuple[str, str]) -> bool:
-        return pool[0] in self.sites and self.variant.model in (pool[1], "")
+        return pool[0] in self.sites and (self.variant.model in (pool[1], "") or not pool[1])
 
 
 def scopes_of(federation: Federation, demand: Demand) -> list[Scope]:
@@ -58,7 +58,7 @@ def scopes_of(federation: Federation, demand: Demand) -> list[Scope]:
 
 
 def cheapest_gangs(pricing: Pricing, scope: Scope, wanted: int) -> Iterator[tuple[Bound, Victim]]:
-    """Yields each gang of the scope that may be evicted, the cheapest first. It prices only as far as is read."""
+    """Yields the scope's candidates, the cheapest first. It prices only as far as it is read."""
 
     def in_order(gangs: Iterable[Attempt]) -> Iterator[tuple[Bound, Victim]]:
         for gang in sorted(gangs, key=_LEAST_AT_RISK, reverse=True):
@@ -106,14 +106,17 @@ class VictimOrder:
 
     def __iter__(self) -> Iterator[list[Victim]]:
         self._heap, self._opened = [], set()
-        if self._domain is None:
+        if self._domain is None and not self._pricing.looks_ahead:
             self._open(self._partly_free_nodes())
             for bound, victim in cheapest_gangs(self._pricing, self.scope, self.wanted):
                 # Replicas are spread over all the racks that cost the same.
                 yield from self._pop_while(bound.__gt__ if self._spread else bound.__ge__)
                 self._open(self._nodes_around(victim))
         else:
-            self._open(node for leaf in self._domain for node in leaf.nodes)
+            everywhere = [leaf for site in self.scope.sites.values() for leaf in site.cluster.leaves]
+            self._open(
+                node for leaf in (everywhere if self._domain is None else self._domain) for node in leaf.nodes
+            )
         yield from self._pop_while(lambda _: True)
 
     def _pop_while(self, is_cheap: Callable[[Bound], bool]) -> Iterator[list[Victim]]:

@@ -12,10 +12,11 @@ from spanloom_gateway.core.state.floors import is_within_floor
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
-from spanloom_gateway.core.state.saving import stop_overhead_s
+from spanloom_gateway.core.state.saving import next_save_s, stop_overhead_s
 from spanloom_gateway.core.topology.footprint import Footprint
 
 IDLE_S = 3600  # how long GPUs that are stopped but not taken are expected to stand idle
+_NODE_GPUS = 8
 
 
 class Action(IntEnum):
@@ -49,7 +50,7 @@ class Victim(Struct, eq=False):
 
 
 def waste(state: RegionState, gang: Attempt, now_s: float, cap_s: float = inf) -> tuple[float, float]:
-    """Returns the GPU-seconds of unsaved work, and of saving and restarting, that stopping the gang wastes."""
+    """Returns the GPU-seconds that a stop wastes: in unsaved work, and in saving and restarting."""
     unsaved = overhead = 0.0
     for run in gang.job.kind.hosted_by(gang) or (gang,):
         gpus = run.gpus or 1  # a job with no GPUs still loses something
@@ -61,10 +62,12 @@ def waste(state: RegionState, gang: Attempt, now_s: float, cap_s: float = inf) -
 class Pricing:
     """Turns the gangs that one preemptor may evict or move into victims."""
 
-    def __init__(self, state: RegionState, candidates: Candidates, now_s: float, *, looks_ahead: bool) -> None:
-        """Unless it `looks_ahead`, it leaves out each victim whose stop would not pay yet even if it were the only one."""
+    def __init__(
+        self, state: RegionState, candidates: Candidates, now_s: float, *, looks_ahead: bool
+    ) -> None:
+        """Unless it `looks_ahead`, it leaves out each victim whose stop alone would not pay yet."""
         self.too_early: dict[Attempt, float] = {}  # those, with when it would
-        self._looks_ahead = looks_ahead
+        self.looks_ahead = looks_ahead
         self.state = state
         self.candidates = candidates
         self.priced: dict[Attempt, list[Victim]] = {}  # a gang that has been taken has no more victims
@@ -80,7 +83,11 @@ class Pricing:
         return victims
 
     def _might_pay(self, victim: Victim) -> bool:
-        if self._looks_ahead or not victim.right.is_optional:
+        if not victim.right.is_optional:
+            return True
+        if self.looks_ahead:  # the first to be stopped is the one whose stop pays first
+            at_s = expected_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
+            victim.price = (victim.gpus or 1) * (at_s - self._now_s)
             return True
         at_s = pays_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
         if at_s > self._now_s:
@@ -159,19 +166,32 @@ def idle_gpus(victims: Iterable[Victim], taken_gpus: int) -> int:
     return max(sum(victim.gpus for victim in victims if victim.action is Action.STOP) - taken_gpus, 0)
 
 
+def could_stop_in_turn(state: RegionState, preemptor: Preemptor, victim: Victim) -> bool:
+    """Whether the victim is large enough that stopping the preemptor for it would pay within a few hours."""
+    gpus, cap_s = max(victim.attempt.gpus, _NODE_GPUS), state.config.policy.unsaved_protection_s
+    return (preemptor.gpus - gpus) * min(IDLE_S, cap_s) <= gpus * cap_s
+
+
 def pays_at_s(
-    state: RegionState, preemptor: Preemptor, victims: Collection[Victim], taken_gpus: int, now_s: float
+    state: RegionState,
+    preemptor: Preemptor,
+    victims: Collection[Victim],
+    taken_gpus: int,
+    now_s: float,
+    *,
+    once_saved: bool = False,
 ) -> float:
     """Returns when the preemptor will have lost as much by waiting as its optional stops would waste.
 
-    It assumes that no victim saves meanwhile. Saves and restarts do not count, unless a gang restarts far more
-    GPUs than it gives up, so a job that saves yields to one of its own size at once.
+    It assumes that no victim saves meanwhile, or with `once_saved` that all just have. Saves and
+    restarts do not count, so a job that saves yields to one of its own size at once. They do for a
+    gang that would restart far more GPUs than it gives up.
     """
     optional = [victim for victim in victims if victim.right.is_optional]
     cap_s = state.config.policy.unsaved_protection_s
-    # The waiting jobs that are just like it take what it leaves, and have waited too.
+    # The waiting jobs that are just like it take what it leaves of a node, and have waited too.
     freed = sum(victim.gpus for victim in victims)
-    followers_gpus = min(preemptor.followers_gpus, max(freed - taken_gpus, 0))
+    followers_gpus = max(min(preemptor.followers_gpus, freed - taken_gpus, _NODE_GPUS - taken_gpus), 0)
     fixed = idle_gpus(optional, taken_gpus + followers_gpus) * min(IDLE_S, cap_s)
     unsaved, growing, at_most = 0.0, 0, 0.0
     for gang, victim in {victim.attempt: victim for victim in optional}.items():
@@ -182,8 +202,23 @@ def pays_at_s(
         )
         unsaved, growing, at_most = unsaved + lost, growing + at_risk, at_most + at_risk * cap_s
     losing = (preemptor.gpus + followers_gpus) or 1
+    if once_saved:
+        return max(preemptor.waiting_since_s + fixed / losing, now_s)
     owing = fixed + unsaved - losing * (now_s - preemptor.waiting_since_s)
     if owing <= 0:
         return now_s
     once_capped_s = preemptor.waiting_since_s + (fixed + at_most) / losing
     return 1 + min(once_capped_s, now_s + owing / (losing - growing) if losing > growing else inf) // 1
+
+
+def expected_at_s(
+    state: RegionState, preemptor: Preemptor, victims: Collection[Victim], taken_gpus: int, now_s: float
+) -> float:
+    """Returns when the stops will pay, if the victims that save on timers do so as expected."""
+    saves_s = [
+        next_save_s(victim.attempt, now_s) or inf
+        for victim in victims
+        if victim.attempt.unsaved_since_s < inf
+    ]
+    saved_s = max([pays_at_s(state, preemptor, victims, taken_gpus, now_s, once_saved=True), *saves_s])
+    return min(pays_at_s(state, preemptor, victims, taken_gpus, now_s), saved_s if saves_s else inf)

@@ -9,7 +9,16 @@ from msgspec import Struct
 from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.preemption.candidates import Right, could_evict_back, stays_richer
 from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, orders_of
-from spanloom_gateway.core.decide.preemption.price import IDLE_S, Action, Pricing, Tier, Victim, idle_gpus
+from spanloom_gateway.core.decide.preemption.price import (
+    IDLE_S,
+    Action,
+    Pricing,
+    Tier,
+    Victim,
+    could_stop_in_turn,
+    idle_gpus,
+)
+from spanloom_gateway.core.state.floors import is_within_floor
 
 _MAX_SETS_COMPARED = 8
 # Once this many gangs are priced, another order is tried only if it promises to be this much cheaper.
@@ -44,7 +53,7 @@ def choose_victims(pricing: Pricing, scopes: list[Scope], book: Book) -> VictimS
 
 
 def _sets_in(pricing: Pricing, order: VictimOrder, book: Book) -> Iterator[VictimSet]:
-    """Takes victims by price and, if that leaves GPUs idle, again by size: one job of 32, and not two of 24."""
+    """Takes victims by price and, if that leaves GPUs idle, by size: one job of 32, and not two of 24."""
     shortfall = order.shortfall
     for order.prefers_large in (False, True):
         order.shortfall = shortfall
@@ -89,7 +98,11 @@ def remove_until_it_fits(
         peers = (
             victim for victim in victims if victim.right is Right.FAIR_SHARE and victim.action is Action.STOP
         )
-        if any(could_evict_back(tenancy, preemptor, peer.account, peer.charge) for peer in peers):
+        if any(
+            could_evict_back(tenancy, preemptor, peer.account, peer.charge)
+            for peer in peers
+            if could_stop_in_turn(pricing.state, preemptor, peer)
+        ):
             return None
     finally:
         removal.put_back(list(removal.removed))
@@ -118,9 +131,7 @@ class _Removal:
             for victim in bundle:
                 if victim in self.removed or not pricing.priced[victim.attempt]:
                     continue
-                if victim.right is not Right.FAIR_SHARE or stays_richer(
-                    pricing.state.tenancy, self._preemptor, victim.account
-                ):
+                if victim.right is not Right.FAIR_SHARE or self._is_fair(victim):
                     gain = (
                         victim.gpus
                         if len(victim.footprint.nodes) == 1
@@ -134,6 +145,13 @@ class _Removal:
                 if booking := book():
                     return booking
         return None
+
+    def _is_fair(self, victim: Victim) -> bool:
+        """Equals give only while they stay the richer. Far smaller jobs need only have been so at first."""
+        state, preemptor = self._pricing.state, self._preemptor
+        if could_stop_in_turn(state, preemptor, victim):
+            return stays_richer(state.tenancy, preemptor, victim.account)
+        return not is_within_floor(preemptor.account.competing_branches(victim.account)[1], preemptor.charge)
 
     def reprieve(self, scope: Scope, booking: Booking, book: Book) -> Booking:
         """Puts back each victim that the preemptor can do without, the costliest first."""

@@ -1,4 +1,4 @@
-"""Where a job that cannot save may start past a reservation: only where the holder will not have to kill it."""
+"""Where a job that cannot save may start past a reservation: only where the holder need not kill it."""
 
 from collections.abc import Callable
 from math import inf
@@ -24,11 +24,11 @@ class Backfill:
         self._tx = tx
         self._reserver = reserver
         self._job = job
-        self._holders = reserver.holders_ahead(job)
+        self.holders = reserver.holders_ahead(job)
 
     def place(self, find: Callable[[Job], Nomination | _Obstacle]) -> Nomination | _Obstacle | None:
         """Calls `find` outside the holders' places. None means that a holder is why it found nothing."""
-        if not self._holders:
+        if not self.holders:
             return find(self._job)
         known = self._places(may_choose=False)
         found = find(self._outside(known))  # hiding single nodes takes time, and is seldom needed
@@ -55,7 +55,7 @@ class Backfill:
         """Returns the holders' places, except those that the job's time limit lets it leave in time."""
         places = (
             self._reserver.place_of(holder, keys, may_choose=may_choose)
-            for holder, keys in self._holders.items()
+            for holder, keys in self.holders.items()
         )
         return [
             place
@@ -78,7 +78,7 @@ class Backfill:
 
     def _takes_room_under_a_ceiling(self, booking: Booking) -> bool:
         state = self._tx.state
-        for holder, keys in self._holders.items():
+        for holder, keys in self.holders.items():
             found = within_ceilings(
                 state.federation, state.accounts[holder.tenant], resized(holder.demand, holder.sizes[0])
             )

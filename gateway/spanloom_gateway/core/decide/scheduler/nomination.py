@@ -93,7 +93,7 @@ def is_only_fragmented(tx: Transaction, job: Job) -> bool:
 
 
 def by_defragmenting(tx: Transaction, job: Job) -> Nomination | None:
-    """Moves smaller, unprotected gangs whose work is saved, within the policy's hourly budget. It evicts nobody."""
+    """Moves smaller, unprotected gangs whose work is saved, within the policy's hourly budget."""
     state, demand = tx.state, resized(job.demand, job.sizes[0])
     moved = sum(gpus for until_s, gpus in state.attempts.recent_moves if until_s > tx.now_s)
     budget = state.config.policy.defrag_gpus_per_hour - moved

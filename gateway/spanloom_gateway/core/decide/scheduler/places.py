@@ -1,4 +1,4 @@
-"""Chooses where a reservation's holder will run, so that jobs which cannot save can be kept out of its way."""
+"""Chooses where a reservation's holder will run, so that jobs which cannot save keep out of its way."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class _Outlook(Struct, frozen=True):
 
 
 def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
-    """Returns the domain in which the holder can start soonest. It is empty if only standing work is in its way."""
+    """Returns the domain in which the holder can start soonest, or no nodes if standing work fills all."""
     demand = resized(holder.demand, holder.sizes[0])
     preemptor = preemptor_of(state, holder, demand, False, now_s)
     ends_s = _EndTimes(state, Candidates(state, preemptor, now_s, ()) if preemptor else None, now_s)
@@ -118,7 +118,7 @@ class _EndTimes(dict[Attempt, float]):
 
 
 def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | None:
-    """Returns None if the domain will never have room. Nodes that are busy for longer than need be are left out."""
+    """Returns None if the domain will never have room. It leaves out nodes that free up too late."""
     on_node, workers, usable, unpinned = ends_s.state.tenancy.gang_index.by_node, scope.variant.workers, [], 0
     for node in nodes:
         gangs, slots = on_node.get(node, {}), _slots(scope.sites[node.cluster], node)

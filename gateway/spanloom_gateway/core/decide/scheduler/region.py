@@ -29,6 +29,7 @@ _FOLLOWERS_PER_JOB = 4  # replicas that share one search for victims count as a 
 _MAX_FAILED_SEARCHES = 128  # floors and reservations are tried regardless
 _DEFRAG_PAUSE_S = 60
 _FEW_GANGS, _PAUSE_PER_GANG_S, _MAX_PAUSE_S = 64, 0.2, 120
+_MUCH_GPUS = 64
 _NO_ROOM = Miss("no_room")
 _Obstacle = TypeVar("_Obstacle")
 
@@ -123,24 +124,42 @@ class RegionPolicy:
         self.is_cut_short |= self._jobs_left <= 0 or ((self._only_surge or tx.is_full) and not is_surge)
 
     def _preempt(self, bucket: Bucket, job: Job) -> Nomination | None:
-        """Looks for victims, unless that has failed and nothing that matters has changed, or only just failed."""
+        """Looks for victims, unless that has only just failed, or has failed and nothing has changed."""
         tx, state, key = self._tx, self._tx.state, (bucket, self._claim is not None)
         starts_s, failed = state.attempts.recent_starts_s, self._memory.no_victims.get(key)
         is_overdue = tx.now_s >= overdue_at_s(state, job)
         inputs = (
             (state.capacity_version, state.attempts.placements, len(starts_s), starts_s[-1:]),
-            (next_min_run_end_s(state, tx.now_s), is_overdue, len(bucket.jobs), len(tx.handled)),
+            (
+                next_min_run_end_s(state, tx.now_s),
+                is_overdue,
+                min(len(bucket.jobs), 8 // (job.spec.gpus or 8)),
+                len(tx.handled),
+            ),
+            self._backfill and self._backfill.holders,
             (job, job.id in state.jobs.preempted_peers, [held.since for held in state.reservations.of(job)]),
         )
         is_current = failed is not None and not tx.handled and failed.holds(inputs, state.reports, tx.now_s)
-        if failed is None or not (is_current or tx.now_s < failed.paused_until_s):
-            if found := self._out_of_the_way(job, partial(by_preempting, tx, claim=self._claim)):
+        # A wide job looks again when much has come free, or another wide job would take that first.
+        has_gained = failed is not None and tx.available_gpus - failed.available_gpus >= max(
+            job.sizes[0] // 8, _MUCH_GPUS
+        )
+        if failed is None or has_gained or not (is_current or tx.now_s < failed.paused_until_s):
+            events, found = (
+                len(tx.events),
+                self._out_of_the_way(job, partial(by_preempting, tx, claim=self._claim)),
+            )
+            if found or len(tx.events) > events:  # it has had a place chosen, which the next round must see
                 return found
             is_owed = self._claim or any(rank < job.rank for rank in bucket.account.gangs_by_rank)
             pause_s = 0 if is_owed or state.tenancy.runs_class_below(job.class_rank) else _pause_s(state)
             postponed = tx.postponed.get(job.id)
             failed = FailedSearch(
-                inputs, state.reports, tx.now_s + pause_s, postponed.pays_at_s if postponed else None
+                inputs,
+                state.reports,
+                tx.available_gpus,
+                tx.now_s + pause_s,
+                postponed.pays_at_s if postponed else None,
             )
         elif not is_current:
             tx.wake_at(failed.paused_until_s)
@@ -153,7 +172,7 @@ class RegionPolicy:
         return None
 
     def finish(self) -> None:
-        """Remembers the searches that failed, and forgets those of jobs that a whole round no longer tries."""
+        """Remembers the searches that failed, and forgets those that a whole round no longer tries."""
         earlier, now_s = self._memory.no_victims.items(), self._tx.now_s
         kept = {key: failed for key, failed in earlier if self.is_cut_short or now_s < failed.paused_until_s}
         self._memory.no_victims = kept | self._failures

@@ -75,7 +75,7 @@ class Reserver:
     def holders_ahead(self, job: Job) -> dict[Job, list[ReservationKey]]:
         """Returns the holders that a job which cannot save must not delay, with their reservations.
 
-        Once either has waited for `unsaved_protection_s`, the job starts anyway, so that no GPU idles for ever.
+        Once either has waited `unsaved_protection_s`, the job starts anyway, so no GPU idles for ever.
         """
         tx, ahead = self._tx, dict[Job, list[ReservationKey]]()
         for key, holder in self._holders.items():
@@ -96,7 +96,7 @@ class Reserver:
         return any(account.path == tenant for account in self._tx.state.accounts[job.tenant].lineage)
 
     def place_of(self, holder: Job, keys: list[ReservationKey], *, may_choose: bool) -> Place | None:
-        """Returns where the holder will run. That is chosen and recorded when a job could first be in its way."""
+        """Returns where the holder will run, which is chosen when a job could first be in its way."""
         tx, models = self._tx, tuple(model for _, model in keys if model is not None)
         if models and may_choose and holder not in self._places:
             self._places[holder] = choose_place(tx.state, holder, tx.now_s)

@@ -16,7 +16,7 @@ _Island = tuple[Node, int]  # a mask of the node's GPUs
 
 
 def shed_replicas_over_ceilings(tx: Transaction) -> None:
-    """Stops the replicas that a lowered ceiling has no room for. Jobs end by themselves, but a service never does."""
+    """Stops the replicas that a lowered ceiling has no room for. Unlike jobs, they would never end."""
     state = tx.state
     for account in state.tenancy.with_ceilings if state.services.live else ():
         if all(account.active.get(resource, 0) <= ceiling for resource, ceiling in account.ceiling.items()):

@@ -90,14 +90,14 @@ class SlicePolicy:
         self._placed.add(job)
 
     def _may_stop_equal(self, gang: Attempt) -> bool:
-        """A job of the same rank is stopped only when that loses no work, such as just after its next save."""
+        """A job of the same rank is stopped only when that loses no work, such as just after a save."""
         if not (is_safe := is_safe_to_stop(gang, self._tx.now_s)) and saves(gang.job):
             self.awaits_save = True
             self._tx.await_saves()
         return is_safe
 
     def _choose_victims(self, job: Job, demand: Demand) -> list[Attempt] | None:
-        """Returns the cheapest of the jobs behind this one that make room for it, or None if all would not."""
+        """Returns the cheapest of the jobs behind this one that make room for it, or None if none do."""
         slice_, state, now_s = self._slice, self._tx.state, self._tx.now_s
         behind = [
             gang

@@ -22,6 +22,7 @@ from tests.support.stories import advance, endings, nodes, running, sizes
 
 RACKS, NODES = 50, 16
 GUEST = {"tenant": "guest", "checkpoint_s": 0}
+DEAF = {"tenant": "guest", "checkpoint_grace_s": 0}
 
 
 def queue(world, name, gpus, **keys):
@@ -68,28 +69,28 @@ def test_a_round_ends_once_it_has_weighed_many_placements():
     assert placements(decide(world.state, Schedule(), 0, world.memory, laborious)) == 3
 
 
-def crowded(**odd_one):
+def crowded(rest=GUEST, **odd_one):
     """800 nodes of borrowers, with `odd` on two of them in the middle."""
     tenants = (Tenant("owner", floor={"gpus": 256}), Tenant("guest", classes=CLASSES))
     world = RecordedWorld(region(a=[NODES] * RACKS, tenants=tenants))
     for at in range(RACKS * NODES - 2):
         if at == RACKS * NODES // 2:
-            world.place("odd", 16, **GUEST | {"job_class": "inference"} | odd_one)
-        queue(world, f"j{at}", 8, job_class="inference", **GUEST)
+            world.place("odd", 16, **rest | {"job_class": "inference"} | odd_one)
+        queue(world, f"j{at}", 8, job_class="inference", **rest)
     advance(world, 500)
     return world
 
 
 def claim(world, gpus, **keys):
-    """The jobs that it disturbs, and how many victims each of its searches was given."""
+    """The jobs that it disturbs, and how many gangs each of its searches priced."""
     with patch.object(eviction, "choose_victims", wraps=eviction.choose_victims) as search:
         world.place("claim", gpus, tenant="owner", **keys)
     disturbed = {job.id for job in world.state.jobs.values() if any(run.ended_by for run in job.runs)}
-    return disturbed, [len(call.args[3]) for call in search.call_args_list]
+    return disturbed, [len(call.args[0].priced) for call in search.call_args_list]
 
 
-def test_a_shortlist_has_the_job_that_saved_last():
-    world = crowded()
+def test_a_short_search_finds_the_job_that_saved_last():
+    world = crowded(DEAF)
     world.record(CheckpointSaved("a", world.state.jobs["j333"].attempt.id))
     advance(world, 10)
     disturbed, priced = claim(world, 8)
@@ -97,38 +98,35 @@ def test_a_shortlist_has_the_job_that_saved_last():
     assert max(priced) < 100
 
 
-def test_a_shortlist_has_the_job_that_can_shrink():
+def test_a_short_search_finds_the_job_that_can_shrink():
     world = crowded(min_gpus=8)
     assert claim(world, 8)[0] == {"odd"}
     assert sizes(world, "odd") == [16, 8]
 
 
-def test_a_shortlist_has_the_lowest_class():
+def test_a_short_search_finds_the_lowest_class():
     assert claim(crowded(job_class="batch"), 16)[0] == {"odd"}
 
 
-def test_a_shortlist_clears_whole_racks():
+def test_a_short_search_clears_whole_racks():
     world = crowded()
-    for name in random.Random(1).sample(sorted(running(world)), 200):
-        world.record(CheckpointSaved("a", world.state.jobs[name].attempt.id))
-    advance(world, 10)
     claim(world, 256)
     assert len({world.state.clusters["a"].nodes[name].leaf for name in nodes(world, "claim")}) == 2
 
 
-def test_a_shortlist_keeps_to_a_domain_that_the_job_is_bound_to():
+def test_a_short_search_keeps_to_a_domain_that_the_job_is_bound_to():
     racks = [rack(4, block=f"b{at // 8}") for at in range(200)]
     world = RecordedWorld(region(a=racks, tenants=(Tenant("owner", floor={"gpus": 256}), Tenant("guest"))))
-    world.submit("sweep", 8, array=800, **GUEST)
+    world.submit("sweep", 8, array=800, **DEAF)
     advance(world, 10)
     for at in range(0, 800, 32):
         world.record(CheckpointSaved("a", world.state.jobs[f"sweep-{at}"].attempt.id))
     advance(world, 10)
     _, priced = claim(world, 256, within="block")
-    assert max(priced) < 100
+    assert max(priced) < 300
 
 
-def test_all_victims_are_tried_when_the_shortlist_will_not_do():
+def test_a_search_reaches_the_one_domain_that_will_do():
     tenants = (Tenant("owner", floor={"gpus": 256}), Tenant("guest"))
     world = RecordedWorld(region(a=[32] + [NODES] * RACKS, tenants=tenants))
     world.place("wide", 256, **GUEST)
@@ -138,9 +136,7 @@ def test_all_victims_are_tried_when_the_shortlist_will_not_do():
         if job.membership.array:
             world.record(CheckpointSaved("a", job.attempt.id))
     advance(world, 10)
-    disturbed, priced = claim(world, 256, within="rack")
-    assert disturbed == {"wide"}
-    assert priced[0] < 100 < priced[-1]
+    assert claim(world, 256, within="rack")[0] == {"wide"}
 
 
 def test_a_fruitless_search_waits_for_more_than_arrivals():

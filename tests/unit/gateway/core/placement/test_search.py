@@ -88,7 +88,7 @@ def test_a_job_waits_for_its_bound_though_gpus_are_free():
     world.place("one", 16)
     world.place("two", 16)
     assert world.submit("bound", 16, within="rack").reason.code == "no_room"
-    assert racks_of(nodes_of(world.place("loose", 16))) == {"a0", "a1"}
+    assert racks_of(nodes_of(world.place("loose", 16, checkpoint_s=1))) == {"a0", "a1"}
 
 
 @pytest.mark.parametrize("needs", [{"cpus": 33}, {"memory_gib": 257}, {"rdma_gbps": 201}])

@@ -22,7 +22,7 @@ def lend(world, name, gpus, **keys):
 def test_the_victim_is_the_job_that_saved_last(saver):
     world = lending(8, a=[3])
     for name in "xyz":
-        lend(world, name, 8)
+        lend(world, name, 8, checkpoint_s=None, checkpoint_grace_s=0)
     advance(world, 500)
     world.record(CheckpointSaved("a", world.state.jobs[saver].attempt.id))
     advance(world, 10)

@@ -114,7 +114,7 @@ def test_backfill_with_no_time_limit_delays_a_reservation_by_one_grace():
     world = RecordedWorld(region(a=[2]))
     world.place("first", 8, runs_s=500)
     world.submit("gang", 16)
-    world.place("backfill", 8, checkpoint_grace_s=30)
+    world.place("backfill", 8, checkpoint_s=45, checkpoint_grace_s=30)
     advance(world, 1000)
     assert world.job("gang").runs[0].start_s == 530
     assert endings(world, "backfill") == ["preempted"]

@@ -23,7 +23,7 @@ from spanloom_schemas.log.decisions import GangAborted
 from spanloom_schemas.log.observations import AddressesFound, HealthChanged, PartEnded, PartRefused
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobChange
-from spanloom_schemas.spec.region import KeyRange, Tenant
+from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, RecordedWorld, job, region
 from tests.support.scripted import ScriptedCore
@@ -257,7 +257,9 @@ def test_a_new_gateway_can_stop_an_aborted_gang_whose_tenant_has_gone():
 
 
 def test_a_resize_does_not_renew_a_slices_protection_from_fair_share():
-    world = RecordedWorld(region(a=[2], tenants=(Tenant("rich"), Tenant("poor"))))
+    world = RecordedWorld(
+        region(a=[2], tenants=(Tenant("rich"), Tenant("poor")), policy=Policy(unsaved_protection_s=0))
+    )
     world.place("lab", 16, kind="slice", tenant="rich")
     world.submit("waits", 8, tenant="poor")
     for at_s, gpus in ((300, 15), (500, 14)):

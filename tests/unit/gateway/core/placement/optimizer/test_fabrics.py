@@ -209,7 +209,7 @@ def test_local_nics_rule_out_the_gpus_whose_socket_has_too_few():
     (worker,) = world.place("first", 4, local_nics=True, **keys).workers
     assert (worker.gpus, worker.nics) == ((4, 5, 6, 7), ("ib1", "ib2"))
     assert world.submit("second", 2, local_nics=True, **keys).state == "queued"
-    assert world.place("third", 2, **keys).workers[0].gpus == (0, 1)
+    assert world.place("third", 2, checkpoint_s=1, **keys).workers[0].gpus == (0, 1)
 
 
 def test_local_nics_go_by_the_dumps_distances():

@@ -59,7 +59,7 @@ def test_a_job_that_one_cluster_could_hold_spans_only_with_leave():
     world.place("x", 8, clusters=["a"])
     world.place("y", 8, clusters=["b"])
     assert world.submit("patient", 16).state == "queued"
-    assert shares(world.place("eager", 16, within="region")) == {"a": 1, "b": 1}
+    assert shares(world.place("eager", 16, within="region", checkpoint_s=1)) == {"a": 1, "b": 1}
 
 
 def test_the_spine_cuts_between_whole_pipelines():
