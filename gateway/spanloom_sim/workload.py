@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_edge.core.instructions import Effects, Hold, Instruction, RequestCheckpoint, Start, Stop
+from spanloom_edge.core.instructions import Effects, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import Endpoint
@@ -64,6 +64,8 @@ class Workload:
             self._runs.pop(instruction.attempt, None)
             return edge.ended(instruction.attempt, "stopped")
         part = instruction.part
+        if isinstance(instruction, Vet):
+            return edge.vetted(part)
         if isinstance(instruction, Hold):
             return edge.held(part.attempt)
         if isinstance(instruction, Start):

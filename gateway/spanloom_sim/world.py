@@ -98,8 +98,10 @@ class World:
 
     def _deliver_assignments(self) -> None:
         now_s = self.clock.now_s
-        while self.state.attempts.changed:
-            for cluster, assignments in self._projection.changes(self.state, self._sequence, now_s).items():
+        while (self.state.attempts.changed or self.state.vetting.questions) and (
+            changes := self._projection.changes(self.state, self._sequence, now_s)
+        ):
+            for cluster, assignments in changes.items():
                 edge = self._edges[cluster]
                 edge.confirm(now_s)
                 self._run_effects(edge, edge.assign(assignments, now_s))

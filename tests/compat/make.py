@@ -40,6 +40,7 @@ from spanloom_schemas.log.observations import (
     Observation,
     PartEvicted,
     PartRefused,
+    PartVetted,
     ReadinessChanged,
     RendezvousFound,
     Restriction,
@@ -96,6 +97,19 @@ def preempt(core):
     attempt = core.attempt("victim").id
     core.hear(CheckpointPolled("a", attempt), CheckpointSaved("a", attempt, "saves/1", 100))
     core.submit("claimant", 16, tenant="owner", clusters=["a", "b"], lost_after_s=120)
+
+
+def vet(core):
+    """One cluster will never run a job, and the other has yet to say."""
+    core.accepts_all = False
+    core.run("filler", 32, tenant="lab", clusters=["a", "b"])
+    core.submit("picky", 8, tenant="lab", clusters=["a", "b"], priority=1, command=["train"])
+    (question,) = core.state.vetting.questions.values()
+    core.hear(PartVetted(question.awaited[0], "picky", Reason("no_image", "it has none"), lasting=True))
+    core.cancel("picky")
+    core.cancel("filler")
+    core.end("filler", "stopped")
+    core.accepts_all = True
 
 
 def lose(core):
@@ -178,7 +192,7 @@ def main():
     logging.disable()
     keys = {"tenants": TENANTS, "policy": Policy(min_run_s=0)}
     core = ScriptedCore(region({"ab": 800}, a=[2], b=[2], **keys))
-    for scene in (finish, refuse, block, operate):
+    for scene in (finish, refuse, vet, block, operate):
         scene(core)
     core.do(Drain(ACTOR, "a", False, nodes=("a0-1",)))
     fabric = {"switches": (switch({"c": 1, "d": 1}),), "partition_keys": KeyRange(256, 259)}

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from spanloom_edge.core.reconcile.orphans import Orphans
 from spanloom_gateway.core.evolve import fabric, gangs, slices
+from spanloom_gateway.core.state.vetting import Vetting
 from spanloom_sim.faults.checkers import ViolationError
 from spanloom_sim.faults.environment import Stream
 from spanloom_sim.faults.runner import play
@@ -69,12 +70,14 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
             0,
         ),
         (Orphans, "unknown_parts", lambda orphans: [], "two live attempts", 194),  # no earlier seed fails
+        (Vetting, "must_ask", lambda *_: False, "eviction in vain", 0),
     ],
     ids=[
         "the wait for circuits",
         "the wait for a key",
         "a slice's wait for its jobs",
         "the report of orphans",
+        "the edges' vetting",
     ],
 )
 def test_without_a_safeguard_its_checker_fails_a_seed(monkeypatch, owner, name, without_it, violation, first):

@@ -56,6 +56,7 @@ def fingerprint(state):
             )
             for path, each in state.accounts.items()
         },
+        "vetting": state.vetting.save(),
         "reservations": {
             place: (each.job.id, each.since) for place, each in state.reservations.by_key.items()
         },

@@ -9,7 +9,7 @@ from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.queries.jobs import job_record
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import LogOpened
-from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted, PartVetted
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.job import JobChange
 from tests.support.invariants import check
@@ -24,6 +24,7 @@ class ScriptedCore:
     def __init__(self, where, unreported="", log_format=FORMAT_VERSION):
         self.state, self.events, self.now_s = RegionState(), [], 0
         self.memory = LeaderMemory()
+        self.accepts_all = True  # or else the test answers when a job is vetted
         self.may_raise = set()  # the ids of the jobs on which deciding is meant to fail
         self.record(LogOpened(0, "scripted", 1, log_format))
         self.ask(Configure(ACTOR, where.config))
@@ -48,6 +49,8 @@ class ScriptedCore:
 
     def settle(self):
         for _ in range(_MAX_ROUNDS):
+            for question in list(self.state.vetting.questions.values()) if self.accepts_all else ():
+                self.record(*(PartVetted(cluster, question.began.job) for cluster in question.awaited))
             if not self.ask(Schedule()):
                 assert not self.state.deadlines.due(self.now_s), "a job is due, yet the round did nothing"
                 return

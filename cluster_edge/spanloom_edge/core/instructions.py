@@ -1,7 +1,7 @@
 """The instructions that the reconciler gives a backend.
 
 A backend answers through the reconciler's report methods. A part may end while an instruction is queued, so a
-backend ignores all but `Hold` and `Adopt` for a part that it no longer has.
+backend ignores all but `Vet`, `Hold` and `Adopt` for a part that it no longer has.
 """
 
 from msgspec import Struct
@@ -9,6 +9,12 @@ from msgspec import Struct
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.wire.assignments import Part
+
+
+class Vet(Struct, frozen=True):
+    """Judges a part as its hold would be once its GPUs are free, and reserves nothing. Answer: `vetted`."""
+
+    part: Part
 
 
 class Hold(Struct, frozen=True):
@@ -42,5 +48,5 @@ class Stop(Struct, frozen=True):
     at_once: bool  # the grace period is already over
 
 
-Instruction = Hold | Start | Adopt | RequestCheckpoint | Stop
+Instruction = Vet | Hold | Start | Adopt | RequestCheckpoint | Stop
 Effects = list[Observation | Instruction]

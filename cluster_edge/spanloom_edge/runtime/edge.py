@@ -181,7 +181,7 @@ def _decode_assignments(message: bytes) -> Assignments:
     assignments = decode_page(message)
     if not 0 <= assignments.page < assignments.pages:
         raise ValueError(f"there is no page {assignments.page} among {assignments.pages}")
-    for part in assignments.parts:
+    for part in (*assignments.parts, *assignments.to_vet):
         placed = part.gang.placed
         if not 0 < len(placed.workers) == len(placed.nodes) == len(placed.devices):
             raise ValueError(f"the columns of job {part.attempt.job} are empty or differ in length")

@@ -11,6 +11,8 @@ _PLAIN: dict[type, str] = {
     decisions.JobFailed: "failed",
     decisions.JobCancelled: "cancelled",
     decisions.BackOffEnded: "its back-off is over",
+    decisions.VettingBegan: "its edges are asked whether they would run it, before others are stopped for it",
+    decisions.VettingEnded: "its edges have not all accepted it",
     decisions.JobReserved: "blocked, and next in line",
     decisions.ReservationLapsed: "no longer next in line",
     decisions.ClaimCleared: "the GPUs that it claimed are free",
@@ -46,6 +48,10 @@ def _of_job(event: Event) -> str | None:
             return " and ".join(filter(None, (suspension, priority, size)))
         case decisions.JobBackedOff():
             return f"backs off for {event.until_s - event.at_s:.0f} s"
+        case decisions.ClusterRuledOut():
+            return f"keeps off cluster {event.cluster} from now on"
+        case observations.PartVetted():
+            return "its part would be refused" if event.reason else "its part would be held"
         case decisions.GangPlaced():
             verb = "claims" if event.hold_by_s is None else "is placed on"
             return f"attempt {event.attempt.number} {verb} {_describe_placement(event.placement)}"

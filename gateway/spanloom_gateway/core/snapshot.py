@@ -86,6 +86,7 @@ def save(state: RegionState) -> SavedState:
         unconfirmed=sorted(state.contact.unconfirmed),
         unknown_parts=[report for report, _ in state.contact.unknown_parts.values()],
         recent_starts_s=attempts.recent_starts_s,
+        vetting=state.vetting.save(),
         took_a_turn=sorted(state.jobs.preempted_peers),
     )
 
@@ -151,6 +152,7 @@ def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionSt
         history.running, history.last_average, history.as_of_s = astuple(stored)
     _restore_jobs(state, saved)
     _restore_attempts(state, saved)
+    state.vetting.restore(saved.vetting, state.jobs)
     for report in saved.unknown_parts:
         evolve(state, replace(report, incarnation=state.log.incarnation))
     state.contact.unconfirmed = set(saved.unconfirmed)

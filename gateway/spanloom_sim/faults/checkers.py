@@ -11,12 +11,13 @@ from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
 from spanloom_gateway.core.state.slices import slice_of
-from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.fold.fold import Event, Fold
+from spanloom_schemas.log.decisions import GangAborted, GangStopped
 from spanloom_schemas.log.gang import AttemptId, SpineHold
 from spanloom_schemas.log.records import Entry
 from spanloom_sim.faults.environment import Machines
 from spanloom_sim.faults.fabric_driver import FabricDriver
-from spanloom_sim.faults.scenario import CEILINGS
+from spanloom_sim.faults.scenario import CANNOT_RUN, CEILINGS
 
 
 class ViolationError(Exception):
@@ -146,6 +147,13 @@ def no_leaked_reservation(state: RegionState, machines: Machines, driver: Fabric
         raise ViolationError(f"leaked reservation: {leaks}")
 
 
+def no_eviction_in_vain(state: RegionState, event: Event) -> None:
+    """Checks that nothing is stopped for a job that cannot run, unless an edge has failed to answer."""
+    is_in_vain = isinstance(event, GangStopped | GangAborted) and event.preempted_by == CANNOT_RUN
+    if is_in_vain and all(until_s <= state.now_s for until_s in state.vetting.unasked_until_s.values()):
+        raise ViolationError(f"eviction in vain: {event}")
+
+
 def audit_and_replay_agree(entries: list[Entry], live: Iterable[Fold]) -> None:
     """Checks the invariants of `audit verify`, and that a replay of the log gives each gateway's state."""
     replayed = Fold()
@@ -154,6 +162,7 @@ def audit_and_replay_agree(entries: list[Entry], live: Iterable[Fold]) -> None:
         for entry in entries[replayed.sequence : fold.sequence]:
             for event in replayed.admit(entry):
                 evolve(replayed.state, event)
+                no_eviction_in_vain(replayed.state, event)
                 if breach := invariants.breach_by(event):
                     raise ViolationError(f"record {entry.sequence} fails the audit: {breach}")
         if fold.sequence and _api_views(replayed.state) != _api_views(fold.state):

@@ -7,7 +7,16 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from spanloom_edge.core.instructions import Adopt, Effects, Hold, Instruction, RequestCheckpoint, Start, Stop
+from spanloom_edge.core.instructions import (
+    Adopt,
+    Effects,
+    Hold,
+    Instruction,
+    RequestCheckpoint,
+    Start,
+    Stop,
+    Vet,
+)
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.orphans import Disposition, Orphan
 from spanloom_edge.core.reconcile.reconciler import Reconciler
@@ -18,8 +27,10 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import ClusterHardware
 from spanloom_schemas.wire.assignments import Assignments, Heartbeat, Part
 from spanloom_sim.faults.environment import SUBJECTS, TICK_S, Environment, Workers, gpus_of
+from spanloom_sim.faults.scenario import CANNOT_RUN
 
 _CRASH_CHANCE = 0.01  # at each step
+_REFUSED = Reason("refused", "the backend said no")
 
 # Takes the cluster, its heartbeat, and what to call if the leader answers.
 SendHeartbeat = Callable[[str, Heartbeat, Callable[[], None]], None]
@@ -132,6 +143,11 @@ class Edge:
     def _execute(self, instruction: Instruction) -> Effects:
         env, core = self._env, self._core
         match instruction:
+            case Vet(part):
+                lasting = part.gang.name == CANNOT_RUN
+                return core.vetted(
+                    part, _REFUSED if lasting or env.inject_fault(0.15) else None, lasting=lasting
+                )
             case Hold(part):
                 return self._hold(part)
             case Adopt(part) | Start(part) if part.gang.is_slice:
@@ -150,11 +166,13 @@ class Edge:
 
     def _hold(self, part: Part) -> Effects:
         """Holds a part's GPUs. As on Kubernetes, it refuses those on which orphans still run."""
+        if part.gang.name == CANNOT_RUN:
+            return self._core.refused(part.attempt, _REFUSED, lasting=True)
         env, gpus = self._env, gpus_of(part.gang)
         is_occupied = not part.gang.is_slice and any(gpus & other.gpus for other in self._orphans().values())
         if is_occupied or env.inject_fault(0.15):
             blamed = tuple(part.gang.placed.nodes[: env.rng.randrange(2)])
-            return self._core.refused(part.attempt, Reason("refused", "the backend said no"), blamed)
+            return self._core.refused(part.attempt, _REFUSED, blamed)
         if part.gang.is_slice:
             env.machines.slice_gpus[part.attempt.job].add(gpus)
         self._parts.add(part.attempt)

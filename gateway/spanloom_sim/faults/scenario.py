@@ -17,6 +17,7 @@ from spanloom_schemas.spec.region import KeyRange, Policy, Region, RegionConfig,
 from spanloom_sim.faults.environment import Environment
 
 ACTOR = "user"
+CANNOT_RUN = "broken"  # the name of a job that every edge refuses
 CEILINGS = {"guest": 16}  # in GPUs
 START_TIMEOUT_S = 8
 LINK_GBPS = 400
@@ -50,7 +51,8 @@ def random_region(rng: Random) -> Region:
 def random_jobs(rng: Random) -> list[JobSpec]:
     """Returns plain jobs, and perhaps a service or slices. A slice comes before the jobs in it."""
     extra = rng.choice([[], _slice(rng, "s"), _slice(rng, "s") + _slice(rng, "t"), [_service(rng)]])
-    return extra + [_job(rng, f"j{number}") for number in range(2 if extra else 4)]
+    jobs = [_job(rng, f"j{number}") for number in range(2 if extra else 4)]
+    return extra + jobs + ([] if extra else [replace(_job(rng, CANNOT_RUN), priority=2)])
 
 
 def _job(rng: Random, name: str) -> JobSpec:

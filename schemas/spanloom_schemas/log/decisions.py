@@ -1,5 +1,7 @@
 """The events that the gateway records. Tags are pinned by hand: a changed meaning needs a new tag."""
 
+from msgspec import field
+
 from spanloom_schemas.log.fabric import FabricEvent
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.reasons import Reason
@@ -135,6 +137,30 @@ class JobBackedOff(_Decision, frozen=True, tag="job.backed_off.v1"):
 
 class BackOffEnded(_Decision, frozen=True, tag="job.back_off_ended.v1"):
     job: str
+
+
+class VettingBegan(_Decision, frozen=True, tag="vetting.began.v1"):
+    """Others would be stopped to place a job here, so these clusters' edges must first accept it."""
+
+    job: str
+    placement: Placement  # nothing is booked
+    clusters: tuple[str, ...]
+    answer_by_s: float
+
+
+class VettingEnded(_Decision, frozen=True, tag="vetting.ended.v1"):
+    """An edge has refused the job, or time is up. The last acceptance ends a vetting with no such event."""
+
+    job: str
+    unasked_until_s: dict[str, float] = field(default_factory=dict)  # by cluster that did not answer
+
+
+class ClusterRuledOut(_Decision, frozen=True, tag="job.cluster_ruled_out.v1"):
+    """The cluster's edge will never run the job, which keeps to its other clusters."""
+
+    job: str
+    cluster: str
+    reason: Reason
 
 
 class JobReserved(_Decision, frozen=True, tag="job.reserved.v1"):
@@ -284,6 +310,9 @@ Decision = (
     | JobSucceeded
     | JobBackedOff
     | BackOffEnded
+    | VettingBegan
+    | VettingEnded
+    | ClusterRuledOut
     | JobReserved
     | ReservationLapsed
     | ServiceChanged

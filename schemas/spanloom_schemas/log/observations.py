@@ -83,6 +83,15 @@ class PartRefused(_Observation, frozen=True, tag="part.refused.v1"):
     traceparent: str = ""
 
 
+class PartVetted(_Observation, frozen=True, tag="part.vetted.v1"):
+    """Whether the edge would hold a waiting job's part, were its GPUs free. A refusal is as a hold's."""
+
+    job: str
+    reason: Reason | None = None  # None: it would
+    nodes: tuple[str, ...] = ()
+    lasting: bool = False
+
+
 class ObservedWorker(Message, frozen=True):
     """What a backend could observe of a running worker."""
 
@@ -194,6 +203,7 @@ Observation = (
     | RendezvousFound
     | PartHeld
     | PartRefused
+    | PartVetted
     | PartStarted
     | ReadinessChanged
     | AddressesFound

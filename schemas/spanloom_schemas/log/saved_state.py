@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued
+from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued, VettingBegan
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.observations import (
@@ -13,6 +13,7 @@ from spanloom_schemas.log.observations import (
     ObservedWorker,
     PartEnded,
     PartRefused,
+    PartVetted,
     Restriction,
     UnknownPartsReported,
     WorkerFailed,
@@ -136,6 +137,22 @@ class SavedHistory(Message, frozen=True):
     as_of_s: float
 
 
+class Question(Message, frozen=True):
+    """A vetting that has begun and not ended."""
+
+    began: VettingBegan
+    awaited: tuple[str, ...]  # the clusters that have yet to answer
+    answer_by_s: float
+    refusal: PartVetted | None = None
+
+
+class SavedVetting(Message, frozen=True):
+    questions: list[Question] = field(default_factory=list)
+    accepted: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+    ruled_out: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    unasked_until_s: dict[str, float] = field(default_factory=dict)
+
+
 class SavedState(Message, frozen=True):
     log_id: str
     incarnation: int
@@ -169,3 +186,4 @@ class SavedState(Message, frozen=True):
     unknown_parts: list[UnknownPartsReported]
     took_a_turn: list[str]
     nic_verdicts: list[NicHealthChanged] = field(default_factory=list)
+    vetting: SavedVetting = field(default_factory=SavedVetting)

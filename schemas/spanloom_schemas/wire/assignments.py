@@ -87,7 +87,7 @@ class Assignments(Message, frozen=True):
     """One cluster's desired state as of a log sequence: all of it, or what changed since an earlier one.
 
     A part is listed until the log shows it refused or ended. A long list comes in pages, which share
-    every field but `parts`, `gone` and `page`.
+    every field but `parts`, `gone`, `to_vet` and `page`.
     """
 
     log_id: str
@@ -104,6 +104,7 @@ class Assignments(Message, frozen=True):
     # hear of them, and then those that it names. It names none in a cluster that was declared lost.
     unconfirmed: bool = False
     unknown: tuple[AttemptId, ...] = ()
+    to_vet: list[Part] = field(default_factory=list)  # judged as holds, and answered each time they come
 
 
 class Heartbeat(Message, frozen=True, omit_defaults=False):

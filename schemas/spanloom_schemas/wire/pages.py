@@ -75,16 +75,16 @@ def _encode(page: Assignments, shares: bool) -> bytes:
 
 def _split(assignments: Assignments, shares: bool) -> list[Assignments]:
     """Fills pages in order. Each fits before it is compressed, or else has one part and fits after."""
-    empty = replace(assignments, parts=[], gone=[])
+    empty = _emptied(assignments)
     room = MAX_MESSAGE_BYTES - _size(_SharingPage((), empty)) - 4 * _NUMBER_BYTES
-    pages, used, programs = [replace(empty, parts=[], gone=[])], 0, set[int]()
+    pages, used, programs = [_emptied(empty)], 0, set[int]()
     items: list[Part | AttemptId] = [*assignments.parts, *assignments.gone]
     for item in items:
         program = item.gang.program if shares and isinstance(item, Part) else None
         is_shared = program is not None and id(program) in programs
         size = _size(_with_program(item, None) if is_shared and isinstance(item, Part) else item)
         if used and used + size > room:
-            pages.append(replace(empty, parts=[], gone=[]))
+            pages.append(_emptied(empty))
             used, programs, size = 0, set(), _size(item)
         if not isinstance(item, Part):
             pages[-1].gone.append(item)
@@ -96,7 +96,13 @@ def _split(assignments: Assignments, shares: bool) -> list[Assignments]:
             _logger.error("job %s is too large to describe to an edge", item.attempt.job)
             continue
         used += size
-    return pages
+    # One that fits no page goes unanswered, as its hold would.
+    to_vet = (part for part in assignments.to_vet if len(pack(msgspec.json.encode(part))) <= room)
+    return pages + [replace(empty, to_vet=[part]) for part in to_vet]
+
+
+def _emptied(assignments: Assignments) -> Assignments:
+    return replace(assignments, parts=[], gone=[], to_vet=[])
 
 
 def _size(value: object) -> int:

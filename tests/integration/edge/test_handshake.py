@@ -141,7 +141,9 @@ def test_a_job_that_knows_nothing_gets_sigterm_and_its_whole_grace(region, launc
 
 def test_a_job_that_only_reports_gets_sigterm(region):
     command = ["python", "-c", ONLY_REPORTS]
-    job = region.submit(name="reports", tenant="borrower", gpus=1, command=command)
+    job = region.submit(
+        name="reports", tenant="borrower", gpus=1, command=command, checkpoint_on_request=True
+    )
     preempt(region, job, once_it_says="ready")
     region.wait_for(job["id"], "succeeded")
     assert output(region, job, 2) == "resumed from last\n"

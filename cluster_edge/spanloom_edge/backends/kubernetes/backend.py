@@ -17,7 +17,8 @@ from spanloom_edge.backends.kubernetes.pods import admission, builder, identity,
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import Node
 from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
-from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
+from spanloom_edge.core.environment import template_of
+from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.runtime.checkpoints import CheckpointServer
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId
@@ -78,6 +79,8 @@ class KubernetesBackend:
         if self._closing:
             return  # the next edge process gets the same assignments
         match instruction:
+            case Vet(part):
+                self._vet(part)
             case Hold(part):
                 self._hold(part)
             case Adopt(part) | Start(part) if part.gang.is_slice:
@@ -87,16 +90,19 @@ class KubernetesBackend:
                 self._emit(self._core.ended(attempt, "stopped"))
             case Adopt(part):
                 self._adopt(part)
+            case Start() | RequestCheckpoint() | Stop():
+                self._tell_controller(instruction)
+            case _:
+                assert_never(instruction)
+
+    def _tell_controller(self, instruction: Start | RequestCheckpoint | Stop) -> None:
+        match instruction:
             case Start(part) if controller := self._parts.get(part.attempt):
                 controller.start()
             case RequestCheckpoint(part) if controller := self._parts.get(part.attempt):
                 controller.request_checkpoint(part.seconds_left or 0, part.polls)
             case Stop(attempt, at_once) if controller := self._parts.get(attempt):
                 controller.stop(at_once)
-            case Start() | RequestCheckpoint() | Stop():
-                pass
-            case _:
-                assert_never(instruction)
 
     def on_assigned(self) -> None:
         """Wakes the controllers, since a rendezvous or a slice's new peers come with no instruction."""
@@ -129,6 +135,35 @@ class KubernetesBackend:
         workers = self._cache.pod_sets.get(pod_set, {}) if pod_set else {}
         return await self._logs.read(request, workers.get(request.worker))
 
+    def _vet(self, part: Part) -> None:
+        nodes = self._cache.nodes
+        admitted = admission.admit(part.gang, self._context.config, nodes)
+
+        async def answer() -> None:
+            refusal = (
+                admitted if isinstance(admitted, Refusal) else await self._dry_run(part, admitted, nodes)
+            )
+            if refusal is None or refusal.reason.code == "quota_exceeded":  # the victims may be using it
+                self._emit(self._core.vetted(part))
+            else:
+                self._emit(self._core.vetted(part, refusal.reason, refusal.nodes, refusal.lasting))
+
+        self._spawn(answer())
+
+    async def _dry_run(self, part: Part, namespace: str, nodes: dict[str, Node]) -> Refusal | None:
+        """Asks the API server whether it would create one pod of each template."""
+        writer, placed = self._context.writer, part.gang.placed
+        pod_set = self._new_pod_set(part, namespace, secret="")
+        rows = {id(template_of(part.gang.program, worker)): row for row, worker in enumerate(placed.workers)}
+        try:
+            shared = await self._build_context(part, pod_set, "", nodes)
+            for row in rows.values():
+                async with writer.turn_to_create(namespace):
+                    await writer.dry_run(pod_set, self._build(shared, row, nodes[placed.nodes[row]]))
+        except ApiError as error:
+            return admission.of_status(error.status)
+        return None
+
     def _hold(self, part: Part) -> None:
         admitted = admission.admit(part.gang, self._context.config, self._cache.nodes)
         if isinstance(admitted, Refusal):
@@ -159,12 +194,8 @@ class KubernetesBackend:
 
     def _hold_pods(self, part: Part, namespace: str) -> None:
         """Starts the controller that creates the part's gated pods, and then runs them."""
-        config, nodes, position = self._context.config, self._cache.nodes, self._core.position
-        assert position is not None
-        channel = self._checkpoints.open(part.attempt)
-        prefix = identity.name_prefix(part.gang.name, secrets.token_hex(4))
-        origin = config.region, config.cluster, part.attempt, position
-        pod_set = identity.PodSet(*origin, namespace, prefix, channel.secret, part.gang.lost_after_s)
+        nodes, channel = self._cache.nodes, self._checkpoints.open(part.attempt)
+        pod_set = self._new_pod_set(part, namespace, channel.secret)
         controller = self._parts[part.attempt] = PartController(self._context, part, pod_set, channel)
 
         async def hold_and_run() -> None:
@@ -179,27 +210,35 @@ class KubernetesBackend:
 
         self._spawn(hold_and_run())
 
+    def _new_pod_set(self, part: Part, namespace: str, secret: str) -> identity.PodSet:
+        config, position = self._context.config, self._core.position
+        assert position is not None
+        prefix = identity.name_prefix(part.gang.name, secrets.token_hex(4))
+        origin = config.region, config.cluster, part.attempt, position
+        return identity.PodSet(*origin, namespace, prefix, secret, part.gang.lost_after_s)
+
     async def _create(self, controller: PartController, nodes: dict[str, Node]) -> Refusal | None:
-        part, pod_set, gang = controller.part, controller.pod_set, controller.part.gang
+        part = controller.part
+        # Looked up now, since a node may be deleted before its pod's turn.
+        placed = [nodes[name] for name in part.gang.placed.nodes]
         try:
-            namespace = await self._context.writer.namespace(pod_set.namespace)
+            shared = await self._build_context(part, controller.pod_set, controller.channel.url, nodes)
         except ApiError as error:
             return admission.of_status(error.status)
-        config, joined = self._context.config, nvlink.joined_nodes(gang, nodes)
-        shared = builder.BuildContext(part, pod_set, controller.channel.url, config, namespace, joined)
+        rendezvous = builder.host_rendezvous(shared, placed[0])
+        return await controller.create(lambda row: self._build(shared, row, placed[row]), rendezvous)
 
-        placed = [nodes[name] for name in gang.placed.nodes]  # a node may be deleted before its pod's turn
+    async def _build_context(
+        self, part: Part, pod_set: identity.PodSet, checkpoint_url: str, nodes: dict[str, Node]
+    ) -> builder.BuildContext:
+        namespace = await self._context.writer.namespace(pod_set.namespace)
+        joined = nvlink.joined_nodes(part.gang, nodes)
+        return builder.BuildContext(part, pod_set, checkpoint_url, self._context.config, namespace, joined)
 
-        def build(row: int) -> builder.Manifests:
-            node = placed[row]
-            built = network.with_networking(
-                builder.build_pod(shared, row, node), gang, gang.placed.workers[row]
-            )
-            return shares.with_share(
-                built, self._cache.share_of(node, len(builder.devices_of(gang, row).gpus))
-            )
-
-        return await controller.create(build, builder.host_rendezvous(shared, placed[0]))
+    def _build(self, shared: builder.BuildContext, row: int, node: Node) -> builder.Manifests:
+        gang = shared.part.gang
+        built = network.with_networking(builder.build_pod(shared, row, node), gang, gang.placed.workers[row])
+        return shares.with_share(built, self._cache.share_of(node, len(builder.devices_of(gang, row).gpus)))
 
     def _adopt(self, part: Part) -> None:
         pod_set = self._best_pod_set(part.attempt)

@@ -61,6 +61,10 @@ class Writer:
         if manifests.peers:
             await self._share_service(pod_set, _owned(manifests.peers, created))
 
+    async def dry_run(self, pod_set: PodSet, manifests: Manifests) -> None:
+        """Puts a pod through the API server's validation and admission, and stores nothing."""
+        await self._create_pod(pod_set, manifests, dryRun="All")
+
     async def release(self, pod_set: PodSet, worker: int, rendezvous: Rendezvous | None) -> None:
         await self._write_if_exists("PATCH", pod_path(pod_set, worker), release_patch(rendezvous))
 
@@ -120,8 +124,8 @@ class Writer:
         """Waits for the writes of cancelled callers, which may still take effect."""
         await asyncio.gather(*self._in_flight, return_exceptions=True)
 
-    async def _create_pod(self, pod_set: PodSet, manifests: Manifests) -> Metadata:
-        post = partial(self._write, "POST", _pods(pod_set), fieldValidation="Strict")
+    async def _create_pod(self, pod_set: PodSet, manifests: Manifests, **query: object) -> Metadata:
+        post = partial(self._write, "POST", _pods(pod_set), fieldValidation="Strict", **query)
         try:
             created = await post(manifests.pod)
         except ApiError as error:
@@ -151,7 +155,7 @@ class Writer:
             if error.status.code != HTTPStatus.NOT_FOUND:  # the informer will report the deletion
                 raise
 
-    async def _write(self, method: str, path: str, body: Json | None, **query: object) -> bytes:
+    async def _write(self, method: str, path: str, body: Json | None, /, **query: object) -> bytes:
         async with self._slots:
             if not self._may_write():
                 raise ApiError(Status(HTTPStatus.LOCKED, "the edge only observes, or has lost its Lease"))

@@ -19,7 +19,7 @@ from spanloom_edge.core.environment import (
     ports_of,
     worker_variables,
 )
-from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop
+from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_edge.runtime.backend import Emit, PartResult
 from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
@@ -29,7 +29,7 @@ from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import Inventory
 from spanloom_schemas.spec.job import SecretRef
-from spanloom_schemas.wire.assignments import LogReply, LogRequest, Part, Program
+from spanloom_schemas.wire.assignments import Gang, LogReply, LogRequest, Part
 
 _PRUNE_EVERY_S = 600
 _LIMIT_PER_SPARE = 8
@@ -83,6 +83,9 @@ class LocalBackend:
         if self._closing:
             return  # the next edge process gets the same assignments
         match instruction:
+            case Vet(part):
+                reason = _permanent_refusal(part.gang, self._max_processes)
+                self._emit(self._core.vetted(part, reason, lasting=reason is not None))
             case Hold(part):
                 self._hold(part)
             case Start(part) | Adopt(part) if part.gang.program is None:
@@ -97,9 +100,7 @@ class LocalBackend:
                 run.request_checkpoint(part.seconds_left or 0, part.polls or bool(ports_of(part.gang)))
             case Stop(attempt, at_once) if run := self._runs.get(attempt):
                 run.stop("stopped", at_once=at_once)
-            case RequestCheckpoint(part):
-                self._end(part.attempt, PartResult("stopped"))
-            case Stop(attempt):
+            case RequestCheckpoint(Part(attempt)) | Stop(attempt):
                 self._end(attempt, PartResult("stopped"))
             case _:
                 assert_never(instruction)
@@ -108,10 +109,10 @@ class LocalBackend:
         return await asyncio.to_thread(logs.read_log, self._logs, request)
 
     def _hold(self, part: Part) -> None:
-        attempt, program, workers = part.attempt, part.gang.program, part.gang.placed.workers
-        if program is None:
+        attempt = part.attempt
+        if part.gang.program is None:
             self._emit(self._core.held(attempt))
-        elif reason := _permanent_refusal(program, len(workers), self._max_processes):
+        elif reason := _permanent_refusal(part.gang, self._max_processes):
             self._emit(self._core.refused(attempt, reason, lasting=True))
         elif reason := self._capacity_refusal(part):
             self._emit(self._core.refused(attempt, reason))
@@ -209,8 +210,11 @@ class LocalBackend:
         )
 
 
-def _permanent_refusal(program: Program, processes: int, max_processes: int) -> Reason | None:
-    """Returns why this backend can never run the program, if so."""
+def _permanent_refusal(gang: Gang, max_processes: int) -> Reason | None:
+    """Returns why this backend can never run the gang's program, if so."""
+    program, processes = gang.program, len(gang.placed.workers)
+    if program is None:
+        return None
     if message := containers.why_roles_unsupported(program):
         return Reason("unsupported", message)
     if program.command is None and not program.roles:

@@ -77,8 +77,12 @@ class Feed:
         if len(self._pages) < page.pages:
             return None
         pages, self._pages = self._pages, []
-        parts = [part for earlier in pages for part in earlier.parts]
-        return replace(page, parts=parts, gone=[attempt for earlier in pages for attempt in earlier.gone])
+        return replace(
+            page,
+            parts=[part for each in pages for part in each.parts],
+            gone=[attempt for each in pages for attempt in each.gone],
+            to_vet=[part for each in pages for part in each.to_vet],
+        )
 
     def _accepts_delta(self, delta: Assignments) -> bool:
         if self.version is None or (delta.log_id, delta.incarnation) != self.log:

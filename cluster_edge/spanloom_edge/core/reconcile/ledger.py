@@ -59,6 +59,15 @@ class Ledger:
                 taken.append((node, free & wanted))
         return Booking(scope, taken, conflicts)
 
+    def missing(self, gang: Gang) -> dict[str, Reason]:
+        """Returns the conflicts that the gang would have in an empty cluster."""
+        masks = [_mask(devices.gpus) for devices in gang.devices]
+        return {
+            node: self._conflict(node, masks[devices], 0)
+            for node, devices in zip(gang.placed.nodes, gang.placed.devices, strict=True)
+            if node not in self._installed or masks[devices] & ~self._installed[node]
+        }
+
     def release(self, booking: Booking) -> None:
         for node, mask in booking.taken:
             self._taken[node].remove((booking.scope, mask))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from spanloom_edge.core.health.cluster import CrashedRun
 from spanloom_edge.core.health.rules import HEALTHY, Verdict
-from spanloom_edge.core.instructions import Adopt, Effects, Hold
+from spanloom_edge.core.instructions import Adopt, Effects, Hold, Vet
 from spanloom_edge.core.reconcile.feed import Feed, Position
 from spanloom_edge.core.reconcile.ledger import Ledger
 from spanloom_edge.core.reconcile.orphans import Disposition, Orphan, Orphans, UnknownParts
@@ -26,6 +26,7 @@ from spanloom_schemas.log.observations import (
     PartEvicted,
     PartOutcome,
     PartRefused,
+    PartVetted,
     ReadinessChanged,
     RendezvousFound,
     WorkerFailed,
@@ -144,6 +145,8 @@ class Reconciler:
                 effects += live.follow(part, self._contact) + self._end_if_judged(live)
             elif part.attempt not in self._ended:
                 effects += self._add_part(part, now_s)
+        for part in message.to_vet:
+            effects += self._vet(part)
         return effects + self._unknown.report()
 
     def next_deadline_s(self) -> float | None:
@@ -170,6 +173,11 @@ class Reconciler:
             live.ended_s = min(live.ended_s, now_s)
             effects += self._end_if_judged(live)
         return effects
+
+    def vetted(
+        self, part: Part, reason: Reason | None = None, nodes: tuple[str, ...] = (), lasting: bool = False
+    ) -> Effects:
+        return [PartVetted(self._cluster, part.attempt.job, reason, nodes, lasting)]
 
     def held(self, attempt: AttemptId, rendezvous: Rendezvous | None = None) -> Effects:
         return live.held(rendezvous, self._contact) if (live := self._live.get(attempt)) else []
@@ -256,6 +264,11 @@ class Reconciler:
             return message.gone
         kept = self._unknown.attempts | {part.attempt for part in message.parts}
         return [attempt for attempt in (*self._live, *self._ended) if attempt not in kept]
+
+    def _vet(self, part: Part) -> Effects:
+        missing = self._ledger.missing(part.gang)
+        nodes = tuple(islice(missing, _MAX_NODES_NAMED))
+        return self.vetted(part, missing[nodes[0]], nodes) if nodes else [Vet(part)]
 
     def _add_part(self, part: Part, now_s: float) -> Effects:
         """Takes on a part that the edge does not have yet: holds, adopts, refuses or ignores it."""

@@ -1,4 +1,4 @@
-"""Each cluster's assignments: the parts of gangs that its edge should hold, run or stop."""
+"""Each cluster's assignments: the parts of gangs that its edge should vet, hold, run or stop."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice
-from spanloom_schemas.log.gang import AttemptId, PlacedPart
+from spanloom_gateway.core.state.vetting import has_program
+from spanloom_schemas.log.decisions import VettingBegan
+from spanloom_schemas.log.gang import AttemptId, PlacedPart, Placement
 from spanloom_schemas.spec.job import ClusterOverride, JobSpec, Readiness
 from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Serving, Step
 
@@ -33,6 +35,7 @@ class Projection:
         self._epoch, self._leader = epoch, leader
         self._spared: dict[str, tuple[AttemptId, ...] | None] = {}  # as each cluster was last told
         self._sent: dict[AttemptId, dict[str, Part]] = {}
+        self._asked: dict[str, VettingBegan] = {}  # by job
         self._programs: dict[tuple[str, int, str], Program | None] = {}  # by array or service, and cluster
         self._versions: dict[str, int] = {}
         # Where versions begin. From zero, an idle edge would take a restarted gateway for a rewound log.
@@ -58,7 +61,8 @@ class Projection:
                 if cluster not in wanted:
                     gone[cluster].append(attempt_id)
         self._first_version = self._first_version or version
-        affected = {*parts, *gone}
+        to_vet = self._new_questions(state)
+        affected = {*parts, *gone, *to_vet}
         if state.contact.unknown_parts or self._spared:
             told = self._spared
             self._spared = {name: _spared_attempts(state, name) for name in state.contact.unknown_parts}
@@ -66,7 +70,9 @@ class Projection:
         changes = {}
         for cluster in sorted(affected):
             since, self._versions[cluster] = self.version(cluster), version
-            changes[cluster] = self._message(state, cluster, since, parts[cluster], gone[cluster])
+            changes[cluster] = self._message(
+                state, cluster, since, parts[cluster], gone[cluster], to_vet[cluster]
+            )
         return changes
 
     def whole(self, state: RegionState, cluster: str, now_s: float) -> Assignments:
@@ -76,16 +82,43 @@ class Projection:
             for attempt_id, sent in self._sent.items()
             if cluster in sent
         ]
-        return self._message(state, cluster, None, parts, [])
+        to_vet = [
+            part
+            for question in state.vetting.questions.values()
+            if cluster in question.awaited
+            for part in self._to_vet(state, question.began, cluster)
+        ]
+        return self._message(state, cluster, None, parts, [], to_vet)
+
+    def _new_questions(self, state: RegionState) -> defaultdict[str, list[Part]]:
+        before, self._asked = self._asked, {}
+        to_vet = defaultdict[str, list[Part]](list)
+        for question in state.vetting.questions.values():
+            began = self._asked[question.began.job] = question.began
+            for cluster in question.awaited if began is not before.get(began.job) else ():
+                to_vet[cluster] += self._to_vet(state, began, cluster)
+        return to_vet
+
+    def _to_vet(self, state: RegionState, began: VettingBegan, cluster: str) -> list[Part]:
+        """Returns the part that the cluster would be asked to hold, or none after a fault."""
+        job, placement = state.jobs[began.job], began.placement
+        gpus = sum(len(part.workers) for part in placement.parts) * len(placement.devices[0].gpus)
+        placed = next(part for part in placement.parts if part.cluster == cluster)
+        try:
+            return [
+                Part(state.next_attempt_id(job), Step.HOLD, self._gang(state, job, placement, gpus, placed))
+            ]
+        except Exception as error:
+            faults.report(job.id, error)
+            return []
 
     def _wanted(
         self, state: RegionState, attempt: Attempt, before: dict[str, Part], now_s: float
     ) -> dict[str, Part]:
         """Returns the attempt's parts. After a fault it starts nothing, but its edges can still stop it."""
+        gang_of = partial(self._gang, state, attempt.job, attempt.placement, attempt.gpus)
         try:
-            return _parts(
-                attempt, before, now_s, state.grace_s(attempt.job), partial(self._gang, state, attempt)
-            )
+            return _parts(attempt, before, now_s, state.grace_s(attempt.job), gang_of)
         except Exception as error:
             faults.report(attempt.job.id, error)
         if attempt.is_active:
@@ -102,8 +135,10 @@ class Projection:
             if placed.cluster not in attempt.gone
         }
 
-    def _gang(self, state: RegionState, attempt: Attempt, placed: PlacedPart) -> Gang:
-        return _gang(state, attempt, placed, self._program(attempt.job, placed.cluster))
+    def _gang(
+        self, state: RegionState, job: Job, placement: Placement, gpus: int, placed: PlacedPart
+    ) -> Gang:
+        return _gang(state, job, placement, gpus, placed, self._program(job, placed.cluster))
 
     def _program(self, job: Job, cluster: str) -> Program | None:
         """Returns one object for an array's copies, or a revision's replicas, so that it is sent once."""
@@ -120,7 +155,13 @@ class Projection:
         return self._programs[key]
 
     def _message(
-        self, state: RegionState, cluster: str, since: int | None, parts: list[Part], gone: list[AttemptId]
+        self,
+        state: RegionState,
+        cluster: str,
+        since: int | None,
+        parts: list[Part],
+        gone: list[AttemptId],
+        to_vet: list[Part],
     ) -> Assignments:
         spared = _spared_attempts(state, cluster)
         return Assignments(
@@ -134,6 +175,7 @@ class Projection:
             leader=self._leader,
             unconfirmed=spared is None,
             unknown=spared or (),
+            to_vet=to_vet,
         )
 
 
@@ -262,14 +304,15 @@ def _bare_gang(attempt: Attempt, placed: PlacedPart) -> Gang:
     )
 
 
-def _gang(state: RegionState, attempt: Attempt, placed: PlacedPart, program: Program | None) -> Gang:
-    job, placement = attempt.job, attempt.placement
+def _gang(
+    state: RegionState, job: Job, placement: Placement, gpus: int, placed: PlacedPart, program: Program | None
+) -> Gang:
     host, array, is_slice = job.membership.slice, job.membership.array, job.spec.kind == "slice"
     return Gang(
         name=job.spec.name,
         tenant=job.tenant,
         workers=sum(len(part.workers) for part in placement.parts),
-        sizes=dict(parallel_sizes(job.spec, attempt.gpus)),
+        sizes=dict(parallel_sizes(job.spec, gpus)),
         placed=placed,
         devices=placement.devices,
         per_worker=job.spec.per_worker,
@@ -300,8 +343,8 @@ def _serving(job: Job) -> Serving | None:
 
 
 def _program(spec: JobSpec, cluster: str) -> Program | None:
+    if not has_program(spec, cluster):
+        return None
     override = spec.per_cluster.get(cluster) or ClusterOverride()
     image, template = override.image or spec.image, override.template or spec.template
-    if not (image or spec.command or template or spec.roles):
-        return None
     return Program(image, spec.command, spec.env | override.env, template, spec.roles)

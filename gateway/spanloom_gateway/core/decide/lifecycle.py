@@ -89,10 +89,7 @@ class Lifecycle:
         abort = GangAborted(now_s, attempt.id, reason)
         if isinstance(report, PartRefused) and self.fails_on(report):
             return [abort, JobFailed(now_s, job.id, reason)]
-        if earlier := job.retries.back_off:  # or two bad places would take turns
-            clusters, nodes = clusters.union(earlier.clusters), nodes.union(earlier.nodes)
-        pause = back_off(job, reason, now_s)
-        return [abort, replace(pause, clusters=tuple(sorted(clusters)), nodes=tuple(sorted(nodes)))]
+        return [abort, keep_away(job, reason, clusters, nodes, now_s)]
 
     def stop(self, attempt: Attempt) -> GangStopped:
         """Stops a committed gang: at once if it has failed, and otherwise with time to save."""
@@ -158,12 +155,24 @@ def _why_not_held(
     if isinstance(report, PartEnded):
         message = f"{report.cluster} let go of its part: {report.message or report.outcome}"
         return Reason("hold_lost", message), {report.cluster}, set()
-    reason = Reason(report.reason.code, f"{report.cluster} refused its part: {report.reason.message}")
-    return (
-        reason,
-        set() if report.nodes else {report.cluster},
-        {(report.cluster, node) for node in report.nodes},
-    )
+    return of_refusal(report.cluster, report.reason, report.nodes)
+
+
+def of_refusal(
+    cluster: str, reason: Reason, nodes: tuple[str, ...]
+) -> tuple[Reason, set[str], set[tuple[str, str]]]:
+    """Returns an edge's refusal in the job's words, with the clusters and the nodes that it blames."""
+    worded = Reason(reason.code, f"{cluster} refused its part: {reason.message}")
+    return worded, set() if nodes else {cluster}, {(cluster, node) for node in nodes}
+
+
+def keep_away(
+    job: Job, reason: Reason, clusters: set[str], nodes: set[tuple[str, str]], now_s: float
+) -> JobBackedOff:
+    """Keeps a job off these clusters and nodes for a while."""
+    if earlier := job.retries.back_off:  # or two bad places would take turns
+        clusters, nodes = clusters.union(earlier.clusters), nodes.union(earlier.nodes)
+    return replace(back_off(job, reason, now_s), clusters=tuple(sorted(clusters)), nodes=tuple(sorted(nodes)))
 
 
 def back_off(job: Job, reason: Reason, now_s: float) -> JobBackedOff:

@@ -21,6 +21,7 @@ from spanloom_schemas.log.decisions import (
     JobSubmitted,
     ReportsDated,
     ServiceUpdated,
+    VettingBegan,
 )
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
@@ -127,6 +128,7 @@ def _add_group(proposal: Proposal, group: list[Decision], now_s: float, fits: Fi
     except RefusedError:
         # A gang that can never be recorded fails, or it would block every round.
         jobs = [event.attempt.job for event in group if isinstance(event, GangPlaced)]
+        jobs += [event.job for event in group if isinstance(event, VettingBegan)]
         _add(proposal, [JobFailed(now_s, job, _OVERSIZED) for job in jobs], {}, fits)
         return False  # the rest of the round took that placement for granted
 

@@ -24,6 +24,7 @@ from spanloom_gateway.core.decide.slices.jobs import schedule_slices
 from spanloom_gateway.core.decide.slices.lifecycle import HostedLifecycle, SliceLifecycle, roll_back_aborted
 from spanloom_gateway.core.decide.slices.resizing import grow_slices, repair_slice, shrink_slices
 from spanloom_gateway.core.decide.transaction import Transaction
+from spanloom_gateway.core.decide.vetting import close_questions
 from spanloom_gateway.core.placement.search import Search
 from spanloom_gateway.core.state.job import Job, earliest
 from spanloom_gateway.core.state.region import RegionState
@@ -35,6 +36,7 @@ from spanloom_schemas.log.decisions import (
     GangReleased,
     GangStopped,
     ReportsDated,
+    VettingEnded,
 )
 
 _MAX_ADVANCED = 128  # jobs in one round. The rest stay due, so the next round follows at once.
@@ -47,6 +49,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
     with Transaction(state, now_s, search) as tx:
         # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
         steps, has_backlog = _advance_gangs(tx, memory)
+        steps += close_questions(tx)
         if state.contact.unconfirmed:  # after a restore, any job may be running already
             return steps + _failures(tx, memory)
         # 2. Ask for the circuits and partitions that gangs need.
@@ -132,7 +135,7 @@ def _requeues_a_job(state: RegionState, event: Decision) -> bool:
         return state.attempts[event.attempt].all_gone  # its GPUs are free a round before it is released
     if isinstance(event, GangReleased):
         return event.ended_by != "finished"
-    return isinstance(event, GangAborted | BackOffEnded)
+    return isinstance(event, GangAborted | BackOffEnded | VettingEnded)
 
 
 def _schedule_region(tx: Transaction, memory: LeaderMemory) -> bool:
@@ -157,6 +160,7 @@ def _timers_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterato
     yield from (may_grow_at_s(state, attempt) for attempt in state.attempts.shrunk)
     yield from (may_leave_throttled_at_s(state, attempt) for attempt in state.attempts.throttled)
     yield memory.wake_s if memory.wake_s < inf else None
+    yield from (question.answer_by_s for question in state.vetting.questions.values())
     yield from memory.services_due_s.values()
     if state.queue:
         yield next_defrag_chance_s(state, memory, now_s)

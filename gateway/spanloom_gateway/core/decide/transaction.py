@@ -208,6 +208,15 @@ class Transaction:
             finally:
                 self._misses = misses
 
+    def set_aside(self, nomination: Nomination) -> None:
+        """Keeps the rest of the round off a nomination's nodes and victims."""
+        self._take_pending()
+        self.handled.update(victim.attempt.job for victim in nomination.victims)
+        for node in nomination.booking.footprint.all_nodes():
+            self._trial.exclude(node)
+        for _, follower in nomination.followers:
+            self.set_aside(follower)
+
     def admit(self, job: Job, nomination: Nomination, replaces: AttemptId | None = None) -> None:
         """Stops the victims, places the job, and then places the victims that go on elsewhere."""
         for victim in nomination.victims:

@@ -41,8 +41,8 @@ class Trial:
         self._undo.append(footprint.take)
 
     def exclude(self, node: Node) -> None:
+        self._undo.append(partial(node.set_excluded, node.excluded))
         node.set_excluded(True)
-        self._undo.append(partial(node.set_excluded, False))
 
     def charge(self, account: Account, amounts: Amounts, times: int = 1) -> None:
         account.charge(amounts, times)

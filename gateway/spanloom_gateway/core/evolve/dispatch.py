@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, saving, services
+from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, saving, services, vetting
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log import decisions, observations
 from spanloom_schemas.log.fabric import (
@@ -41,6 +41,10 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.JobSucceeded: jobs.succeeded,
     decisions.JobBackedOff: jobs.backed_off,
     decisions.BackOffEnded: jobs.back_off_ended,
+    decisions.VettingBegan: vetting.began,
+    observations.PartVetted: vetting.answered,
+    decisions.VettingEnded: vetting.ended,
+    decisions.ClusterRuledOut: vetting.cluster_ruled_out,
     decisions.JobReserved: jobs.reserved,
     decisions.ReservationLapsed: jobs.reservation_lapsed,
     decisions.ServiceChanged: services.changed,
@@ -80,6 +84,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
 _FREES_NOTHING = {
     decisions.JobSubmitted,
     decisions.JobReserved,
+    decisions.VettingBegan,
     decisions.GangPlaced,
     decisions.ClaimCleared,
     decisions.GangCommitted,

@@ -247,6 +247,8 @@ def worker_failed(state: RegionState, attempt: Attempt, event: WorkerFailed) -> 
 
 def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefused) -> None:
     attempt.gone[event.cluster] = event
+    if isinstance(event, PartRefused):
+        state.vetting.doubt(attempt.job, event.cluster)
     if isinstance(event, PartEnded) and attempt.run is not None:
         attempt.run.exit_codes.update(event.exit_codes)
         if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_cause() is event:

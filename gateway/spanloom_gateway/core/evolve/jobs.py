@@ -93,6 +93,8 @@ def join_parents(job: Job) -> None:
 def renew_demand(state: RegionState, job: Job) -> None:
     """Works out the job's demand again, after a change to the region, its size or its back-off."""
     demand = gangs.on_one_model(job, _demand(state, job.submission, job.spec))
+    if ruled_out := state.vetting.ruled_out.get(job.id):
+        demand = replace(demand, clusters=tuple(name for name in demand.clusters if name not in ruled_out))
     if back_off := job.retries.back_off:
         demand = replace(demand, excluded_clusters=back_off.clusters, excluded_nodes=back_off.nodes)
     job.demand = demand
@@ -182,6 +184,7 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
     if job.outcome is None:
         job.outcome, job.reason = outcome, reason
         state.jobs.finish(job)
+        state.vetting.forget(job)
         _end_members(state, job)
         _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):

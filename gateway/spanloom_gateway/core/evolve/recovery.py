@@ -4,9 +4,12 @@ A restored log may not know all that is running. `state.contact.unknown_parts` h
 empty one, for each cluster that has been accounted for since.
 """
 
+from msgspec.structs import replace
+
 from spanloom_gateway.core.evolve import gangs
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.vetting import answer_within_s
 from spanloom_schemas.log.decisions import (
     ClusterFellSilent,
     ClusterHeard,
@@ -25,7 +28,10 @@ def is_starting(attempt: Attempt) -> bool:
 
 
 def renew_deadlines(state: RegionState, event: WriterStarted | WriterResumed | LogRestored) -> None:
-    """Gives each starting gang its whole time again, since its edges may not have been told yet."""
+    """Gives each starting gang and question its whole time again, since its edges may not have been told."""
+    answer_by_s = event.at_s + answer_within_s(state.config.policy)
+    for key, question in state.vetting.questions.items():
+        state.vetting.questions[key] = replace(question, answer_by_s=answer_by_s)
     for attempt in filter(is_starting, state.attempts.values()):
         is_held = attempt.phase is Phase.COMMITTED
         timeout_s = attempt.job.spec.start_within_s if is_held else state.config.policy.hold_timeout_s

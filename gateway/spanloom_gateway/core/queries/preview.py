@@ -1,5 +1,7 @@
 """The dry run of a change to the region's configuration."""
 
+from math import inf
+
 from spanloom_gateway.core.commands import Configure, Schedule
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.evolve.dispatch import evolve
@@ -21,6 +23,7 @@ def preview(state: RegionState, config: RegionConfig, now_s: float) -> ChangeRep
         return ChangeReport(False, [], floor_warnings(state))
     copy = restore(save(state))
     evolve(copy, changes[0])
+    copy.vetting.unasked_until_s = dict.fromkeys(config.clusters, inf)  # as if every edge accepted every job
     evicted = [
         Displaced(job.id, job.spec.name, job.tenant, event.reason.message)
         for event in decide(copy, Schedule(), now_s)

@@ -12,6 +12,7 @@ from spanloom_gateway.core.state.services import Services
 from spanloom_gateway.core.state.slices import Slice, Slices, slice_of
 from spanloom_gateway.core.state.tables import AttemptTable, Deadlines, JobTable
 from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_gateway.core.state.vetting import Vetting
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_schemas.log.decisions import TokenIssued
@@ -62,6 +63,7 @@ class RegionState:
         self.deadlines = Deadlines()
         self.queue = Queue()
         self.reservations = Reservations()
+        self.vetting = Vetting()
         self.slices = Slices()
         self.services = Services()
 

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from spanloom_gateway.core.decide.booking import AtCeiling
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
+from spanloom_gateway.core.decide.vetting import may_admit
 from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket
@@ -29,6 +30,9 @@ class QueuePolicy(Protocol):
     def admitted(self, job: Job, nomination: Nomination) -> None:
         """Counts a placement towards the round's limits."""
 
+    def awaits_edges(self, job: Job) -> None:
+        """Keeps the turn of a job that has found its victims, and that its edges have yet to accept."""
+
     def skip(self, job: Job) -> None:
         """Passes over a job that has not started, and its equals."""
 
@@ -39,9 +43,12 @@ def schedule(tx: Transaction, policy: QueuePolicy) -> None:
             if tx.has_workers_left(job) and policy.may_try(job):
                 found = policy.find_room(job)
                 if nomination := found if isinstance(found, Nomination) else policy.make_room(job, found):
-                    tx.admit(job, nomination)
-                    policy.admitted(job, nomination)
-                    continue
+                    if may_admit(tx, job, nomination):
+                        tx.admit(job, nomination)
+                        policy.admitted(job, nomination)
+                        continue
+                    tx.set_aside(nomination)
+                    policy.awaits_edges(job)
         policy.skip(job)
 
 

@@ -22,6 +22,7 @@ from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save
+from spanloom_gateway.core.state.vetting import program_key
 
 # These keep a round short. The next one follows as soon as this one is in the log.
 _MAX_JOBS_PER_ROUND = 64
@@ -122,6 +123,11 @@ class RegionPolicy:
         )
         is_surge = is_replica and (nomination.is_claim or self._only_surge)
         self.is_cut_short |= self._jobs_left <= 0 or ((self._only_surge or tx.is_full) and not is_surge)
+
+    def awaits_edges(self, job: Job) -> None:
+        self._reserver.keep_turn(job)
+        # An answer that comes before the next round then leaves the order of the queue as it was.
+        self.is_cut_short |= program_key(job) not in self._tx.state.vetting.questions
 
     def _preempt(self, bucket: Bucket, job: Job) -> Nomination | None:
         """Looks for victims, unless that has only just failed, or has failed and nothing has changed."""

@@ -59,6 +59,10 @@ class Reserver:
         """Whether the job has, or would get, the reservation of some model."""
         return any(key[0] == ROOT and self._may_have(job, key) for key in keys)
 
+    def keep_turn(self, job: Job) -> None:
+        """Keeps later jobs from taking over whatever reservations the job has."""
+        self._tried.add(job)
+
     def reserve(self, job: Job, keys: list[ReservationKey]) -> None:
         """Gives a blocked job these reservations if it may have them. With no keys, its own lapse."""
         tx = self._tx

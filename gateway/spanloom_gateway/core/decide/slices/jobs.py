@@ -10,6 +10,7 @@ from spanloom_gateway.core.decide.preemption.price import waste
 from spanloom_gateway.core.decide.scheduler.loop import JobOrder, schedule
 from spanloom_gateway.core.decide.transaction import Nomination, Stop, Transaction
 from spanloom_gateway.core.decide.trial import Trial
+from spanloom_gateway.core.decide.vetting import is_vetted, must_ask
 from spanloom_gateway.core.demand import Demand, host_resources, worker_sizes
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, has_room
@@ -32,7 +33,7 @@ def schedule_slices(tx: Transaction, memory: LeaderMemory) -> None:
         if policy:
             schedule(tx, policy)
         # After any event it is visited again, since the record may be too full.
-        if len(tx.events) == before and not (policy and policy.awaits_save):
+        if len(tx.events) == before and not (policy and (policy.awaits_save or policy.awaits_answer)):
             del memory.slices_to_fill[slice_id]
         if len(tx.events) - first >= _MAX_JOBS_PER_ROUND:
             break
@@ -45,7 +46,7 @@ class SlicePolicy:
     """
 
     def __init__(self, tx: Transaction, slice_: Slice) -> None:
-        self.awaits_save = False
+        self.awaits_save = self.awaits_answer = False
         self._tx = tx
         self._slice = slice_
         self._placed: set[Job] = set()
@@ -82,12 +83,30 @@ class SlicePolicy:
         self._is_blocked = True
         if (victims := self._choose_victims(job, demands[-1])) is not None:
             self._is_making_room = True  # which no job behind it may take
+            if victims and not self._is_vetted(job, demands[-1], victims):
+                self.awaits_edges(job)
+                return
             reason = Eviction("preempted", JobRef(job.id, job.spec.name), in_slice=True).reason()
             for gang in victims:
                 self._tx.stop(Stop(gang, "preempted", reason), job.id)
 
     def admitted(self, job: Job, nomination: Nomination) -> None:
         self._placed.add(job)
+
+    def awaits_edges(self, job: Job) -> None:
+        self.awaits_answer = True
+
+    def _is_vetted(self, job: Job, demand: Demand, victims: list[Attempt]) -> bool:
+        """Whether the edges accept the job where it would run once the victims had gone."""
+        tx, slice_ = self._tx, self._slice
+        assert slice_.backing is not None
+        if not must_ask(tx, job, slice_.backing.placement):
+            return True
+        with Trial(tx.state.tenancy) as trial:
+            for gang in (*victims, *(gang for gang in slice_.attempts if gang.is_leaving)):
+                trial.release(gang.footprint)
+            found = tx.search(slice_.pool.live, demand)
+        return isinstance(found, Miss) or is_vetted(tx, job, found.as_placement())
 
     def _may_stop_equal(self, gang: Attempt) -> bool:
         """A job of the same rank is stopped only when that loses no work, such as just after a save."""
