@@ -79,7 +79,9 @@ class Transaction:
             for attempt in state.attempts.leaving
             if state.is_reachable(attempt)
         ]
-        self._pending: list[Footprint] = []  # taken only before a search, so the last one never is
+        # These are applied only when something reads the state, so a round's last step never pays for them.
+        self._placed: list[Footprint] = []
+        self._stopped: list[Attempt] = []
         self._misses: dict[Demand, Miss] = {}
         self._spreads: dict[tuple[str, int], Spread] = {}  # by service and revision
 
@@ -92,14 +94,15 @@ class Transaction:
     @contextmanager
     def containing(self, job: Job) -> Iterator[None]:
         """Marks one job's turn. If it raises, it is undone, the job fails, and the round goes on."""
-        events, leaving, pending = len(self.events), len(self._leaving), self._pending.copy()
+        self._count_stopped()
+        events, leaving, placed = len(self.events), len(self._leaving), self._placed.copy()
         savepoint = self._trial.savepoint()
         try:
             yield
         except Exception as error:
             self._trial.roll_back(savepoint)
             del self.events[events:], self._leaving[leaving:]
-            self._pending = pending
+            self._placed, self._stopped = placed, []
             at_fault = error.job if isinstance(error, JobError) else job
             self.errors[at_fault] = error
             self.handled |= {job, at_fault}
@@ -125,6 +128,7 @@ class Transaction:
     @property
     def available_gpus(self) -> int:
         """The GPUs that are free or being vacated. No larger job can start without an eviction."""
+        self._count_stopped()
         return self.state.federation.built_gpus - self.state.tenancy.root.active.get("gpus", 0) // 1000
 
     @property
@@ -245,11 +249,10 @@ class Transaction:
         """Asks a running gang to checkpoint, or aborts one that has not been committed."""
         attempt, job = stop.attempt, stop.attempt.job
         account = self.state.accounts[job.tenant]
-        self._take_pending()
         self._misses.clear()
         self.handled.add(job)
         if job.is_charged:
-            self._trial.count_gang(attempt, -1)
+            self._stopped.append(attempt)
         if attempt.run is not None:
             save_by_s = self.now_s + self.state.grace_s(job)
             self.events.append(
@@ -262,6 +265,7 @@ class Transaction:
         if attempt.phase is not Phase.CLAIMED:
             self._leaving.append((attempt.footprint, account, {}))
             return
+        self._take_pending()
         self._trial.release(attempt.footprint)
         if job.kind.hosted_by(attempt):
             self._trial.take(still_used := job.kind.hosted_footprint(attempt.footprint))
@@ -277,7 +281,7 @@ class Transaction:
         hold_by_s = None if is_claim else self.now_s + state.config.policy.hold_timeout_s
         self.events.append(GangPlaced(self.now_s, attempt_id, placement, hold_by_s, replaces))
         self.handled.add(job)
-        self._pending.append(footprint)
+        self._placed.append(footprint)
         self._workers_handled += _count_workers(footprint)
         if job.demand.workers:
             self._gpuless_workers[job.tenant, job.submission.slice] += job.demand.workers
@@ -291,8 +295,13 @@ class Transaction:
             self._trial.count_gang(gang, 1)
 
     def _take_pending(self) -> None:
-        while self._pending:
-            self._trial.take(self._pending.pop())
+        self._count_stopped()
+        while self._placed:
+            self._trial.take(self._placed.pop())
+
+    def _count_stopped(self) -> None:
+        while self._stopped:
+            self._trial.count_gang(self._stopped.pop(), -1)
 
 
 def _count_workers(footprint: Footprint) -> int:

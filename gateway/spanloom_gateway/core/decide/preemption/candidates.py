@@ -35,10 +35,8 @@ class Right(Enum):
     FAIR_SHARE = auto()
     MOVE = auto()  # it may only be moved
 
-    @property
-    def is_optional(self) -> bool:
-        """Whether the stop must pay."""
-        return self is not Right.OWED and self is not Right.MOVE
+
+UNCONDITIONAL = (Right.OWED, Right.MOVE)  # the others are optional: such a stop must pay
 
 
 class Preemptor(Struct, frozen=True):
@@ -155,56 +153,42 @@ class Candidates:
     def _gpus_by_pool(self) -> Counter[tuple[str, str]]:
         gpus = Counter[tuple[str, str]]()
         for key, gangs in self.groups:
-            # A gang that must stay in its cluster leaves no more room there by moving.
-            fixed = (
-                ()
-                if self._may_include(key)
-                else [gang for gang in gangs if gang.job.demand.clusters == key.pool[:1]]
-            )
-            gpus[key.pool] += key.gpus * (len(gangs) - sum(gang not in self._backfill for gang in fixed))
+            count, only_here = len(gangs), key.pool[:1]
+            if not self._may_include(
+                key
+            ):  # a gang that must stay in its cluster frees nothing there by moving
+                count = sum(gang in self._backfill or gang.job.demand.clusters != only_here for gang in gangs)
+            gpus[key.pool] += key.gpus * count
         return gpus
 
     def of(self, gang: Attempt) -> tuple[Right, int] | None:
         """Applies the rules to one gang. Returns why it may be stopped, and the GPUs that it must keep."""
         state, job, preemptor = self._state, gang.job, self.preemptor
-        if (
-            not job.spec.preemptible
-            or job in self._handled
-            or gang in self._excluded
-            or not state.is_reachable(gang)
-        ):
+        is_out_of_reach = job in self._handled or (state.silent and not state.is_reachable(gang))
+        if is_out_of_reach or not job.spec.preemptible or gang in self._excluded:
             return None
-        is_own = job.tenant == preemptor.job.tenant
+        is_own, account = job.tenant == preemptor.job.tenant, state.tenancy.accounts[job.tenant]
         if right := self._right_to(gang, is_own):
-            protected = state.tenancy.protection(state.accounts[job.tenant]).protected_gpus.get(gang)
+            protected = state.tenancy.protection(account).protected_gpus.get(gang) if account.floor else None
             if protected is None or (is_own and right is Right.OWED and preemptor.fits_floor):
                 return right, 0
             if protected < gang.gpus:
                 return right, protected
-        if (
-            is_own
-            and self._takes_surplus
-            and job.rank == preemptor.job.rank
-            and can_shrink(gang)
-            and job.kind.name == "job"
-        ):
+        is_equal = is_own and self._takes_surplus and job.rank == preemptor.job.rank
+        if is_equal and can_shrink(gang) and job.kind.name == "job":
             return Right.SURPLUS, job.sizes[0]
         return (Right.MOVE, 0) if gang in self.movable else None
 
     def _right_to(self, gang: Attempt, is_own: bool) -> Right | None:
-        job, preemptor = gang.job, self.preemptor
-        theirs, ours = (
-            (job.rank, preemptor.job.rank) if is_own else ((job.class_rank, 0), (preemptor.job.class_rank, 0))
-        )
-        if job.tenant in self._outranked and (theirs < ours or (preemptor.fits_floor and not is_own)):
+        job, other = self.preemptor.job, gang.job
+        lead = job.class_rank - other.class_rank or is_own * (job.priority - other.priority)
+        if other.tenant in self._outranked and (lead > 0 or (self.preemptor.fits_floor and not is_own)):
             return Right.OWED
         if gang in self._backfill:
             return Right.BACKFILL
-        if self._repairs and theirs <= ours and job.spec.gpus < preemptor.gpus:
+        if self._repairs and lead >= 0 and other.spec.gpus < self.preemptor.gpus:
             return Right.REPAIR
-        is_peer = job.tenant in self._richer and _is_peer_past_min_run(
-            self._state, gang, preemptor.job, self._now_s
-        )
+        is_peer = other.tenant in self._richer and _is_peer_past_min_run(self._state, gang, job, self._now_s)
         return Right.FAIR_SHARE if is_peer else None
 
     def holds_for(self, count: int, gang: Attempt, charge: Amounts) -> bool:

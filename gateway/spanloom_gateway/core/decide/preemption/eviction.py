@@ -1,14 +1,14 @@
 """Makes room for one job, or a surge of replicas, and finds new places for victims that move or shrink."""
 
 from collections import defaultdict
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.booking import Booking
 from spanloom_gateway.core.decide.containment import blaming
-from spanloom_gateway.core.decide.preemption.candidates import Candidates
+from spanloom_gateway.core.decide.preemption.candidates import UNCONDITIONAL, Candidates
 from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, scopes_of
 from spanloom_gateway.core.decide.preemption.price import Action, Pricing, Victim, expected_at_s, pays_at_s
 from spanloom_gateway.core.decide.preemption.victims import VictimSet, choose_victims, remove_until_it_fits
@@ -68,6 +68,13 @@ class _Eviction:
             return None
         if spread := tx.spread_of(preemptor.job):
             booking, followers = self._surge(chosen, demand, spread.copy())
+        elif _needs_no_more_searches(chosen, demand):
+            reason = self._reason("preempted")
+            return Nomination(
+                chosen.booking,
+                True,
+                tuple([Stop(victim.attempt, "preempted", reason) for victim in chosen.victims]),
+            )
         else:
             booking, followers = self._take_place_of(chosen, preemptor.account, demand), []
         return (
@@ -106,7 +113,7 @@ class _Eviction:
         for count in range(1, len(jobs) + 1):
             order.shortfall = order.scope.gpus
             if left_over := book():
-                chosen: VictimSet | None = VictimSet(left_over, [], 0, cheapest.cost)
+                chosen: VictimSet | None = VictimSet(order.scope, left_over, [], 0, cheapest.cost)
             else:
                 chosen = remove_until_it_fits(self.pricing, order, bundles, book)
             if count == 1 and (chosen is None or chosen.cost[:2] > cheapest.cost[:2]):
@@ -114,7 +121,7 @@ class _Eviction:
             if chosen is None or (count > 1 and not self._may_follow(chosen, cheapest, count)):
                 break
             bookings.append(self._take_place_of(chosen, account, demand, spread))
-            for victim in (victim for victim in chosen.victims if not victim.right.is_optional):
+            for victim in (victim for victim in chosen.victims if victim.right in UNCONDITIONAL):
                 self._trial.add_active(
                     victim.account, victim.charge, -1
                 )  # another tenant may be the richest now
@@ -146,7 +153,9 @@ class _Eviction:
         victims = [*chosen.victims, *first.victims]
         if chosen.cost[0] > first.cost[0] or any(victim.action is Action.MOVE for victim in victims):
             return False
-        if any(victim.right.is_optional for victim in chosen.victims):  # each such stop must pay for itself
+        if any(
+            victim.right not in UNCONDITIONAL for victim in chosen.victims
+        ):  # each such stop must pay for itself
             return False
         return all(
             self.pricing.candidates.holds_for(count, victim.attempt, first.booking.charge)
@@ -158,11 +167,8 @@ class _Eviction:
         pieces, self._pieces = self._pieces, defaultdict(list)
         is_moved = {gang: own[0].action is Action.MOVE for gang, own in pieces.items()}
         for gang in sorted(pieces, key=lambda gang: (not is_moved[gang], -gang.gpus, gang.job.number)):
-            if len(gang.job.sizes) == 1 and not is_moved[gang]:
-                stop: Stop | None = Stop(gang, "preempted", self._reason("preempted"))
-            else:
-                with blaming(gang.job):
-                    stop = self._move(gang) if is_moved[gang] else self._shrink_or_stop(gang, pieces[gang])
+            with blaming(gang.job):
+                stop = self._move(gang) if is_moved[gang] else self._shrink_or_stop(gang, pieces[gang])
             if stop is None:
                 self.stuck = gang
                 return False
@@ -216,10 +222,15 @@ class _Eviction:
 
     def _reason(self, code: str, from_gpus: int | None = None, to_gpus: int | None = None) -> Reason:
         job = self._preemptor.job
-        return _worded(Eviction(code, JobRef(job.id, job.spec.name, job.tenant), from_gpus, to_gpus))
+        return Eviction(code, JobRef(job.id, job.spec.name, job.tenant), from_gpus, to_gpus).reason()
 
 
-_worded = lru_cache(maxsize=8)(Eviction.reason)  # a wide job's many victims share one
+def _needs_no_more_searches(chosen: VictimSet, demand: Demand) -> bool:
+    """Whether every victim simply stops, and the quick search has already found the best place."""
+    is_plain = not (demand.model or any(demand.host) or chosen.scope.variant.traffic)
+    return is_plain and all(
+        victim.action is Action.STOP and len(victim.attempt.job.sizes) == 1 for victim in chosen.victims
+    )
 
 
 def _whole_region(tx: Transaction, demand: Demand, like: Booking) -> Scope:

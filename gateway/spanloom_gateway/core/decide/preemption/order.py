@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from spanloom_gateway.core.decide.preemption.price import Pricing, Tier, Victim
+from spanloom_gateway.core.decide.preemption.price import LOWEST_TIER, Pricing, Tier, Victim
 from spanloom_gateway.core.decide.spreading import Spread
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.options import options_for
@@ -22,9 +22,7 @@ _LEAST_AT_RISK = attrgetter("unsaved_since_s", "job.number")
 
 Bound = tuple[Tier, int]  # a tier, and the price of one GPU
 _Key = tuple[Bound, float, tuple[int, ...], int, int]
-_Bundle = list[
-    tuple[Victim, int]
-]  # victims that together free a worker's room on one node, with their GPUs there
+_Bundle = list[tuple[Victim, int]]  # victims that together free a worker's room on a node, with their GPUs
 
 
 class Scope(Struct, frozen=True):
@@ -97,7 +95,10 @@ class VictimOrder:
         if domain is None:
             usable = sum(site.capacity(True).total for site in scope.sites.values()) * scope.worker_gpus
         else:
-            usable = sum(self._usable(node) for leaf in domain for node in leaf.nodes)
+            free = (
+                node.free_gpus.bit_count() for leaf in domain for node in leaf.nodes if self._could_host(node)
+            )
+            usable = sum(gpus - gpus % (self._unit or 1) for gpus in free)
         self.shortfall = scope.gpus - usable * (not is_one_node)  # the caller counts it down
 
     @property
@@ -123,9 +124,8 @@ class VictimOrder:
         heap = self._heap
         while heap and is_cheap(heap[0][0][0]):
             key, number, bundle, node, gain = heappop(heap)
-            if (
-                now := self._key(bundle, node, gain)
-            ) > key:  # fewer GPUs are wanted by now, or its rack is fuller
+            # Fewer GPUs may be wanted by now, or its rack may have more replicas.
+            if (now := self._key(bundle, node, gain)) > key:
                 heappush(heap, (now, number, bundle, node, gain))
             else:
                 yield [victim for victim, _ in bundle]
@@ -135,20 +135,8 @@ class VictimOrder:
         rate = round(sum([victim.rate(wanted) * (gpus or 1) for victim, gpus in bundle]) / (gain or 1))
         size = -last.gpus if last.gpus <= wanted else last.gpus
         crowding = self._spread.crowding_at(node) if self._spread else ()
-        return (
-            (last.tier, size if self.prefers_large else rate),
-            -self._pricing.share(last.account),
-            crowding,
-            size,
-            rate,
-        )
-
-    def _usable(self, node: Node) -> int:
-        return (
-            node.free_gpus.bit_count() // self._unit * self._unit
-            if self._unit and self._could_host(node)
-            else 0
-        )
+        bound = (last.tier, size if self.prefers_large else rate)
+        return (bound, -self._pricing.share(last.account), crowding, size, rate)
 
     def _could_host(self, node: Node) -> bool:
         return node.condition != CLOSED and self.scope.holds((node.cluster, node.type.profile.model))
@@ -215,7 +203,7 @@ def orders_of(pricing: Pricing, scope: Scope) -> Iterator[tuple[Bound, VictimOrd
     whole, site = VictimOrder(pricing, scope), next(iter(scope.sites.values()))
     tree, seeds = site.capacity(True).tree, cheapest_gangs(pricing, scope, whole.wanted)
     if not 0 < site.min_depth < len(tree.levels):
-        (tier, rate), _ = next(seeds, (((False, 0, False, 0, False), 0), None))
+        (tier, rate), _ = next(seeds, ((LOWEST_TIER, 0), None))
         yield (tier, rate * whole.wanted), whole
         return
     domains: dict[int, list[Leaf]] = defaultdict(list)
@@ -227,4 +215,4 @@ def orders_of(pricing: Pricing, scope: Scope) -> Iterator[tuple[Bound, VictimOrd
                 order = VictimOrder(pricing, scope, leaves)
                 yield (tier, rate * order.wanted), order
     if pricing.candidates.preemptor.account.has_ceiling:  # it may need only room under that
-        yield ((False, 0, False, 0, False), 0), VictimOrder(pricing, scope, [])
+        yield (LOWEST_TIER, 0), VictimOrder(pricing, scope, [])

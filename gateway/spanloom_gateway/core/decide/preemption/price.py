@@ -5,18 +5,19 @@ from enum import IntEnum
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from spanloom_gateway.core.decide.preemption.candidates import Candidates, Preemptor, Right
+from spanloom_gateway.core.decide.preemption.candidates import UNCONDITIONAL, Candidates, Preemptor, Right
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import is_within_floor
-from spanloom_gateway.core.state.job import Attempt
+from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.state.saving import next_save_s, stop_overhead_s
 from spanloom_gateway.core.topology.footprint import Footprint
 
 IDLE_S = 3600  # how long GPUs that are stopped but not taken are expected to stand idle
-_NODE_GPUS = 8
+NODE_GPUS = 8
 
 
 class Action(IntEnum):
@@ -28,6 +29,7 @@ class Action(IntEnum):
 # Lower goes first, whatever the price: being moved; class; being inside an ancestor's floor; the place of its
 # priority among its tenant's; and being more than a harmless shrink.
 Tier = tuple[bool, int, bool, int, bool]
+LOWEST_TIER: Tier = (False, 0, False, 0, False)
 
 
 class Victim(Struct, eq=False):
@@ -54,7 +56,8 @@ def waste(state: RegionState, gang: Attempt, now_s: float, cap_s: float = inf) -
     unsaved = overhead = 0.0
     for run in gang.job.kind.hosted_by(gang) or (gang,):
         gpus = run.gpus or 1  # a job with no GPUs still loses something
-        unsaved += gpus * min(max(now_s - run.unsaved_since_s, 0), cap_s)
+        if run.unsaved_since_s < now_s:
+            unsaved += gpus * min(now_s - run.unsaved_since_s, cap_s)
         overhead += gpus * stop_overhead_s(run, state.grace_s(run.job))
     return unsaved, overhead
 
@@ -73,17 +76,19 @@ class Pricing:
         self.priced: dict[Attempt, list[Victim]] = {}  # a gang that has been taken has no more victims
         self._preemptor = candidates.preemptor
         self._now_s = now_s
-        self._tiers: dict[tuple[str, int, int], tuple[int, bool, int]] = {}
+        self._ranks: dict[tuple[str, int, int], tuple[Account, tuple[int, bool, int]]] = {}
         self._shares: dict[Account, float] = {}
 
     def victims(self, gang: Attempt) -> list[Victim]:
         """Returns none, one or, for an elastic gang, two: the replicas that it can spare, and the rest."""
         if (victims := self.priced.get(gang)) is None:
-            victims = self.priced[gang] = list(filter(self._might_pay, self._price(gang)))
+            found = self.candidates.of(gang)
+            victims = self._price(gang, *found) if found else []
+            self.priced[gang] = victims = [*filter(self._might_pay, victims)]
         return victims
 
     def _might_pay(self, victim: Victim) -> bool:
-        if not victim.right.is_optional:
+        if victim.right in UNCONDITIONAL:
             return True
         if self.looks_ahead:  # the first to be stopped is the one whose stop pays first
             at_s = expected_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
@@ -94,58 +99,33 @@ class Pricing:
             self.too_early.setdefault(victim.attempt, at_s)
         return at_s <= self._now_s
 
-    def _price(self, gang: Attempt) -> list[Victim]:
-        if (found := self.candidates.of(gang)) is None:
-            return []
-        (right, protected), job = found, gang.job
-        account, (unsaved, overhead) = self.state.accounts[job.tenant], waste(self.state, gang, self._now_s)
+    def _price(self, gang: Attempt, right: Right, protected: int) -> list[Victim]:
+        job, is_moved = gang.job, right is Right.MOVE
+        account, rank = self._ranks.get((job.tenant, job.class_rank, job.priority)) or self._rank(job)
+        unsaved, overhead = waste(self.state, gang, self._now_s)
+        action, tier = Action.MOVE if is_moved else Action.STOP, (is_moved, *rank, gang.run is not None)
+        price, footprint = unsaved + overhead, gang.footprint
+        whole = Victim(
+            gang, account, right, action, footprint, gang.charge, gang.gpus, protected, tier, price
+        )
+        if is_moved or (keeps := max(protected, job.sizes[0])) >= gang.gpus:
+            return [whole]
+        core, spare = footprint.split(keeps)
+        spared = {key: amount * spare.gpus // gang.gpus for key, amount in gang.charge.items()}
+        spared.pop("spine_gbps", None)
+        rest = {key: amount - spared.get(key, 0) for key, amount in gang.charge.items()}
+        tier = (False, *rank, bool(unsaved) or overhead > self._preemptor.gpus * IDLE_S)
+        shrink = replace(
+            whole, action=Action.SHRINK, footprint=spare, charge=spared, gpus=spare.gpus, tier=tier
+        )
+        stop = replace(whole, footprint=core, charge=rest, gpus=core.gpus)
+        return [shrink] * bool(spare.gpus) + [stop] * (not protected)
 
-        def victim(action: Action, footprint: Footprint, charge: Amounts, gpus: int) -> Victim:
-            is_harmless = (
-                action is Action.SHRINK and not unsaved and overhead <= self._preemptor.gpus * IDLE_S
-            )
-            tier = (
-                action is Action.MOVE,
-                *self._rank(account, *job.rank),
-                bool(gang.run) and not is_harmless,
-            )
-            return Victim(
-                gang, account, right, action, footprint, charge, gpus, protected, tier, unsaved + overhead
-            )
-
-        keeps = max(protected, job.sizes[0])
-        if right is Right.MOVE or keeps >= gang.gpus:
-            return [
-                victim(
-                    Action.MOVE if right is Right.MOVE else Action.STOP,
-                    gang.footprint,
-                    gang.charge,
-                    gang.gpus,
-                )
-            ]
-        core, spare = gang.footprint.split(keeps)
-        spared = {
-            key: amount * spare.gpus // gang.gpus
-            for key, amount in gang.charge.items()
-            if key != "spine_gbps"
-        }
-        victims = [victim(Action.SHRINK, spare, spared, spare.gpus)] if spare.gpus else []
-        if not protected:
-            rest = {key: amount - spared.get(key, 0) for key, amount in gang.charge.items()}
-            victims.append(victim(Action.STOP, core, rest, core.gpus))
-        return victims
-
-    def _rank(self, account: Account, class_rank: int, priority: int) -> tuple[int, bool, int]:
-        key = (account.path, class_rank, priority)
-        if (rank := self._tiers.get(key)) is None:
-            in_floor = any(
-                is_within_floor(branch, self._preemptor.charge) for branch in account.lineage[1:-1]
-            )
-            below = sum(
-                (class_rank, -inf) < other < (class_rank, priority) for other in account.gangs_by_rank
-            )
-            rank = self._tiers[key] = (class_rank, in_floor, below)
-        return rank
+    def _rank(self, job: Job) -> tuple[Account, tuple[int, bool, int]]:
+        account = self.state.accounts[job.tenant]
+        in_floor = any(is_within_floor(branch, self._preemptor.charge) for branch in account.lineage[1:-1])
+        below = sum((job.class_rank, -inf) < other < job.rank for other in account.gangs_by_rank)
+        return self._ranks.setdefault((job.tenant, *job.rank), (account, (job.class_rank, in_floor, below)))
 
     def share(self, account: Account) -> float:
         """Returns the share of the tenant's branch that competes with the preemptor's. It breaks ties."""
@@ -166,12 +146,6 @@ def idle_gpus(victims: Iterable[Victim], taken_gpus: int) -> int:
     return max(sum(victim.gpus for victim in victims if victim.action is Action.STOP) - taken_gpus, 0)
 
 
-def could_stop_in_turn(state: RegionState, preemptor: Preemptor, victim: Victim) -> bool:
-    """Whether the victim is large enough that stopping the preemptor for it would pay within a few hours."""
-    gpus, cap_s = max(victim.attempt.gpus, _NODE_GPUS), state.config.policy.unsaved_protection_s
-    return (preemptor.gpus - gpus) * min(IDLE_S, cap_s) <= gpus * cap_s
-
-
 def pays_at_s(
     state: RegionState,
     preemptor: Preemptor,
@@ -187,11 +161,11 @@ def pays_at_s(
     restarts do not count, so a job that saves yields to one of its own size at once. They do for a
     gang that would restart far more GPUs than it gives up.
     """
-    optional = [victim for victim in victims if victim.right.is_optional]
+    optional = [victim for victim in victims if victim.right not in UNCONDITIONAL]
     cap_s = state.config.policy.unsaved_protection_s
     # The waiting jobs that are just like it take what it leaves of a node, and have waited too.
     freed = sum(victim.gpus for victim in victims)
-    followers_gpus = max(min(preemptor.followers_gpus, freed - taken_gpus, _NODE_GPUS - taken_gpus), 0)
+    followers_gpus = max(min(preemptor.followers_gpus, freed - taken_gpus, NODE_GPUS - taken_gpus), 0)
     fixed = idle_gpus(optional, taken_gpus + followers_gpus) * min(IDLE_S, cap_s)
     unsaved, growing, at_most = 0.0, 0, 0.0
     for gang, victim in {victim.attempt: victim for victim in optional}.items():

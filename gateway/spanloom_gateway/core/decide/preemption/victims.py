@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from heapq import merge
 from itertools import chain
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -11,11 +12,12 @@ from spanloom_gateway.core.decide.preemption.candidates import Right, could_evic
 from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, orders_of
 from spanloom_gateway.core.decide.preemption.price import (
     IDLE_S,
+    LOWEST_TIER,
+    NODE_GPUS,
     Action,
     Pricing,
     Tier,
     Victim,
-    could_stop_in_turn,
     idle_gpus,
 )
 from spanloom_gateway.core.state.floors import is_within_floor
@@ -28,42 +30,32 @@ Book = Callable[[], Booking | None]  # places the preemptor on whatever is free 
 
 
 class VictimSet(Struct, frozen=True):
+    scope: Scope
     booking: Booking  # a place for the preemptor, once the victims have gone
     victims: list[Victim]
     taken_gpus: int  # how many of theirs it needs
-    cost: tuple[
-        Tier, int, float, int
-    ]  # the highest tier, the price, how little their tenants have, and the jobs
+    cost: tuple[Tier, int, float, int]  # the highest tier, the price, their tenants' poverty, and the jobs
 
 
 def choose_victims(pricing: Pricing, scopes: list[Scope], book: Book) -> VictimSet | None:
     """Tries the scopes that have enough to evict, until no later one promises less than the best so far."""
-    hopeful = (scope for scope in scopes if pricing.candidates.gpus_in(scope.holds) >= scope.min_shortfall)
+    hopeful = [scope for scope in scopes if pricing.candidates.gpus_in(scope.holds) >= scope.min_shortfall]
     best, compared = None, 0
-    for (tier, price), order in merge(
-        *(orders_of(pricing, scope) for scope in hopeful), key=lambda entry: entry[0]
-    ):
+    for (tier, price), order in merge(*(orders_of(pricing, scope) for scope in hopeful), key=itemgetter(0)):
         margin = _MUCH_CHEAPER if len(pricing.priced) > _MANY_GANGS else 1
         if best and (compared >= _MAX_SETS_COMPARED or (tier, price) > (best.cost[0], best.cost[1] * margin)):
             break
-        for found in _sets_in(pricing, order, book):
-            compared += 1
-            best = found if best is None or found.cost < best.cost else best
+        shortfall = order.shortfall
+        # By price and, if that leaves GPUs idle, by size: one job of 32 is better than two of 24.
+        for prefers_large in (False, True):
+            order.shortfall, order.prefers_large = shortfall, prefers_large
+            found = remove_until_it_fits(pricing, order, chain(order, _far_victims(pricing, order)), book)
+            if found and (best is None or found.cost < best.cost):
+                best = found
+            compared += found is not None
+            if not (found and found.victims[1:] and idle_gpus(found.victims, found.taken_gpus)):
+                break
     return best
-
-
-def _sets_in(pricing: Pricing, order: VictimOrder, book: Book) -> Iterator[VictimSet]:
-    """Takes victims by price and, if that leaves GPUs idle, by size: one job of 32, and not two of 24."""
-    shortfall = order.shortfall
-    for order.prefers_large in (False, True):
-        order.shortfall = shortfall
-        if (
-            found := remove_until_it_fits(pricing, order, chain(order, _far_victims(pricing, order)), book)
-        ) is None:
-            return
-        yield found
-        if len(found.victims) < 2 or not idle_gpus(found.victims, found.taken_gpus):
-            return
 
 
 def _far_victims(pricing: Pricing, order: VictimOrder) -> Iterator[list[Victim]]:
@@ -89,30 +81,22 @@ def remove_until_it_fits(
     pricing: Pricing, order: VictimOrder, bundles: Iterable[list[Victim]], book: Book
 ) -> VictimSet | None:
     """Removes victims until the preemptor fits, and then puts back those that can stay."""
-    removal, tenancy, preemptor = _Removal(pricing), pricing.state.tenancy, pricing.candidates.preemptor
+    removal = _Removal(pricing)
     try:
         if (booking := removal.remove(order, bundles, book)) is None:
             return None
         booking, victims = removal.reprieve(order.scope, booking, book), list(removal.removed)
-        # A gang that only shrinks evicts nobody in order to grow.
-        peers = (
-            victim for victim in victims if victim.right is Right.FAIR_SHARE and victim.action is Action.STOP
-        )
-        if any(
-            could_evict_back(tenancy, preemptor, peer.account, peer.charge)
-            for peer in peers
-            if could_stop_in_turn(pricing.state, preemptor, peer)
-        ):
+        if any(map(removal.could_evict_back, victims)):
             return None
     finally:
         removal.put_back(list(removal.removed))
-    nodes = {node for allocation in booking.footprint.nodes.values() for node in allocation.nodes}
+    nodes = booking.footprint.all_nodes()
     taken = max(order.scope.gpus - sum([node.free_gpus.bit_count() for node in nodes]), 0) or order.scope.gpus
     prices = {victim.attempt: victim.price for victim in victims}
     price = round(sum(prices.values()) + idle_gpus(victims, taken) * IDLE_S)
     share = sum([pricing.share(victim.account) * victim.gpus for victim in victims])
-    tier = max([victim.tier for victim in victims], default=(False, 0, False, 0, False))
-    return VictimSet(booking, victims, taken, (tier, price, -share, len(prices)))
+    tier = max([victim.tier for victim in victims], default=LOWEST_TIER)
+    return VictimSet(order.scope, booking, victims, taken, (tier, price, -share, len(prices)))
 
 
 class _Removal:
@@ -120,23 +104,18 @@ class _Removal:
         self.removed: dict[Victim, int] = {}  # with the GPUs that each frees in the scope
         self._booked: dict[Victim, None] = {}  # those of them whose hardware need not be freed yet
         self._pricing = pricing
+        self._tenancy = pricing.state.tenancy
         self._preemptor = pricing.candidates.preemptor
         # Accounts matter only to ceilings and fair share, and are the larger part of the work.
         self._updates_accounts = self._preemptor.account.has_ceiling or pricing.candidates.has_peers
 
     def remove(self, order: VictimOrder, bundles: Iterable[list[Victim]], book: Book) -> Booking | None:
-        pricing, scope, lacking = self._pricing, order.scope, order.scope.min_shortfall
+        priced, sites, lacking = self._pricing.priced, order.scope.sites, order.scope.min_shortfall
         for bundle in bundles:
             before = len(self.removed)
             for victim in bundle:
-                if victim in self.removed or not pricing.priced[victim.attempt]:
-                    continue
-                if victim.right is not Right.FAIR_SHARE or self._is_fair(victim):
-                    gain = (
-                        victim.gpus
-                        if len(victim.footprint.nodes) == 1
-                        else victim.footprint.gpus_in(scope.sites)
-                    )
+                if victim not in self.removed and priced[victim.attempt] and self._is_fair(victim):
+                    gain = victim.footprint.gpus_in(sites)
                     self._remove(victim, gain)
                     lacking -= gain
                     order.shortfall -= gain
@@ -147,11 +126,26 @@ class _Removal:
         return None
 
     def _is_fair(self, victim: Victim) -> bool:
-        """Equals give only while they stay the richer. Far smaller jobs need only have been so at first."""
-        state, preemptor = self._pricing.state, self._preemptor
-        if could_stop_in_turn(state, preemptor, victim):
-            return stays_richer(state.tenancy, preemptor, victim.account)
-        return not is_within_floor(preemptor.account.competing_branches(victim.account)[1], preemptor.charge)
+        """A branch gives only while it stays the richer. Of far smaller jobs, it need only have been so."""
+        if victim.right is not Right.FAIR_SHARE:
+            return True
+        if self._is_comparable(victim):
+            return stays_richer(self._tenancy, self._preemptor, victim.account)
+        _, theirs = self._preemptor.account.competing_branches(victim.account)
+        return not is_within_floor(theirs, self._preemptor.charge)
+
+    def could_evict_back(self, victim: Victim) -> bool:
+        """A gang that only shrinks cannot, since it evicts nobody in order to grow."""
+        is_peer = (
+            victim.right is Right.FAIR_SHARE and victim.action is Action.STOP and self._is_comparable(victim)
+        )
+        return is_peer and could_evict_back(self._tenancy, self._preemptor, victim.account, victim.charge)
+
+    def _is_comparable(self, victim: Victim) -> bool:
+        """Whether stopping the preemptor for the victim would pay within `unsaved_protection_s`."""
+        cap_s = self._pricing.state.config.policy.unsaved_protection_s
+        gpus = max(victim.attempt.gpus, NODE_GPUS)
+        return (self._preemptor.gpus - gpus) * min(IDLE_S, cap_s) <= gpus * cap_s
 
     def reprieve(self, scope: Scope, booking: Booking, book: Book) -> Booking:
         """Puts back each victim that the preemptor can do without, the costliest first."""
@@ -160,9 +154,8 @@ class _Removal:
             nodes, links = booking.footprint.all_nodes(), booking.footprint.links.mbps.keys()
             self.put_back([victim for victim in self.removed if not victim.footprint.touches(nodes, links)])
             spare = sum(self.removed.values()) - scope.min_shortfall
-        for victim in sorted(
-            [victim for victim, gain in self.removed.items() if gain <= spare], key=_expense
-        )[::-1]:
+        small = [victim for victim, gain in self.removed.items() if gain <= spare]
+        for victim in sorted(small, key=_expense, reverse=True):
             if (gain := self.removed[victim]) <= spare:
                 self.put_back([victim])
                 if without := book():
