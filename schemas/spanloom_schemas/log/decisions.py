@@ -8,7 +8,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.spec.hardware import Vendor
-from spanloom_schemas.spec.job import JobChange, JobSpec, Rollout, Schedule
+from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.values import Message
 
@@ -192,6 +192,8 @@ class ServiceUpdated(_Decision, frozen=True, tag="service.updated.v1"):
     change: JobChange
     back_to: int | None = None  # the earlier revision, if it is a rollback
     seal: str | None = None  # as in JobSubmitted
+    per_worker: PerWorker | None = None  # this and the next, where a new template changes them
+    accelerator: Accelerator | None = None
 
 
 class ServiceScheduled(_Decision, frozen=True, tag="service.scheduled.v1"):

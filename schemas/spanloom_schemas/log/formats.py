@@ -17,6 +17,8 @@ ADDED: dict[int, set[str]] = {
         "nic_health.changed.v1",
         "worker.failed.v1",
         "Restriction.missing_gpus",
+        "ServiceUpdated.accelerator",
+        "ServiceUpdated.per_worker",
         "part.evicted.v1",
         "part.vetted.v1",
         "vetting.began.v1",

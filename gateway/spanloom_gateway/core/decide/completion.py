@@ -4,6 +4,7 @@ The log then holds it in the open. Replay needs that, since a default may change
 """
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +23,8 @@ from spanloom_schemas.spec.products import (
     short_name,
 )
 from spanloom_schemas.spec.quantity import Amounts
+
+T = TypeVar("T", bound=Struct)
 
 _MAX_REQUEST = 10**9  # more than any node has, and within what the log can hold
 
@@ -46,6 +49,29 @@ def completed(state: RegionState, spec: JobSpec) -> JobSpec:
         return spec
     per_worker = _per_worker(spec, (pod for pods in choices for pod in pods))
     return replace(spec, per_worker=per_worker, accelerator=_accelerator(state, spec, choices))
+
+
+def completed_again(state: RegionState, before: JobSpec, after: JobSpec) -> JobSpec:
+    """Returns a service's updated spec, in which what came from its old templates follows the new ones."""
+    if _templates(before) == _templates(after):
+        return after
+    blank = {"per_worker": PerWorker(), "accelerator": Accelerator()}
+    old, new = (completed(state, replace(spec, **blank)) for spec in (before, after))
+    return replace(
+        after,
+        per_worker=_followed(before.per_worker, old.per_worker, new.per_worker),
+        accelerator=_followed(before.accelerator, old.accelerator, new.accelerator),
+    )
+
+
+def _templates(spec: JobSpec) -> object:
+    return spec.template, spec.roles, {name: each.template for name, each in spec.per_cluster.items()}
+
+
+def _followed(stored: T, old: T, new: T) -> T:
+    """Gives each field its new value if it had its old one. Any other value was stated, and stays."""
+    derived = (key for key in stored.__struct_fields__ if getattr(stored, key) == getattr(old, key))
+    return replace(stored, **{key: getattr(new, key) for key in derived})
 
 
 def _pods_by_cluster(state: RegionState, spec: JobSpec) -> Iterator[list[Spec]]:

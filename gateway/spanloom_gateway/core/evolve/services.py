@@ -39,6 +39,8 @@ def updated(state: RegionState, event: ServiceUpdated) -> None:
         spec = replace(service.revisions[revision], **given_fields(service.spec, SETTING_KEYS))
     else:
         revision, spec = service.last_revision + 1, apply_change(service.spec, event.change)
+        per_worker, accelerator = event.per_worker or spec.per_worker, event.accelerator or spec.accelerator
+        spec = replace(spec, per_worker=per_worker, accelerator=accelerator)
     in_use = set(map(revision_of, state.jobs[event.job].kind.members))
     _update(
         state,

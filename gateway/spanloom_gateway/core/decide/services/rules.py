@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.commands import Change, RefusedError
 from spanloom_gateway.core.decide import limits
 from spanloom_gateway.core.decide.admission import resolve
+from spanloom_gateway.core.decide.completion import completed_again
 from spanloom_gateway.core.decide.services.schedule import check_schedule, scheduled_at
 from spanloom_gateway.core.decide.validation import invalid_job
 from spanloom_gateway.core.state.job import Job
@@ -15,6 +16,7 @@ from spanloom_schemas.log.decisions import Decision, ServiceChanged, ServiceSche
 from spanloom_schemas.log.services import PROGRAM_KEYS, SETTING_KEYS, Service, apply_change, given_fields
 from spanloom_schemas.spec.job import JobChange, JobSpec
 
+_NEEDS = ("per_worker", "accelerator")  # which a new template may change
 _ONLY_FOR_SERVICES = ("replicas", "ports", "readiness", "schedule", "rollout")
 _NOT_FOR_SERVICES = {
     "slice": "a service cannot have this",
@@ -95,7 +97,7 @@ def change_service(state: RegionState, job: Job, command: Change, now_s: float) 
     if service is None:
         key = next(iter(settings | program))
         raise RefusedError("not_a_service", f"{key}: {job.spec.name} is not a service")
-    spec = apply_change(service.spec, change)
+    spec = completed_again(state, service.spec, apply_change(service.spec, change))
     if program or change.schedule:  # a count must go through, whatever else has changed in the region
         limits.check_numbers(spec)
         limits.check_memory(state, job.tenant)
@@ -113,7 +115,8 @@ def change_service(state: RegionState, job: Job, command: Change, now_s: float) 
     if program:
         _check_image_applies(spec, change)
         update, back_to = JobChange(**program), _matching_revision(service, spec)
-        events.append(ServiceUpdated(now_s, command.actor, job.id, update, back_to))
+        needs = {key: new for key in _NEEDS if (new := getattr(spec, key)) != getattr(service.spec, key)}
+        events.append(ServiceUpdated(now_s, command.actor, job.id, update, back_to, **needs))
     return events
 
 

@@ -151,3 +151,15 @@ def test_a_job_that_the_last_release_stored_keeps_its_start_timeout():
     core.hear(JobSubmitted(0, ACTOR, "j", spec, "default"))
     core.hold("j")
     assert core.next_deadline_s() == 900
+
+
+@pytest.mark.parametrize(("keys", "cpus"), [({}, 6), ({"per_worker": {"cpus": 3}}, 3)])
+def test_a_services_new_template_steers_and_books_its_new_replicas(keys, cpus):
+    def template(product, cpu):
+        return {"spec": selecting(product)["spec"] | {"containers": [asking(cpu)]}}
+
+    core = mixed()
+    core.submit("chat", 2, kind="service", template=template(H100, 2), **keys)
+    core.change("chat", template=template(L40S, 6))
+    assert core.attempt("chat-1").placement.model == "L40S"
+    assert core.state.jobs["chat-1"].spec.per_worker.cpus == cpus

@@ -1,0 +1,94 @@
+"""A job that cannot save starts past a reservation only where it will not be in the way."""
+
+import pytest
+
+from spanloom_gateway.core.queries.explain import why
+from spanloom_gateway.core.snapshot import restore, save
+from spanloom_schemas.spec.region import Policy, Tenant
+from tests.support.regions import RecordedWorld, region
+from tests.support.stories import advance, endings, nodes
+
+HOUR_S = 3600
+
+
+def blocked(long=None, **parts):
+    """`gang` needs the whole of hall a, half of which `long` has for ten hours."""
+    world = RecordedWorld(region(a=[2], **parts))
+    world.place("long", 8, runs_s=10 * HOUR_S, clusters=["a"], **long or {})
+    world.submit("gang", 16, clusters=["a"], runs_s=100)
+    return world
+
+
+def test_it_waits_beside_the_holders_gpus_and_is_told_that_saving_would_start_it():
+    world = blocked()
+    reason = world.submit("late", 8).reason
+    assert reason.code == "behind_reservation"
+    assert "would start now if it could save" in reason.message
+    advance(world, 11 * HOUR_S)
+    assert [run.start_s for run in world.job("late").runs] == [10 * HOUR_S + 100]
+
+
+@pytest.mark.parametrize("saves", [{"checkpoint_s": 5}, {"checkpoint_every_s": 600}])
+def test_one_that_saves_starts_at_once_even_behind_one_that_cannot(saves):
+    world = blocked()
+    world.submit("unsaved", 8)
+    world.place("saver", 8, **saves)
+    advance(world, 11 * HOUR_S)
+    assert world.job("gang").runs[0].start_s <= 10 * HOUR_S + 60
+    assert endings(world, "saver") == ["preempted", None]
+
+
+def test_it_starts_in_another_cluster_and_a_restart_keeps_the_place():
+    world = blocked(b=[1, 1])
+    world.place("late", 8)
+    assert nodes(world, "late")[0].startswith("b")
+    (reservation,) = restore(save(world.state)).reservations.by_key.values()
+    assert reservation.place.nodes == {"a": None}
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "state"), [(HOUR_S, "running"), (11 * HOUR_S, "queued"), (None, "queued")]
+)
+def test_it_takes_the_holders_gpus_only_if_its_time_limit_ends_first(limit_s, state):
+    assert blocked({"time_limit_s": 10.5 * HOUR_S}).submit("late", 8, time_limit_s=limit_s).state == state
+
+
+def test_it_shares_a_node_that_standing_work_keeps_from_the_holder():
+    world = RecordedWorld(region(a=[3]))
+    world.submit("chat", 4, kind="service")
+    world.place("long", 8)
+    world.submit("gang", 16)
+    world.place("late", 4)
+    assert nodes(world, "late") == nodes(world, "chat-0")
+    assert world.submit("later", 4).reason.code == "behind_reservation"
+
+
+def test_no_gpus_are_kept_for_a_holder_that_only_standing_work_blocks():
+    world = RecordedWorld(region(a=[2]))
+    world.submit("chat", 8, kind="service")
+    world.submit("gang", 16)
+    world.place("late", 8)
+
+
+def test_gpus_are_kept_idle_only_until_the_holder_is_overdue():
+    world = blocked(policy=Policy(unsaved_protection_s=HOUR_S))
+    world.submit("late", 8)
+    advance(world, 2 * HOUR_S)
+    assert world.job("late").runs[0].start_s == HOUR_S
+
+
+def test_it_leaves_the_room_under_a_ceiling_to_the_holder():
+    world = RecordedWorld(region(a=[4], tenants=(Tenant("team", ceiling={"gpus": 16}),)))
+    world.place("long", 8, runs_s=HOUR_S)
+    world.submit("gang", 16, runs_s=100)
+    assert world.submit("late", 8).reason.code == "behind_reservation"
+    advance(world, 2 * HOUR_S)
+    assert (world.job("gang").runs[0].start_s, endings(world, "late")) == (HOUR_S, [None])
+
+
+def test_a_job_is_told_when_spanning_would_start_it():
+    world = RecordedWorld(region({"ab": 400}, a=[2], b=[2]))
+    for hall in "ab":
+        world.place(hall, 8, clusters=[hall])
+    world.submit("gang", 16)
+    assert any("`within: region`" in sentence for sentence in why(world.state, "gang").explanation)
