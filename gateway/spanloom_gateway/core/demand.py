@@ -36,6 +36,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
     local_nics: bool
     machine: Machine | None = None
     sole_tenant: str = ""  # set only for an exclusive job, so that other jobs share searches
+    cannot_save: bool = False  # so it goes to the smallest cluster that suits it, out of wide jobs' way
     # Temporary limits on the search. They do not change whether the job must or may span.
     excluded_clusters: tuple[str, ...] = ()
     excluded_nodes: tuple[tuple[str, str], ...] = ()
@@ -51,6 +52,10 @@ def replica_gpus(spec: JobSpec) -> int:
 def worker_gpus(spec: JobSpec) -> int | None:
     """Returns the GPUs of each worker at the job's full size, or None if that is left to the hardware."""
     return spec.gpus_per_worker or (spec.gpus // spec.workers if spec.workers else None)
+
+
+def runs_a_program(spec: JobSpec) -> bool:
+    return bool(spec.command or spec.image or spec.template or spec.roles or spec.per_cluster)
 
 
 def parallel_sizes(spec: JobSpec, gpus: int) -> Sizes:
@@ -108,6 +113,7 @@ def demand_of(
         default_spine_mbps=to_milli(config.policy.default_spine_gbps),
         model=spec.model,
         local_nics=spec.local_nics,
+        cannot_save=runs_a_program(spec) and not (spec.checkpoint_on_request or spec.checkpoint_every_s),
         machine=spec.machine,
         sole_tenant=tenant if spec.exclusive and spec.slice is None else "",  # or its slice is
     )

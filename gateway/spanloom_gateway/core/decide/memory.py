@@ -26,15 +26,11 @@ class FailedSearch(Struct, frozen=True):
     """A search for victims that found none, or none whose stop paid."""
 
     inputs: object
-    reports: int  # the state's count of them
+    version: int  # of the state
+    reports: int  # its count of them
     available_gpus: int
     paused_until_s: float
     pays_at_s: float | None
-
-    def holds(self, inputs: object, reports: int, now_s: float) -> bool:
-        """Whether it would fail again."""
-        is_early = self.pays_at_s is None or (now_s < self.pays_at_s and reports == self.reports)
-        return is_early and inputs == self.inputs
 
 
 class LeaderMemory:

@@ -1,7 +1,7 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import inf
@@ -52,7 +52,7 @@ class Postponement(Struct, frozen=True):
     """Stops that would make room for a waiting job, and do not pay yet."""
 
     pays_at_s: float  # or sooner, if a victim saves
-    victims: tuple[Attempt, ...]
+    victims: Collection[Attempt]
 
 
 class Transaction:

@@ -111,7 +111,8 @@ def on_one_model(job: Job, demand: Demand) -> Demand:
     if not (job.runs and job.spec.gpus and (job.spec.kind == "slice" or may_have_saved(job))):
         return demand
     models = (job.runs[-1].placement.model,)
-    return demand if demand.models == models else replace(demand, models=models)
+    is_pinned = demand.models == models and not demand.cannot_save
+    return demand if is_pinned else replace(demand, models=models, cannot_save=False)
 
 
 def cleared(state: RegionState, attempt: Attempt, event: ClaimCleared) -> None:

@@ -5,7 +5,6 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import (
     answers_requests,
     save_interval_s,
-    saves_on_request,
     update_unsaved_since,
 )
 from spanloom_schemas.log.decisions import ReportsDated
@@ -37,7 +36,8 @@ def overran_its_grace(attempt: Attempt) -> None:
 def released(attempt: Attempt, at_s: float) -> None:
     if attempt.asked_s is not None and attempt.run and attempt.run.ended_by != "finished":
         attempt.job.saving.overran = False  # it left in time
-        if saves_on_request(attempt.job):
+        # A run that was stopped before its first poll had nothing to save, so it times nothing.
+        if attempt.polls or attempt.job.spec.checkpoint_on_request:
             attempt.job.saving.save_s = at_s - attempt.asked_s
 
 

@@ -16,10 +16,10 @@ from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
 from spanloom_gateway.core.placement.optimizer.compare import cheapest_across, cheapest_in_one_cluster, scaled
 from spanloom_gateway.core.placement.options import Options, options_for
 from spanloom_gateway.core.placement.selection import switched_groups
-from spanloom_gateway.core.placement.selection.domains import lowest_depth_holding, rank_of, select
+from spanloom_gateway.core.placement.selection.domains import Selection, lowest_depth_holding, rank_of, select
 from spanloom_gateway.core.placement.selection.spanning import Span, choose_span
 from spanloom_gateway.core.placement.selection.switched_groups import group_links, has_switched_groups
-from spanloom_gateway.core.placement.variants import Variant
+from spanloom_gateway.core.placement.variants import Site, Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.spine import Link
@@ -146,9 +146,18 @@ def _in_one_cluster(query: _Query) -> Choice | None:
         for layout in [variant.layout if query.optimize and demand.model else variant.default_layout]
     ]
     if len(selections) > 1:
-        selections.sort(key=lambda entry: rank_of(entry[0], entry[2].workers))
+        selections.sort(key=lambda entry: _rank(demand, *entry[:3]))
     selection, site, variant, layout = selections[0]
     return Choice(variant.model, *mapping.map_workers(variant, layout, [(site, selection)]), {})
+
+
+def _rank(demand: Demand, selection: Selection, site: Site, variant: Variant) -> tuple[int, ...]:
+    """Jobs that cannot save gather in small clusters, so that the large ones can be cleared for wide jobs."""
+    rank = rank_of(selection, variant.workers)
+    if not demand.cannot_save:
+        return rank
+    best_fit = -1 if selection.only_node is None else -2
+    return (*rank[:best_fit], site.slots_if_empty, *rank[best_fit:])
 
 
 def _cheapest(query: _Query, feasible_sites: list[FeasibleSite]) -> Choice | None:

@@ -2,6 +2,7 @@
 
 from math import inf
 
+from spanloom_gateway.core.demand import runs_a_program
 from spanloom_gateway.core.state.job import Attempt, Job
 
 # What a stop is taken to cost a job until one has been measured.
@@ -34,9 +35,7 @@ def may_have_saved(job: Job) -> bool:
 
 def has_work_to_lose(job: Job) -> bool:
     """A replica has none, nor has a job that only holds its GPUs. A slice is there to run others' work."""
-    spec = job.spec
-    runs_a_program = spec.command or spec.image or spec.template or spec.roles or spec.per_cluster
-    return spec.kind == "slice" or (bool(runs_a_program) and job.membership.replica is None)
+    return job.spec.kind == "slice" or (runs_a_program(job.spec) and job.membership.replica is None)
 
 
 def cannot_save(job: Job) -> bool:

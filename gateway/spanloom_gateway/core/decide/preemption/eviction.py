@@ -60,11 +60,9 @@ class _Eviction:
             tx.postpone(preemptor.job, Postponement(min(too_early.values()), ()))
         if chosen is None:
             return None
-        when_s = expected_at_s if tx.looks_ahead else pays_at_s
-        if (at_s := when_s(tx.state, preemptor, chosen.victims, chosen.taken_gpus, tx.now_s)) > tx.now_s:
-            tx.postpone(
-                preemptor.job, Postponement(at_s, tuple({victim.attempt: None for victim in chosen.victims}))
-            )
+        terms = (tx.state, preemptor, chosen.victims, chosen.taken_gpus, tx.now_s)
+        if (at_s := expected_at_s(*terms) if tx.looks_ahead else pays_at_s(*terms)[0]) > tx.now_s:
+            tx.postpone(preemptor.job, Postponement(at_s, {victim.attempt for victim in chosen.victims}))
             return None
         if spread := tx.spread_of(preemptor.job):
             booking, followers = self._surge(chosen, demand, spread.copy())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from enum import IntEnum
-from math import inf
+from math import ceil, inf
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,11 +13,13 @@ from spanloom_gateway.core.state.floors import is_within_floor
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
-from spanloom_gateway.core.state.saving import next_save_s, stop_overhead_s
+from spanloom_gateway.core.state.saving import cannot_save, next_save_s, stop_overhead_s
 from spanloom_gateway.core.topology.footprint import Footprint
 
 IDLE_S = 3600  # how long GPUs that are stopped but not taken are expected to stand idle
 NODE_GPUS = 8
+_WHOLE_RUN_WEIGHT = 32
+_ROUNDING = 0.001
 
 
 class Action(IntEnum):
@@ -51,13 +53,13 @@ class Victim(Struct, eq=False):
         return (self.price + (self.gpus - wanted) * IDLE_S * (self.action is Action.STOP)) / wanted
 
 
-def waste(state: RegionState, gang: Attempt, now_s: float, cap_s: float = inf) -> tuple[float, float]:
+def waste(state: RegionState, gang: Attempt, now_s: float) -> tuple[float, float]:
     """Returns the GPU-seconds that a stop wastes: in unsaved work, and in saving and restarting."""
     unsaved = overhead = 0.0
     for run in gang.job.kind.hosted_by(gang) or (gang,):
         gpus = run.gpus or 1  # a job with no GPUs still loses something
         if run.unsaved_since_s < now_s:
-            unsaved += gpus * min(now_s - run.unsaved_since_s, cap_s)
+            unsaved += gpus * (now_s - run.unsaved_since_s)
         overhead += gpus * stop_overhead_s(run, state.grace_s(run.job))
     return unsaved, overhead
 
@@ -94,7 +96,7 @@ class Pricing:
             at_s = expected_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
             victim.price = (victim.gpus or 1) * (at_s - self._now_s)
             return True
-        at_s = pays_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
+        at_s, _ = pays_at_s(self.state, self._preemptor, [victim], self._preemptor.gpus, self._now_s)
         if at_s > self._now_s:
             self.too_early.setdefault(victim.attempt, at_s)
         return at_s <= self._now_s
@@ -147,42 +149,41 @@ def idle_gpus(victims: Iterable[Victim], taken_gpus: int) -> int:
 
 
 def pays_at_s(
-    state: RegionState,
-    preemptor: Preemptor,
-    victims: Collection[Victim],
-    taken_gpus: int,
-    now_s: float,
-    *,
-    once_saved: bool = False,
-) -> float:
+    state: RegionState, preemptor: Preemptor, victims: Collection[Victim], taken_gpus: int, now_s: float
+) -> tuple[float, float]:
     """Returns when the preemptor will have lost as much by waiting as its optional stops would waste.
 
-    It assumes that no victim saves meanwhile, or with `once_saved` that all just have. Saves and
-    restarts do not count, so a job that saves yields to one of its own size at once. They do for a
-    gang that would restart far more GPUs than it gives up.
+    The first time holds if no victim saves meanwhile, and the second if all just have. Saves and restarts do
+    not count, so a job that saves yields to one of its own size at once.
     """
-    optional = [victim for victim in victims if victim.right not in UNCONDITIONAL]
-    cap_s = state.config.policy.unsaved_protection_s
+    optional = {victim.attempt: victim for victim in victims if victim.right not in UNCONDITIONAL}
+    cap_s, since_s = state.config.policy.unsaved_protection_s, preemptor.waiting_since_s
     # The waiting jobs that are just like it take what it leaves of a node, and have waited too.
-    freed = sum(victim.gpus for victim in victims)
-    followers_gpus = max(min(preemptor.followers_gpus, freed - taken_gpus, NODE_GPUS - taken_gpus), 0)
-    fixed = idle_gpus(optional, taken_gpus + followers_gpus) * min(IDLE_S, cap_s)
-    unsaved, growing, at_most = 0.0, 0, 0.0
-    for gang, victim in {victim.attempt: victim for victim in optional}.items():
-        lost, overhead = waste(state, gang, now_s, cap_s)
-        fixed += overhead * (victim.action is Action.SHRINK and overhead > preemptor.gpus * IDLE_S)
-        at_risk = sum(
-            run.gpus or 1 for run in gang.job.kind.hosted_by(gang) or (gang,) if run.unsaved_since_s < inf
-        )
-        unsaved, growing, at_most = unsaved + lost, growing + at_risk, at_most + at_risk * cap_s
-    losing = (preemptor.gpus + followers_gpus) or 1
-    if once_saved:
-        return max(preemptor.waiting_since_s + fixed / losing, now_s)
-    owing = fixed + unsaved - losing * (now_s - preemptor.waiting_since_s)
-    if owing <= 0:
-        return now_s
-    once_capped_s = preemptor.waiting_since_s + (fixed + at_most) / losing
-    return 1 + min(once_capped_s, now_s + owing / (losing - growing) if losing > growing else inf) // 1
+    left = min(sum(victim.gpus for victim in victims), NODE_GPUS) - taken_gpus
+    followers = max(min(preemptor.followers_gpus, left), 0)
+    idle = idle_gpus((victim for victim in victims if victim.attempt in optional), taken_gpus + followers)
+    losing = (preemptor.gpus + followers) or 1
+    # A job that is stopped for a far smaller one leaves more GPUs idle, and for longer, before it fits again.
+    fixed = idle * min(IDLE_S, cap_s) * max(idle / losing, 1)
+    at_risk: list[tuple[Attempt, bool]] = []
+    for gang, victim in optional.items():
+        if victim.action is Action.SHRINK and victim.tier[-1]:  # it restarts far more GPUs than it gives up
+            fixed += waste(state, gang, now_s)[1]
+        runs = (run for run in gang.job.kind.hosted_by(gang) or (gang,) if run.unsaved_since_s < inf)
+        at_risk += ((run, victim.right is not Right.REPAIR and cannot_save(run.job)) for run in runs)
+    # Backfill keeps a wide job's GPUs busy, so its wait buys little of the work that can never be saved.
+    weight = min(
+        max(losing / (sum(run.gpus for run, is_whole in at_risk if is_whole) or 1), 1), _WHOLE_RUN_WEIGHT
+    )
+    weighed = [
+        ((run.gpus or 1) * (weight if is_whole else 1), now_s - run.unsaved_since_s)
+        for run, is_whole in at_risk
+    ]
+    owing = fixed + sum(gpus * min(age_s, cap_s) for gpus, age_s in weighed) - losing * (now_s - since_s)
+    growing = sum(gpus for gpus, _ in weighed)
+    capped_s = since_s + (fixed + growing * cap_s) / losing
+    at_s = min(capped_s, now_s + owing / (losing - growing) if losing > growing else inf)
+    return (ceil(at_s) if owing > _ROUNDING else now_s), max(since_s + fixed / losing, now_s)
 
 
 def expected_at_s(
@@ -194,5 +195,5 @@ def expected_at_s(
         for victim in victims
         if victim.attempt.unsaved_since_s < inf
     ]
-    saved_s = max([pays_at_s(state, preemptor, victims, taken_gpus, now_s, once_saved=True), *saves_s])
-    return min(pays_at_s(state, preemptor, victims, taken_gpus, now_s), saved_s if saves_s else inf)
+    at_s, if_saved_s = pays_at_s(state, preemptor, victims, taken_gpus, now_s)
+    return min(at_s, max(if_saved_s, *saves_s)) if saves_s else at_s

@@ -21,6 +21,7 @@ class Backfill:
     """One job's turn behind the holders of reservations."""
 
     def __init__(self, tx: Transaction, reserver: Reserver, job: Job) -> None:
+        self.ceiling: AtCeiling | None = None  # that has held it back
         self._tx = tx
         self._reserver = reserver
         self._job = job
@@ -45,11 +46,10 @@ class Backfill:
             )
             with self._tx.avoiding(named):
                 found = find(self._outside(places))
-        return (
-            found
-            if isinstance(found, Nomination) and not self._takes_room_under_a_ceiling(found.booking)
-            else None
-        )
+        if not isinstance(found, Nomination):
+            return None
+        self.ceiling = self._ceiling_in_the_way(found.booking)
+        return None if self.ceiling else found
 
     def _places(self, *, may_choose: bool) -> list[Place]:
         """Returns the holders' places, except those that the job's time limit lets it leave in time."""
@@ -60,7 +60,7 @@ class Backfill:
         return [
             place
             for place in places
-            if place and not ends_before(self._tx.state, self._job, place, self._tx.now_s)
+            if place and not _ends_before(self._tx.state, self._job, place, self._tx.now_s)
         ]
 
     def _outside(self, places: list[Place]) -> Job:
@@ -76,22 +76,22 @@ class Backfill:
             else job
         )
 
-    def _takes_room_under_a_ceiling(self, booking: Booking) -> bool:
+    def _ceiling_in_the_way(self, booking: Booking) -> AtCeiling | None:
+        """Returns a ceiling under which a holder waits for what the booking would take."""
         state = self._tx.state
         for holder, keys in self.holders.items():
-            found = within_ceilings(
-                state.federation, state.accounts[holder.tenant], resized(holder.demand, holder.sizes[0])
-            )
+            least = resized(holder.demand, holder.sizes[0])
+            found = within_ceilings(state.federation, state.accounts[holder.tenant], least)
             if (
                 isinstance(found, AtCeiling)
                 and (found.account.path, None) in keys
                 and found.resource in booking.charge
             ):
-                return True
-        return False
+                return found
+        return None
 
 
-def ends_before(state: RegionState, job: Job, place: Place, now_s: float) -> bool:
+def _ends_before(state: RegionState, job: Job, place: Place, now_s: float) -> bool:
     return now_s + (job.spec.time_limit_s or inf) + state.grace_s(job) <= (place.start_by_s or 0)
 
 

@@ -5,8 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from spanloom_gateway.core.decide.booking import AtCeiling, FloorClaim, floor_claim
-from spanloom_gateway.core.decide.memory import FailedSearch, LeaderMemory
-from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s, overdue_at_s
+from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.scheduler.backfill import Backfill
 from spanloom_gateway.core.decide.scheduler.nomination import (
     by_defragmenting,
@@ -16,10 +15,10 @@ from spanloom_gateway.core.decide.scheduler.nomination import (
 )
 from spanloom_gateway.core.decide.scheduler.order import tiers
 from spanloom_gateway.core.decide.scheduler.reservations import Reserver
+from spanloom_gateway.core.decide.scheduler.searches import VictimSearches, pause_s
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.state.job import Job
-from spanloom_gateway.core.state.queue import Bucket
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.vetting import program_key
@@ -29,8 +28,6 @@ _MAX_JOBS_PER_ROUND = 64
 _FOLLOWERS_PER_JOB = 4  # replicas that share one search for victims count as a quarter each
 _MAX_FAILED_SEARCHES = 128  # floors and reservations are tried regardless
 _DEFRAG_PAUSE_S = 60
-_FEW_GANGS, _PAUSE_PER_GANG_S, _MAX_PAUSE_S = 64, 0.2, 120
-_MUCH_GPUS = 64
 _NO_ROOM = Miss("no_room")
 _Obstacle = TypeVar("_Obstacle")
 
@@ -52,7 +49,7 @@ class RegionPolicy:
         self._may_defragment = False
         self._only_surge = False
         self._backfill: Backfill | None = None  # of the job being tried, if it cannot save
-        self._failures: dict[tuple[Bucket, bool], FailedSearch] = {}
+        self._searches = VictimSearches(tx, memory)
 
     def next_job(self) -> Job | None:
         while not self.is_cut_short:
@@ -86,7 +83,7 @@ class RegionPolicy:
         found = self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
         if is_shared and isinstance(found, Miss):
             self._tier.found_no_room(bucket.request)
-        return found or _NO_ROOM
+        return found or (self._backfill and self._backfill.ceiling) or _NO_ROOM
 
     def _out_of_the_way(
         self, job: Job, find: Callable[[Job], Nomination | _Obstacle]
@@ -97,7 +94,7 @@ class RegionPolicy:
         tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
         keys = self._reserver.keys_for(job, obstacle)
         is_next = self._reserver.is_next(job, keys)
-        found = self._preempt(bucket, job) if is_next or bucket.account.leaves & tier.preempting else None
+        found = self._preempt(job) if is_next or bucket.account.leaves & tier.preempting else None
         if found is None and self._claim is None:
             self._failed_searches += 1
             if self._failed_searches >= _MAX_FAILED_SEARCHES:
@@ -129,59 +126,13 @@ class RegionPolicy:
         # An answer that comes before the next round then leaves the order of the queue as it was.
         self.is_cut_short |= program_key(job) not in self._tx.state.vetting.questions
 
-    def _preempt(self, bucket: Bucket, job: Job) -> Nomination | None:
-        """Looks for victims, unless that has only just failed, or has failed and nothing has changed."""
-        tx, state, key = self._tx, self._tx.state, (bucket, self._claim is not None)
-        starts_s, failed = state.attempts.recent_starts_s, self._memory.no_victims.get(key)
-        is_overdue = tx.now_s >= overdue_at_s(state, job)
-        inputs = (
-            (state.capacity_version, state.attempts.placements, len(starts_s), starts_s[-1:]),
-            (
-                next_min_run_end_s(state, tx.now_s),
-                is_overdue,
-                min(len(bucket.jobs), 8 // (job.spec.gpus or 8)),
-                len(tx.handled),
-            ),
-            self._backfill and self._backfill.holders,
-            (job, job.id in state.jobs.preempted_peers, [held.since for held in state.reservations.of(job)]),
-        )
-        is_current = failed is not None and not tx.handled and failed.holds(inputs, state.reports, tx.now_s)
-        # A wide job looks again when much has come free, or another wide job would take that first.
-        has_gained = failed is not None and tx.available_gpus - failed.available_gpus >= max(
-            job.sizes[0] // 8, _MUCH_GPUS
-        )
-        if failed is None or has_gained or not (is_current or tx.now_s < failed.paused_until_s):
-            events, found = (
-                len(tx.events),
-                self._out_of_the_way(job, partial(by_preempting, tx, claim=self._claim)),
-            )
-            if found or len(tx.events) > events:  # it has had a place chosen, which the next round must see
-                return found
-            is_owed = self._claim or any(rank < job.rank for rank in bucket.account.gangs_by_rank)
-            pause_s = 0 if is_owed or state.tenancy.runs_class_below(job.class_rank) else _pause_s(state)
-            postponed = tx.postponed.get(job.id)
-            failed = FailedSearch(
-                inputs,
-                state.reports,
-                tx.available_gpus,
-                tx.now_s + pause_s,
-                postponed.pays_at_s if postponed else None,
-            )
-        elif not is_current:
-            tx.wake_at(failed.paused_until_s)
-        self._failures[key] = failed
-        if failed.pays_at_s is not None:
-            tx.wake_at(max(failed.pays_at_s, failed.paused_until_s))
-            tx.await_saves(failed.paused_until_s)
-        if state.reservations.of(job):
-            tx.wake_at(overdue_at_s(state, job))
-        return None
-
     def finish(self) -> None:
-        """Remembers the searches that failed, and forgets those that a whole round no longer tries."""
-        earlier, now_s = self._memory.no_victims.items(), self._tx.now_s
-        kept = {key: failed for key, failed in earlier if self.is_cut_short or now_s < failed.paused_until_s}
-        self._memory.no_victims = kept | self._failures
+        self._searches.finish(is_cut_short=self.is_cut_short)
+
+    def _preempt(self, job: Job) -> Nomination | None:
+        search = partial(self._out_of_the_way, job, partial(by_preempting, self._tx, claim=self._claim))
+        behind = self._backfill and self._backfill.holders
+        return self._searches.run(job, search, fits_floor=self._claim is not None, behind=behind)
 
     def _defragment(self, job: Job) -> Nomination | None:
         timers, now_s = self._memory.timers, self._tx.now_s
@@ -191,14 +142,8 @@ class RegionPolicy:
                 return None
             self._may_defragment = True
         if (found := by_defragmenting(self._tx, job)) is None:
-            timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S + _pause_s(self._tx.state)
+            timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S + pause_s(self._tx.state)
         return found
-
-
-def _pause_s(state: RegionState) -> float:
-    """Returns how long a fruitless search for optional stops is not repeated, since each reads many gangs."""
-    gangs = len(state.attempts)
-    return min(gangs * _PAUSE_PER_GANG_S, _MAX_PAUSE_S) if gangs > _FEW_GANGS else 0
 
 
 def next_defrag_chance_s(state: RegionState, memory: LeaderMemory, now_s: float) -> float | None:

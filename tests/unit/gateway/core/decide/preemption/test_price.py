@@ -66,7 +66,7 @@ def test_fair_share_stops_a_job_on_a_timer_just_after_it_has_saved_and_says_so_b
     assert (start_s(world, "rival"), running(world)) == (5460, {"early", "rival"})
 
 
-@pytest.mark.parametrize(("protection_s", "starts_s"), [(0, 660), (2 * HOUR_S, 7361)])
+@pytest.mark.parametrize(("protection_s", "starts_s"), [(0, 660), (2 * HOUR_S, 7360)])
 def test_unsaved_work_holds_off_fair_share_only_for_its_protection(protection_s, starts_s):
     world = RecordedWorld(region(a=[2], tenants=PEERS, policy=Policy(unsaved_protection_s=protection_s)))
     world.submit("sweep", 8, tenant="a", array=2)
@@ -76,12 +76,12 @@ def test_unsaved_work_holds_off_fair_share_only_for_its_protection(protection_s,
     assert start_s(world, "rival") == starts_s
 
 
-@pytest.mark.parametrize(("jobs", "starts_s"), [(1, 7 * HOUR_S + 6), (8, 605)])
+@pytest.mark.parametrize(("jobs", "starts_s"), [(1, 49 * HOUR_S + 5), (8, 605)])
 def test_small_jobs_stop_a_larger_one_at_once_only_if_together_they_fill_it(jobs, starts_s):
     world = RecordedWorld(region(a=[4], tenants=PEERS))
     world.submit("large", 8, tenant="a", array=4, checkpoint_s=5)
     world.submit("small", 1, tenant="b", array=jobs)
-    advance(world, 8 * HOUR_S)
+    advance(world, 50 * HOUR_S)
     assert start_s(world, "small-0") == starts_s
 
 
@@ -117,12 +117,12 @@ def test_a_wide_job_replaces_a_lost_node_with_a_smaller_jobs_once_that_pays(smal
     assert (running(world), world.job("wide").runs[1].start_s) == ({"wide"}, whole_s)
 
 
-@pytest.mark.parametrize(("keys", "grows_s"), [({"checkpoint_s": 0}, 1000), (TIMER, 3660), ({}, None)])
+@pytest.mark.parametrize(("keys", "grows_s"), [({"checkpoint_s": 0}, 1000), (TIMER, 7260), ({}, None)])
 def test_an_elastic_job_grows_only_when_that_destroys_no_work(keys, grows_s):
     world = RecordedWorld(region(a=[2]))
     world.place("other", 8, runs_s=1000)
-    world.place("elastic", 16, min_gpus=8, gpus_per_worker=8, **keys)
-    advance(world, 2 * HOUR_S)
+    world.place("elastic", 16, min_gpus=8, gpus_per_worker=8, **keys)  # at half speed
+    advance(world, 3 * HOUR_S)
     assert world.job("elastic").runs[0].end_s == grows_s
 
 
@@ -131,7 +131,7 @@ def test_an_elastic_job_gives_its_surplus_to_its_equal_but_keeps_its_least_size(
     world.place("elastic", 24, min_gpus=16, gpus_per_worker=8, checkpoint_s=0)
     world.submit("equal", 8, array=2)
     advance(world, HOUR_S)
-    assert (sizes(world, "elastic"), running(world)) == ([24, 16], {"elastic", "equal-0"})
+    assert (sizes(world, "elastic"), running(world)) == ([24, 16], {"elastic", "equal", "equal-0"})
 
 
 @pytest.mark.parametrize(("gbps", "ended_by"), [(50, None), (0, "migrated")])

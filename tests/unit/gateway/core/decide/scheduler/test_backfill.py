@@ -41,7 +41,7 @@ def test_one_that_saves_starts_at_once_even_behind_one_that_cannot(saves):
 def test_it_starts_in_another_cluster_and_a_restart_keeps_the_place():
     world = blocked(b=[1, 1])
     world.place("late", 8)
-    assert nodes(world, "late")[0].startswith("b")
+    assert min(nodes(world, "late")).startswith("b")
     (reservation,) = restore(save(world.state)).reservations.by_key.values()
     assert reservation.place.nodes == {"a": None}
 
