@@ -34,7 +34,7 @@ def test_spine_bandwidth_has_a_ceiling():
     world = capped({"spine_gbps": 150}, {"ab": 900}, a=[1, rack(1, "amd")], b=[1, rack(1, "amd")])
     world.place("first", 16, spine_gbps=100)
     assert world.submit("second", 16, spine_gbps=100).reason.code == "at_ceiling"
-    world.place("third", 16, spine_gbps=50)
+    world.place("third", 16, spine_gbps=50, checkpoint_s=5)
 
 
 def test_a_job_takes_the_size_of_worker_that_its_ceiling_can_pay_for():
