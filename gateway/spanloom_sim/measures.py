@@ -8,6 +8,7 @@ from time import perf_counter_ns
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
 from spanloom_gateway.core.topology.federation import Federation
+from spanloom_schemas.api.gpu_time import GpuHours, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord, RunRecord
 from spanloom_schemas.api.simulation import Summary, Timing
 
@@ -33,12 +34,17 @@ class TimedSearch:
         return found
 
 
-def summarise(records: list[JobRecord], search: TimedSearch, gpus: int, until_s: float) -> Summary:
+def summarise(
+    records: list[JobRecord], search: TimedSearch, gpu_time: GpuTimeReport, gpus: int, until_s: float
+) -> Summary:
+    total = gpu_time.total
     ends_s = (until_s if run.end_s is None else run.end_s for _, run in booked_runs(records))
     offered = gpus * max(ends_s, default=0)
     return Summary(
         jobs=dict(Counter(record.state for record in records)),
         gpu_use=round(gpu_seconds(records, until_s) / offered, 4) if offered else 0,
+        gpu_hours=GpuHours(total.kept, total.redone, total.overhead, total.idle_while_jobs_wait),
+        gpu_time=gpu_time,
         wait_s=timing(waits_s(records)),
         placement_us=timing(search.placed_us),
         spanning_us=timing(search.spanning_us),

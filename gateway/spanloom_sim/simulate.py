@@ -9,8 +9,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.evolve.gpu_time import restarted
 from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.queries.gpu_time import gpu_time_report
 from spanloom_gateway.core.queries.jobs import job_page
+from spanloom_gateway.core.state.region import RegionState
+from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord, Plan
 from spanloom_schemas.api.simulation import SimulationResult
 from spanloom_schemas.log.observations import HealthChanged, SpineReported
@@ -29,12 +33,22 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
     """Plays a scenario and returns its jobs' records and a summary. `on_time` is told the virtual time."""
     search = TimedSearch()
     world = World(scenario.region, search)
+    # The log shows the restarts only of jobs that poll or report.
+    world.state.ledger.restart_s = lambda job: world.workload.restart_s(job.id)
     player = ScenarioPlayer(world, scenario)
     with _gateway_gc_threshold():
         world.run_until(scenario.until_s, on_time)
     records = player.records()
     gpus = world.state.federation.gpus_by_model().total()
-    return SimulationResult(records, summarise(records, search, gpus, scenario.until_s))
+    gpu_time = _final_gpu_time(world.state, scenario.until_s)
+    return SimulationResult(records, summarise(records, search, gpu_time, gpus, scenario.until_s))
+
+
+def _final_gpu_time(state: RegionState, until_s: float) -> GpuTimeReport:
+    state.ledger.advance(until_s)
+    for attempt in state.attempts.values():
+        restarted(state, attempt)
+    return gpu_time_report(state)
 
 
 @contextmanager

@@ -54,6 +54,9 @@ class Workload:
             checkpoint_every_s=spec.checkpoint_every_s or entry.checkpoint_every_s,
         )
 
+    def restart_s(self, job_id: str) -> float:
+        return self._entry(job_id).restart_s
+
     def _entry(self, job_id: str) -> ScenarioJob:
         """Returns a job's entry. A member of an array or a service, `PARENT-N`, uses its parent's."""
         return self._entries.get(job_id) or self._entries[job_id.rpartition("-")[0]]

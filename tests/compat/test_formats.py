@@ -58,7 +58,7 @@ def test_a_log_verifies_and_gives_the_same_records(folder):
 @each_format
 def test_a_snapshot_and_the_tail_give_the_same_records(folder):
     resumed, replayed = Fold(), Fold()
-    resumed.resume(decode_snapshot((folder / "snapshot").read_bytes()))
+    resumed.resume(snapshot := decode_snapshot((folder / "snapshot").read_bytes()))
     check(resumed.state)
     for entry in read_whole_log(lines_of(folder)):
         replayed.apply(entry)
@@ -70,7 +70,8 @@ def test_a_snapshot_and_the_tail_give_the_same_records(folder):
     if folder.name == "format-1":  # its snapshots lack what has been learnt of how jobs save
         for job in (*resumed.state.jobs.by_age, *replayed.state.jobs.by_age):
             job.saving = Saving(job.saving.answers)
-    assert fingerprint(resumed.state) == fingerprint(replayed.state)
+    lacking = {} if snapshot.state.ledger else {"gpu_time": None}
+    assert fingerprint(resumed.state) | lacking == fingerprint(replayed.state) | lacking
     assert resumed.state.tokens == replayed.state.tokens
 
 

@@ -27,6 +27,7 @@ def check(state):
     _check_queue(state)
     _check_agenda(state)
     _check_slices(state)
+    _check_gpu_time(state)
     assert count_jobs(state) == Counter(map(state_of, state.jobs.by_age))
 
 
@@ -72,6 +73,7 @@ def fingerprint(state):
                 placements=_fields(job.placements),
                 retries=_fields(job.retries),
                 saving=_fields(job.saving),
+                gpu_time=None,
             )
             for job in state.jobs.by_age
         ],
@@ -84,6 +86,12 @@ def fingerprint(state):
         ],
         "queue": {key: [job.id for job in jobs] for key, jobs in _lines(state).items()},
         "agenda": (state.deadlines.next_s(), [job.id for job in state.deadlines.due(float("inf"))]),
+        "gpu_time": (
+            _fields(
+                state.ledger.save(), tenants={key: _fields(own) for key, own in state.ledger.tenants.items()}
+            ),
+            [_fields(job.gpu_time) for job in state.jobs.by_age],
+        ),
         "request_keys": dict(state.jobs.request_keys),
         "took_a_turn": set(state.jobs.preempted_peers),
     }
@@ -295,6 +303,16 @@ def _check_ledgers(state):
         for part in each.placement.parts
     )
     assert state.attempts.gpuless_workers.total() == sum(workers)
+
+
+def _check_gpu_time(state):
+    ledger, accounts = state.ledger, state.ledger.tenants.values()
+    held = sum(each.gpus for each in _outer(state) if each.run and each.run.end_s is None)
+    counted = sum(each.working_gpus + each.serving_gpus + each.unused_gpus for each in accounts)
+    assert held == ledger.held_gpus == counted
+    unstarted = [each.job for each in _outer(state) if each is each.job.attempt and not each.run]
+    waiting = sum(job.spec.gpus for job in (*state.queue.bucket_of, *unstarted))
+    assert waiting == ledger.waiting_gpus == sum(each.waiting_gpus for each in accounts)
 
 
 def _lines(state):

@@ -1,11 +1,13 @@
 """Prints a job's state, placement and explanation, in a few lines however large the job is."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, describe_gpu_time
 from spanloom.cli.output import count, echo, print_table
 from spanloom.client.watch import has_ended
+from spanloom_schemas.api.gpu_time import StopCost
 from spanloom_schemas.api.jobs import HIDDEN_ID, JobRecord, Plan, Why, Worker
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.log.gang import SpineHold
@@ -22,6 +24,8 @@ def show_plan(name: str, plan: Plan) -> None:
     _show_gang(plan.workers, plan.spine)
     if plan.victims:
         echo("", f"It would preempt {_describe_victims(plan.victims)}.")
+    if plan.costs:
+        _show_costs(plan.costs)
     _show_explanation(plan.explanation, already_said=plan.reason.message if plan.reason else "")
 
 
@@ -34,14 +38,17 @@ def show_why(why: Why) -> None:
         among = f"those that wait in slice {job.slice}" if job.slice else "its tenant's waiting jobs"
         echo(f"It is number {why.place_in_line:,} among {among}.")
     if why.latest_start_s is not None:
-        latest = datetime.fromtimestamp(min(why.latest_start_s, _LAST_DATE_S), UTC)
-        echo(f"Going by the time limits of running jobs, it has room by {latest:%Y-%m-%d %H:%M:%S} UTC.")
+        echo(f"Going by the time limits of running jobs, it has room by {_date(why.latest_start_s)}.")
+    if why.stop_expected_s is not None:
+        echo(f"Expect it to be stopped at about {_date(why.stop_expected_s)}.")
     if job.runs:
         run = job.runs[-1]
         if run.ended_by:
             echo(f"Its last run, attempt {run.attempt}, is over ({run.ended_by}). This is what it had:")
         _show_gang(run.workers, run.spine)
     _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
+    if why.gpu_time and (account := describe_gpu_time(why.gpu_time)):
+        echo("", *account)
 
 
 def headline(job: JobRecord) -> str:
@@ -72,6 +79,19 @@ def _describe_victims(ids: Sequence[str]) -> str:
     if hidden := len(ids) - len(visible):
         parts.append(f"{count(hidden, 'job')} of {'another tenant' if hidden == 1 else 'other tenants'}")
     return ", as well as ".join(parts)
+
+
+def _date(at_s: float) -> str:
+    return f"{datetime.fromtimestamp(min(at_s, _LAST_DATE_S), UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _show_costs(costs: Mapping[str, StopCost]) -> None:
+    dearest = sorted(costs, key=lambda job_id: -costs[job_id].redone - costs[job_id].overhead)
+    rows = ((job_id, *cost_cells(costs[job_id])) for job_id in dearest[:_MAX_NAMED_VICTIMS])
+    print_table(("VICTIM", *COST_HEADINGS), rows)
+    if len(costs) > _MAX_NAMED_VICTIMS:
+        echo(f"... and {len(costs) - _MAX_NAMED_VICTIMS:,} more, which --json lists.")
+    echo(*describe_costs(costs.values()))
 
 
 def _show_gang(workers: Sequence[Worker], spine: Sequence[SpineHold]) -> None:

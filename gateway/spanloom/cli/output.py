@@ -69,7 +69,7 @@ def _wrapped_table(lines: list[list[str]], width: int) -> str:
     return "\n".join(line.rstrip() for line in rendered.get().splitlines())
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
@@ -82,7 +82,7 @@ def state_counts(jobs: Mapping[str, int]) -> str:
 
 
 def amounts(by_resource: Mapping[str, float]) -> str:
-    return ", ".join(f"{_number(amount)} {resource}" for resource, amount in by_resource.items())
+    return ", ".join(f"{number(amount)} {resource}" for resource, amount in by_resource.items())
 
 
 def duration(seconds: float) -> str:
@@ -95,7 +95,7 @@ def duration(seconds: float) -> str:
 def _cell(value: object) -> str:
     if value is None or value == "":
         return "-"
-    return _number(value) if isinstance(value, int | float) else re.sub(r"[\n\t]", " ", str(value))
+    return number(value) if isinstance(value, int | float) else re.sub(r"[\n\t]", " ", str(value))
 
 
 @contextmanager

@@ -26,10 +26,19 @@ _DAYS_2000_TO_2050 = range(36526, 54789)  # as spreadsheets count them
 _SLURM_STEP = re.compile(r"[0-9_+]+\.(batch|extern|interactive|[0-9]+)")
 
 
+class SavingHabit(Struct, frozen=True):
+    """How all the jobs of a trace save."""
+
+    checkpoint_s: float | None  # None: they never answer a request
+    every_s: float | None
+    grace_s: float | None  # None: a job's default
+    restart_s: float
+
+
 class TraceOptions(Struct, frozen=True):
     columns: dict[str, str]  # the headings that flags gave, by role
     cell_format: CellFormat
-    checkpoint_s: float
+    saving: SavingHabit
     skip_bad_rows: bool
 
 
@@ -59,18 +68,21 @@ def load_trace(path: Path, region: Region, options: TraceOptions) -> Trace:
         tenants = tuple(Tenant(name) for name in sorted({row.tenant or DEFAULT_TENANT for row in rows}))
         region = replace(region, config=replace(region.config, tenants=tenants))
     first_s = min(_seconds(row.submit) for row in rows)
-    grace_s = region.config.policy.most_grace_s
+    saving, grace_s = options.saving, options.saving.grace_s
     jobs = tuple(
         ScenarioJob(
             JobSpec(name, row.gpus, tenant=row.tenant, priority=row.priority, checkpoint_grace_s=grace_s),
             at_s=round(_seconds(row.submit) - first_s, 6),
             runs_s=row.runs_s,
-            checkpoint_s=options.checkpoint_s,
+            checkpoint_s=saving.checkpoint_s,
+            checkpoint_every_s=saving.every_s,
+            restart_s=saving.restart_s,
         )
         for name, row in zip(_distinct_names(rows), rows, strict=True)
     )
-    # Doubled, to leave time for checkpoints.
-    until_s = max(job.at_s for job in jobs) + 2 * sum(row.runs_s + options.checkpoint_s for row in rows)
+    # Doubled, to leave time for stops.
+    stop_s = (saving.checkpoint_s or 0) + saving.restart_s
+    until_s = max(job.at_s for job in jobs) + 2 * sum(row.runs_s + stop_s for row in rows)
     return Trace(Scenario(region, until_s, jobs), list(_warnings(rows, skipped, options.cell_format)))
 
 

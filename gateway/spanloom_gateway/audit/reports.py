@@ -1,26 +1,21 @@
-"""The reports of `spanloom audit`: the state at a point, a GPU's allocations, and usage by tenant."""
+"""The reports of `spanloom audit`: the state at a point, and a GPU's allocations."""
 
 import itertools
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
-from spanloom_gateway.core.state.accounts import Account
-from spanloom_gateway.core.state.floors import OTHER_MODELS
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.replay import Replay, read_whole_log, until_time
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.region import RegionView, TenantView
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
-from spanloom_schemas.log.decisions import ClaimCleared, GangCommitted, GangPlaced, GangReleased
+from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
 from spanloom_schemas.log.gang import EndedBy
-from spanloom_schemas.log.observations import Observation
 
 
 class AuditState(Struct, frozen=True):
@@ -141,85 +136,3 @@ def _find_gpu(state: RegionState, node: str, gpu: int, cluster: str | None, held
     if gpu >= gpus and home not in held_in:
         raise InputError(f"{node} has {gpus} GPUs, numbered from 0, so none is {gpu}")
     return home
-
-
-_MODEL_PREFIX = "gpus/"
-_MILLI_GPU_SECONDS_PER_HOUR = 1000 * 3600
-
-_Rate = tuple[str, str, int, float]  # a tenant, a model, its use in thousandths, and how much is inside
-
-
-class Usage(Struct, frozen=True):
-    """A tenant's GPU-hours of one model, split by the floor that was in force at each moment."""
-
-    tenant: str
-    model: str
-    gpu_hours: float
-    inside_floor: float
-    above_floor: float
-
-
-class UsageReport(Struct, frozen=True):
-    rows: list[Usage]
-    log_ends_s: float  # the time of the last decision
-    counted_to_s: float
-    is_open: bool  # whether runs go on at the log's end, so that the log says nothing of their later use
-
-
-def usage(lines: Iterable[bytes], from_s: float, to_s: float | None, now_s: float) -> UsageReport:
-    """Returns the usage between two times. With no `to_s`, the second is the log's last decision.
-
-    A run counts from its commit to its release. If the log has none, it counts on, at most to `now_s`.
-    """
-    replay, meter = Replay(read_whole_log(lines)), _Meter(from_s, math.inf if to_s is None else to_s)
-    state, capacity = replay.state, None
-    for event in replay.applied():
-        if not isinstance(event, Observation):
-            meter.count_until(event.at_s)
-        if state.tenancy.capacity is not capacity:  # floors change with the capacity
-            capacity = state.tenancy.capacity
-            meter.rates = {leaf.path: list(_rates(leaf)) for leaf in state.tenancy.leaves}
-        elif isinstance(event, GangCommitted | GangReleased) and (job := state.jobs.get(event.attempt.job)):
-            meter.rates[job.tenant] = list(_rates(state.accounts[job.tenant]))
-    if to_s is not None:
-        meter.count_until(now_s)
-    is_open = any(meter.rates.values()) and (to_s is None or to_s > state.now_s)
-    return UsageReport(meter.rows(), state.now_s, meter.counted_s, is_open)
-
-
-class _Meter:
-    """Adds up use over time, within a window."""
-
-    def __init__(self, from_s: float, to_s: float) -> None:
-        self.rates: dict[str, list[_Rate]] = {}  # by tenant, since `counted_s`
-        self.counted_s = from_s
-        self._to_s = to_s
-        self._used: dict[tuple[str, str], float] = defaultdict(float)
-        self._inside: dict[tuple[str, str], float] = defaultdict(float)
-
-    def count_until(self, time_s: float) -> None:
-        if (seconds := min(time_s, self._to_s) - self.counted_s) > 0:
-            self.counted_s += seconds
-            for tenant, model, amount, covered in itertools.chain.from_iterable(self.rates.values()):
-                self._used[tenant, model] += amount * seconds
-                self._inside[tenant, model] += covered * seconds
-
-    def rows(self) -> list[Usage]:
-        return [
-            Usage(*key, _hours(total), _hours(self._inside[key]), _hours(total - self._inside[key]))
-            for key, total in sorted(self._used.items())
-        ]
-
-
-def _rates(leaf: Account) -> Iterator[_Rate]:
-    """Yields a tenant's use by model. Models without a floor share the rest of the `gpus` floor by use."""
-    running = {key: amount for key, amount in leaf.history.running.items() if key.startswith(_MODEL_PREFIX)}
-    shared = leaf.floor.get(OTHER_MODELS, leaf.floor.get("gpus", 0))
-    sharing = sum(amount for key, amount in running.items() if key not in leaf.floor)
-    for key, amount in running.items():
-        floor = leaf.floor[key] if key in leaf.floor else shared * amount / sharing
-        yield leaf.path, key.removeprefix(_MODEL_PREFIX), amount, min(amount, floor)
-
-
-def _hours(milli_gpu_seconds: float) -> float:
-    return round(milli_gpu_seconds / _MILLI_GPU_SECONDS_PER_HOUR, 6)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import may_have_saved, save_interval_s, saves_on_request
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.fold.fold import Event
 from spanloom_gateway.fold.replay import Replay, read_whole_log
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.decisions import JobCancelled, JobChanged, ServiceChanged, ServiceScheduled
-from spanloom_schemas.log.observations import CheckpointPolled, CheckpointSaved
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, SpineLink
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import Region
@@ -31,11 +31,8 @@ class Workload(Struct, frozen=True):
 def workload_of(lines: Iterable[bytes]) -> Workload:
     replay = Replay(read_whole_log(lines), None)
     changes: list[ScenarioEvent] = []  # by the log's clock
-    checkpointing: set[str] = set()
     for event in replay.applied():
-        if isinstance(event, CheckpointPolled | CheckpointSaved):
-            checkpointing.add(event.attempt.job)
-        elif change := _scenario_event(replay.state, event):
+        if change := _scenario_event(replay.state, event):
             changes.append(change)
     state = replay.state
     # An array's jobs and a service's replicas are made again by their parents.
@@ -43,7 +40,7 @@ def workload_of(lines: Iterable[bytes]) -> Workload:
     if not jobs:
         raise InputError("it holds no submission to play")
     start_s = min(job.submission.at_s for job in jobs)
-    entries = tuple(_scenario_job(state, job, start_s, checkpointing) for job in jobs)
+    entries = tuple(_scenario_job(state, job, start_s) for job in jobs)
     ends_by_itself = {entry.job.name for entry in entries if entry.runs_s is not None and not entry.job.array}
     events = tuple(
         replace(change, at_s=max(change.at_s, state.jobs[name].submission.at_s) - start_s)
@@ -65,19 +62,26 @@ def _scenario_event(state: RegionState, event: Event) -> ScenarioEvent | None:
     return None
 
 
-def _scenario_job(state: RegionState, job: Job, start_s: float, checkpointing: set[str]) -> ScenarioJob:
+def _scenario_job(state: RegionState, job: Job, start_s: float) -> ScenarioJob:
     """Returns the job as a scenario entry. An array runs for the mean time of its uncancelled jobs."""
     submission = job.submission
     members = [state.jobs[f"{job.id}-{index}"] for index in range(submission.spec.array or 0)]
-    checkpoints = any(member.id in checkpointing for member in (job, *members))
     measured = [member for member in members if member.outcome != "cancelled"] if members else [job]
-    works_s = [work_s for member in measured if (work_s := _total_work_s(member, checkpoints)) is not None]
+    works_s = [work_s for member in measured if (work_s := _total_work_s(member)) is not None]
+    savers = list(filter(saves_on_request, (job, *members)))
     return ScenarioJob(
         _playable_spec(job),
         at_s=submission.at_s - start_s,
         runs_s=fmean(works_s) if works_s and submission.spec.kind == "job" else None,
-        checkpoint_s=0 if checkpoints else None,
+        checkpoint_s=_mean([each.saving.save_s for each in savers]) if savers else None,
+        checkpoint_every_s=_mean([save_interval_s(each) for each in (job, *members)]) or None,
+        restart_s=_mean([each.saving.restart_s for each in (job, *members)]),
     )
+
+
+def _mean(measurements: list[float | None]) -> float:
+    """Returns the mean of those that were taken, or 0."""
+    return fmean([max(each, 0) for each in measurements if each is not None] or [0])
 
 
 def _playable_spec(job: Job) -> JobSpec:
@@ -90,11 +94,16 @@ def _playable_spec(job: Job) -> JobSpec:
     )
 
 
-def _total_work_s(job: Job, checkpoints: bool) -> float | None:
+def _total_work_s(job: Job) -> float | None:
     """Returns a finished job's work. Without checkpoints it starts over, so only its last run counts."""
-    counted = job.runs if checkpoints else job.runs[-1:]
-    has_ended = job.outcome is not None and bool(counted) and counted[-1].end_s is not None
-    return sum(_run_work_s(job, run) for run in counted) if has_ended else None
+    if job.outcome is None or not job.runs or job.runs[-1].end_s is None:
+        return None
+    if not may_have_saved(job):
+        return _run_work_s(job, job.runs[-1])
+    # A job's own failures are not played, so the time that they cost stays part of its work.
+    redone = (gpu_s for cause, gpu_s in job.gpu_time.redone.items() if cause not in ("failure", "time_limit"))
+    lost_s = (sum(redone) + sum(job.gpu_time.overhead.values())) / (job.spec.gpus or 1)
+    return max(sum(_run_work_s(job, run) for run in job.runs) - lost_s, 0)
 
 
 def _run_work_s(job: Job, run: Run) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from spanloom_gateway.core.evolve import accounting, gangs, jobs, slices
+from spanloom_gateway.core.evolve import accounting, gangs, gpu_time, jobs, slices
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.exclusive import gang_charge
@@ -87,6 +87,7 @@ def save(state: RegionState) -> SavedState:
         unknown_parts=[report for report, _ in state.contact.unknown_parts.values()],
         recent_starts_s=attempts.recent_starts_s,
         vetting=state.vetting.save(),
+        ledger=state.ledger.save(),
         took_a_turn=sorted(state.jobs.preempted_peers),
     )
 
@@ -127,6 +128,7 @@ def _save_job(job: Job) -> SavedJob:
         as_service=as_service(job),
         as_replica=membership.replica,
         saving=job.saving,
+        gpu_time=job.gpu_time,
         **_fields(job, _JOB_FIELDS),
     )
 
@@ -159,7 +161,23 @@ def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionSt
     for job in state.jobs.by_age:
         jobs.renew_demand(state, job)
     state.jobs.preempted_peers = set(saved.took_a_turn)
+    _restore_ledger(state, saved)
     return state
+
+
+def _restore_ledger(state: RegionState, saved: SavedState) -> None:
+    """Replaces what restoring the jobs has counted. A snapshot with no ledger begins one."""
+    if saved.ledger is None:
+        state.ledger.since_s, state.ledger.built_gpus = saved.now_s, state.federation.built_gpus
+        for attempt in state.attempts.values():
+            if attempt.run is not None and attempt.run.end_s is None:
+                gpu_time.run_began(state, attempt)
+        return
+    state.ledger.restore(saved.ledger)
+    for job in saved.jobs:
+        if own := job.gpu_time:
+            own = replace(own, redone=dict(own.redone), overhead=dict(own.overhead))
+            state.jobs[job.submission.job].gpu_time = own
 
 
 def _restore_hardware(state: RegionState, saved: SavedState) -> None:

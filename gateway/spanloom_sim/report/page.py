@@ -1,11 +1,12 @@
 """Builds the report's HTML: headline figures, plots and a table of tenants."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 from statistics import fmean
 
+from spanloom_schemas.api.gpu_time import GpuTime, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.simulation import SimulationResult
 from spanloom_schemas.spec.scenario import Scenario
@@ -36,6 +37,7 @@ def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> st
     states = ", ".join(f"{jobs:,} {state}" for state, jobs in summary.jobs.items()) or "none"
     figures = {
         "of GPUs held": f"{fmean(series.held) / (series.gpus or 1):.1%}",
+        "goodput": _goodput(summary.gpu_time.total),
         "median wait": _duration(summary.wait_s.p50),
         "99th percentile wait": _duration(summary.wait_s.p99),
         "preemptions": f"{preemptions(outcome.jobs):,}",
@@ -48,7 +50,7 @@ def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> st
         figures="".join(f"<p><b>{value}</b>{label}</p>" for label, value in figures.items()),
         sections="\n".join(
             f"<section><h2>{heading}</h2><p>{note}</p>{body}</section>"
-            for heading, note, body in _sections(series, outcome.jobs)
+            for heading, note, body in (*_sections(series, outcome.jobs), *_gpu_time(summary.gpu_time))
         ),
     )
 
@@ -93,21 +95,50 @@ def _tenant_table(series: Series, records: Sequence[JobRecord]) -> str:
     for record in records:
         by_tenant[record.tenant].append(record)
     headings = ("Tenant", "Jobs", "Ran", "GPU hours", "Median wait", "99th percentile", "Preemptions")
-    rows = ["".join(f"<th>{heading}" for heading in headings)]
+    rows = []
     for tenant, jobs in sorted(by_tenant.items()):
         wait = timing(waits_s(jobs))
         gpu_hours = fmean(series.held_by_tenant.get(tenant, [0])) * series.end_s / 3600
         waits = [_duration(wait_s) if wait.count else "" for wait_s in (wait.p50, wait.p99)]
         cells = (
-            escape(tenant),
+            tenant,
             f"{len(jobs):,}",
             f"{wait.count:,}",
             f"{gpu_hours:,.1f}",
             *waits,
             f"{preemptions(jobs):,}",
         )
-        rows.append("".join(f"<td>{cell}" for cell in cells))
-    return f"<table>{''.join(f'<tr>{row}' for row in rows)}</table>"
+        rows.append(cells)
+    return _table(headings, rows)
+
+
+def _gpu_time(report: GpuTimeReport) -> Iterator[tuple[str, str, str]]:
+    headings = ("Tenant", "Goodput", "Kept", "Redone", "Saving and restarting", "Idle while jobs wait")
+    rows = (
+        (name, _goodput(time), *_hours(time.kept, time.redone, time.overhead, time.idle_while_jobs_wait))
+        for name, time in (("All tenants", report.total), *report.tenants.items())
+    )
+    note = "Where the GPU hours went. Goodput is the share of all four that became work which was kept."
+    yield "Goodput", note, _table(headings, rows)
+    redone, overhead = report.total.redone_by, report.total.overhead_by
+    if causes := redone | overhead:
+        losses = ((cause, *_hours(redone.get(cause, 0), overhead.get(cause, 0))) for cause in causes)
+        note = "The GPU hours that stops cost, by what caused them."
+        yield "Losses", note, _table(("Cause", "Redone", "Saving and restarting"), losses)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["".join(f"<th>{heading}" for heading in headings)]
+    lines += ("".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
+    return f"<table>{''.join(f'<tr>{line}' for line in lines)}</table>"
+
+
+def _goodput(time: GpuTime) -> str:
+    return "-" if time.goodput is None else f"{time.goodput:.1%}"
+
+
+def _hours(*amounts: float) -> list[str]:
+    return [f"{amount:,.1f}" for amount in amounts]
 
 
 def _percent(values: Sequence[float | None], whole: float) -> list[float | None]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from spanloom_schemas.api.gpu_time import GpuTime, StopCost
 from spanloom_schemas.log.gang import EndedBy, SpineHold
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import Schedule
@@ -165,6 +166,7 @@ class Plan(Struct, frozen=True):
     reason: Reason | None
     explanation: list[str]  # sentences, for people
     analysis: Analysis = field(default_factory=Analysis)
+    costs: dict[str, StopCost] = field(default_factory=dict)  # by id, of the victims that are not hidden
 
 
 class Why(Struct, frozen=True):
@@ -174,3 +176,4 @@ class Why(Struct, frozen=True):
     latest_start_s: float | None = None  # where time limits make it known
     analysis: Analysis = field(default_factory=Analysis)
     stop_expected_s: float | None = None  # when a waiting job is expected to take its GPUs
+    gpu_time: GpuTime | None = None  # with that of the jobs in it, its copies or its replicas

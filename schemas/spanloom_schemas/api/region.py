@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 
+from spanloom_schemas.api.gpu_time import StopCost
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import Document, Message, Name
 
@@ -109,6 +110,8 @@ class Displaced(Struct, frozen=True):
     name: str
     tenant: str
     message: str
+    code: str
+    cost: StopCost
 
 
 class ChangeReport(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from spanloom_schemas.api.gpu_time import GpuHours, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord
 
 
@@ -14,6 +15,8 @@ class Timing(Struct, frozen=True):
 class Summary(Struct, frozen=True):
     jobs: dict[str, int]  # counts, by state
     gpu_use: float  # the fraction of all GPUs in use, until the last thing happened
+    gpu_hours: GpuHours
+    gpu_time: GpuTimeReport  # the same in detail, and by tenant
     wait_s: Timing  # from submission to the first run
     placement_us: Timing
     spanning_us: Timing

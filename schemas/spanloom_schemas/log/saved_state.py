@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued, VettingBegan
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
+from spanloom_schemas.log.gpu_time import JobTimeAccount, SavedLedger
 from spanloom_schemas.log.observations import (
     HealthChanged,
     NicHealthChanged,
@@ -82,6 +83,7 @@ class SavedJob(Message, frozen=True):
     as_service: Service | None = None
     as_replica: Replica | None = None
     saving: Saving | None = None
+    gpu_time: JobTimeAccount | None = None
 
 
 class SavedAttempt(Message, frozen=True):
@@ -187,3 +189,4 @@ class SavedState(Message, frozen=True):
     took_a_turn: list[str]
     nic_verdicts: list[NicHealthChanged] = field(default_factory=list)
     vetting: SavedVetting = field(default_factory=SavedVetting)
+    ledger: SavedLedger | None = None

@@ -169,9 +169,9 @@ def job(log: Path, name: str, as_json: bool) -> None:
 @click.option("--to", "to_s", type=unix_time, metavar="TIME", help="Instead of its last decision.")
 @json_option
 def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) -> None:
-    """Write GPU-hours by tenant and model, as CSV."""
-    from spanloom_gateway.audit.reports import Usage
-    from spanloom_gateway.audit.reports import usage as count_up
+    """Write GPU-hours by tenant and model, and what became of them, as CSV."""
+    from spanloom_gateway.audit.usage import Usage
+    from spanloom_gateway.audit.usage import usage as count_up
 
     from_s = from_s or 0
     if to_s is not None and to_s < from_s:
@@ -187,7 +187,7 @@ def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) ->
             until = format_time(report.counted_to_s)
             warn(f"{ending} They count until {until}, which is right if the log was read after that.")
     if as_json:
-        print_json({"usage": rows})
+        print_json({"usage": rows, "gpu_time": report.gpu_time})
         return
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(Usage.__struct_fields__)

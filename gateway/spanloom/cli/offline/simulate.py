@@ -7,6 +7,7 @@ import click
 from click.core import ParameterSource
 
 from spanloom.cli.display import clusters_of
+from spanloom.cli.gpu_time import show_gpu_time
 from spanloom.cli.options import json_option, option_group
 from spanloom.cli.output import echo, print_json, print_table, progress, state_counts, warn
 from spanloom_schemas.api.jobs import JobRecord
@@ -17,6 +18,7 @@ from spanloom_schemas.spec.scenario import Scenario
 _MAX_JOB_ROWS = 40
 _TRACE_SUFFIXES = (".csv", ".tsv")
 _UNITS_S = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
+_SECONDS, _INTERVAL_S = click.IntRange(0, 86400), click.IntRange(1, 365 * 86400)
 _COLUMNS = {
     "gpus": "each job's GPUs",
     "submit": "when it was submitted",
@@ -45,9 +47,13 @@ _column_options = option_group(
 @click.option("--time-unit", type=click.Choice(_UNITS_S), default="s", help="Trace: of plain numbers.")
 @click.option("--date-format", metavar="FORMAT", help="Trace: such as '%d/%m/%Y %H:%M'; else ISO 8601.")
 @click.option("--decimal", type=click.Choice(".,"), help="Trace: the decimal mark, where it is in doubt.")
+@click.option("--checkpoint-s", type=_SECONDS, default=30, help="Trace: a job's time to save when asked.")
+@click.option("--no-checkpoint-on-request", is_flag=True, help="Trace: jobs do not save when asked.")
 @click.option(
-    "--checkpoint-s", type=click.IntRange(0, 86400), default=30, help="Trace: a job's time to save."
+    "--checkpoint-every-s", type=_INTERVAL_S, help="Trace: jobs also save by themselves this often."
 )
+@click.option("--checkpoint-grace-s", type=_SECONDS, help="Trace: the time that a job gets to save.")
+@click.option("--restart-s", type=_SECONDS, default=0, help="Trace: lost at the start of each later run.")
 @click.option("--skip-bad-rows", is_flag=True, help="Trace: leave out the rows that cannot be read.")
 @json_option
 def simulate(file: Path, report: Path | None, as_json: bool, **trace: Any) -> None:
@@ -90,16 +96,22 @@ def _load_trace(
     date_format: str | None,
     decimal: str | None,
     checkpoint_s: int,
+    no_checkpoint_on_request: bool,
+    checkpoint_every_s: int | None,
+    checkpoint_grace_s: int | None,
+    restart_s: int,
     skip_bad_rows: bool,
     **columns: str | None,
 ) -> Scenario:
     from spanloom.files.region import EXAMPLE_REGION, load_region
-    from spanloom.files.trace import TraceOptions, load_trace
+    from spanloom.files.trace import SavingHabit, TraceOptions, load_trace
     from spanloom.files.trace_csv import CellFormat
 
     named = {role: heading for role, heading in columns.items() if heading}
+    save_s = None if no_checkpoint_on_request else checkpoint_s
+    saving = SavingHabit(save_s, checkpoint_every_s, checkpoint_grace_s, restart_s)
     options = TraceOptions(
-        named, CellFormat(_UNITS_S[time_unit], decimal, date_format), checkpoint_s, skip_bad_rows
+        named, CellFormat(_UNITS_S[time_unit], decimal, date_format), saving, skip_bad_rows
     )
     trace = load_trace(path, load_region(region or EXAMPLE_REGION), options)
     for warning in trace.warnings:
@@ -113,7 +125,9 @@ def _show_outcome(outcome: SimulationResult) -> None:
     if len(outcome.jobs) > _MAX_JOB_ROWS:
         echo(f"... and {len(outcome.jobs) - _MAX_JOB_ROWS:,} more, which --json lists.")
     summary = outcome.summary
-    echo("", f"Jobs: {state_counts(summary.jobs)}. GPU use: {summary.gpu_use:.1%}.", "")
+    echo("", f"Jobs: {state_counts(summary.jobs)}. GPU use: {summary.gpu_use:.1%}.")
+    show_gpu_time(summary.gpu_time)
+    echo("")
     timings = {
         "wait for the first run (s)": summary.wait_s,
         "successful search (us)": summary.placement_us,

@@ -7,10 +7,12 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict
 
+from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, show_gpu_time
 from spanloom.cli.options import json_option
 from spanloom.cli.output import amounts, count, echo, print_json, print_table, state_counts
 from spanloom.client import RefusalError, connect
 from spanloom.errors import CommandError
+from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.region import ChangeReport, ClusterView, FabricView, SwitchView, TenantView
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.region import as_region_change
@@ -21,12 +23,13 @@ _TREE_HEADINGS = ("TENANT", "WEIGHT", "FLOOR", "CEILING", "USED", "BORROWED", "D
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the clusters, the spine and the tenants."""
+    """Show the clusters, the spine, the tenants and their goodput."""
     client = connect()
     region = client.region()
     tenants = client.tenants().tenants
+    gpu_time = client.get("/v1/gpu-time", GpuTimeReport)
     if as_json:
-        print_json(asdict(region) | {"tenants": tenants})
+        print_json(asdict(region) | {"tenants": tenants, "gpu_time": gpu_time})
         return
     echo(f"Region {region.region}. Jobs: {state_counts(region.jobs)}.", "")
     if region.trouble:
@@ -46,6 +49,7 @@ def status(as_json: bool) -> None:
         _show_fabric(region.fabric)
     echo("")
     print_table(("TENANT", "WEIGHT", "GPUS", "SHARE", "FLOOR", "CEILING"), _tenant_rows(tenants))
+    show_gpu_time(gpu_time)
 
 
 def _pool_rows(clusters: Sequence[ClusterView]) -> Iterator[tuple[object, ...]]:
@@ -111,7 +115,7 @@ def tenants(as_json: bool) -> None:
 
 @click.command()
 @click.argument("region_file", metavar="REGION", type=Path)
-@click.option("--dry-run", is_flag=True, help="Say who would be evicted, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Say who would be evicted at what cost, and change nothing.")
 @json_option
 def apply(region_file: Path, dry_run: bool, as_json: bool) -> None:
     """Change the running region to match a file."""
@@ -139,8 +143,9 @@ def _show_report(report: ChangeReport, region_file: Path, dry_run: bool) -> None
     else:
         echo(f"Applied {region_file}, which evicts {jobs}.")
     if report.evicted:
-        rows = ((job.id, job.name, job.tenant, job.message) for job in report.evicted)
-        print_table(("ID", "NAME", "TENANT", "WHY"), rows)
+        rows = ((job.id, job.name, job.tenant, *cost_cells(job.cost), job.message) for job in report.evicted)
+        print_table(("ID", "NAME", "TENANT", *COST_HEADINGS, "WHY"), rows)
+        echo(*describe_costs([job.cost for job in report.evicted]))
     _show_warnings(report.warnings)
 
 

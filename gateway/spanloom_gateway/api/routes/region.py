@@ -1,6 +1,7 @@
 """The routes about the region: its hardware, tenants and configuration, its drains, and its health."""
 
 import asyncio
+import time
 from functools import partial
 from http import HTTPStatus
 
@@ -11,11 +12,13 @@ from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
 from spanloom_gateway.core.commands import Drain, RefusedError
+from spanloom_gateway.core.queries.gpu_time import gpu_time_report
 from spanloom_gateway.core.queries.health import health_view
 from spanloom_gateway.core.queries.region import drain_view, region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
+from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.health import Accepted, HealthView
 from spanloom_schemas.api.region import ChangeReport, DrainChange, DrainView, RegionView, TenantTree
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
@@ -48,6 +51,12 @@ async def _region(call: Call) -> web.Response:
 async def _tenants(call: Call) -> web.Response:
     """Read the tenant tree, with its shares."""
     return reply(await query_as_of(call, call.query(AsOf), partial(tenant_tree, reader=call.reader)))
+
+
+@ROUTES.add("GET", "/v1/gpu-time", GpuTimeReport, needs="any", filtered=True)
+async def _gpu_time(call: Call) -> web.Response:
+    """Read where GPU time went, in all and by tenant."""
+    return reply(gpu_time_report(call.gateway.state, time.time(), call.reader))
 
 
 @ROUTES.add("PUT", "/v1/region", ChangeReport, body=RegionChange, query=ApplyQuery)

@@ -120,7 +120,9 @@ _OUTSIDE_EVENTS = {
 def evolve(state: RegionState, event: decisions.Decision | observations.Observation) -> None:
     """Applies one event. Events must come in the log's order."""
     kind = type(event)
-    state.now_s = getattr(event, "at_s", state.now_s)
+    if (at_s := getattr(event, "at_s", None)) is not None:
+        state.now_s = at_s
+        state.ledger.advance(at_s)
     state.version += 1
     state.capacity_version += kind not in _FREES_NOTHING
     if state.jobs.preempted_peers and kind in _OUTSIDE_EVENTS:
@@ -129,3 +131,5 @@ def evolve(state: RegionState, event: decisions.Decision | observations.Observat
         gangs.apply(state, event, step)
     else:
         _APPLY[kind](state, event)
+    if at_s is not None:  # new hardware counts from the next decision, since its report has no time
+        state.ledger.built_gpus = state.federation.built_gpus

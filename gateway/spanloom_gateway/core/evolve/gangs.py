@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.evolve import saving, slices
+from spanloom_gateway.core.evolve import gpu_time, saving, slices
 from spanloom_gateway.core.evolve.accounting import book, check_hardware, settle
 from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Phase, Placements, Run
@@ -136,6 +136,7 @@ def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> Non
     del starts_s[: bisect_left(starts_s, event.at_s - state.config.policy.min_run_s)]
     insort(starts_s, event.at_s)
     _record_usage(state, job, attempt.run, 1)
+    gpu_time.run_began(state, attempt)
 
 
 def _record_usage(state: RegionState, job: Job, run: Run, times: int) -> None:
@@ -206,6 +207,7 @@ def released(state: RegionState, attempt: Attempt, event: GangReleased) -> None:
         job = attempt.job
         _record_usage(state, job, run, -1)
         saving.released(attempt, event.at_s)
+        gpu_time.run_ended(state, attempt, run)
         run.end_s, run.charge = event.at_s, {}
         job.attempt, job.successor = job.successor, None
 
@@ -268,6 +270,8 @@ def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSave
         attempt.job.resume_from = event.path
     if attempt.phase is Phase.COMMITTED:
         attempt.has_saved = state.attempts.undated[attempt] = True
+    else:
+        gpu_time.saved_for_stop(state, attempt)
     if event.final:
         saving.acknowledged(attempt)
         end_grace(state, attempt, event)

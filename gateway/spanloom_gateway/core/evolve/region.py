@@ -22,6 +22,7 @@ from spanloom_schemas.log.observations import (
 
 def log_opened(state: RegionState, event: LogOpened) -> None:
     state.log = LogIdentity(event.log_id, event.incarnation, event.format)
+    state.ledger.since_s = state.ledger.now_s
 
 
 def format_finalised(state: RegionState, event: FormatFinalised) -> None:

@@ -1,5 +1,6 @@
 """Learns how each job saves from its polls and reports, and times its saves and restarts."""
 
+from spanloom_gateway.core.evolve import gpu_time
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import (
@@ -46,8 +47,10 @@ def reports_dated(state: RegionState, event: ReportsDated) -> None:
     for attempt, has_saved in state.attempts.undated.items():
         if attempt.is_restarting and attempt.run:
             attempt.is_restarting, attempt.job.saving.restart_s = False, event.at_s - attempt.run.start_s
+            gpu_time.restarted(state, attempt)
         if has_saved:
             _saved_at(attempt, event.at_s)
+            gpu_time.saved(state, attempt)
         if state.attempts.throttled.get(attempt, 0) is None:
             state.attempts.throttled[attempt] = event.at_s
     state.attempts.undated.clear()

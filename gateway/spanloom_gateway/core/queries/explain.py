@@ -19,6 +19,7 @@ from spanloom_gateway.core.placement.diagnosis.misses import analyse_miss
 from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis, describe_placement
 from spanloom_gateway.core.placement.search import find_any_placement, find_placement
 from spanloom_gateway.core.queries.closures import describe_closed
+from spanloom_gateway.core.queries.gpu_time import gpu_time, stop_cost
 from spanloom_gateway.core.queries.jobs import job_record, workers_of
 from spanloom_gateway.core.queries.outlook import outlook
 from spanloom_gateway.core.queries.reasons import Reasons
@@ -55,7 +56,10 @@ def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDIT
     victims = [(reader.job_ref(job_ref(state, stop.attempt.job.id)), stop.reason) for stop in start.victims]
     ids = [victim.id if victim else HIDDEN_ID for victim, _ in victims]
     workers = merge_slice_workers(spec.kind, workers_of(placement))
-    return Plan(True, workers, placement.spine, ids, None, explanation + _describe_victims(victims), analysis)
+    gangs = (stop.attempt for stop in start.victims if reader.sees(stop.attempt.job.tenant))
+    costs = {gang.job.id: stop_cost(state, gang, now_s) for gang in gangs}
+    explanation += _describe_victims(victims)
+    return Plan(True, workers, placement.spine, ids, None, explanation, analysis, costs)
 
 
 def _describe_victims(victims: list[tuple[JobRef | None, Reason]]) -> list[str]:
@@ -106,6 +110,7 @@ def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
         latest_start_s(state, job),
         analysis,
         stop_s,
+        gpu_time(state.ledger, [job.gpu_time], now_s),
     )
 
 

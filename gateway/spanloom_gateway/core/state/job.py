@@ -15,6 +15,7 @@ from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
+from spanloom_schemas.log.gpu_time import JobTimeAccount
 from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused, WorkerFailed
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.saved_state import Saving
@@ -246,6 +247,7 @@ class Job(Struct, eq=False):
     placements: Placements = field(default_factory=Placements)
     retries: Retries = field(default_factory=Retries)
     saving: Saving = field(default_factory=Saving)
+    gpu_time: JobTimeAccount = field(default_factory=JobTimeAccount)
 
     @classmethod
     def submitted(cls, event: JobSubmitted, number: int, demand: Demand) -> Job:

@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.fabric import Fabric
+from spanloom_gateway.core.state.gpu_time import Ledger
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Queue, Reservations
 from spanloom_gateway.core.state.saving import asked_grace_s
@@ -66,6 +67,7 @@ class RegionState:
         self.vetting = Vetting()
         self.slices = Slices()
         self.services = Services()
+        self.ledger = Ledger()
 
     @property
     def accounts(self) -> dict[str, Account]:
@@ -127,6 +129,7 @@ class RegionState:
         self.deadlines.update(job)
         attempt = job.attempt
         is_waiting = attempt is None and job.is_waiting
+        self.ledger.count_wait(job, is_waiting, self.jobs)
         if is_waiting or (attempt is None and job.outcome is not None):
             self.jobs.unqueued.pop(job, None)
         else:

@@ -33,6 +33,12 @@ def may_have_saved(job: Job) -> bool:
     return answers_requests(job) or save_interval_s(job) is not None or job.resume_from is not None
 
 
+def reports_nothing(gang: Attempt) -> bool:
+    """Whether its job has never polled or reported a checkpoint, and so may have saved unseen."""
+    job = gang.job
+    return not (gang.has_saved or job.resume_from or job.saving.answers or job.saving.interval_s)
+
+
 def has_work_to_lose(job: Job) -> bool:
     """A replica has none, nor has a job that only holds its GPUs. A slice is there to run others' work."""
     return job.spec.kind == "slice" or (runs_a_program(job.spec) and job.membership.replica is None)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from spanloom_gateway.core.commands import Configure, RefusedError
+from spanloom_gateway.core.queries.gpu_time import kill_cost
 from spanloom_gateway.core.queries.preview import preview
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.leader.election import Leadership
@@ -86,9 +87,13 @@ def _lost_with_edge(state: RegionState, cluster: str, change: RegionChange) -> I
             if part.cluster != cluster or attempt.run is None:
                 continue
             if gone := [node for node in part.nodes if node not in nodes]:
-                yield Displaced(job.id, job.spec.name, job.tenant, f"node {gone[0]} leaves the region")
+                code, message = "node_removed", f"node {gone[0]} leaves the region"
             elif job.spec.command:
-                yield Displaced(job.id, job.spec.name, job.tenant, f"the edge of cluster {cluster} restarts")
+                code, message = "edge_restarted", f"the edge of cluster {cluster} restarts"
+            else:
+                continue
+            cost = kill_cost(state, attempt, time.time())
+            yield Displaced(job.id, job.spec.name, job.tenant, message, code, cost)
 
 
 def _nodes_differ(state: RegionState, cluster: str, listed: Inventory) -> bool:

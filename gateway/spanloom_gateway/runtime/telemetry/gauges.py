@@ -10,6 +10,7 @@ from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.node import CLOSED
+from spanloom_gateway.runtime.telemetry.gpu_time import region_gpu_time, tenant_gpu_time
 from spanloom_schemas.api.jobs import JobState
 from spanloom_schemas.api.region import RegionView, TenantView
 
@@ -41,6 +42,7 @@ def region_gauges(state: RegionState) -> Iterator[Metric]:
     yield _gauge("cluster_ready", "1 if it takes new work.", ["cluster"], ready.items())
     yield from _pool_gauges(state, region)
     yield from _spine_gauges(region)
+    yield from region_gpu_time(state)
 
 
 def tenant_gauges(state: RegionState) -> Iterator[Metric]:
@@ -56,6 +58,7 @@ def tenant_gauges(state: RegionState) -> Iterator[Metric]:
     yield _gauge("tenant_share_ratio", "Its share of its dominant resource.", ["tenant"], shares)
     waiting = (((tenant.path,), tenant.waiting_jobs) for tenant in tenants)
     yield _gauge("tenant_waiting_jobs", "Its waiting jobs, and its children's.", ["tenant"], waiting)
+    yield from tenant_gpu_time(state)
 
 
 def _pool_gauges(state: RegionState, region: RegionView) -> Iterator[Metric]:

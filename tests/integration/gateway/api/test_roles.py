@@ -30,6 +30,7 @@ EVERYBODY = {
     "GET /v1/clusters/{cluster}/drain",
     "GET /v1/clusters/{cluster}/map",
     "GET /v1/events",
+    "GET /v1/gpu-time",
     "GET /v1/health",
     "GET /v1/holdings",
     "GET /v1/jobs/{id}/detail",

@@ -165,7 +165,10 @@ def test_under_up_edges_follow_the_applied_clusters_and_a_restart_keeps_them(use
     report = user.json("apply", user.write("grown.json", grown), "--dry-run")
     assert [job["name"] for job in report["evicted"]] == ["in-b"]
     assert edges(process) == before
-    assert user.json("apply", "grown.json") == report
+    applied = user.json("apply", "grown.json")
+    for planned, evicted in zip(report["evicted"], applied["evicted"], strict=True):
+        assert 0 < planned.pop("cost")["redone"] < evicted.pop("cost")["redone"]
+    assert applied == report
     up.eventually(lambda: gpus(user) == {"a": 16, "b": 24, "c": 8})
     user.submit(name="spans", gpus=16, clusters=["a", "c"], within="region", command=["true"])
     assert user.wait_for("spans", "succeeded")["runs"][0]["spine"][0]["between"] == ["a", "c"]

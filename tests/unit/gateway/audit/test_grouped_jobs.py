@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom.whatif import compare
-from spanloom_gateway.audit.reports import gpu_allocations, usage
+from spanloom_gateway.audit.reports import gpu_allocations
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import moment_of, stories
+from spanloom_gateway.audit.usage import usage
 from spanloom_gateway.audit.verify import Invariants, verify
 from spanloom_gateway.audit.workload import workload_of
 from spanloom_gateway.core.commands import Cancel, Change

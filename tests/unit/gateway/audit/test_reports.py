@@ -10,8 +10,11 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from spanloom.cli import main
+from spanloom_gateway.audit.usage import usage
+from spanloom_gateway.audit.workload import workload_of
 from spanloom_gateway.core.commands import Cancel, Configure
 from spanloom_schemas.log.decisions import JobCancelled
+from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.log_builder import submitted
 from tests.support.played_log import PlayedLog
@@ -104,10 +107,52 @@ def test_a_job_that_left_memory_long_ago_still_has_its_story(tmp_path):
     assert story["job"] == json.loads(msgspec.json.encode(world.job("j0")))
 
 
-def hours(*arguments):
+def hours(*arguments, columns=slice(5)):
     result = CliRunner().invoke(main, ["audit", "usage", *map(str, arguments)])
     assert result.exit_code == 0, result.output
-    return list(csv.reader(io.StringIO(result.stdout), quoting=csv.QUOTE_NONNUMERIC))
+    return [row[columns] for row in csv.reader(io.StringIO(result.stdout), quoting=csv.QUOTE_NONNUMERIC)]
+
+
+@pytest.fixture(scope="module")
+def setback():
+    """`timer` saves hourly, loses its node after two and a half, and takes a quarter of one to restart."""
+    world = RecordedWorld(region(a=[2]))
+    run = world.place("timer", 8, runs_s=4 * HOUR_S + 900, checkpoint_every_s=HOUR_S, restart_s=900)
+    wait_until(world, 2.5)
+    world.record(HealthChanged("a", run.workers[0].node, "down"))
+    world.run_until(10 * HOUR_S)
+    return world
+
+
+def test_usage_says_what_became_of_the_hours_in_its_window_whenever_they_were_lost(setback, tmp_path):
+    log, fates = exported(setback, tmp_path), slice(6, 9)
+    assert hours(log, columns=fates) == [["kept", "redone", "overhead"], [34, 4, 2]]
+    assert hours(log, "--to", 2.25 * HOUR_S, columns=fates)[1] == [16, 2, 0]
+    assert hours(log, "--from", 2.25 * HOUR_S, "--to", 3 * HOUR_S, columns=fates)[1] == [2, 2, 2]
+    assert answer("usage", log)["gpu_time"]["tenants"]["default"]["redone_by"] == {"fault": 4}
+
+
+def test_a_redacted_export_shows_the_same_losses(setback):
+    lines = PlayedLog(setback.events).export(redact=True)
+    assert b"simulated" not in b"".join(lines[1:])
+    assert usage(lines, 0, None, 0).gpu_time.total.redone_by == {"fault": 4}
+
+
+def test_whatif_plays_a_job_as_the_log_has_seen_it_save_and_without_the_work_that_it_redid(setback):
+    (entry,) = workload_of(PlayedLog(setback.events).export()).scenario.jobs
+    assert (entry.checkpoint_s, entry.checkpoint_every_s, entry.restart_s) == (None, HOUR_S, 900)
+    assert entry.runs_s == 4 * HOUR_S + 900
+
+
+def test_exclusive_work_is_billed_once_for_the_idle_gpus_beside_it(tmp_path):
+    world = RecordedWorld(region(a=[2]))
+    world.place("long", 2, exclusive=True, runs_s=2 * HOUR_S)
+    world.place("short", 2, exclusive=True, runs_s=HOUR_S)
+    wait_until(world, 3)
+    world.place("no-gpus", 0, exclusive=True, runs_s=HOUR_S)
+    world.run_until(5 * HOUR_S)
+    (row,) = answer("usage", exported(world, tmp_path))["usage"]
+    assert (row["gpu_hours"], row["exclusive_idle"]) == (6, 4 + 6 + 8)
 
 
 def test_gpu_hours_are_split_at_the_floor(log):

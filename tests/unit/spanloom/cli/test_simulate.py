@@ -135,7 +135,14 @@ def test_tenants_come_from_the_trace_unless_the_region_has_its_own(play):
 def test_the_report_is_one_page_that_loads_nothing_and_keeps_markup_as_text(play):
     play("tenant,submit,duration,gpus\n<img src=x>,0,3600,16\n", "--report", "report.html")
     page = Path("report.html").read_text()
-    assert re.findall("<h2>(.*?)</h2>", page) == ["Use", "Queue", "Waits", "Fragmentation", "Shares"]
+    assert re.findall("<h2>(.*?)</h2>", page) == [
+        "Use",
+        "Queue",
+        "Waits",
+        "Fragmentation",
+        "Shares",
+        "Goodput",
+    ]
     assert "<b>50.0%</b>of GPUs held" in page
     assert "<td>&lt;img src=x&gt;<td>1<td>1<td>16.0" in page
     assert not re.search(r"<img|<script|<link|href=|url\(", page)
@@ -151,3 +158,21 @@ def test_a_report_can_be_made_of_nothing(spanloom):
 def test_a_report_that_has_nowhere_to_go_is_refused_before_the_work(play, page):
     assert "--report" in play(CLEAN, "--report", page, status=2).stderr
     assert Path("jobs.csv").read_text() == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("options", "redone_s", "overhead_s"),
+    [
+        (("--checkpoint-s", "90", "--restart-s", "45"), 0, 90 + 45),
+        (("--checkpoint-s", "90", "--checkpoint-grace-s", "80"), 1000 + 80, 0),
+        (("--no-checkpoint-on-request", "--restart-s", "45"), 1000 + 60, 45),
+        (("--no-checkpoint-on-request", "--checkpoint-every-s", "300"), 100 + 60, 0),
+    ],
+)
+def test_options_say_how_a_traces_jobs_save(play, options, redone_s, overhead_s):
+    trace = "id,submit,duration,gpus,rank\nlow,0,3600,32,0\nhigh,1000,3600,32,1\n"
+    result = play(trace, "--priority-column", "rank", "--report", "report.html", *options)
+    seconds = {"kept": 7200, "redone": redone_s, "overhead": overhead_s, "idle_while_jobs_wait": 0}
+    hours = {name: 32 * amount / 3600 for name, amount in seconds.items()}
+    assert json.loads(result.stdout)["summary"]["gpu_hours"] == pytest.approx(hours, abs=1e-5)
+    assert "<td>eviction" in Path("report.html").read_text()

@@ -1,0 +1,33 @@
+"""Where GPU time went, and what a stop would cost. Amounts are GPU-hours."""
+
+from msgspec import Struct
+
+from spanloom_schemas.log.gpu_time import Cause
+
+
+class GpuHours(Struct, frozen=True):
+    kept: float  # including what running jobs have yet to save
+    redone: float
+    overhead: float  # saving and restarting
+    idle_while_jobs_wait: float
+
+
+class GpuTime(GpuHours, frozen=True):
+    goodput: float | None  # `kept` over the sum of the four
+    unsaved: float  # the part of `kept` that a fault would destroy now
+    unreported: float  # the part of `redone` that is only an upper bound, since its jobs report nothing
+    unused_in_slices: float  # held with no job on it, and in none of the four
+    redone_by: dict[Cause, float]
+    overhead_by: dict[Cause, float]
+
+
+class GpuTimeReport(Struct, frozen=True):
+    since_s: float
+    total: GpuTime  # the region's or, for a member, that of its own tenants
+    tenants: dict[str, GpuTime]  # by path; a parent's includes its children's
+
+
+class StopCost(Struct, frozen=True):
+    redone: float
+    overhead: float
+    is_upper_bound: bool  # the job reports nothing, so it may have saved unseen
