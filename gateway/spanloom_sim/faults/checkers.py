@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from spanloom_gateway.audit.verify import Invariants
 from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.queries.gpu_time import gpu_time_report
 from spanloom_gateway.core.queries.jobs import job_page, job_record
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
@@ -170,7 +171,8 @@ def audit_and_replay_agree(entries: list[Entry], live: Iterable[Fold]) -> None:
 
 
 def _api_views(state: RegionState) -> object:
-    return job_page(state, limit=len(state.jobs) + 1), region_view(state), tenant_tree(state)
+    jobs = job_page(state, limit=len(state.jobs) + 1)
+    return jobs, region_view(state), tenant_tree(state), gpu_time_report(state)
 
 
 def progress(state: RegionState, acknowledged: Iterable[str]) -> None:
