@@ -1,4 +1,4 @@
-"""Finds the pod sets of a Kubernetes object, and a pod's rank among them, by the object's row in the table."""
+"""Finds the pod sets of a Kubernetes object, and a pod's rank among them, by the table of kinds."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
