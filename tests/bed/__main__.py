@@ -16,6 +16,7 @@ from tests.bed.machines.sandbox import RefusedError, check_rights, sandbox
 # Only the image's build has the machine's network, for pip.
 _STEPS = """
 mount -t tmpfs bed "$SPANLOOM_BED"
+export KUBECACHEDIR=/var/cache/kube
 python -m tests.bed.machines.images
 unshare --net python -m tests.bed.machines.clusters "$@"
 """

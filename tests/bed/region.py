@@ -36,7 +36,7 @@ def run(*command, text=None):
 
 
 def kubectl(hall, *arguments, namespace="spanloom", text=None):
-    options = f"--kubeconfig={hall.kubeconfig}", f"--cache-dir={hall.folder / 'cache'}", "-n", namespace
+    options = f"--kubeconfig={hall.kubeconfig}", "-n", namespace
     return run("kubectl", *options, *arguments, text=text)
 
 

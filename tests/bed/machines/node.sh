@@ -21,6 +21,5 @@ kube-proxy --config "$folder/kube-proxy.json" &>>"$folder/kube-proxy.log" &
 
 while sleep 0.5; do
   [[ -S /run/containerd/containerd.sock && ! -e $folder/kubelet.off ]] || continue
-  kubelet --config "$folder/kubelet.json" --kubeconfig "$folder/../admin.kubeconfig" --node-ip "$address" \
-    &>>"$folder/kubelet.log" || true
-done
+  kubelet --config "$folder/kubelet.json" --kubeconfig "$folder/../admin.kubeconfig" --node-ip "$address" || true
+done &>"$folder/kubelet.log"

@@ -17,7 +17,7 @@ mount --bind /proc/sys/net /proc/sys/net
 mount --rbind /proc/sys /proc/sys
 mount -o remount,bind,ro /proc/sys
 
-for folder in /run /var/lib /var/log /var/tmp; do
+for folder in /run /var/cache /var/lib /var/log /var/tmp; do
   mount -t tmpfs private "$folder"
 done
 
