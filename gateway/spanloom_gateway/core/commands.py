@@ -23,6 +23,7 @@ class Configure(Struct, frozen=True):
 
     actor: str
     config: RegionConfig
+    file: RegionConfig | None = None
 
 
 class Submit(Struct, frozen=True):

@@ -84,7 +84,7 @@ class Fold:
             events = body.events
             for event in events:
                 if isinstance(event, RegionConfigured) and event.actor == OPERATOR:
-                    self.started_config = event.config
+                    self.started_config = event.file or event.config
             if body.traces:
                 self._add_traces(body.traces)
         else:

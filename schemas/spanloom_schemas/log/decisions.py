@@ -80,6 +80,7 @@ class PartGivenUp(_Decision, frozen=True, tag="part.given_up.v1"):
 class RegionConfigured(_Decision, frozen=True, tag="region.configured.v1"):
     actor: str
     config: RegionConfig
+    file: RegionConfig | None = None  # the region file that was merged into `config`, where they differ
 
 
 class ClusterFellSilent(_Decision, frozen=True, tag="cluster.silent.v1"):

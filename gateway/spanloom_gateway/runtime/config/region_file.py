@@ -14,9 +14,11 @@ from spanloom_gateway.runtime.leader.peers import Peers
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import ConfigRefusedError, UnavailableError
+from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.decisions import Decision
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.spec.region_merge import merge_edits
 
 _logger = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class RegionFile(Struct, frozen=True):
         finalising = decide(fold.state, Finalise(OPERATOR, FORMAT_VERSION), now_s) if self.is_local else []
         if not self._takes_effect(fold):
             return finalising
-        command = Configure(OPERATOR, self.config)
+        command = self._command(fold)
         try:
             if finalising:  # so the file may hold keys that `decide` would still refuse
                 return finalising + configure(fold.state, command, now_s)
@@ -63,12 +65,22 @@ class RegionFile(Struct, frozen=True):
             return
         while True:
             try:
-                await leadership.execute(Configure(OPERATOR, self.config))
+                await leadership.execute(self._command(log.fold))
                 return
             except UnavailableError:
                 await asyncio.sleep(RETRY_AFTER_S)
             except RefusedError as error:
                 raise self._refused(error) from None
 
-    def _refused(self, error: RefusedError) -> ConfigRefusedError:
+    def _command(self, fold: Fold) -> Configure:
+        """Makes only the file's edits, so that what was applied stays. `spanloom up` merges by itself."""
+        if self.is_local or fold.started_config is None:
+            return Configure(OPERATOR, self.config)
+        try:
+            merged = merge_edits(fold.started_config, self.config, fold.state.config)
+        except InputError as error:
+            raise self._refused(error) from None
+        return Configure(OPERATOR, merged, file=None if merged == self.config else self.config)
+
+    def _refused(self, error: RefusedError | InputError) -> ConfigRefusedError:
         return ConfigRefusedError(f"region {self.config.name} cannot take this configuration: {error}")

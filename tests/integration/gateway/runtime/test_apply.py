@@ -1,6 +1,7 @@
 """Changing a region while it runs: through the API, and through `spanloom apply` under `up`."""
 
 import asyncio
+import contextlib
 import re
 
 import psutil
@@ -131,6 +132,35 @@ async def test_a_restart_keeps_what_was_applied_until_the_file_is_edited(nats_se
     assert await restart(2, then_apply=3) == 2  # the file has caught up with what was applied
     assert await restart(2) == 3
     assert await restart(4) == 4
+
+
+@pytest.mark.parametrize("is_rolling", [False, True])
+async def test_an_edited_file_keeps_what_was_applied_through_later_restarts(nats_server, is_rolling):
+    def started_with(min_run_s):
+        gateway = RunningGateway(nats_server.url)
+        policy = Policy(silent_after_s=600, min_run_s=min_run_s)
+        gateway.settings["config"] = replace(gateway.settings["config"], policy=policy)
+        gateway.settings["config_written_s"] = min_run_s
+        return gateway
+
+    async def in_force(gateway):
+        config = (await gateway.events("region.configured"))[-1]["config"]
+        return config["policy"]["min_run_s"], config.get("tenants")
+
+    quota = [{"name": "default", "ceiling": {"gpus": 8}}]
+    async with contextlib.AsyncExitStack() as running:
+        gateway = await running.enter_async_context(started_with(1))
+        await apply(gateway, tenants=quota, policy={"silent_after_s": 600, "min_run_s": 1})
+        for edited in (2, 2, 3):
+            if not is_rolling:
+                await running.aclose()
+            gateway = await running.enter_async_context(started_with(edited))
+
+            async def has_the_edit(gateway=gateway, edited=edited):
+                return (await in_force(gateway))[0] == edited
+
+            await eventually(has_the_edit)
+            assert await in_force(gateway) == (edited, quota)
 
 
 def hall(name, nodes):

@@ -81,7 +81,7 @@ def configure(state: RegionState, command: Configure, now_s: float) -> list[Deci
             "edge says that it runs none, or you have declared it lost",
         )
     check_switches(state, command.config)
-    return [RegionConfigured(now_s, command.actor, command.config)]
+    return [RegionConfigured(now_s, command.actor, command.config, command.file)]
 
 
 def set_silent(state: RegionState, command: SetSilent, now_s: float) -> list[Decision]:
