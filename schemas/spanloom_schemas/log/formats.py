@@ -26,6 +26,10 @@ ADDED: dict[int, set[str]] = {
         "job.cluster_ruled_out.v1",
         "JobSpec.checkpoint_on_request",
         "JobSpec.checkpoint_every_s",
+        "JobSpec.worker_sets",
+        "Role.gpus_per_worker",
+        "Role.per_worker",
+        "Role.ends_job",
         "Policy.unsaved_protection_s",
     },
 }

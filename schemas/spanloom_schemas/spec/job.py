@@ -93,6 +93,21 @@ class Role(Document, frozen=True):
     template: dict[str, Any]
     workers: PositiveCount | None = None  # the last role leaves it out, and has the rest
     group_size: PositiveCount | None = None  # its workers are numbered in groups, as a JobSet's are in Jobs
+    gpus_per_worker: Count | None = None  # None: the job's
+    per_worker: PerWorker | None = None  # None: the job's
+    ends_job: bool = False  # once all such workers have exited with 0, the rest are stopped
+
+    @property
+    def has_own_size(self) -> bool:
+        return self.gpus_per_worker is not None or self.per_worker is not None
+
+
+class WorkerSet(Document, frozen=True):
+    """Consecutive workers of one size, in a gang whose workers differ."""
+
+    workers: PositiveCount
+    gpus_per_worker: Count
+    per_worker: PerWorker = PerWorker()
 
 
 class Readiness(Document, frozen=True):
@@ -174,6 +189,7 @@ class JobSpec(Document, frozen=True):
     template: dict[str, Any] | None = None
     roles: tuple[Role, ...] = ()
     per_cluster: dict[Name, ClusterOverride] = field(default_factory=dict)
+    worker_sets: tuple[WorkerSet, ...] = ()  # the gateway fills in each role's, since `roles` are private
 
     @property
     def start_within_s(self) -> float:

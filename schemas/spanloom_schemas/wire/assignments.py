@@ -7,7 +7,7 @@ from msgspec import field
 
 from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Rendezvous
 from spanloom_schemas.log.packing import FORMAT_VERSION
-from spanloom_schemas.spec.job import START_TIMEOUT_S, Environment, PerWorker, Readiness, Role
+from spanloom_schemas.spec.job import START_TIMEOUT_S, Environment, PerWorker, Readiness, Role, WorkerSet
 from spanloom_schemas.values import Message
 
 HEARTBEAT_INTERVAL_S = 1.0
@@ -65,6 +65,14 @@ class Gang(Message, frozen=True):
     serving: Serving | None = None  # of a service's replica
     partition_key: int | None = None  # of the slice that a job runs in
     start_timeout_s: float = START_TIMEOUT_S
+    worker_sets: tuple[WorkerSet, ...] = ()  # in place of `per_worker`, if its workers differ
+
+    def per_worker_of(self, worker: int) -> PerWorker:
+        """Returns what is booked for a worker beside its GPUs."""
+        for each in self.worker_sets:
+            if (worker := worker - each.workers) < 0:
+                return each.per_worker
+        return self.per_worker
 
 
 class Part(Message, frozen=True):

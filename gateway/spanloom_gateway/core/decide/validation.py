@@ -8,6 +8,8 @@ from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec
 
 def check_job(spec: JobSpec) -> None:
     """Raises RefusedError if the job's keys contradict each other."""
+    if spec.worker_sets or any(role.has_own_size or role.ends_job for role in spec.roles):
+        raise invalid_job("roles", "a role cannot yet have its own size, or end the job")
     _check_workers(spec)
     _check_parallelism(spec)
     _check_order(spec)
