@@ -58,7 +58,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         scaling = reconcile_services(tx, memory)
         # 4. Book new places for the gangs that a fault or an eviction has just stopped.
         _repair_faults(tx, memory, steps)
-        is_changing = has_backlog or bool(scaling)
+        is_changing = has_backlog or scaling.defers_queue
         if not (memory.is_winding_down or _defers_queue(tx, memory, steps, is_changing=is_changing)):
             # 5. Move gangs off bad hardware, shrink slices, and bring services down to their ceilings.
             leave_bad_hardware(tx, repair_slice)
@@ -72,7 +72,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
             # 8. Start the jobs that wait in slices.
             schedule_slices(tx, memory)
         memory.wake_s, memory.awaits_saves_from_s = tx.wake_s, tx.awaits_saves_from_s
-        return steps + tx.events + scaling + _failures(tx, memory)
+        return steps + tx.events + scaling.events + _failures(tx, memory)
 
 
 def _failures(tx: Transaction, memory: LeaderMemory) -> list[Decision]:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec import Struct
+
 from spanloom_gateway.core.decide.lifecycle import Lifecycle, back_off_s
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.services.scale_down import first_to_retire
@@ -35,7 +37,7 @@ from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.job import Rollout
 
 _MAX_RUNS = 256  # in one replica's record, which a crash loop would otherwise fill without end
-_MAX_ADDED = 2048  # in one record, whose applying would otherwise hold the gateway
+_MAX_CHANGED = 1024  # of a tenant's replicas in one record, whose applying would otherwise hold the gateway
 _MAX_REFUSALS = 5  # by edges, before one is no longer taken for bad luck
 _SCALED_DOWN = Reason("scaled_down", "its service needs fewer replicas")
 _REPLACED = Reason("replaced", "a replica of another revision takes its place")
@@ -58,25 +60,40 @@ class ReplicaLifecycle(Lifecycle):
         return [JobBackedOff(self.now_s, self.job.id, run.reason or _EXITED, until_s, uses_retry=True)]
 
 
-def reconcile_services(tx: Transaction, memory: LeaderMemory) -> list[Decision]:
-    """Returns events that go last in their record: they are right whatever else the round decides."""
-    state, events = tx.state, []
+class Scaling(Struct, frozen=True):
+    """A round's changes to services."""
+
+    events: list[Decision]  # they go last in their record: they are right whatever else the round decides
+    defers_queue: bool  # so that new replicas join it before others take their room
+
+
+def reconcile_services(tx: Transaction, memory: LeaderMemory) -> Scaling:
+    """Takes each service that is due one step on. A tenant's others stay due once it has changed enough."""
+    state, events, changed = tx.state, [], Counter[str]()
     for service_id, due_s in list(memory.services_due_s.items()):
         if (job := state.services.live.get(service_id)) is None:
             del memory.services_due_s[service_id]
-        elif due_s <= tx.now_s:
+        elif due_s <= tx.now_s and changed[job.tenant] < _MAX_CHANGED:
             controller, steps = _Controller(state, job, tx.now_s), []
             with tx.containing(job):
                 steps = controller.reconcile()
             if steps:
                 events += steps
+                changed[job.tenant] += sum(
+                    step.count if isinstance(step, ReplicasAdded) else 1 for step in steps
+                )
             elif controller.wake_times_s:
                 memory.services_due_s[service_id] = min(controller.wake_times_s)
             else:
                 del memory.services_due_s[service_id]
     # The round must neither evict for a retired replica, nor count on evicting it.
     tx.handled.update(state.jobs[event.job] for event in events if isinstance(event, ReplicaRetired))
-    return events
+    return Scaling(events, not all(_is_in_bulk(state, tenant, count) for tenant, count in changed.items()))
+
+
+def _is_in_bulk(state: RegionState, tenant: str, changed: int) -> bool:
+    """Whether the tenant's scaling takes many rounds, which other tenants' jobs must not wait out."""
+    return changed >= _MAX_CHANGED and state.count_not_started(state.accounts[tenant]) >= _MAX_CHANGED
 
 
 class _Controller:
@@ -113,7 +130,7 @@ class _Controller:
 
     def _scale(self, replicas: list[Job], count: int, revision: int) -> list[Decision]:
         if len(replicas) < count:
-            added = min(count - len(replicas), _MAX_ADDED)
+            added = min(count - len(replicas), _MAX_CHANGED)
             return [ReplicasAdded(self._now_s, self._job.id, self._service.made, added, revision)]
         return self._retire(first_to_retire(self._state, replicas, len(replicas) - count), _SCALED_DOWN)
 

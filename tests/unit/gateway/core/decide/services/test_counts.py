@@ -8,12 +8,15 @@ import msgspec
 import pytest
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.decide.record import next_record
+from spanloom_gateway.core.decide.services import controller
 from spanloom_gateway.core.decide.services.schedule import scheduled_at
-from spanloom_schemas.log.decisions import ReplicasAdded
+from spanloom_schemas.log.decisions import GangPlaced, ReplicasAdded
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.job import JobChange, Schedule
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import ACTOR, job, rack, region
+from tests.support.scripted import ScriptedCore
 from tests.support.services import ServingWorld, replicas_in
 
 HOUR_S = 3600
@@ -222,4 +225,32 @@ def test_a_tenants_services_together_are_held_to_its_limit_on_waiting_jobs():
 def test_thousands_of_replicas_are_added_over_several_records():
     world = ServingWorld(region(a=[1]))
     world.serve(2500)
-    assert [event.count for event in world.events if isinstance(event, ReplicasAdded)] == [2048, 452]
+    assert [event.count for event in world.events if isinstance(event, ReplicasAdded)] == [1024, 1024, 452]
+
+
+def next_round(core):
+    events = next_record(core.state, core.memory, [], core.now_s, fits=None).events
+    core.record(*events)
+    return events
+
+
+@pytest.fixture
+def core(monkeypatch):
+    monkeypatch.setattr(controller, "_MAX_CHANGED", 4)
+    return ScriptedCore(region(a=[1], tenants=(Tenant("a", ceiling={"gpus": 1}), Tenant("b"))))
+
+
+def test_many_services_of_one_tenant_share_a_record_and_leave_room_for_anothers(core):
+    for name in ("a1", "a2", "a3", "b1"):
+        core.ask(Submit(ACTOR, name, job(name, 1, tenant=name[0], kind="service", replicas=3)))
+    assert [event.job for event in next_round(core)] == ["a1", "a2", "b1"]
+    assert [event.job for event in next_round(core)] == ["a3"]
+
+
+def test_a_job_does_not_wait_for_another_tenants_service_to_get_all_its_replicas(core):
+    core.ask(Submit(ACTOR, "wide", job("wide", 1, tenant="a", kind="service", replicas=40)))
+    next_round(core)
+    core.ask(Submit(ACTOR, "calm", job("calm", 1, tenant="b")))
+    assert "calm" in [event.attempt.job for event in next_round(core) if isinstance(event, GangPlaced)]
+    core.settle()
+    assert len(core.state.jobs["wide"].kind.members) == 40
