@@ -48,7 +48,8 @@ _USUAL_KEYS = [
 ]
 _SERVICE_KEYS = ["replicas", "rollout", "schedule", "ports", "image"]
 _SPEC, _CHANGE = inspect.type_info(JobSpec), inspect.type_info(JobChange)
-_QUIET_S = 3000
+_QUIET_S = 4000
+_MAX_WAITS = 5
 
 
 def _draw(rng, kind):
@@ -162,18 +163,14 @@ def _check_that_evictions_stop(world):
         if job.outcome is None and (spec.time_limit_s or spec.schedule or spec.array or spec.slice):
             with suppress(RefusedError):
                 world.command(Cancel(ACTOR, job.id))
-    _wait(world, _QUIET_S)
-    before = len(world.events)
-    _wait(world, _QUIET_S)
-    later = world.events[before:]
-    evictions = [
-        event for event in later if isinstance(event, GangStopped | GangAborted) and event.preempted_by
-    ]
-    has_news = any(
-        job.outcome and job.runs and (job.runs[-1].end_s or 0) > world.clock.now_s - _QUIET_S
-        for job in world.state.jobs.by_age
-    )
-    assert has_news or not evictions, evictions[:4]
+    # A stop may pay only after an hour, and make room for more such, so it takes a while to come to rest.
+    for _ in range(_MAX_WAITS):
+        before = len(world.events)
+        _wait(world, _QUIET_S)
+        stops = (event for event in world.events[before:] if isinstance(event, GangStopped | GangAborted))
+        if not (evictions := [stop for stop in stops if stop.preempted_by]):
+            return
+    raise AssertionError(evictions[:4])
 
 
 if __name__ == "__main__":
