@@ -4,6 +4,7 @@ from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.core.commands import Cancel, Change, Submit
 from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.services import peak_replicas
 
 # Commands share a record, so their time cannot be measured apart. A command's weight estimates it, in jobs.
 _JOB_S = 50e-6
@@ -34,6 +35,8 @@ async def execute(call: Call, command: Submit | Change | Cancel) -> Job:
 def _jobs_touched(job: Job | None, command: Submit | Change | Cancel) -> int:
     """Returns how many copies, replicas or jobs in a slice the command makes, changes or ends."""
     if isinstance(command, Submit):
-        return command.spec.array or command.spec.replicas or 0
-    replicas = command.change.replicas if isinstance(command, Change) else None
-    return max(len(job.kind.members) if job else 0, replicas or 0)
+        return peak_replicas(command.spec) if command.spec.kind == "service" else command.spec.array or 0
+    members = len(job.kind.members) if job else 0
+    if isinstance(command, Change) and (command.change.replicas or command.change.schedule):
+        return max(members, peak_replicas(command.change))
+    return members

@@ -5,6 +5,7 @@ from itertools import takewhile
 from spanloom_gateway.core.state.job import Job, Kind, Run
 from spanloom_gateway.core.state.journal import Journal
 from spanloom_schemas.log.services import Service
+from spanloom_schemas.spec.job import JobChange, JobSpec
 
 _STEADY_AFTER_S = 600  # a run that lasts this long wipes out the failures before it
 
@@ -27,6 +28,7 @@ class Services:
 
     def __init__(self) -> None:
         self.live: dict[str, Job] = {}  # by id
+        self.by_tenant: dict[str, dict[Job, None]] = {}
         self.changes = Journal[str]()  # the ids of those that have changed, or whose replicas have
 
     def reindex(self, job: Job) -> None:
@@ -34,9 +36,11 @@ class Services:
         if isinstance(job.kind, ServiceKind):
             if job.outcome is None:
                 self.live[job.id] = job
+                self.by_tenant.setdefault(job.tenant, {})[job] = None
                 self.changes.add(job.id)
             else:
                 self.live.pop(job.id, None)
+                self.by_tenant.get(job.tenant, {}).pop(job, None)
                 job.kind.members.clear()
         elif (replica := job.membership.replica) and (service := self.live.get(replica.service)):
             assert isinstance(service.kind, ServiceKind)
@@ -49,6 +53,12 @@ class Services:
 
 def as_service(job: Job) -> Service | None:
     return job.kind.service if isinstance(job.kind, ServiceKind) else None
+
+
+def peak_replicas(asked: JobSpec | JobChange) -> int:
+    """Returns the most replicas that a service's spec, or a change to it, asks for at any time of day."""
+    windows = asked.schedule.windows if asked.schedule else ()
+    return max([1 if asked.replicas is None else asked.replicas, *(window.replicas for window in windows)])
 
 
 def revision_of(job: Job) -> int:

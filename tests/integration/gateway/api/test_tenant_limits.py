@@ -127,6 +127,20 @@ async def test_another_tenant_passes_a_backlog(gateway, monkeypatch, service, me
     assert max(status for status, _ in await backlog) < 300
 
 
+async def test_the_replicas_of_a_schedule_are_charged_as_any_others(gateway, monkeypatch):
+    asked, queued_for = [], limits.Meter.queued_for
+    monkeypatch.setattr(
+        limits.Meter, "queued_for", lambda *given: asked.append(given[2]) or queued_for(*given)
+    )
+
+    def schedule(replicas):
+        return {"schedule": {"windows": [{"start": "08:00", "end": "09:00", "replicas": replicas}]}}
+
+    job = await gateway.submit(headers=gateway.zoe, kind="service", **schedule(20))
+    assert (await gateway.call("PATCH", f"/v1/jobs/{job}", schedule(30), **gateway.zoe))[0] == 200
+    assert asked == [21, 31]
+
+
 async def test_a_tenant_rests_for_as_long_as_it_has_held_the_thread_and_others_do_not():
     allowances, turns = limits.Limits(1), []
 

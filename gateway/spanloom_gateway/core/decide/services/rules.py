@@ -10,7 +10,7 @@ from spanloom_gateway.core.decide.services.schedule import check_schedule, sched
 from spanloom_gateway.core.decide.validation import invalid_job
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.services import as_service
+from spanloom_gateway.core.state.services import as_service, peak_replicas
 from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.decisions import Decision, ServiceChanged, ServiceScheduled, ServiceUpdated
 from spanloom_schemas.log.services import PROGRAM_KEYS, SETTING_KEYS, Service, apply_change, given_fields
@@ -59,28 +59,23 @@ def check_new(state: RegionState, spec: JobSpec, tenant: str) -> None:
     """Checks a new service's count, and its name, by which clients and Kubernetes find it."""
     if spec.kind != "service":
         return
-    for other in state.services.live.values():
-        if (other.tenant, other.spec.name) == (tenant, spec.name):
+    for other in state.services.by_tenant.get(tenant, ()):
+        if other.spec.name == spec.name:
             raise RefusedError(
                 "conflict", f"name: {tenant} has a service {spec.name} already; update or scale {other.id}"
             )
-    limits.check_copies(spec, "replicas", _peak_replicas(spec))
+    limits.check_copies(spec, "replicas", peak_replicas(spec))
     _check_count(state, spec, tenant)
 
 
 def _check_count(state: RegionState, spec: JobSpec, tenant: str) -> None:
     """Holds all of a tenant's replicas to the limit on waiting jobs, since every one may come to wait."""
-    services = (as_service(job) for job in state.services.live.values() if job.tenant == tenant)
+    services = map(as_service, state.services.by_tenant.get(tenant, ()))
     others = (service.spec for service in services if service and service.spec.name != spec.name)
-    count, limit = sum(map(_peak_replicas, (spec, *others))), state.config.policy.most_waiting_jobs
+    count, limit = sum(map(peak_replicas, (spec, *others))), state.config.policy.most_waiting_jobs
     if count > limit:
         cause = f"{tenant}'s services would have {count:,} replicas, and the policy's limit is {limit:,}"
         raise RefusedError("too_many_waiting", f"replicas: {cause}")
-
-
-def _peak_replicas(spec: JobSpec) -> int:
-    windows = spec.schedule.windows if spec.schedule else ()
-    return max([1 if spec.replicas is None else spec.replicas, *(window.replicas for window in windows)])
 
 
 def change_service(state: RegionState, job: Job, command: Change, now_s: float) -> list[Decision]:
@@ -103,10 +98,10 @@ def change_service(state: RegionState, job: Job, command: Change, now_s: float) 
         limits.check_memory(state, job.tenant)
         check_spec(spec)
         resolve(state, replace(spec, tenant=job.tenant))
-    if _peak_replicas(spec) > _peak_replicas(service.spec):
+    if peak_replicas(spec) > peak_replicas(service.spec):
         _check_count(state, spec, job.tenant)
-    if program or _peak_replicas(spec) > _peak_replicas(service.spec):
-        limits.check_copies(spec, "replicas", _peak_replicas(spec))
+    if program or peak_replicas(spec) > peak_replicas(service.spec):
+        limits.check_copies(spec, "replicas", peak_replicas(spec))
     events: list[Decision] = []
     if settings:
         events.append(ServiceChanged(now_s, command.actor, job.id, **settings))
