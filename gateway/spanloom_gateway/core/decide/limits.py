@@ -27,6 +27,7 @@ _MAX_ARGUMENTS = 16_384
 _MAX_COPIES_MIB = 64  # each copy's program is sent to its edge
 _MAX_TENANT_MIB = 512
 _MAX_BUCKETS = 10_000  # each round sorts them
+_MAX_OF_A_KIND = 4096  # slices, or services. Each of their tenant's submissions looks at them all.
 
 
 def check_numbers(spec: JobSpec) -> None:
@@ -75,6 +76,12 @@ def check_tenant_has_room(state: RegionState, account: Account, spec: JobSpec) -
         )
     check_memory(state, tenant)
     check_buckets(state, account)
+    others = (state.slices if spec.kind == "slice" else state.services).by_tenant.get(tenant, ())
+    if spec.kind != "job" and len(others) >= _MAX_OF_A_KIND:
+        raise RefusedError(
+            "too_many_waiting",
+            f"{tenant} has {_MAX_OF_A_KIND:,} {spec.kind}s, which is the limit; cancel some",
+        )
 
 
 def check_memory(state: RegionState, tenant: str) -> None:

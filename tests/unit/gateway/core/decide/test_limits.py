@@ -72,6 +72,19 @@ def test_a_tenant_cannot_wait_with_endless_priorities(core, monkeypatch):
         core.change("z", priority=3)
 
 
+@pytest.mark.parametrize("kind", ["slice", "service"])
+def test_a_tenant_has_only_so_many_slices_or_services(core, monkeypatch, kind):
+    monkeypatch.setattr(limits, "_MAX_OF_A_KIND", 2)
+    for name in "xy":
+        core.submit(name, 1, tenant="a", kind=kind)
+    with pytest.raises(RefusedError, match=f"a has 2 {kind}s, which is the limit"):
+        core.submit("z", 1, tenant="a", kind=kind)
+    core.submit("plain", 1, tenant="a")
+    core.submit("other", 1, tenant="b", kind=kind)
+    core.cancel("x")
+    core.submit("z", 1, tenant="a", kind=kind)
+
+
 def test_workers_with_no_gpus_take_turns_within_their_tenants_limit(core):
     core.submit("sweep", 0, tenant="a", workers=200, array=3)
     assert [core.status(f"sweep-{index}") for index in range(3)] == [
