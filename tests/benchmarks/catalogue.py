@@ -2,6 +2,7 @@
 
 from tests.benchmarks import (
     churn,
+    goodput,
     hostile,
     kube_scheduler,
     memory,
@@ -22,6 +23,7 @@ MEASURES = {
     "submissions": submissions.measure,
     "memory": memory.measure,
     "overload": overload.measure,
+    "goodput": goodput.measure,
     "scaling": scaling.measure,
     "stalls": stalls.measure,
     "hostile": hostile.measure,
@@ -29,7 +31,7 @@ MEASURES = {
     "start": replay.measure_start,
     "finished": replay.measure_memory,
 }
-ON_REQUEST = {"finished"}
+ON_REQUEST = {"finished", "goodput"}
 
 
 def take(name, trace):
