@@ -76,11 +76,17 @@ def check_nothing_could_start(world):
 
 
 def _may_be_held_back(world, job):
-    """Whether the job cannot save, and neither it nor another job's reservation is overdue."""
-    since_s = world.clock.now_s - world.state.config.policy.unsaved_protection_s
+    """Whether the job cannot save, and has yet to wait out another job's reservation."""
+    now_s, since_s = world.clock.now_s, job.waiting_since_s
+    protection_s = world.state.config.policy.unsaved_protection_s
     holders = [held.job for held in world.state.reservations.by_key.values()]
-    is_behind = job not in holders and any(holder.waiting_since_s > since_s for holder in holders)
-    return cannot_save(job) and is_behind and job.waiting_since_s > since_s
+    ends_s = (
+        since_s + protection_s
+        if since_s < holder.waiting_since_s
+        else holder.waiting_since_s + 4 * protection_s
+        for holder in holders
+    )
+    return cannot_save(job) and job not in holders and any(now_s < end_s for end_s in ends_s)
 
 
 class FloorWatch:

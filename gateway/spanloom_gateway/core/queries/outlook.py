@@ -20,6 +20,7 @@ from spanloom_gateway.core.state.saving import cannot_save, save_interval_s
 from spanloom_schemas.log.reasons import Reason
 
 _MAX_RIVALS = 4  # waiting jobs that are asked whom they would stop
+_HORIZON_S = 7 * 86400  # a stop that is further off is no news
 
 BEHIND_RESERVATION = Reason(
     "behind_reservation",
@@ -46,9 +47,8 @@ def outlook(state: RegionState, job: Job, now_s: float) -> tuple[list[str], floa
         return [], None
     found = (dry_run(state, rival, now_s) for rival in islice(_rivals(state, job), _MAX_RIVALS))
     stops = [stop for stop in found if isinstance(stop, Postponement) and job.attempt in stop.victims]
-    if not stops:
+    if not stops or (at_s := min(stop.pays_at_s for stop in stops)) > now_s + _HORIZON_S:
         return [], None
-    at_s = min(stop.pays_at_s for stop in stops)
     when = "just after its next checkpoint, in" if save_interval_s(job) else "in"
     return [
         "A waiting job is due its GPUs. Unless other room comes free, "
@@ -70,9 +70,10 @@ def _rivals(state: RegionState, job: Job) -> Iterator[Job]:
 def _prospects(state: RegionState, job: Job, now_s: float) -> Iterator[str]:
     found = dry_run(state, job, now_s)
     if isinstance(found, Postponement):
-        yield (
-            "Stopping others for it now would waste more GPU time than it has lost by waiting. That is "
+        yield "Stopping others for it now would waste more GPU time than it has lost by waiting. That is " + (
             f"expected to change in about {_wait(found.pays_at_s, now_s)}."
+            if found.pays_at_s <= now_s + _HORIZON_S
+            else "not expected to change within a week."
         )
     if job.spec.within is None and len(job.demand.clusters) > 1 and not isinstance(found, Nomination):
         spanning = replace(job, demand=replace(job.demand, within="region"))

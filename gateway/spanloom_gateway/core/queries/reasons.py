@@ -27,6 +27,7 @@ from spanloom_gateway.core.state.faults import awaited_nodes
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.queue import QUEUE_DEPTH
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_schemas.errors import first_few
@@ -72,7 +73,7 @@ class Reasons:
         if reason := self._at_a_limit(job):
             return reason
         if slice_ := slice_of(job):
-            key = (slice_, job.demand, job.sizes, job.spec.preemptible)
+            key = (slice_, job.demand, job.sizes, job.spec.preemptible, cannot_save(job))
             return self._waits.get(key) or self._waits.setdefault(key, why_waiting_in(slice_, job))
         reason = self._of_queued(job)
         if reason is not _ABOUT_TO_START:

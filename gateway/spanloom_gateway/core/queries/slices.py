@@ -9,6 +9,7 @@ from spanloom_gateway.core.placement.search import find_any_placement
 from spanloom_gateway.core.queries.visibility import Reader, StoredReason, visible_reason
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.slice_pool import gpu_masks
 from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_gateway.core.topology.bits import members
@@ -79,7 +80,8 @@ def why_waiting_in(slice_: Slice, job: Job) -> Reason:
     if find_room_in(slice_, job, find_any_placement):
         if sum(map(len, slice_.queue.by_leaf.values())) == 1:  # every waiting job is like this one
             return Reason("about_to_start", f"slice {name} has room, and the next round fills it")
-        return Reason("slice_in_line", f"slice {name} has room, which the jobs ahead of it get first")
+        hint = "; a job that can save may start past them" if cannot_save(job) else ""
+        return Reason("slice_in_line", f"slice {name} has room, which the jobs ahead of it get first{hint}")
     free = backing.gpus - slice_.busy_gpus
     message = f"slice {name} has {free} of its {backing.gpus} GPUs free, which cannot hold this job"
     if silent := [cluster for cluster in backing.clusters if cluster in slice_.pool.live.silent]:

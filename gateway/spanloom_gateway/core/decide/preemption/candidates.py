@@ -186,7 +186,9 @@ class Candidates:
             return Right.OWED
         if gang in self._backfill:
             return Right.BACKFILL
-        if self._repairs and lead >= 0 and other.spec.gpus < self.preemptor.gpus:
+        # An equal would take an elastic job's surplus straight back.
+        least_lead = is_own and self.preemptor.gpus > job.sizes[0]
+        if self._repairs and lead >= least_lead and other.spec.gpus < self.preemptor.gpus:
             return Right.REPAIR
         is_peer = other.tenant in self._richer and _is_peer_past_min_run(self._state, gang, job, self._now_s)
         return Right.FAIR_SHARE if is_peer else None

@@ -158,6 +158,10 @@ def pays_at_s(
     """
     optional = {victim.attempt: victim for victim in victims if victim.right not in UNCONDITIONAL}
     cap_s, since_s = state.config.policy.unsaved_protection_s, preemptor.waiting_since_s
+    for gang, victim in optional.items():
+        # A wider gang that started while it waited had a reservation, which that wait must not undo.
+        if victim.right is Right.FAIR_SHARE and gang.run and gang.gpus > preemptor.gpus:
+            since_s = max(since_s, gang.job.runs[0].start_s)
     # The waiting jobs that are just like it take what it leaves of a node, and have waited too.
     left = min(sum(victim.gpus for victim in victims), NODE_GPUS) - taken_gpus
     followers = max(min(preemptor.followers_gpus, left), 0)

@@ -13,6 +13,7 @@ from operator import attrgetter, or_
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.drf import DrfOrder, poorest_leaves
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.preemption.price import NODE_GPUS
 from spanloom_gateway.core.decide.scheduler.loop import JobOrder
 from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.state.accounts import Account
@@ -157,7 +158,9 @@ def _poorest_waiting(state: RegionState, requests: Iterable[Request]) -> int:
     """Returns the few tenants with the least share, among those that wait for each sort of hardware."""
     by_hardware: dict[object, int] = defaultdict(int)
     for request in requests:
-        by_hardware[request.demand.vendor, request.demand.models, request.demand.gpus > 0] |= request.leaves
+        # A stop for part of a node may take days to pay, and must not hold up those for larger jobs.
+        size = min(request.sizes[0], NODE_GPUS).bit_length()
+        by_hardware[request.demand.vendor, request.demand.models, size] |= request.leaves
     found = 0
     for waiting in by_hardware.values():
         poorest = poorest_leaves(state.tenancy, state.tenancy.root, waiting)

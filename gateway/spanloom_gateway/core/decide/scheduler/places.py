@@ -1,6 +1,6 @@
 """Chooses where a reservation's holder will run, so that jobs which cannot save keep out of its way."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from heapq import nlargest
@@ -27,6 +27,7 @@ _UNKNOWN_S = 1e18  # when a job with no time limit ends
 
 
 class _Outlook(Struct, frozen=True):
+    scope: Scope
     nodes: list[Node]
     start_s: float
     lacking: int  # workers for which jobs that cannot save must first end
@@ -50,7 +51,7 @@ def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
         default=None,
     )
     names: dict[str, list[str]] = defaultdict(list)
-    for node in best.nodes if best else ():
+    for node in (best.nodes if demand.groups_within else _needed(best, ends_s)) if best else ():
         names[node.cluster].append(node.name)
     nodes = {
         cluster: None
@@ -59,6 +60,18 @@ def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
         for cluster, own in names.items()
     }
     return Place(nodes, best.start_s if best and best.start_s < _UNKNOWN_S else None)
+
+
+def is_too_small(state: RegionState, holder: Job, place: Place) -> bool:
+    """Whether the place has lost so much hardware that the holder could not run there."""
+    nodes = (
+        cluster.nodes[name]
+        for key, names in place.nodes.items()
+        if (cluster := state.clusters.get(key)) and key not in state.federation.silent
+        for name in names or cluster.nodes
+    )
+    sound = (node.type.gpus - node.faulty.bit_count() for node in nodes if node.condition != CLOSED)
+    return bool(place.nodes) and all(gpus < holder.sizes[0] for gpus in accumulate(sound, initial=0))
 
 
 def _free_gpus(nodes: list[Node]) -> int:
@@ -134,9 +147,34 @@ def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | N
             kept = [node for end_s, _, node in usable if end_s <= start_s]
             is_whole = start_s == _UNKNOWN_S and len(kept) + _closed(nodes) == len(nodes)
             return _Outlook(
-                nodes if is_whole else kept, start_s, max(workers - unpinned, 0), _free_gpus(kept)
+                scope, nodes if is_whole else kept, start_s, max(workers - unpinned, 0), _free_gpus(kept)
             )
     return None
+
+
+def _needed(outlook: _Outlook, ends_s: _EndTimes) -> list[Node]:
+    """Leaves out the idle nodes that the holder can do without, whichever gangs end first."""
+    scope, on_node = outlook.scope, ends_s.state.tenancy.gang_index.by_node
+    # A count does not say whether a job can be cut between clusters. And an idle node may save it a stop.
+    if len(scope.sites) > 1 or outlook.start_s <= ends_s.now_s:
+        return outlook.nodes
+    (site,), freed = scope.sites.values(), Counter[frozenset[Attempt]]()
+    for node in outlook.nodes:
+        in_the_way = frozenset(gang for gang in on_node.get(node, ()) if ends_s[gang] > ends_s.now_s)
+        if any(ends_s[gang] == inf for gang in in_the_way):
+            return outlook.nodes
+        freed[in_the_way] += _slots(site, node)
+    totals = 1 << freed.pop(frozenset(), 0)  # a bit for each number of workers that there may be room for
+    for slots in freed.values():
+        totals |= totals << slots
+    enough = totals >> scope.variant.workers
+    spare, needed = (enough & -enough).bit_length() - 1, []
+    for node in outlook.nodes:
+        if not on_node.get(node) and 0 < (slots := _slots(site, node)) <= spare:
+            spare -= slots
+        else:
+            needed.append(node)
+    return needed
 
 
 def _closed(nodes: list[Node]) -> int:

@@ -138,12 +138,13 @@ class RegionPolicy:
         timers, now_s = self._memory.timers, self._tx.now_s
         if not self._may_defragment:  # a pause that starts in this round spares its other holders
             timers.defrag_was_skipped = now_s < timers.defrag_paused_until_s
-            if timers.defrag_was_skipped:
-                return None
-            self._may_defragment = True
-        if (found := by_defragmenting(self._tx, job)) is None:
+            self._may_defragment = not timers.defrag_was_skipped
+        if self._may_defragment:
+            if found := by_defragmenting(self._tx, job):
+                return found
             timers.defrag_paused_until_s = now_s + _DEFRAG_PAUSE_S + pause_s(self._tx.state)
-        return found
+        self._tx.await_saves(timers.defrag_paused_until_s)  # a job on a timer can move just after one
+        return None
 
 
 def next_defrag_chance_s(state: RegionState, memory: LeaderMemory, now_s: float) -> float | None:

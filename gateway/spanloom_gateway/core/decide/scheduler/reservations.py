@@ -1,11 +1,11 @@
 """Gives the first blocked job its reservation, and keeps jobs that cannot save out of its way."""
 
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 
 from spanloom_gateway.core.decide.booking import AtCeiling
 from spanloom_gateway.core.decide.preemption.candidates import goes_before, overdue_at_s
-from spanloom_gateway.core.decide.scheduler.places import choose_place
+from spanloom_gateway.core.decide.scheduler.places import choose_place, is_too_small
 from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
@@ -15,10 +15,13 @@ from spanloom_gateway.core.placement.variants import Site
 from spanloom_gateway.core.state.accounts import ROOT
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import ReservationKey
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.shape import SLOTS, fit_of
 from spanloom_schemas.log.decisions import JobReserved, ReservationLapsed
 from spanloom_schemas.log.gang import Place
+
+_PATIENCE = 4  # times `unsaved_protection_s`, for the jobs that a holder waits for often run a day or two
 
 
 class Reserver:
@@ -28,7 +31,15 @@ class Reserver:
         self._tx = tx
         self._holders = {key: reservation.job for key, reservation in tx.state.reservations.by_key.items()}
         self._tried: set[Job] = set()
-        self._places = {held.job: held.place for held in tx.state.reservations.by_key.values() if held.place}
+
+    @cached_property
+    def _places(self) -> dict[Job, Place]:
+        state = self._tx.state
+        return {
+            held.job: held.place
+            for held in state.reservations.by_key.values()
+            if held.place and not is_too_small(state, held.job, held.place)
+        }
 
     def holding_leaves(self) -> int:
         """Returns a mask of the tenants with a reservation, or with a job that a fault has put out."""
@@ -79,7 +90,7 @@ class Reserver:
     def holders_ahead(self, job: Job) -> dict[Job, list[ReservationKey]]:
         """Returns the holders that a job which cannot save must not delay, with their reservations.
 
-        Once either has waited `unsaved_protection_s`, the job starts anyway, so no GPU idles for ever.
+        In the end the job starts anyway, so that no GPU idles for ever.
         """
         tx, ahead = self._tx, dict[Job, list[ReservationKey]]()
         for key, holder in self._holders.items():
@@ -89,11 +100,10 @@ class Reserver:
                 holder not in tx.handled
                 and not goes_before(job, holder)
                 and (key[0] == ROOT or self._is_under(job, key[0]))
+                and tx.now_s < (until_s := _held_back_until_s(tx.state, job, holder))
             ):
-                until_s = min(overdue_at_s(tx.state, job), overdue_at_s(tx.state, holder))
-                if tx.now_s < until_s:
-                    tx.wake_at(until_s)
-                    ahead.setdefault(holder, []).append(key)
+                tx.wake_at(until_s)
+                ahead.setdefault(holder, []).append(key)
         return ahead
 
     def _is_under(self, job: Job, tenant: str) -> bool:
@@ -114,6 +124,12 @@ class Reserver:
         # Under a ceiling, holders wait for their tenant's turn like the rest.
         outranks = key[0] == ROOT or holder.tenant == job.tenant or holder.class_rank < job.class_rank
         return outranks and holder not in self._tried
+
+
+def _held_back_until_s(state: RegionState, job: Job, holder: Job) -> float:
+    if job.waiting_since_s < holder.waiting_since_s:  # or one holder after another would starve it
+        return overdue_at_s(state, job)
+    return holder.waiting_since_s + _PATIENCE * state.config.policy.unsaved_protection_s
 
 
 def _models_with_healthy_room(federation: Federation, asked: tuple[Demand, int]) -> list[str]:

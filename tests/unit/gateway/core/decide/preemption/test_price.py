@@ -155,3 +155,52 @@ def test_a_lowered_ceiling_stops_the_replicas_above_it_and_no_job():
     advance(world, 100)
     assert world.job("chat").serving.running == 2
     assert endings(world, "job") == [None]
+
+
+def test_the_wait_behind_a_reservation_does_not_pay_for_stopping_its_holder():
+    world = RecordedWorld(region(a=[4], tenants=PEERS))
+    world.place("long", 16, tenant="a", runs_s=10 * HOUR_S)
+    world.submit("gang", 32, tenant="a", runs_s=HOUR_S)
+    world.submit("late", 16, tenant="b")
+    advance(world, 12 * HOUR_S)
+    assert (endings(world, "gang"), start_s(world, "late")) == (["finished"], 11 * HOUR_S)
+
+
+def test_an_elastic_job_that_loses_a_node_shrinks_and_leaves_its_equal_running():
+    world = RecordedWorld(region(a=[9]))
+    world.place("wide", 64, min_gpus=32, gpus_per_worker=8, checkpoint_s=5)
+    world.place("small", 8, checkpoint_s=5)
+    world.record(HealthChanged("a", min(nodes(world, "wide")), "down"))
+    advance(world, HOUR_S)
+    assert (sizes(world, "wide"), endings(world, "small")) == ([64, 56], [None])
+
+
+def test_a_job_on_a_timer_is_moved_to_gather_gpus_just_after_it_has_saved():
+    world = RecordedWorld(region(a=[2]))
+    for side in ("left", "right"):
+        world.place(side, 2, **TIMER)
+        world.place(f"filler-{side}", 6, runs_s=50)
+    advance(world, 100)
+    world.submit("large", 8)
+    advance(world, 2 * HOUR_S)
+    assert start_s(world, "large") == HOUR_S + 60
+
+
+def test_small_jobs_whose_stops_do_not_pay_keep_no_other_tenant_from_its_share():
+    poor = [f"poor-{at}" for at in range(5)]
+    world = RecordedWorld(region(a=[8], tenants=(*PEERS, *map(Tenant, poor))))
+    world.place("first", 8, tenant="b")
+    world.submit("many", 8, tenant="a", array=7, checkpoint_s=5)
+    for tenant in poor:
+        world.submit(tenant, 1, tenant=tenant)
+    world.submit("second", 8, tenant="b", checkpoint_s=5)
+    advance(world, HOUR_S)
+    assert start_s(world, "second") == 605
+
+
+def test_nobody_is_warned_of_a_stop_that_would_pay_only_in_years():
+    world = RecordedWorld(region(a=[32], tenants=PEERS, policy=Policy(min_run_s=0)))
+    world.place("wide", 256, tenant="a", checkpoint_s=5)
+    world.submit("tiny", 1, tenant="b")
+    assert why(world.state, "wide").stop_expected_s is None
+    assert "not expected to change within a week" in why(world.state, "tiny").explanation[-1]

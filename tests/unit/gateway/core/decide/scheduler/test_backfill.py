@@ -4,6 +4,7 @@ import pytest
 
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.regions import RecordedWorld, region
 from tests.support.stories import advance, endings, nodes
@@ -70,11 +71,46 @@ def test_no_gpus_are_kept_for_a_holder_that_only_standing_work_blocks():
     world.place("late", 8)
 
 
-def test_gpus_are_kept_idle_only_until_the_holder_is_overdue():
+def test_gpus_are_not_kept_idle_for_ever():
     world = blocked(policy=Policy(unsaved_protection_s=HOUR_S))
     world.submit("late", 8)
-    advance(world, 2 * HOUR_S)
-    assert world.job("late").runs[0].start_s == HOUR_S
+    advance(world, 5 * HOUR_S)
+    assert world.job("late").runs[0].start_s == 4 * HOUR_S
+
+
+def test_it_is_not_started_only_to_be_killed_when_the_holder_waits_for_a_day():
+    world = RecordedWorld(region(a=[2]))
+    world.place("long", 8, runs_s=24 * HOUR_S)
+    world.submit("gang", 16, runs_s=100)
+    world.submit("late", 8)
+    advance(world, 25 * HOUR_S)
+    assert [run.start_s for run in world.job("late").runs] == [24 * HOUR_S + 100]
+
+
+@pytest.mark.parametrize(("blockers", "starts"), [([24], 2), ([16, 8], 0), ([16, 16], 1)])
+def test_it_takes_the_nodes_that_the_holder_can_do_without(blockers, starts):
+    world = RecordedWorld(region(a=[5]))
+    for at, gpus in enumerate(blockers):
+        world.place(f"long-{at}", gpus, runs_s=(9 - at) * HOUR_S)
+    world.submit("gang", 24 if sum(blockers) == 24 else 16)
+    late = [world.submit(f"late-{at}", 8) for at in range(2)]
+    assert sum(each.state == "running" for each in late) == starts
+    advance(world, 10 * HOUR_S)
+    assert world.job("gang").runs[0].start_s == (10 - len(blockers)) * HOUR_S
+
+
+def test_the_holder_gets_another_place_when_its_own_fails():
+    world = RecordedWorld(region(a=[2]))
+    world.place("first", 5, runs_s=HOUR_S)
+    world.place("second", 6, runs_s=2 * HOUR_S)
+    world.submit("gang", 8, runs_s=100)
+    world.place("early", 1, runs_s=2 * HOUR_S)
+    assert nodes(world, "early") == nodes(world, "second")
+    advance(world, HOUR_S - 1)
+    world.record(HealthChanged("a", min(nodes(world, "first")), "down"))
+    assert world.submit("late", 1).reason.code == "behind_reservation"
+    advance(world, 3 * HOUR_S)
+    assert world.job("gang").runs
 
 
 def test_it_leaves_the_room_under_a_ceiling_to_the_holder():
@@ -92,3 +128,12 @@ def test_a_job_is_told_when_spanning_would_start_it():
         world.place(hall, 8, clusters=[hall])
     world.submit("gang", 16)
     assert any("`within: region`" in sentence for sentence in why(world.state, "gang").explanation)
+
+
+def test_a_job_in_a_slice_is_told_that_saving_would_let_it_past():
+    world = RecordedWorld(region(a=[2]))
+    world.submit("pool", 16, kind="slice")
+    world.place("long", 8, slice="pool")
+    world.submit("gang", 16, slice="pool")
+    assert "can save" in world.submit("late", 8, slice="pool").reason.message
+    world.place("saver", 8, slice="pool", checkpoint_s=5)
