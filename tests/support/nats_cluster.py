@@ -36,11 +36,14 @@ class _Member(NatsServer):
 class NatsCluster:
     def __init__(self, folder):
         self.servers = {name: _Member(folder / name) for name in ("n0", "n1", "n2")}
+        self._route_ports = {name: free_port() for name in self.servers}
+
+    def start_one(self, name):
+        self.servers[name].join(self._route_ports[name], self._route_ports.values())
 
     def start(self):
-        route_ports = [free_port() for _ in self.servers]
-        for server, route_port in zip(self.servers.values(), route_ports, strict=True):
-            server.join(route_port, route_ports)
+        for name in self.servers:
+            self.start_one(name)
         eventually(lambda: self._ask(_can_place_three_copies))
 
     def stream_leader(self, stream):

@@ -69,14 +69,15 @@ class Gateway:
         self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
         self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).observe)
-        self._unavailable_reason: str | None = "the gateway is still reading the log"
+        self._unavailable_reason: str | None = "the gateway is waiting for NATS"
 
     async def run(self, nats_url: str, replicas: int) -> None:
         """Runs until cancelled. Raises GatewayError if it cannot start or continue."""
         connection = self.log.connection
         try:
-            await connection.open(nats_url)
+            await connection.open(nats_url, waits=True)
             last_sequence = await self.log.open(replicas)
+            self._unavailable_reason = "the gateway is still reading the log"
             loops = (self.log.run(), self._peers.run(), self._participate(last_sequence), watch_event_loop())
             await run_until_first_done(*loops)
         finally:

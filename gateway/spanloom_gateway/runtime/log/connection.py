@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 from collections.abc import Callable
 
 import nats.errors
@@ -29,25 +30,40 @@ class Connection:
         self.jetstream = self.client.jetstream(timeout=REQUEST_TIMEOUT_S)
         self.on_reconnect: list[Callable[[], None]] = []
         self._changed = asyncio.Event()
-        self._last_error: Exception | None = None
 
-    async def open(self, url: str) -> None:
+    async def open(self, url: str, *, waits: bool = False) -> None:
+        """Connects, or raises GatewayError. If it `waits`, only a server that refuses it is an error."""
         address = url.rpartition("@")[2]  # what comes before is a password
+        deadline, cause, is_open = asyncio.timeout(_CONNECT_TIMEOUT_S), "", False
+        logged: set[type[Exception]] = set()
+
+        async def on_error(error: Exception) -> None:
+            nonlocal cause
+            if self.client.is_connected:  # else it is only a failed attempt to connect
+                _logger.warning("NATS: %s", error)
+            cause = str(error) or "it does not answer"
+            if waits and not is_open and _is_unreachable(error) and not deadline.expired():
+                deadline.reschedule(asyncio.get_running_loop().time() + _CONNECT_TIMEOUT_S)
+                if type(error) not in logged:
+                    logged.add(type(error))
+                    _logger.warning("waiting for NATS at %s: %s", address, cause)
+
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            async with deadline:
                 await self.client.connect(
                     url,
                     name="spanloom-gateway",
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=RETRY_AFTER_S,  # type: ignore[arg-type]
                     ping_interval=_PING_EVERY_S,
-                    error_cb=self._on_error,
+                    error_cb=on_error,
                     disconnected_cb=self._on_disconnect,
                     reconnected_cb=self._on_reconnected,
                     closed_cb=self._on_close,
                 )
         except TRANSIENT_ERRORS as error:
-            raise GatewayError(f"cannot connect to NATS at {address}: {self._last_error or error}") from None
+            raise GatewayError(f"cannot connect to NATS at {address}: {cause or error}") from None
+        is_open = True
 
     async def close(self) -> None:
         with contextlib.suppress(*TRANSIENT_ERRORS):
@@ -82,11 +98,6 @@ class Connection:
             return False
         return True
 
-    async def _on_error(self, error: Exception) -> None:
-        self._last_error = error
-        if self.client.is_connected:  # else it is only a failed attempt to reconnect
-            _logger.warning("NATS: %s", error)
-
     async def _on_disconnect(self) -> None:
         if not self.client.is_closed:
             _logger.warning("lost the connection to NATS; jobs run on, and changes wait")
@@ -99,3 +110,9 @@ class Connection:
 
     async def _on_close(self) -> None:
         self._changed.set()
+
+
+def _is_unreachable(error: Exception) -> bool:
+    """A proxy with no server behind it accepts the connection, and then closes it."""
+    is_silent = isinstance(error, OSError) and not isinstance(error, ssl.SSLError)
+    return is_silent or "empty response" in str(error)

@@ -1,17 +1,19 @@
 """Creates the region's JetStream stream, and refuses a server or settings that could lose history."""
 
 import asyncio
-import contextlib
+import logging
 
 from nats.js.api import RetentionPolicy, StorageType, StreamConfig, StreamInfo, StreamState
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.wire.subjects import Subjects
 
-_TRIES_WHILE_FORMING = 10
+_RETRY_WHILE_FORMING_S = 1
+_NO_LEADER_CODE = 10008
+_LASTING_CODES = (10039, 10074, 10076)  # no JetStream for the account; no cluster; no JetStream at all
 # Older servers accept some stale writes under a per-subject expected sequence, which is the fence.
 _MIN_SERVER_VERSION = (2, 10, 27)
 _HEADER_BYTES = 1024
@@ -34,6 +36,8 @@ _REQUIRED_SETTINGS: dict[str, object] = {
     "sources": None,
 }
 
+_logger = logging.getLogger(__name__)
+
 
 async def ensure_stream(
     connection: Connection, subjects: Subjects, replicas: int, archived: int
@@ -47,10 +51,7 @@ async def ensure_stream(
     try:
         info = await _open_with_retries(connection, subjects, replicas, archived)
     except TRANSIENT_ERRORS as error:
-        raise GatewayError(
-            f"cannot open stream {subjects.stream}: {error}. Check that the server runs JetStream, that "
-            f"this user may use it, and that there are servers for {replicas} replica(s)"
-        ) from None
+        raise GatewayError(_cannot_open(subjects, replicas, error)) from None
     if unsafe := _unsafe_settings(info.config, subjects, replicas):
         raise GatewayError(
             f"stream {subjects.stream} is not safe to keep a log in: {'; '.join(unsafe)}. "
@@ -65,11 +66,30 @@ async def _open_with_retries(
     connection: Connection, subjects: Subjects, replicas: int, archived: int
 ) -> StreamInfo:
     """Opens the stream, retrying while a new NATS cluster elects its leader and finds its peers."""
-    for _ in range(_TRIES_WHILE_FORMING if replicas > 1 else 0):
-        with contextlib.suppress(*TRANSIENT_ERRORS):
+    logged = ""
+    while True:
+        await connection.wait_until_up()
+        try:
             return await _open(connection, subjects, replicas, archived)
-        await asyncio.sleep(1)
-    return await _open(connection, subjects, replicas, archived)
+        except TRANSIENT_ERRORS as error:
+            if connection.client.is_connected and not _may_be_forming(error, replicas):
+                raise
+            if (message := _cannot_open(subjects, replicas, error)) != logged:
+                logged = message
+                _logger.warning("waiting for NATS: %s", message)
+        await asyncio.sleep(_RETRY_WHILE_FORMING_S)
+
+
+def _may_be_forming(error: Exception, replicas: int) -> bool:
+    code = error.err_code if isinstance(error, APIError) else None
+    return code == _NO_LEADER_CODE or (replicas > 1 and code not in _LASTING_CODES)
+
+
+def _cannot_open(subjects: Subjects, replicas: int, error: Exception) -> str:
+    return (
+        f"cannot open stream {subjects.stream}: {error}. Check that the server runs JetStream, that "
+        f"this user may use it, and that there are servers for {replicas} replica(s)"
+    )
 
 
 async def _open(connection: Connection, subjects: Subjects, replicas: int, archived: int) -> StreamInfo:
