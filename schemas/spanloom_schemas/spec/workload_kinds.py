@@ -28,6 +28,9 @@ class PodSetRule(Document, frozen=True):
     less: Count = 0  # pods in the count that belong to another pod set
     groups: KeyPath | None = None  # the pod set has this many groups, each of `count` pods
     default_groups: Count = 1
+    min_groups: KeyPath | None = None
+    max_groups: KeyPath | None = None
+    unless: KeyPath | None = None  # if true, the pod set has no pods
 
 
 class WorkloadKind(Document, frozen=True):
@@ -83,6 +86,9 @@ def _ray(kind: str, cluster: str, ends_with: str | None) -> WorkloadKind:
         count="numOfHosts",
         groups="replicas",
         default_groups=0,
+        min_groups="minReplicas",
+        max_groups="maxReplicas",
+        unless="suspend",
     )
     return WorkloadKind(
         "ray.io/v1",

@@ -111,8 +111,10 @@ def _members(rule: PodSetRule, tree: Json) -> Iterator[tuple[str, Any, str]]:
 def _pod_set(rule: PodSetRule, name: str, member: Any, place: str, first_index: int) -> PodSetSpec | None:
     size = _count(member, rule.count, rule.default_count, place)
     size = min(size, _count(member, rule.at_most, size, place)) - rule.less
-    count = size * _count(member, rule.groups, rule.default_groups, place)
-    if count <= 0:
+    groups = _count(member, rule.groups, rule.default_groups, place)
+    groups = max(groups, _count(member, rule.min_groups, 0, place))
+    count = size * min(groups, _count(member, rule.max_groups, groups, place))
+    if count <= 0 or (rule.unless and value_at(member, rule.unless) is True):
         return None
     path = rule.template if value_at(member, rule.template) else rule.or_template or rule.template
     if not isinstance(template := value_at(member, path), dict):
