@@ -89,7 +89,7 @@ class Workload:
         job, gang = part.attempt.job, part.gang
         entry = self._entry(job)
         restart_s = entry.restart_s if job in self._saved_work_s else 0
-        speed = gang.workers * len(gang.devices[0].gpus) / entry.job.gpus if entry.job.gpus else 1
+        speed = gang.gpus / entry.job.gpus if entry.job.gpus else 1
         run = self._runs[part.attempt] = _Run(self._clock.now_s + restart_s, speed, [])
         done_s = self._saved_work_s.setdefault(job, 0)
         if entry.runs_s is not None:

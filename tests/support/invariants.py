@@ -172,8 +172,16 @@ def _booked_parts(attempt):
     ]
 
 
-def _host(attempt):
-    return [to_milli(getattr(attempt.job.spec.per_worker, resource)) for resource in _HOST]
+def _hosts(attempt):
+    spec, workers = attempt.job.spec, sum(len(part.workers) for part in attempt.placement.parts)
+    sets = [(each.per_worker, each.workers) for each in spec.worker_sets] or [(spec.per_worker, workers)]
+    return [host for asked, n in sets for host in [[to_milli(getattr(asked, key)) for key in _HOST]] * n]
+
+
+def _sizes(attempt):
+    placement = attempt.placement
+    rows = sorted(row for part in placement.parts for row in zip(part.workers, part.devices, strict=True))
+    return [len(placement.devices[at].gpus) for _, at in rows]
 
 
 def _check_attempts(state):
@@ -198,10 +206,11 @@ def _holdings(state):
             for cluster, name, gpu in (gpu for each in as_slice(attempt.job).attempts for gpu in _gpus(each)):
                 holders[cluster, name][gpu].append(attempt)
             continue
+        hosts = _hosts(attempt)
         for part in _booked_parts(attempt):
-            for name, at in zip(part.nodes, part.devices, strict=True):
+            for worker, name, at in zip(part.workers, part.nodes, part.devices, strict=True):
                 key = part.cluster, name
-                host[key] = tuple(map(sum, zip(host[key], _host(attempt), strict=True)))
+                host[key] = tuple(map(sum, zip(host[key], hosts[worker], strict=True)))
                 for gpu in attempt.placement.devices[at].gpus:
                     holders[key][gpu].append(attempt)
     return holders, host
@@ -261,9 +270,11 @@ def _check_tenants(state):
         placement = attempt.placement
         workers = sum(len(part.workers) for part in placement.parts)
         charge = Counter(attempt.charge)
-        assert charge["gpus"] == 1000 * workers * len(placement.devices[0].gpus)
+        asked = [each.gpus_per_worker for each in attempt.job.spec.worker_sets for _ in range(each.workers)]
+        assert _sizes(attempt) == (asked or [len(placement.devices[0].gpus)] * workers)
+        assert charge["gpus"] == 1000 * sum(_sizes(attempt))
         assert charge["spine_gbps"] == to_milli(placement.spine_gbps)
-        assert [charge[resource] for resource in _HOST] == [workers * each for each in _host(attempt)]
+        assert [charge[resource] for resource in _HOST] == [*map(sum, zip(*_hosts(attempt), strict=True))]
         steps = attempt.job.tenant.split("/")
         for depth in range(len(steps) + 1):
             used["/".join(steps[:depth])] += charge
@@ -296,12 +307,7 @@ def _check_ledgers(state):
     unfinished = [job for job in state.jobs.by_age if job.outcome is None]
     assert +state.jobs.unfinished == Counter(job.tenant for job in unfinished if not as_array(job))
     assert state.jobs.unfinished_bytes.total() == sum(job.size_bytes for job in unfinished)
-    workers = (
-        len(part.workers)
-        for each in state.attempts.values()
-        if not each.gpus
-        for part in each.placement.parts
-    )
+    workers = (_sizes(each).count(0) for each in state.attempts.values())
     assert state.attempts.gpuless_workers.total() == sum(workers)
 
 

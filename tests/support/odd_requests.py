@@ -84,6 +84,22 @@ def _draw_keys(rng, struct, favoured):
     return {name: _draw(rng, types[name]) for name in names}
 
 
+def _draw_roles(rng):
+    """Draws roles with their own sizes, which add up as those drawn at large hardly ever would."""
+    roles = [
+        {
+            "name": f"role{index}",
+            "template": {},
+            "workers": rng.choice([1, 1, 2, 3]),
+            "gpus_per_worker": rng.choice([0, 0, 1, 2, 4, 8]),
+            "per_worker": {"cpus": rng.choice([0, 1, 8, 40]), "memory_gib": rng.choice([0, 0, 300])},
+            "ends_job": rng.random() < 0.1,
+        }
+        for index in range(rng.randint(2, 3))
+    ]
+    return {"roles": roles, "gpus": sum(role["workers"] * role["gpus_per_worker"] for role in roles)}
+
+
 def _draw_spec(rng, name):
     kind = rng.choice(["job", "job", "job", "slice", "service"])
     keys = _draw_keys(rng, _SPEC, _USUAL_KEYS + _SERVICE_KEYS * (kind == "service"))
@@ -91,6 +107,8 @@ def _draw_spec(rng, name):
     keys = {"kind": kind, "gpus": gpus, **keys, "name": name, "tenant": rng.choice(["odd", "odd", "rival"])}
     if "sizes" in keys and rng.random() < 0.8:
         keys |= {"sizes": [*keys["sizes"], keys["gpus"]], "min_gpus": min(keys["sizes"])}
+    if kind != "slice" and rng.random() < 0.3:
+        keys |= _draw_roles(rng)
     if kind == "job" and rng.random() < 0.2:
         keys["slice"] = "lab"
     return msgspec.convert(keys, JobSpec)

@@ -27,13 +27,8 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
     """Returns the variables of the worker in `row` of the part's placement, on a node of this vendor."""
     gang = part.gang
     worker, devices = gang.placed.workers[row], gang.devices[gang.placed.devices[row]]
-    ranks = max(len(devices.gpus), 1)
     variables: dict[str, object] = {
-        "NODE_RANK": worker,
-        "WORLD_SIZE": gang.workers * ranks,
-        "PET_NODE_RANK": worker,
-        "PET_NNODES": gang.workers,
-        "PET_NPROC_PER_NODE": ranks,
+        **_rank_variables(gang, worker, len(devices.gpus)),
         "PET_SHUTDOWN_TIMEOUT": math.ceil(gang.grace_s),  # or torchrun kills its ranks 30 s after SIGTERM
         **_job_variables(part),
         "SPANLOOM_CHECKPOINT_URL": checkpoint_url,
@@ -50,6 +45,25 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
     if gang.resume_from is not None:
         variables["SPANLOOM_RESUME_FROM"] = gang.resume_from
     return {name: str(value) for name, value in variables.items()}
+
+
+def _rank_variables(gang: Gang, worker: int, gpus: int) -> dict[str, int]:
+    """Returns torchrun's variables. Beside workers with GPUs, one with none has no rank."""
+    world_size, node_rank, nodes, first = gang.gpus or gang.workers, worker, gang.workers, 0
+    if gang.gpus and not gpus:
+        return {"WORLD_SIZE": world_size}
+    for each in gang.worker_sets if gpus else ():
+        if not each.gpus_per_worker:
+            nodes -= each.workers
+            node_rank -= each.workers * (first < worker)
+        first += each.workers
+    return {
+        "NODE_RANK": node_rank,
+        "WORLD_SIZE": world_size,
+        "PET_NODE_RANK": node_rank,
+        "PET_NNODES": nodes,
+        "PET_NPROC_PER_NODE": gpus or 1,
+    }
 
 
 def _device_variables(devices: Devices, vendor: Vendor | None) -> dict[str, str]:
@@ -97,6 +111,13 @@ def _job_variables(part: Part) -> dict[str, str]:
     if part.gang.serving:
         variables["SPANLOOM_REPLICA"] = part.gang.serving.replica
     return {name: str(value) for name, value in variables.items()}
+
+
+def ending_workers(gang: Gang) -> frozenset[int]:
+    """Returns the workers whose success ends the job, if its roles name any. They are all in one part."""
+    roles = gang.program.roles if gang.program else ()
+    workers = gang.placed.workers if any(role.ends_job for role in roles) else ()
+    return frozenset(worker for worker in workers if role_position(roles, worker).role.ends_job)
 
 
 def template_of(program: Program | None, worker: int) -> dict[str, Any] | None:

@@ -121,6 +121,6 @@ def tag_of(event: Event) -> str:
 
 
 def _describe_placement(placement: Placement) -> str:
-    gpus = len(placement.devices[0].gpus) * sum(len(part.workers) for part in placement.parts)
+    gpus = placement.gpus
     what = f"{gpus} {placement.model} GPUs" if gpus else "CPUs"
     return f"{what} in {', '.join(part.cluster for part in placement.parts)}"

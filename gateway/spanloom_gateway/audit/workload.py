@@ -109,7 +109,7 @@ def _total_work_s(job: Job) -> float | None:
 def _run_work_s(job: Job, run: Run) -> float:
     """Returns how long the run's work would take at the job's full size."""
     placement = run.placement
-    gpus = len(placement.devices[0].gpus) * sum(len(part.workers) for part in placement.parts)
+    gpus = placement.gpus
     return max((run.end_s or 0) - run.start_s, 0) * (gpus / job.spec.gpus if gpus else 1)
 
 

@@ -1,10 +1,11 @@
 """A job reduced to what decides where it can run, so that equal demands can share a search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES, HostResources
 from spanloom_schemas.spec.hardware import Machine, Vendor
@@ -18,9 +19,18 @@ Sizes = tuple[tuple[Dimension, int], ...]  # in rank order: the first changes fa
 _MAX_CACHED = 4096
 
 
+class SetDemand(Struct, frozen=True):
+    """What some consecutive workers of an unequal gang need, each."""
+
+    workers: int
+    gpus: int
+    host: HostResources
+    excluded_nodes: tuple[tuple[str, str], ...] = ()  # for a while, as in `Demand`
+
+
 class Demand(Struct, frozen=True, cache_hash=True):
     gpus: int
-    workers: int | None  # set only for a job with no GPUs
+    workers: int | None  # how many have no GPUs, if any
     gpus_per_worker: int | None
     host: HostResources  # per worker
     vendor: Vendor | None
@@ -37,10 +47,26 @@ class Demand(Struct, frozen=True, cache_hash=True):
     machine: Machine | None = None
     sole_tenant: str = ""  # set only for an exclusive job, so that other jobs share searches
     cannot_save: bool = False  # so it goes to the smallest cluster that suits it, out of wide jobs' way
+    sets: tuple[
+        SetDemand, ...
+    ] = ()  # if its workers differ; `gpus_per_worker` and `host` are then the largest
     # Temporary limits on the search. They do not change whether the job must or may span.
     excluded_clusters: tuple[str, ...] = ()
     excluded_nodes: tuple[tuple[str, str], ...] = ()
     excluded_variants: tuple[tuple[str, int], ...] = ()  # (model, workers)
+
+    def has_ranks_in(self, workers: SetDemand) -> bool:
+        """Whether these workers have ranks: those with GPUs do, and all in a job with none."""
+        return workers.gpus > 0 or not self.gpus
+
+    def host_of_each(self) -> list[HostResources]:
+        """Returns each worker's host resources, or nothing if the workers are equal."""
+        return [each.host for each in self.sets for _ in range(each.workers)]
+
+
+def largest_host(sets: Iterable[SetDemand]) -> HostResources:
+    cpus, memory, rdma = map(max, zip(*(each.host for each in sets), strict=True))
+    return (cpus, memory, rdma) if cpus or memory or rdma else NO_HOST_RESOURCES
 
 
 def replica_gpus(spec: JobSpec) -> int:
@@ -117,7 +143,20 @@ def demand_of(
         machine=spec.machine,
         sole_tenant=tenant if spec.exclusive and spec.slice is None else "",  # or its slice is
     )
-    return _interned(demand)
+    return _interned(_with_sets(demand, spec) if spec.worker_sets else demand)
+
+
+def _with_sets(demand: Demand, spec: JobSpec) -> Demand:
+    sets = tuple(
+        SetDemand(each.workers, each.gpus_per_worker, _in_milli(each.per_worker)) for each in spec.worker_sets
+    )
+    return replace(
+        demand,
+        workers=sum(each.workers for each in sets if not each.gpus) or None,
+        gpus_per_worker=max(each.gpus for each in sets) or None,
+        host=largest_host(sets),
+        sets=sets,
+    )
 
 
 @lru_cache(maxsize=_MAX_CACHED)

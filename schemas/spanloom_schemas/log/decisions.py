@@ -8,7 +8,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.access import Grant
 from spanloom_schemas.spec.hardware import Vendor
-from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule
+from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule, WorkerSet
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.values import Message
 
@@ -134,6 +134,7 @@ class JobBackedOff(_Decision, frozen=True, tag="job.backed_off.v1"):
     uses_retry: bool = False
     clusters: tuple[str, ...] = ()
     nodes: tuple[tuple[str, str], ...] = ()  # (cluster, node)
+    role_nodes: tuple[tuple[int, str, str], ...] = ()  # (role, cluster, node): only that role keeps off
 
 
 class BackOffEnded(_Decision, frozen=True, tag="job.back_off_ended.v1"):
@@ -193,8 +194,9 @@ class ServiceUpdated(_Decision, frozen=True, tag="service.updated.v1"):
     change: JobChange
     back_to: int | None = None  # the earlier revision, if it is a rollback
     seal: str | None = None  # as in JobSubmitted
-    per_worker: PerWorker | None = None  # this and the next, where a new template changes them
+    per_worker: PerWorker | None = None  # this and the next two, where a new template changes them
     accelerator: Accelerator | None = None
+    worker_sets: tuple[WorkerSet, ...] = ()
 
 
 class ServiceScheduled(_Decision, frozen=True, tag="service.scheduled.v1"):

@@ -48,6 +48,11 @@ class Placement(Message, frozen=True):
     spine_gbps: Amount = 0  # between neighbouring parts; a link that several pairs cross holds more
     sole_tenant: str = ""  # of an exclusive gang: no other tenant may use its nodes
 
+    @property
+    def gpus(self) -> int:
+        sizes = [len(devices.gpus) for devices in self.devices]
+        return sum(sum(map(sizes.__getitem__, part.devices)) for part in self.parts)
+
 
 class Place(Message, frozen=True):
     """Where a reservation's holder is to run."""

@@ -81,6 +81,7 @@ class PartRefused(_Observation, frozen=True, tag="part.refused.v1"):
     nodes: tuple[str, ...] = ()  # those at fault; none means the whole cluster
     lasting: bool = False  # waiting would not help
     traceparent: str = ""
+    role: int | None = None  # the index of the only role that the nodes do not suit
 
 
 class PartVetted(_Observation, frozen=True, tag="part.vetted.v1"):
@@ -90,6 +91,7 @@ class PartVetted(_Observation, frozen=True, tag="part.vetted.v1"):
     reason: Reason | None = None  # None: it would
     nodes: tuple[str, ...] = ()
     lasting: bool = False
+    role: int | None = None
 
 
 class ObservedWorker(Message, frozen=True):

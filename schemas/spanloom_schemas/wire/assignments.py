@@ -67,6 +67,12 @@ class Gang(Message, frozen=True):
     start_timeout_s: float = START_TIMEOUT_S
     worker_sets: tuple[WorkerSet, ...] = ()  # in place of `per_worker`, if its workers differ
 
+    @property
+    def gpus(self) -> int:
+        """Its GPUs in all clusters."""
+        in_sets = sum(each.workers * each.gpus_per_worker for each in self.worker_sets)
+        return in_sets or self.workers * len(self.devices[0].gpus)
+
     def per_worker_of(self, worker: int) -> PerWorker:
         """Returns what is booked for a worker beside its GPUs."""
         for each in self.worker_sets:

@@ -115,12 +115,13 @@ class KubernetesBackend:
             if controller.awaits_rendezvous:
                 controller.wake()
 
-    def booking_of(self, pod_set: identity.PodSet) -> PerWorker | None:
-        """Returns what the gateway books for each of these pods beside its GPUs, or None if nothing."""
+    def booking_of(self, pod: identity.Identity) -> PerWorker | None:
+        """Returns what the gateway books for a pod beside its GPUs, or None if nothing."""
         if self._core.position is None:
             return _UNKNOWN_BOOKING
-        controller = self._parts.get(pod_set.attempt)
-        return controller.part.gang.per_worker if controller and controller.pod_set == pod_set else None
+        controller = self._parts.get(pod.pod_set.attempt)
+        is_booked = controller and controller.pod_set == pod.pod_set
+        return controller.part.gang.per_worker_of(pod.worker) if controller and is_booked else None
 
     def gpus_in_slices(self) -> dict[str, set[int]]:
         gpus = defaultdict[str, set[int]](set)
@@ -146,7 +147,9 @@ class KubernetesBackend:
             if refusal is None or refusal.reason.code == "quota_exceeded":  # the victims may be using it
                 self._emit(self._core.vetted(part))
             else:
-                self._emit(self._core.vetted(part, refusal.reason, refusal.nodes, refusal.lasting))
+                self._emit(
+                    self._core.vetted(part, refusal.reason, refusal.nodes, refusal.lasting, refusal.role)
+                )
 
         self._spawn(answer())
 
@@ -274,7 +277,7 @@ class KubernetesBackend:
         self._emit(self._core.ended(attempt, result.outcome, result.message, exit_codes, result.worker))
 
     def _refuse(self, attempt: AttemptId, refusal: Refusal) -> None:
-        self._emit(self._core.refused(attempt, refusal.reason, refusal.nodes, refusal.lasting))
+        self._emit(self._core.refused(attempt, refusal.reason, refusal.nodes, refusal.lasting, refusal.role))
 
     def _forget(self, controller: PartController) -> None:
         del self._parts[controller.pod_set.attempt]

@@ -122,7 +122,7 @@ class ClusterCache:
         return any(labels.items() <= pod.metadata.labels.items() and not pod.has_ended for pod in pods)
 
     def restriction(
-        self, name: str, booking_of: Callable[[PodSet], PerWorker | None], in_slices: Collection[int]
+        self, name: str, booking_of: Callable[[Identity], PerWorker | None], in_slices: Collection[int]
     ) -> Restriction:
         """Returns what is used of a node beyond the gateway's bookings, which `booking_of` gives.
 
@@ -132,7 +132,7 @@ class ClusterCache:
         known = {*self._claimed_by_others(node), *node.access.tainted_gpus}
         for pod, identity in self.pods_on(name):
             requests = _firm_requests([(pod, identity)])
-            if identity and (booking := booking_of(identity.pod_set)):
+            if identity and (booking := booking_of(identity)):
                 booked.update(identity.gpus)
                 added = requests - as_requests(booking)
                 foreign += Amounts(cpu=added["cpu"], memory=added["memory"] // _MILLI_GIB * _MILLI_GIB)

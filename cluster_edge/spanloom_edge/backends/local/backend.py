@@ -14,6 +14,7 @@ from spanloom_edge.backends.local.network import Ports, probe_readiness
 from spanloom_edge.backends.local.run import ForkServer, Launch, Run
 from spanloom_edge.core.environment import (
     ADDRESS_VARIABLE,
+    ending_workers,
     inheritable,
     port_variables,
     ports_of,
@@ -161,6 +162,7 @@ class LocalBackend:
             workers,
             channel,
             lambda worker, message: self._emit(self._core.failed(attempt, worker, message)),
+            ending_workers(part.gang),
         )
         self._runs[attempt] = run
         task = asyncio.create_task(self._supervise(part, run, channel))

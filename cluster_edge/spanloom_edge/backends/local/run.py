@@ -147,10 +147,12 @@ class Run:
         count: int,
         channel: Channel,
         on_failed: Callable[[int, str], None],
+        ending_workers: frozenset[int] = frozenset(),
     ) -> None:
         self._fork_server, self._turns, self._channel = fork_server, turns, channel
         self._launches, self._count = launches, count
         self._on_failed = on_failed
+        self._yet_to_end = set(ending_workers)
         self._workers: list[Worker] = []
         self._running = 0
         self._exit_codes: dict[int, int] = {}
@@ -220,6 +222,10 @@ class Run:
             # During a checkpoint the others may still be saving, and torchrun exits with 1 even on success.
             if code != 0 and not self._channel.requested:
                 self._fail(index, _describe_exit(code))
+            elif code == 0 and index in self._yet_to_end:
+                self._yet_to_end.remove(index)
+                if not self._yet_to_end and self._finished_normally():
+                    self.stop("finished")
 
     def _finished_normally(self) -> bool:
         return self._signal is None and not self._channel.notified and not any(self._exit_codes.values())

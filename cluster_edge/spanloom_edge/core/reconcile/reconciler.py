@@ -175,17 +175,27 @@ class Reconciler:
         return effects
 
     def vetted(
-        self, part: Part, reason: Reason | None = None, nodes: tuple[str, ...] = (), lasting: bool = False
+        self,
+        part: Part,
+        reason: Reason | None = None,
+        nodes: tuple[str, ...] = (),
+        lasting: bool = False,
+        role: int | None = None,
     ) -> Effects:
-        return [PartVetted(self._cluster, part.attempt.job, reason, nodes, lasting)]
+        return [PartVetted(self._cluster, part.attempt.job, reason, nodes, lasting, role)]
 
     def held(self, attempt: AttemptId, rendezvous: Rendezvous | None = None) -> Effects:
         return live.held(rendezvous, self._contact) if (live := self._live.get(attempt)) else []
 
     def refused(
-        self, attempt: AttemptId, reason: Reason, nodes: tuple[str, ...] = (), lasting: bool = False
+        self,
+        attempt: AttemptId,
+        reason: Reason,
+        nodes: tuple[str, ...] = (),
+        lasting: bool = False,
+        role: int | None = None,
     ) -> Effects:
-        return self._close(PartRefused(self._cluster, attempt, reason, nodes, lasting))
+        return self._close(PartRefused(self._cluster, attempt, reason, nodes, lasting, role=role))
 
     def rendezvous_found(self, attempt: AttemptId, rendezvous: Rendezvous) -> Effects:
         return [RendezvousFound(self._cluster, attempt, rendezvous)] if attempt in self._live else []

@@ -102,7 +102,7 @@ class Projection:
     def _to_vet(self, state: RegionState, began: VettingBegan, cluster: str) -> list[Part]:
         """Returns the part that the cluster would be asked to hold, or none after a fault."""
         job, placement = state.jobs[began.job], began.placement
-        gpus = sum(len(part.workers) for part in placement.parts) * len(placement.devices[0].gpus)
+        gpus = placement.gpus
         placed = next(part for part in placement.parts if part.cluster == cluster)
         try:
             return [
@@ -316,6 +316,7 @@ def _gang(
         placed=placed,
         devices=placement.devices,
         per_worker=job.spec.per_worker,
+        worker_sets=job.spec.worker_sets,
         program=program,
         resume_from=job.resume_from,
         lost_after_s=job.spec.lost_after_s,

@@ -1,9 +1,11 @@
 """Finds a placement that the hardware has room for, and tests it against the tenant's ceilings and floor."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.demand import Demand
+from spanloom_gateway.core.demand import Demand, SetDemand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Miss, Search
@@ -12,7 +14,7 @@ from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.exclusive import ExclusiveCharge, gang_charge
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.resources import Amounts, gpu_amounts, host_amounts
+from spanloom_gateway.core.state.resources import Amounts, add, gpu_amounts, host_amounts
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
 from spanloom_gateway.core.topology.node import OPEN, HostResources
@@ -46,14 +48,16 @@ def find_booking(
     choice = search(federation, narrowed)
     if isinstance(choice, Miss):
         return choice
-    booking = booking_of(federation, choice.as_placement(), demand.host)
+    booking = booking_of(federation, choice.as_placement(), demand.host, demand.host_of_each())
     # The nodes chosen may have more HBM, or lie in more clusters, than the least that was checked.
     exceeded = account.exceeded_ceiling(booking.charge)
     return AtCeiling(*exceeded) if exceeded else booking
 
 
-def booking_of(federation: Federation, placement: Placement, host: HostResources) -> Booking:
-    footprint = footprint_of(federation, placement, host)
+def booking_of(
+    federation: Federation, placement: Placement, host: HostResources, hosts: Sequence[HostResources] = ()
+) -> Booking:
+    footprint = footprint_of(federation, placement, host, hosts)
     return Booking(placement, footprint, gang_charge(placement, footprint))
 
 
@@ -90,7 +94,9 @@ def _min_charge(variant: Variant, demand: Demand) -> Amounts:
         kind.profile for site in variant.sites for kind in site.cluster.types if accepts(site.shape, kind)
     ]
     smallest = min(profiles, key=lambda profile: profile.hbm_gib)
-    charge = gpu_amounts(smallest, demand.gpus) | host_amounts(demand.host, variant.workers)
+    charge = gpu_amounts(smallest, demand.gpus)
+    for each in demand.sets or [SetDemand(variant.workers, 0, demand.host)]:
+        add(charge, host_amounts(each.host, each.workers))
     if demand.sole_tenant:
         charge = ExclusiveCharge(charge)
         charge.smallest_node = min(profiles, key=lambda profile: (profile.wiring.gpus, profile.hbm_gib))

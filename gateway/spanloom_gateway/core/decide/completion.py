@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.validation import invalid_job
+from spanloom_gateway.core.decide.worker_sets import worker_sets_of
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import START_TIMEOUT_S, Accelerator, JobSpec, PerWorker
@@ -41,26 +42,49 @@ class _Gpu(Struct, frozen=True):
 def completed(state: RegionState, spec: JobSpec) -> JobSpec:
     """Returns the spec as it is stored. Raises RefusedError."""
     spec = replace(spec, start_timeout_s=spec.start_timeout_s or START_TIMEOUT_S)
+    if any(role.ends_job for role in spec.roles):  # only the edge that sees them exit stops the others
+        spec = replace(spec, within=spec.within or "cluster")
+    spec = _with_worker_sets(spec)
     try:
         choices = list(_pods_by_cluster(state, spec))
     except msgspec.ValidationError:
         return spec  # the edge says what is wrong with it
     if not choices:
         return spec
-    per_worker = _per_worker(spec, (pod for pods in choices for pod in pods))
+    if spec.worker_sets:
+        roles = list(zip(spec.worker_sets, choices[0], strict=True))
+        sets = tuple(
+            replace(each, per_worker=_per_worker(spec, each.per_worker, [pod])) for each, pod in roles
+        )
+        with_gpus = [pod for each, pod in roles if each.gpus_per_worker]
+        return replace(spec, worker_sets=sets, accelerator=_accelerator(state, spec, [with_gpus]))
+    per_worker = _per_worker(spec, spec.per_worker, (pod for pods in choices for pod in pods))
     return replace(spec, per_worker=per_worker, accelerator=_accelerator(state, spec, choices))
+
+
+def _with_worker_sets(spec: JobSpec) -> JobSpec:
+    sets = worker_sets_of(spec) or spec.worker_sets
+    if not sets:
+        return spec
+    has_template = spec.roles or spec.template or any(each.template for each in spec.per_cluster.values())
+    if has_template and not any(role.has_own_size for role in spec.roles):
+        raise invalid_job("worker_sets", "with pod templates, give each of `roles` its `gpus_per_worker`")
+    return replace(spec, worker_sets=sets, workers=spec.workers or sum(each.workers for each in sets))
 
 
 def completed_again(state: RegionState, before: JobSpec, after: JobSpec) -> JobSpec:
     """Returns a service's updated spec, in which what came from its old templates follows the new ones."""
     if _templates(before) == _templates(after):
         return after
+    if bool(before.worker_sets) != any(role.has_own_size for role in after.roles):
+        raise invalid_job("roles", "an update cannot change whether a service's roles have their own sizes")
     blank = {"per_worker": PerWorker(), "accelerator": Accelerator()}
     old, new = (completed(state, replace(spec, **blank)) for spec in (before, after))
     return replace(
         after,
         per_worker=_followed(before.per_worker, old.per_worker, new.per_worker),
         accelerator=_followed(before.accelerator, old.accelerator, new.accelerator),
+        worker_sets=completed(state, after).worker_sets if after.worker_sets else (),
     )
 
 
@@ -86,15 +110,15 @@ def _pods_by_cluster(state: RegionState, spec: JobSpec) -> Iterator[list[Spec]]:
             yield [read_template(template).shape]
 
 
-def _per_worker(spec: JobSpec, pods: Iterable[Spec]) -> PerWorker:
+def _per_worker(spec: JobSpec, asked: PerWorker, pods: Iterable[Spec]) -> PerWorker:
     """Books the largest pod whole. In a plain template, `per_worker` stands for the first container."""
-    stated = largest = +as_requests(spec.per_worker)
+    stated = largest = +as_requests(asked)
     for pod in pods:
         own = pod.worker.resources.requested
         largest = largest | pod.requested(own if spec.roles else Amounts({**own, **stated}))
     booked = as_per_worker(largest)
     return replace(
-        spec.per_worker, cpus=min(booked.cpus, _MAX_REQUEST), memory_gib=min(booked.memory_gib, _MAX_REQUEST)
+        asked, cpus=min(booked.cpus, _MAX_REQUEST), memory_gib=min(booked.memory_gib, _MAX_REQUEST)
     )
 
 

@@ -89,7 +89,8 @@ class Lifecycle:
         abort = GangAborted(now_s, attempt.id, reason)
         if isinstance(report, PartRefused) and self.fails_on(report):
             return [abort, JobFailed(now_s, job.id, reason)]
-        return [abort, keep_away(job, reason, clusters, nodes, now_s)]
+        role = report.role if isinstance(report, PartRefused) else None
+        return [abort, keep_away(job, reason, clusters, nodes, now_s, role)]
 
     def stop(self, attempt: Attempt) -> GangStopped:
         """Stops a committed gang: at once if it has failed, and otherwise with time to save."""
@@ -167,12 +168,26 @@ def of_refusal(
 
 
 def keep_away(
-    job: Job, reason: Reason, clusters: set[str], nodes: set[tuple[str, str]], now_s: float
+    job: Job,
+    reason: Reason,
+    clusters: set[str],
+    nodes: set[tuple[str, str]],
+    now_s: float,
+    role: int | None = None,
 ) -> JobBackedOff:
-    """Keeps a job off these clusters and nodes for a while."""
+    """Keeps a job off these clusters and nodes for a while. With a `role`, only that keeps off the nodes."""
+    role_nodes = set[tuple[int, str, str]]()
+    if role is not None and role < len(job.demand.sets):
+        role_nodes, nodes = {(role, *node) for node in nodes}, set()
     if earlier := job.retries.back_off:  # or two bad places would take turns
         clusters, nodes = clusters.union(earlier.clusters), nodes.union(earlier.nodes)
-    return replace(back_off(job, reason, now_s), clusters=tuple(sorted(clusters)), nodes=tuple(sorted(nodes)))
+        role_nodes.update(earlier.role_nodes)
+    return replace(
+        back_off(job, reason, now_s),
+        clusters=tuple(sorted(clusters)),
+        nodes=tuple(sorted(nodes)),
+        role_nodes=tuple(sorted(role_nodes)),
+    )
 
 
 def back_off(job: Job, reason: Reason, now_s: float) -> JobBackedOff:

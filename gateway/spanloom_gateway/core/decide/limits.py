@@ -47,7 +47,7 @@ def _numbers(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
 
 
 def _lengths(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
-    for key in ("sizes", "clusters", "storage", "roles", "per_cluster"):
+    for key in ("sizes", "clusters", "storage", "roles", "per_cluster", "worker_sets"):
         yield key, len(getattr(spec, key) or ()), _MAX_ENTRIES
     yield "accelerator.models", len(spec.accelerator.models or ()), _MAX_ENTRIES
     yield "command", len(spec.command or ()), _MAX_ARGUMENTS

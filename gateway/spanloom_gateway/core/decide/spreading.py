@@ -10,7 +10,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.mapping import map_workers
 from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
 from spanloom_gateway.core.placement.options import options_for
-from spanloom_gateway.core.placement.search import Choice, Miss, Search
+from spanloom_gateway.core.placement.search import Choice, Miss, Search, with_other_groups
 from spanloom_gateway.core.placement.selection.domains import Selection, lowest_depth_holding, select_in
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import revision_of
@@ -70,6 +70,8 @@ class Spread:
         found = search(federation, demand)
         if isinstance(found, Miss) or found.spine or demand.excluded_nodes or not self._replicas:
             return found
+        if any(each.excluded_nodes for each in demand.sets):
+            return found
         sites = _tightest_sites(federation, demand)
         places = (
             (self._rank(feasible, domain, fit), feasible, domain, fit)
@@ -85,7 +87,10 @@ class Spread:
         else:
             selection = select_in(counts, depth, domain, variant.workers, variant.layout.units)
         nodes, devices = map_workers(variant, variant.layout, [(site, selection)])
-        return replace(found, model=variant.model, nodes=nodes, devices=devices)
+        spread = replace(found, model=variant.model, nodes=nodes, devices=devices)
+        if demand.sets:
+            return with_other_groups(federation.cached(options_for, demand), spread) or found
+        return spread
 
     def _rank(self, feasible: FeasibleSite, domain: int, fit: Fit) -> tuple[int, ...]:
         """Ranks a place: keeping islands whole comes first, then spread, and then the best fit."""

@@ -3,14 +3,17 @@
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus, worker_gpus
 from spanloom_gateway.core.elasticity import divisors, sizes_of
-from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec
+from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec, Parallelism
+
+_MAX_WORKER_SIZES = 16  # each takes an index and a search of its own
 
 
 def check_job(spec: JobSpec) -> None:
     """Raises RefusedError if the job's keys contradict each other."""
-    if spec.worker_sets or any(role.has_own_size or role.ends_job for role in spec.roles):
-        raise invalid_job("roles", "a role cannot yet have its own size, or end the job")
-    _check_workers(spec)
+    if spec.worker_sets:
+        _check_worker_sets(spec)
+    else:
+        _check_workers(spec)
     _check_parallelism(spec)
     _check_order(spec)
     _check_elastic_sizes(spec)
@@ -49,6 +52,30 @@ def _check_workers(spec: JobSpec) -> None:
         )
     if (count := workers or (gpus // size if size else 1)) > MAX_WORKERS:
         raise invalid_job("workers", f"{count} workers are more than the limit of {MAX_WORKERS}")
+
+
+def _check_worker_sets(spec: JobSpec) -> None:
+    sets = spec.worker_sets
+    gpus, workers = (
+        sum(each.workers * each.gpus_per_worker for each in sets),
+        sum(each.workers for each in sets),
+    )
+    for key, stated, total in (("gpus", spec.gpus, gpus), ("workers", spec.workers, workers)):
+        if stated != total:
+            raise invalid_job(key, f"its roles have {total} in all, not {stated}")
+    if workers > MAX_WORKERS:
+        raise invalid_job("workers", f"{workers} workers are more than the limit of {MAX_WORKERS}")
+    if (sizes := len({(each.gpus_per_worker, each.per_worker) for each in sets})) > _MAX_WORKER_SIZES:
+        raise invalid_job("roles", f"{sizes} sizes of worker are more than the limit of {_MAX_WORKER_SIZES}")
+    if spec.min_gpus or spec.sizes:
+        key = "min_gpus" if spec.min_gpus else "sizes"
+        raise invalid_job(key, "a job whose roles have their own sizes cannot be elastic")
+    if spec.slice or spec.kind == "slice":
+        raise invalid_job("slice", "a slice's workers, and those of the jobs in it, must be equal")
+    if len({each.gpus_per_worker for each in sets} - {0}) > 1:
+        for key, default in (("parallelism", Parallelism()), ("model", None), ("groups_within", {})):
+            if getattr(spec, key) != default:
+                raise invalid_job(key, "it needs the same `gpus_per_worker` in every role that has GPUs")
 
 
 def _check_parallelism(spec: JobSpec) -> None:
@@ -111,6 +138,13 @@ def _check_roles(spec: JobSpec) -> None:
         return
     if spec.template or any(override.template for override in spec.per_cluster.values()):
         raise invalid_job("roles", "each role has its own template, so the job cannot have one")
+    if any(role.ends_job for role in spec.roles):
+        if spec.kind == "service":
+            raise invalid_job("roles", "a service runs until it is cancelled, so no role has `ends_job`")
+        if spec.within == "region":
+            raise invalid_job("within", "a job in which a role has `ends_job` runs in one cluster")
+    if spec.worker_sets:
+        return
     if [role.workers is None for role in spec.roles] != [False] * (len(spec.roles) - 1) + [True]:
         raise invalid_job("roles", "each needs `workers`, except the last, which has the rest")
     size = worker_gpus(spec)

@@ -93,7 +93,7 @@ def _after_refusal(state: RegionState, job: Job, refusal: PartVetted, now_s: flo
     assert refusal.reason is not None
     reason, clusters, nodes = of_refusal(refusal.cluster, refusal.reason, refusal.nodes)
     if not refusal.lasting or job.membership.replica:
-        return keep_away(job, reason, clusters, nodes, now_s)
+        return keep_away(job, reason, clusters, nodes, now_s, refusal.role)
     if _could_run_without(state, job, refusal.cluster):
         return ClusterRuledOut(now_s, job.id, refusal.cluster, reason)
     return JobFailed(now_s, job.id, reason)

@@ -97,6 +97,13 @@ def renew_demand(state: RegionState, job: Job) -> None:
         demand = replace(demand, clusters=tuple(name for name in demand.clusters if name not in ruled_out))
     if back_off := job.retries.back_off:
         demand = replace(demand, excluded_clusters=back_off.clusters, excluded_nodes=back_off.nodes)
+        sets = (
+            replace(
+                each, excluded_nodes=tuple(entry[1:] for entry in back_off.role_nodes if entry[0] == role)
+            )
+            for role, each in enumerate(demand.sets)
+        )
+        demand = replace(demand, sets=tuple(sets))
     job.demand = demand
     state.reindex(job)
 

@@ -41,6 +41,7 @@ def updated(state: RegionState, event: ServiceUpdated) -> None:
         revision, spec = service.last_revision + 1, apply_change(service.spec, event.change)
         per_worker, accelerator = event.per_worker or spec.per_worker, event.accelerator or spec.accelerator
         spec = replace(spec, per_worker=per_worker, accelerator=accelerator)
+        spec = replace(spec, worker_sets=event.worker_sets or spec.worker_sets)
     in_use = set(map(revision_of, state.jobs[event.job].kind.members))
     _update(
         state,

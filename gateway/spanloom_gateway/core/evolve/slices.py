@@ -19,7 +19,7 @@ def footprint_for(state: RegionState, job: Job, placement: Placement) -> Footpri
     """Returns what a placement occupies: of its slice's pool for a job in a slice, or else of the region."""
     if slice_ := slice_of(job):
         return slice_.pool.footprint_of(placement, job.demand.host)
-    return footprint_of(state.federation, placement, job.demand.host)
+    return footprint_of(state.federation, placement, job.demand.host, job.demand.host_of_each())
 
 
 def on_real_nodes(state: RegionState, job: Job, allocation: NodeAllocation) -> NodeAllocation:

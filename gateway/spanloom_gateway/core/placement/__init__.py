@@ -6,5 +6,6 @@ site: a cluster that has nodes for a variant.
 layout: the order in which a job's parallel dimensions are laid along its nodes.
 unit: the number of consecutive workers that hold whole groups of a layout's inner dimensions.
 span: a chain of clusters or switched groups, with the spine bandwidth between them.
+group: those workers of an unequal gang that are placed as equals.
 miss: a search that found nothing.
 """

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement import mapping
 from spanloom_gateway.core.placement.cost.model import CostModel
+from spanloom_gateway.core.placement.groups import hiding_from, place_groups
 from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
 from spanloom_gateway.core.placement.optimizer.compare import cheapest_across, cheapest_in_one_cluster, scaled
 from spanloom_gateway.core.placement.options import Options, options_for
@@ -84,17 +85,45 @@ def _find(federation: Federation, demand: Demand, optimize: bool) -> Choice | Mi
     options = federation.cached(options_for, demand)
     if not options.could_fit:
         return _NEVER_FITS
+    search = _search_unequal if demand.sets else _search
     if not demand.excluded_nodes:
-        return _search(federation, options, demand, optimize)
+        return search(federation, options, demand, optimize)
     named = (federation.clusters[cluster].nodes.get(name) for cluster, name in demand.excluded_nodes)
     excluded = [node for node in named if node is not None]
     for node in excluded:
         node.set_excluded(True)
     try:
-        return _search(federation, options, demand, optimize)
+        return search(federation, options, demand, optimize)
     finally:
         for node in excluded:
             node.set_excluded(False)
+
+
+def _search_unequal(
+    federation: Federation, options: Options, demand: Demand, optimize: bool
+) -> Choice | Miss:
+    """Searches for the first group. If the others find no room beside it, it tries each cluster in turn."""
+    with hiding_from(options.groups[0], federation.clusters.values()):
+        first = _search(federation, options, options.groups[0].demand, optimize)
+    if isinstance(first, Miss):
+        return first
+    if whole := with_other_groups(options, first):
+        return whole
+    for variant in options.local:
+        for name in (site.cluster.name for site in variant.sites):
+            if name in federation.silent or name in federation.spine.switched_clusters:
+                continue
+            if mapped := place_groups(options.groups, {name: options.group_variants[variant.model][name]}):
+                return Choice(variant.model, *mapped, {}, sole_tenant=demand.sole_tenant, work=first.work)
+    return _NO_ROOM
+
+
+def with_other_groups(options: Options, first: Choice) -> Choice | None:
+    """Extends the place of an unequal gang's first group to all its workers, in the same clusters."""
+    by_cluster = options.group_variants[first.model]
+    variants = {node.cluster: by_cluster[node.cluster] for node in first.nodes}
+    mapped = place_groups(options.groups, variants, (first.nodes, first.devices))
+    return replace(first, nodes=mapped[0], devices=mapped[1]) if mapped else None
 
 
 class _Query(Struct, frozen=True):

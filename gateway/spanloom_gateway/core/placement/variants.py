@@ -20,7 +20,10 @@ from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
 from spanloom_gateway.core.topology.shape import WorkerShape, accepts
 from spanloom_schemas.log.gang import Devices
+from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE
 from spanloom_schemas.spec.job import MAX_WORKERS, Dimension
+
+ANY_NODE = range(MAX_GPUS_PER_NODE + 1)  # by its GPUs
 
 # With nothing known of the traffic, pipelines stay in racks and data-parallel replicas spread.
 _INNERMOST_FIRST: tuple[Dimension, ...] = ("tensor", "context", "expert", "pipeline", "data")

@@ -123,8 +123,7 @@ def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s:
 
 
 def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list[str], Analysis]:
-    gpus = sum(len(part.workers) for part in placement.parts) * len(placement.devices[0].gpus)
-    demand = resized(job.demand, gpus)
+    demand = resized(job.demand, placement.gpus)
     analysis = analyse_placement(state.federation, demand, placement)
     return [*describe_placement(state.federation, demand, placement), *describe_analysis(analysis)], analysis
 

@@ -195,7 +195,7 @@ def _gpus(job: Job, number: int) -> int | None:
             return attempt.gpus
     for run in reversed(job.runs):
         if run.attempt.number == number:
-            return len(run.placement.devices[0].gpus) * sum(len(part.workers) for part in run.placement.parts)
+            return run.placement.gpus
     return None
 
 

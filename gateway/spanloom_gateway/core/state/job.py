@@ -292,7 +292,7 @@ class Job(Struct, eq=False):
     def is_waiting(self) -> bool:
         """Whether it would start now, given room."""
         back_off = self.retries.back_off
-        is_paused = back_off is not None and not (back_off.clusters or back_off.nodes)
+        is_paused = back_off is not None and not (back_off.clusters or back_off.nodes or back_off.role_nodes)
         return (
             self.outcome is None
             and self.attempt is None

@@ -46,6 +46,10 @@ def charge_of(placement: Placement, footprint: Footprint) -> Amounts:
     charge: Amounts = {"spine_gbps": to_milli(placement.spine_gbps)} if placement.spine_gbps else {}
     gpus_per_worker = len(placement.devices[0].gpus)
     for allocation in footprint.nodes.values():
+        if allocation.hosts:
+            for node, gpus, host in allocation.workers():
+                add(charge, host_amounts(host, 1) | _cached_gpu_amounts(node.type, gpus.bit_count()))
+            continue
         if allocation.host is not NO_HOST_RESOURCES:
             add(charge, host_amounts(allocation.host, len(allocation.nodes)))
         types = [node.type for node in allocation.nodes]

@@ -124,9 +124,9 @@ class AttemptTable(dict[AttemptId, Attempt]):
         self.recent_moves: deque[tuple[float, int]] = deque()  # when each expires, and its GPUs
 
     def count_workers(self, attempt: Attempt, times: int) -> None:
-        if not attempt.gpus:
+        if workers := attempt.job.demand.workers:
             key = (attempt.job.tenant, attempt.job.submission.slice)
-            self.gpuless_workers[key] += times * (attempt.job.demand.workers or 0)
+            self.gpuless_workers[key] += times * workers
             if not self.gpuless_workers[key]:
                 del self.gpuless_workers[key]
 

@@ -37,9 +37,9 @@ class GangIndex:
         groups = self.by_tenant.setdefault(gang.job.tenant, {})
         for part in gang.footprint.nodes.values():
             groups.setdefault(_key(gang, part), {})[gang] = None
-            gpus = part.gpus[0].bit_count()
-            for on_node in map(self.by_node.__getitem__, part.nodes):
-                on_node[gang] = on_node.get(gang, 0) + gpus
+            for node, gpus in part:
+                on_node = self.by_node[node]
+                on_node[gang] = on_node.get(gang, 0) + gpus.bit_count()
 
     def remove(self, gang: Attempt) -> None:
         groups = self.by_tenant[gang.job.tenant]

@@ -1,7 +1,8 @@
 """The GPUs, host resources and spine bandwidth that a placement occupies."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Sequence, Set
+from itertools import repeat
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,19 +25,23 @@ class NodeAllocation(Struct, frozen=True, eq=False):
     pool: tuple[str, str]  # the cluster and the model
     booked_gpus: Counter[tuple[str, str]]  # the federation's, by pool
     sole_tenant: str = SHARED
+    hosts: Sequence[HostResources] = ()  # each worker's, in place of `host`, if the workers differ
 
     def __iter__(self) -> Iterator[tuple[Node, int]]:
         return zip(self.nodes, self.gpus)  # noqa: B905 (a keyword doubles the cost of this, for every booking)
 
+    def workers(self) -> Iterator[tuple[Node, int, HostResources]]:
+        return zip(self.nodes, self.gpus, self.hosts or repeat(self.host))  # noqa: B905
+
     def take(self) -> None:
         self.booked_gpus[self.pool] += self.gpu_count
-        for node, gpus in self:
-            node.take(gpus, self.host, self.sole_tenant)
+        for node, gpus, host in self.workers():
+            node.take(gpus, host, self.sole_tenant)
 
     def release(self) -> None:
         self.booked_gpus[self.pool] -= self.gpu_count
-        for node, gpus in self:
-            node.release(gpus, self.host, self.sole_tenant)
+        for node, gpus, host in self.workers():
+            node.release(gpus, host, self.sole_tenant)
 
     def broken_node(self) -> Node | None:
         """Returns the first node that can no longer run its worker, if any."""
@@ -46,10 +51,10 @@ class NodeAllocation(Struct, frozen=True, eq=False):
         return None
 
     def overbooked_nodes(self) -> set[Node]:
-        return {node for node, gpus in self if node.is_overbooked(gpus, self.host)}
+        return {node for node, gpus, host in self.workers() if node.is_overbooked(gpus, host)}
 
     def only(self, workers: list[int]) -> "NodeAllocation":
-        """Returns the allocation of just these workers."""
+        """Returns the allocation of just these workers, of a gang whose workers are equal."""
         nodes, gpus = [self.nodes[worker] for worker in workers], [self.gpus[worker] for worker in workers]
         return replace(self, nodes=nodes, gpus=gpus, gpu_count=self.gpu_count // len(self.nodes) * len(nodes))
 
@@ -113,20 +118,27 @@ class Footprint(Struct, frozen=True):
         return Footprint(first, self.links), Footprint(rest, LinkAllocation({}))
 
 
-def footprint_of(federation: Federation, placement: Placement, host: HostResources) -> Footprint:
-    """Resolves a placement's names. Nodes and links are never deleted, so this cannot fail."""
+def footprint_of(
+    federation: Federation, placement: Placement, host: HostResources, hosts: Sequence[HostResources] = ()
+) -> Footprint:
+    """Resolves a placement's names. Nodes and links are never deleted, so this cannot fail.
+
+    `hosts` has each worker's host resources, if the workers differ.
+    """
     masks = [mask_of(devices.gpus) for devices in placement.devices]
     nodes = {}
     for part in placement.parts:
         by_name = federation.clusters[part.cluster].nodes
+        gpus = [masks[index] for index in part.devices]
         nodes[part.cluster] = NodeAllocation(
             nodes=[by_name[name] for name in part.nodes],
-            gpus=[masks[index] for index in part.devices],
+            gpus=gpus,
             host=host,
-            gpu_count=len(part.nodes) * masks[0].bit_count(),
+            gpu_count=sum(map(int.bit_count, gpus)) if hosts else len(gpus) * masks[0].bit_count(),
             pool=(part.cluster, placement.model),
             booked_gpus=federation.booked_gpus,
             sole_tenant=placement.sole_tenant,
+            hosts=[hosts[worker] for worker in part.workers] if hosts else (),
         )
     links = {federation.spine.links[hold.between]: to_milli(hold.gbps) for hold in placement.spine}
     return Footprint(nodes, LinkAllocation(links))

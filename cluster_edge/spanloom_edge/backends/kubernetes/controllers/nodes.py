@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from spanloom_edge.backends.kubernetes.cache import ClusterCache
 from spanloom_edge.backends.kubernetes.client.objects import Json
 from spanloom_edge.backends.kubernetes.discovery import Discovered, Note
-from spanloom_edge.backends.kubernetes.pods.identity import PodSet
+from spanloom_edge.backends.kubernetes.pods.identity import Identity
 from spanloom_edge.runtime.edge import Edge
 from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.log.observations import NodesRestricted, Restriction
@@ -31,7 +31,7 @@ class NodeReporter:
         edge: Edge,
         cache: ClusterCache,
         found: Discovered,
-        booking_of: Callable[[PodSet], PerWorker | None],
+        booking_of: Callable[[Identity], PerWorker | None],
         gpus_in_slices: Callable[[], Mapping[str, set[int]]],
     ) -> None:
         self._config, self._edge, self._cache = config, edge, cache

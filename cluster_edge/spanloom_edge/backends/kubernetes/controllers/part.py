@@ -25,7 +25,7 @@ from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import is_advisory, observed_uuids
 from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet, is_gated
 from spanloom_edge.backends.kubernetes.writer import for_each
-from spanloom_edge.core.environment import ports_of
+from spanloom_edge.core.environment import ending_workers, ports_of
 from spanloom_edge.runtime.backend import PartResult
 from spanloom_edge.runtime.checkpoints import Channel
 from spanloom_edge.waiting import wait_up_to
@@ -46,7 +46,11 @@ class PartController:
         self.part, self.pod_set, self.channel = part, pod_set, channel
         self._ports = ports_of(part.gang)
         self._status = PartStatus(
-            context.config, part.gang.placed.workers, part.gang.start_timeout_s, is_probed=bool(self._ports)
+            context.config,
+            part.gang.placed.workers,
+            part.gang.start_timeout_s,
+            is_probed=bool(self._ports),
+            ending_workers=ending_workers(part.gang),
         )
         self._deletion, self._eviction = (
             Deletion(context, pod_set),

@@ -179,7 +179,12 @@ class PartStatus:
     """Tracks a part's workers over time, and decides when the part has started and how it ended."""
 
     def __init__(
-        self, config: EdgeConfig, workers: Iterable[int], start_timeout_s: float, is_probed: bool = False
+        self,
+        config: EdgeConfig,
+        workers: Iterable[int],
+        start_timeout_s: float,
+        is_probed: bool = False,
+        ending_workers: frozenset[int] = frozenset(),
     ) -> None:
         """A probed part reports readiness separately, so it counts as started as soon as it runs."""
         self._running = ("ready", "unconfirmed", "finished", *(["unready"] if is_probed else ()))
@@ -191,6 +196,7 @@ class PartStatus:
             "unready": config.ready_timeout_s,
         }
         self.statuses = dict.fromkeys(workers, WorkerStatus("pending"))
+        self._ending_workers = ending_workers
         self.exit_codes: dict[int, int] = {}
         self._since_s: dict[tuple[int, State], float] = {}  # since when each has been so
         self._have_run: set[int] = set()
@@ -220,6 +226,10 @@ class PartStatus:
 
     def result(self, now_s: float) -> PartResult | None:
         """Returns the part's result, if any. A lost worker comes first, as its peers fail without it."""
+        if self._ending_workers:  # the others may well fail once these have gone
+            states = {self.statuses[worker].state for worker in self._ending_workers}
+            if states <= {"finished", "unconfirmed"}:
+                return PartResult("finished") if self._all_finished() else None
         outcomes: tuple[PartOutcome, ...] = ("lost", "failed")
         for outcome in outcomes:
             for worker, status in self.statuses.items():
@@ -252,4 +262,6 @@ class PartStatus:
         return PartResult("finished" if self._all_finished() and not was_notified else "stopped")
 
     def _all_finished(self) -> bool:
-        return all(status.state == "finished" for status in self.statuses.values())
+        return all(
+            self.statuses[worker].state == "finished" for worker in self._ending_workers or self.statuses
+        )

@@ -1,9 +1,12 @@
 """Decides whether the edge accepts a gang, and words each refusal for the job's owner."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from http import HTTPStatus
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.client.api import Status
 from spanloom_edge.backends.kubernetes.client.objects import Json
@@ -24,6 +27,7 @@ class Refusal(Struct, frozen=True):
     reason: Reason
     nodes: tuple[str, ...] = ()
     lasting: bool = False
+    role: int | None = None  # the index of the only role that the nodes do not suit
 
 
 def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refusal:
@@ -52,8 +56,7 @@ def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refus
         name: f"takes no new work: {nodes[name].closed}" for name in gang.placed.nodes if nodes[name].closed
     }:
         return of_nodes("node_unavailable", closed)
-    # The gateway places workers without regard to their roles, so every node must suit them all.
-    return next(filter(None, (_of_selection(shape, gang.placed.nodes, nodes) for shape in shapes)), namespace)
+    return next(filter(None, _of_selections(gang, shapes, nodes)), namespace)
 
 
 def of_nodes(code: str, problems: dict[str, str]) -> Refusal:
@@ -72,6 +75,17 @@ def _could_name_others_gpus(gang: Gang, shapes: list[Spec], nodes: dict[str, Nod
         nodes[name].profile.vendor == "nvidia" and is_advisory(nodes[name], gang.devices[at])
         for name, at in placed
     )
+
+
+def _of_selections(gang: Gang, shapes: list[Spec], nodes: dict[str, Node]) -> Iterator[Refusal | None]:
+    placed, first = gang.placed, 0
+    if not gang.worker_sets:  # equal workers are placed without regard to their roles
+        yield from (_of_selection(shape, placed.nodes, nodes) for shape in shapes)
+    for role, each in enumerate(gang.worker_sets):
+        rows = slice(bisect_left(placed.workers, first), bisect_left(placed.workers, first + each.workers))
+        if refusal := _of_selection(shapes[role if len(shapes) > 1 else 0], placed.nodes[rows], nodes):
+            yield replace(refusal, role=role)
+        first += each.workers
 
 
 def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refusal | None:

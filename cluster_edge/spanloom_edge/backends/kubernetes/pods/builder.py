@@ -233,7 +233,7 @@ def _container(shared: BuildContext, template: Template, row: int, node: Node, c
     if _needs_shm(gang, template):
         mounts.append({"name": _SHM_VOLUME, "mountPath": _SHM_PATH})
     container["volumeMounts"] = [*written.get("volumeMounts", ()), *mounts]
-    devices, booked = devices_of(gang, row), _booked_requests(gang, template)
+    devices, booked = devices_of(gang, row), _booked_requests(gang, gang.placed.workers[row], template)
     container["resources"] = _resources(written.get("resources", {}), booked, gang, node, devices)
     if used := [*template.shape.worker.resources.claims, *({"name": claim["name"]} for claim in claims)]:
         container["resources"]["claims"] = used
@@ -264,7 +264,7 @@ def _with_ipc_lock(context: Json) -> Json:
 
 
 def _needs_rdma(gang: Gang) -> bool:
-    return gang.workers > 1 or gang.per_worker.rdma_gbps > 0
+    return gang.workers > 1 or gang.per_worker_of(0).rdma_gbps > 0
 
 
 def _default_variables(shared: BuildContext, template: Template, node: Node) -> EnvSources:
@@ -288,15 +288,16 @@ def _with_rendezvous_timeouts(env: list[Json], timeout_s: float) -> list[Json]:
     ]
 
 
-def _booked_requests(gang: Gang, template: Template) -> Json:
+def _booked_requests(gang: Gang, worker: int, template: Template) -> Json:
     """Returns the requests of the worker's container that bring its pod up to `per_worker`."""
-    shape, booked = template.shape, as_requests(gang.per_worker)
+    shape, booked = template.shape, as_requests(gang.per_worker_of(worker))
     own, limits = shape.worker.resources.requested, amounts(shape.worker.resources.limits)
     as_written, left = (
         as_requests(as_per_worker(shape.requested(own))),
         booked - shape.requested_beside_worker(),
     )
-    has_roles = bool(gang.program and gang.program.roles)  # `per_worker` is then only the largest role's
+    # Among equal workers with roles, `per_worker` is only the largest role's.
+    has_roles = bool(gang.program and gang.program.roles and not gang.worker_sets)
     names = (name for name in left if as_written[name] != booked[name] and not (has_roles and name in own))
     return quantities(Amounts({name: min(left[name], limits.get(name, left[name])) for name in names}))
 

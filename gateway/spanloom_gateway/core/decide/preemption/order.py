@@ -32,6 +32,7 @@ class Scope(Struct, frozen=True):
     sites: dict[str, Site]
     gpus: int  # that the job needs
     min_shortfall: int  # of those, even if every free one could be used
+    other_gpus: int | None = None  # of an unequal gang's other groups; the fields above are its first's
 
     @property
     def worker_gpus(self) -> int:
@@ -51,7 +52,8 @@ def scopes_of(federation: Federation, demand: Demand) -> list[Scope]:
         if sites:
             gpus = variant.workers * all_sites[0].shape.gpus
             free = sum(federation.unbooked_gpus(cluster, variant.model) for cluster in sites)
-            scopes.append(Scope(variant, sites, gpus, gpus - free))
+            others = max(demand.gpus - gpus, 0) if len(options.groups) > 1 else None
+            scopes.append(Scope(variant, sites, gpus, gpus - free, others))
     return scopes
 
 
@@ -177,8 +179,7 @@ class VictimOrder:
             (victim, gpus)
             for gang, held in pricing.state.tenancy.gang_index.by_node.get(node, {}).items()
             for victim in pricing.victims(gang)
-            if (gpus := held if victim.footprint is gang.footprint else _gpus_on(victim, node))
-            or not gang.gpus
+            if (gpus := held if victim.footprint is gang.footprint else _gpus_on(victim, node)) or not held
         ]
         present.sort(key=lambda entry: (entry[0].tier, entry[0].rate(wanted), -entry[0].attempt.job.number))
         free, bundle = node.free_gpus.bit_count(), []

@@ -59,14 +59,19 @@ def choose_victims(pricing: Pricing, scopes: list[Scope], book: Book) -> VictimS
 
 
 def _far_victims(pricing: Pricing, order: VictimOrder) -> Iterator[list[Victim]]:
-    """Yields those that may free no node, but spine bandwidth, or room under a ceiling that the two share."""
+    """Yields those that may free no node, but spine bandwidth, or room under a ceiling that the two share.
+
+    For an unequal gang, any victim in its clusters may free room for its smaller workers.
+    """
+    beside = order.scope.sites if order.scope.other_gpus is not None else {}
     spans, account = len(order.scope.sites) > 1, pricing.candidates.preemptor.account
     capped = {branch for branch in account.lineage if branch.ceiling}
     found = [
         victim
-        for key, gangs in (pricing.candidates.groups if spans or capped else ())
+        for key, gangs in (pricing.candidates.groups if spans or capped or beside else ())
         for gang in gangs
-        if (spans and gang.footprint.links.mbps)
+        if key.pool[0] in beside
+        or (spans and gang.footprint.links.mbps)
         or not capped.isdisjoint(pricing.state.accounts[key.tenant].lineage)
         for victim in pricing.victims(gang)
     ]
@@ -91,7 +96,8 @@ def remove_until_it_fits(
     finally:
         removal.put_back(list(removal.removed))
     nodes = booking.footprint.all_nodes()
-    taken = max(order.scope.gpus - sum([node.free_gpus.bit_count() for node in nodes]), 0) or order.scope.gpus
+    needed = order.scope.gpus + (order.scope.other_gpus or 0)
+    taken = max(needed - sum([node.free_gpus.bit_count() for node in nodes]), 0) or needed
     prices = {victim.attempt: victim.price for victim in victims}
     price = round(sum(prices.values()) + idle_gpus(victims, taken) * IDLE_S)
     share = sum([pricing.share(victim.account) * victim.gpus for victim in victims])

@@ -149,8 +149,9 @@ def _replacement(tx: Transaction, attempt: Attempt, *, healthy_only: bool = Fals
 def _distant_spares(cluster: Cluster, attempt: Attempt) -> list[Node]:
     """Returns the nodes with room for a worker, less the gang's own and a near one for each worker lost."""
     allocation = attempt.footprint.nodes[cluster.name]
-    current, gpus = set(allocation.nodes), allocation.gpus[0].bit_count()
-    lost = [node for node, mask in allocation if node.condition != OPEN or not node.can_run(mask)]
+    current, gpus = set(allocation.nodes), max(map(int.bit_count, allocation.gpus))
+    ranks = [(node, mask) for node, mask in allocation if mask or not gpus]  # a launcher needs no spare GPUs
+    lost = [node for node, mask in ranks if node.condition != OPEN or not node.can_run(mask)]
     paths = cluster.tree.levels[-1].paths
     near = {paths[node.leaf.index] for node in (current - {*lost} or current) if node.leaf is not None}
     prefixes = {path[:depth] for path in near for depth in range(len(path) + 1)}

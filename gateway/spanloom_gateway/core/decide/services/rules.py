@@ -16,7 +16,7 @@ from spanloom_schemas.log.decisions import Decision, ServiceChanged, ServiceSche
 from spanloom_schemas.log.services import PROGRAM_KEYS, SETTING_KEYS, Service, apply_change, given_fields
 from spanloom_schemas.spec.job import JobChange, JobSpec
 
-_NEEDS = ("per_worker", "accelerator")  # which a new template may change
+_NEEDS = ("per_worker", "accelerator", "worker_sets")  # which a new template may change
 _ONLY_FOR_SERVICES = ("replicas", "ports", "readiness", "schedule", "rollout")
 _NOT_FOR_SERVICES = {
     "slice": "a service cannot have this",

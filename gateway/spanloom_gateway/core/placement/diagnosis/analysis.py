@@ -1,6 +1,6 @@
 """The facts about a placement: why it was chosen, what it uses, and what its communication costs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Literal
 
@@ -24,10 +24,13 @@ Basis = Literal["least_cost", "smallest_domain", "fewest_groups", "no_cluster_fr
 def analyse_placement(federation: Federation, demand: Demand, placement: Placement) -> Analysis:
     """Returns a placement's spread and cost. It is empty if the hardware can no longer run it."""
     mapping = _worker_map_of(federation, placement)
-    if mapping is None:
+    if mapping is None or len({each.gpus for each in demand.sets} - {0}) > 1:  # then it has no dimensions
         return Analysis()
+    if demand.sets and demand.gpus:
+        ranks = [(node, devices) for node, devices in zip(*mapping, strict=True) if devices.gpus]
+        mapping = [node for node, _ in ranks], [devices for _, devices in ranks]
     estimate = _estimate(federation, demand, placement, mapping) if demand.model and demand.gpus else None
-    return Analysis(_spread(federation, demand, placement, mapping[0]), estimate)
+    return Analysis(_spread(federation, demand, placement, mapping), estimate)
 
 
 def basis_of(federation: Federation, demand: Demand, placement: Placement) -> Basis:
@@ -68,8 +71,9 @@ def _worker_map_of(federation: Federation, placement: Placement) -> WorkerMap | 
 
 
 def _spread(
-    federation: Federation, demand: Demand, placement: Placement, nodes: Sequence[Node]
+    federation: Federation, demand: Demand, placement: Placement, mapping: WorkerMap
 ) -> dict[str, dict[str, int]]:
+    nodes, devices = mapping
     trees = [federation.clusters[part.cluster].tree for part in placement.parts]
     # Only the levels that all the clusters have can describe the whole gang.
     names = [level.name for level in trees[0].levels]
@@ -83,7 +87,7 @@ def _spread(
         level: {leaf: domain_of(federation, level, node) for leaf, node in sample.items()} for level in levels
     }
     for dimension, size in demand.sizes:
-        patterns = size > 1 and worker_groups(demand.sizes, (dimension,), len(placement.devices[0].gpus) or 1)
+        patterns = size > 1 and worker_groups(demand.sizes, (dimension,), len(devices[0].gpus) or 1)
         if not patterns:
             continue
         groups = list(locations_of_groups(patterns, nodes))
@@ -100,7 +104,7 @@ def _spread(
 
 
 def _estimate(federation: Federation, demand: Demand, placement: Placement, mapping: WorkerMap) -> Estimate:
-    traffic = traffic_of(demand.model, demand.sizes, len(placement.devices[0].gpus))
+    traffic = traffic_of(demand.model, demand.sizes, len(mapping[1][0].gpus))
     held = {federation.spine.links[hold.between]: to_milli(hold.gbps) for hold in placement.spine}
     timings = CostModel(federation, held).time(traffic.flows, *mapping)
     views = [

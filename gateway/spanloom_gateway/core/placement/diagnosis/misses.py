@@ -82,11 +82,12 @@ def analyse_miss(federation: Federation, demand: Demand) -> Analysis:
     """Returns the nodes ruled out and the changes that would help, or nothing if the demand fits now."""
     if has_room(federation, demand):
         return Analysis()
-    if federation.cached(options_for, demand).could_fit:
+    if (options := federation.cached(options_for, demand)).could_fit:
         nearest = suggest_changes(federation, demand, lambda changed: has_room(federation, changed))
     else:
         nearest = federation.cached(feasible_suggestions, demand)
-    return Analysis(ruled_out=_count_ruled_out(federation, demand), nearest=nearest)
+    largest = options.groups[0].demand if options.groups else demand
+    return Analysis(ruled_out=_count_ruled_out(federation, largest), nearest=nearest)
 
 
 def feasible_suggestions(federation: Federation, demand: Demand) -> list[str]:

@@ -24,17 +24,22 @@ _Changes = Iterable[tuple[str, Demand]]  # each in the syntax of a job file, the
 def suggest_changes(federation: Federation, demand: Demand, fits: Fits) -> list[str]:
     """Returns, for each key that has one, the smallest change with which the job fits."""
     clusters = [cluster for name, cluster in federation.clusters.items() if name in demand.clusters]
+    is_equal = not demand.sets  # or its sizes are its roles'
     changes_by_key: list[_Changes] = [
         _other_accelerators(clusters, demand),
         _wider_bounds(clusters, demand),
         *(_wider_group_bounds(clusters, demand, index) for index in range(len(demand.groups_within))),
         _smaller_tensor_groups(demand),
-        _smaller_workers(clusters, demand),
-        *(_less_per_worker(clusters, demand, index) for index, wanted in enumerate(demand.host) if wanted),
+        _smaller_workers(clusters, demand) if is_equal else (),
+        *(
+            _less_per_worker(clusters, demand, at)
+            for at, wanted in enumerate(demand.host)
+            if wanted and is_equal
+        ),
         [("local_nics: false", replace(demand, local_nics=False))] if demand.local_nics else [],
         _other_node_choices(demand),
         _less_spine_bandwidth(federation, demand),
-        _fewer_replicas(federation, demand, fits),
+        _fewer_replicas(federation, demand, fits) if is_equal else (),
     ]
     found = (next((text for text, changed in changes if fits(changed)), None) for changes in changes_by_key)
     return [text for text in found if text]

@@ -1,8 +1,12 @@
 """Puts the facts about a placement or a miss into sentences."""
 
+from collections import Counter
+
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.diagnosis import misses
 from spanloom_gateway.core.placement.diagnosis.analysis import Basis, basis_of, domains_used
+from spanloom_gateway.core.placement.groups import Group
+from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link
@@ -42,7 +46,9 @@ def describe_placement(federation: Federation, demand: Demand, placement: Placem
     """Says where a gang runs, why there, and what it reserves on the spine."""
     lines = []
     for part in placement.parts:
-        size = _size(misses.GangSize(len(part.nodes), len(placement.devices[0].gpus), placement.model))
+        counts = Counter(len(placement.devices[at].gpus) for at in part.devices)
+        sizes = (misses.GangSize(workers, gpus, placement.model) for gpus, workers in counts.items())
+        size = join_words(map(_size, sizes), "and")
         domains = [_count(len(set(part.nodes)), "node")] + [
             f"{level} {names[0]}" if len(names) == 1 else _count(len(names), level)
             for level, names in domains_used(federation.clusters[part.cluster], part)
@@ -91,12 +97,22 @@ def describe_miss(federation: Federation, demand: Demand, miss: Miss) -> Reason:
         return Reason("spine_full", f"{free}, but {route}{ports}")
     where = "across clusters" if facts.may_span else f"in one {demand.within or 'cluster'}"
     needs = "; or ".join(f"{_size(size)} ({_free_slots(slots)})" for size, slots in facts.free_slots)
+    if others := federation.cached(options_for, demand).groups[1:]:
+        needs += f", and beside them for {_groups(others)}"
     return Reason("no_room", f"waiting for room {where} for {needs}")
 
 
 def describe_never_fits(federation: Federation, demand: Demand) -> Reason:
     """Says why the demand would not fit even an empty region, and which changes would."""
-    reason = _never_fits(demand, misses.diagnose_never_fits(federation, demand))
+    groups = federation.cached(options_for, demand).groups
+    largest = groups[0].demand if groups else demand
+    if groups and federation.cached(options_for, largest).could_fit:
+        message = (
+            f"roles: even when empty, no cluster can hold {_groups(groups[1:])} beside {_groups(groups[:1])}"
+        )
+        reason = Reason("too_large", message)
+    else:
+        reason = _never_fits(largest, misses.diagnose_never_fits(federation, largest))
     changes = federation.cached(misses.feasible_suggestions, demand)
     return Reason(reason.code, f"{reason.message}; try {_changes(changes)}") if changes else reason
 
@@ -163,6 +179,20 @@ def _free_slots(by_cluster: dict[str, int | None]) -> str:
 def _size(size: misses.GangSize) -> str:
     workers = _count(size.workers, "worker")
     return f"{workers} of {size.gpus_per_worker} x {size.model}" if size.gpus_per_worker else workers
+
+
+def _groups(groups: list[Group]) -> str:
+    return join_words(map(_group, groups), "and")
+
+
+def _group(group: Group) -> str:
+    demand, workers = group.demand, sum(len(workers) for workers, _ in group.members)
+    host = zip(demand.host, ("CPUs", "GiB", "Gb/s of RDMA"), strict=True)
+    needs = [
+        _count(demand.gpus_per_worker or 0, "GPU"),
+        *(f"{from_milli(n)} {unit}" for n, unit in host if n),
+    ]
+    return f"{_count(workers, 'worker')} ({', '.join(needs)})"
 
 
 def _changes(changes: list[str]) -> str:
