@@ -87,8 +87,10 @@ class Reserve:
             await self.release()
             return
         if proof:
-            await self._fill(proof, replicas)
-            await self._delete()
+            try:
+                await self._fill(proof, replicas)
+            finally:  # a gateway that stopped here would leave the disk too full to start again
+                await self._delete()
         await self._fill(wanted, replicas)
         await jetstream.publish(reserve_subject(self._subjects, "probe"), os.urandom(_PROBE_BYTES))
         if proof:

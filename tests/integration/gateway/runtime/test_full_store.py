@@ -19,7 +19,7 @@ from spanloom_schemas.wire.assignments import Step
 from tests.support import up
 from tests.support.connected import connected
 from tests.support.nats import NatsServer
-from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
+from tests.support.running_gateway import PATIENCE_S, RunningGateway, ScriptedEdge, eventually
 
 LIMITS = {
     "server": "jetstream { sync_interval: always, max_file_store: 12MB }",
@@ -155,6 +155,30 @@ async def test_a_store_with_no_room_even_for_cancels_says_so(small_server, monke
         await connection.jetstream.delete_stream("hog")
         await until_state(gateway, job, "cancelled")
         await cancel
+
+
+@pytest.mark.parametrize("small_server", ["server"], indirect=True)
+async def test_a_gateway_that_stops_while_it_tries_a_full_store_leaves_the_room_free(
+    small_server, monkeypatch
+):
+    fill, is_trying = reserve.Reserve._fill, asyncio.Event()
+
+    async def stalled(self, *arguments):
+        await fill(self, *arguments)
+        if self.is_released:
+            is_trying.set()
+            await asyncio.Event().wait()
+
+    async with connected(small_server.url) as connection:
+        async with RunningGateway(small_server.url) as gateway:
+            await until_reserved(connection)
+            await fill_store(connection)
+            await until_trouble(gateway, "log_full")
+            monkeypatch.setattr(reserve.Reserve, "_fill", stalled)
+            await connection.jetstream.delete_stream("hog")
+            await asyncio.wait_for(is_trying.wait(), PATIENCE_S)
+        with pytest.raises(nats.js.errors.NotFoundError):
+            await connection.jetstream.stream_info("spanloom_reserve-west")
 
 
 async def test_a_region_with_an_archive_outlives_its_store_and_keeps_its_history(small_server, tmp_path):
