@@ -201,7 +201,11 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
 
 
 def _end_members(state: RegionState, job: Job) -> None:
-    for member in sorted(job.kind.members, key=age):
+    members = sorted(job.kind.members, key=age)
+    if slice_ := as_slice(job):
+        for member in reversed(members):  # from the front, each removal would move all the rest
+            slice_.queue.remove(member)
+    for member in members:
         match job.kind:
             case ServiceKind():
                 _cancel(state, member, _SERVICE_ENDED)
