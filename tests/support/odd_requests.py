@@ -12,7 +12,7 @@ from spanloom_gateway.core.queries.explain import plan, why
 from spanloom_gateway.core.queries.jobs import job_page, slice_list
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.snapshot import restore, save
-from spanloom_schemas.log.decisions import GangAborted, GangStopped
+from spanloom_schemas.log.decisions import GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from spanloom_schemas.spec.scenario import ScenarioJob
@@ -105,6 +105,12 @@ def _draw_spec(rng, name):
     keys = _draw_keys(rng, _SPEC, _USUAL_KEYS + _SERVICE_KEYS * (kind == "service"))
     gpus = rng.choice(_EXTREME if rng.random() < 0.05 else _SMALL)
     keys = {"kind": kind, "gpus": gpus, **keys, "name": name, "tenant": rng.choice(["odd", "odd", "rival"])}
+    if kind == "job" and rng.random() < 0.15:  # by chance alone, these keys would hardly ever agree
+        keys |= {
+            "gpus": rng.choice([8, 16, 24]),
+            "workers": rng.choice([2, 4]),
+            "sizes": rng.sample(range(1, 9), 2),
+        }
     if "sizes" in keys and rng.random() < 0.8:
         keys |= {"sizes": [*keys["sizes"], keys["gpus"]], "min_gpus": min(keys["sizes"])}
     if kind != "slice" and rng.random() < 0.3:
@@ -161,12 +167,24 @@ def play(seed, requests=60):
     state, reader = world.state, Reader(("odd",))
     check(state)
     check(restore(save(state)))
+    _check_sizes(world)
     for record in job_page(state, reader, limit=100).jobs:
         why(state, record.id, reader)
     slice_list(state, reader)
     assert world.submit("ordinary", 8, tenant="calm").state == "running"
     _check_that_evictions_stop(world)
     return taken
+
+
+def _check_sizes(world):
+    """A job that lists its sizes is placed at no other."""
+    for event in world.events:
+        if isinstance(event, GangPlaced) and (spec := world.state.jobs[event.attempt.job].spec).sizes:
+            devices = event.placement.devices
+            assert (
+                sum(len(devices[at].gpus) for part in event.placement.parts for at in part.devices)
+                in spec.sizes
+            )
 
 
 def _wait(world, seconds):
