@@ -1,9 +1,12 @@
 """Gangs whose workers differ: where they go, what they are charged, and what is refused."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import Change, RefusedError
+from spanloom_gateway.core.commands import Cancel, Change, RefusedError
+from spanloom_gateway.core.placement.variants import domain_of
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.observations import HealthChanged
@@ -11,6 +14,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobChange, PerWorker
 from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
 from tests.support.invariants import check, fingerprint
+from tests.support.random_regions import random_region
 from tests.support.regions import ACTOR, RecordedWorld, rack, region
 
 
@@ -181,6 +185,32 @@ def test_a_services_replicas_are_spread_and_follow_an_update_of_their_roles():
     world.run_until(1000)
     assert world.state.accounts["lab"].used["cpus"] == 10_000
     check(restore(save(world.state)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_whatever_is_admitted_starts_in_an_empty_region_and_overbooks_no_node(seed):
+    rng = random.Random(seed)
+    world = RecordedWorld(random_region(rng))
+    for name in map(str, range(12)):
+        roles = [
+            role(f"r{at}", rng.choice([1, 1, 2, 6]), rng.choice([0, 0, 1, 2, 4, 8]), rng.choice([0, 4, 40]))
+            for at in range(rng.randint(2, 3))
+        ]
+        gpus = sum(each["workers"] * each["gpus_per_worker"] for each in roles)
+        within = rng.choice([None, None, None, "node", "island", "rack", "region"])
+        try:
+            run = world.place(name, gpus, roles=roles, within=within, exclusive=rng.random() < 0.2)
+        except RefusedError:
+            continue
+        check(world.state)
+        nodes = [world.state.clusters[each.cluster].nodes[each.node] for each in run.workers]
+        assert min(node.availability[2] for node in nodes) >= 0
+        if within not in (None, "region"):
+            ranks = [node for node, each in zip(nodes, run.workers, strict=True) if each.gpus or not gpus]
+            assert len({domain_of(world.state.federation, within, node) for node in ranks}) == 1
+        why(world.state, name)
+        world.command(Cancel(ACTOR, name))
+        world.run_until(world.clock.now_s)
 
 
 @pytest.mark.parametrize(
