@@ -49,7 +49,7 @@ def errors_under(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(error.cause, place=f"{place}.{error.place}" if error.place else place) from None
+        raise InputError(error.cause, place=".".join(filter(None, (place, error.place)))) from None
 
 
 def quote(text: str) -> str:

@@ -44,5 +44,31 @@ def leader_worker_set(leader, worker, size=2, metadata=None, **spec):
     return manifest("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", whole, **metadata or {})
 
 
+def mpi_job(launcher, worker, workers=2, **spec):
+    roles = {"Worker": {"replicas": workers, "template": worker}, "Launcher": {"template": launcher}}
+    return manifest("kubeflow.org/v2beta1", "MPIJob", {"mpiReplicaSpecs": roles} | spec)
+
+
+def ray_job(head, worker, workers=2, parameters=None, **spec):
+    cluster = {
+        "headGroupSpec": {"template": head, "rayStartParams": parameters or {}},
+        "workerGroupSpecs": [{"groupName": "trials", "replicas": workers, "template": worker}],
+    }
+    return manifest(
+        "ray.io/v1", "RayJob", {"entrypoint": "python sweep.py", "rayClusterSpec": cluster} | spec
+    )
+
+
+def train_job(runtime="torch-distributed", **trainer):
+    spec = {"runtimeRef": {"name": runtime}, "trainer": trainer}
+    return manifest("trainer.kubeflow.org/v1alpha1", "TrainJob", spec)
+
+
+def volcano_job(plugins, **tasks):
+    """Returns Volcano's Job. Each of `tasks` is a pair: a number of pods, and their template."""
+    listed = [{"name": name, "replicas": count, "template": each} for name, (count, each) in tasks.items()]
+    return manifest("batch.volcano.sh/v1alpha1", "Job", {"tasks": listed, "plugins": plugins})
+
+
 def from_field(name, path):
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from spanloom_edge.probes.fabric import ibnetdiscover, slurm_topology
+from spanloom_edge.probes.fabric import ibnetdiscover, slurm_topology, slurm_topology_yaml
 from spanloom_edge.probes.fabric.tree import Fabric
 from spanloom_edge.probes.text import clean
 from spanloom_edge.probes.wiring import amd, nccl_xml, nvidia_smi
@@ -11,11 +11,12 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import Wiring
 
 _NODE_DUMPS = "`nvidia-smi topo -m`, NCCL or RCCL XML, `rocm-smi --showtopo` or `amd-smi topology`"
-_FABRIC_DUMPS = "Slurm's topology.conf or `ibnetdiscover`"
+_FABRIC_DUMPS = "Slurm's topology.conf or topology.yaml, or `ibnetdiscover`"
 
 # nvidia-smi's signature is the loosest: the headers of rocm-smi's tables would match it too.
 _FORMATS: tuple[tuple[re.Pattern[str], Callable[[str], Wiring | Fabric]], ...] = (
     (slurm_topology.SIGNATURE, slurm_topology.parse),
+    (slurm_topology_yaml.SIGNATURE, slurm_topology_yaml.parse),
     (ibnetdiscover.RECORDS_SIGNATURE, ibnetdiscover.parse_records),
     (ibnetdiscover.PORTS_SIGNATURE, ibnetdiscover.parse_ports),
     (nccl_xml.SIGNATURE, nccl_xml.parse),
@@ -25,6 +26,12 @@ _FORMATS: tuple[tuple[re.Pattern[str], Callable[[str], Wiring | Fabric]], ...] =
     (amd.AMD_SMI_TEXT, amd.parse_amd_smi_text),
     (nvidia_smi.SIGNATURE, nvidia_smi.parse),
 )
+
+
+def is_dump(text: str) -> bool:
+    """Returns whether the text is empty, as a failed tool leaves it, or starts like a dump that is known."""
+    text = clean(text)
+    return not text.strip() or any(signature.search(text) for signature, _ in _FORMATS)
 
 
 def parse_dump(text: str) -> Wiring | Fabric:

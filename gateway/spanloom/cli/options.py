@@ -31,6 +31,21 @@ max_processes_option = click.option(
 kubeconfig_option = click.option(
     "--kubeconfig", type=Path, metavar="FILE", help="Default: the service account of this pod."
 )
+kinds_option = click.option(
+    "--kinds",
+    type=Path,
+    metavar="FILE",
+    envvar="SPANLOOM_KINDS",
+    callback=lambda _context, _option, path: _load_kinds(path) if path else (),
+    help="More rows for the table of workload kinds.",
+)
+
+
+def _load_kinds(path: Path) -> object:
+    from spanloom_schemas.parsing.documents import load_document
+    from spanloom_schemas.spec.workload_kinds import WorkloadKind
+
+    return load_document(path, tuple[WorkloadKind, ...])
 
 
 def nats_option(*, required: bool) -> Decorator:

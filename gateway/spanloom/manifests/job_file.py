@@ -10,10 +10,10 @@ from spanloom_schemas.spec.job import JobSpec
 class Entry(Struct, frozen=True):
     kind: str  # as the file has it, such as `JobSet`
     spec: JobSpec
-    # These two are what the file asks for at once. The job has more where unequal pods were made equal.
+    # These two are what the file asks for at once, over all of a service's replicas.
     gpus: int
     workers: int | None  # None: left to placement
-    queue: str | None = None  # Kueue's, which stands for a tenant
+    queue: str | None = None  # Kueue's or Volcano's, or a Slurm account, which stands for a tenant
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self:

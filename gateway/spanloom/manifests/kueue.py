@@ -95,17 +95,17 @@ def _bounds(workload: Workload, notes: list[Note]) -> Json:
 
 def _group_bounds(workload: Workload, notes: list[Note]) -> Json:
     """Returns the keys that keep each group of workers in one domain, as a dimension of `parallelism`."""
-    groupings = [_grouping(pods, workload.group_domain) for pods in workload.pod_sets]
+    # Only workers with GPUs have ranks, so a launcher or a head is in no group.
+    pod_sets = [pods for pods in workload.pod_sets if pods.needs.gpus] or workload.pod_sets
+    groupings = [_grouping(pods, workload.group_domain) for pods in pod_sets]
     if not any(groupings):
         return {}
-    if len(set(groupings)) > 1 or groupings[0] is None:
+    if len(set(groupings)) > 1 or groupings[0] is None or len({pods.needs.gpus for pods in pod_sets}) > 1:
         instead = "groups can be bound only if every role has them, of one size and at one level"
-        notes.extend(
-            Note(pods.place, instead) for pods, w in zip(workload.pod_sets, groupings, strict=True) if w
-        )
+        notes.extend(Note(pods.place, instead) for pods, w in zip(pod_sets, groupings, strict=True) if w)
         return {}
     level, workers = groupings[0]
-    ranks = workers * max(1, *(pods.needs.gpus for pods in workload.pod_sets))
+    ranks = workers * max(1, pod_sets[0].needs.gpus)
     return {"parallelism": {"context": ranks}, "groups_within": {"context": level}}
 
 

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from importlib.resources import files
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom.manifests.objects import PLACEHOLDER, Json, Note, decode, unread_keys
+from spanloom.manifests.objects import PLACEHOLDER, Json, Model, Note, decode, unread_keys
 from spanloom.manifests.resources import Pod, PodRequests, pod_requests
-from spanloom_schemas.errors import errors_under
+from spanloom_schemas.errors import errors_under, key_path
 from spanloom_schemas.spec.job import MASTER_ADDRESS
+from spanloom_schemas.spec.workload_pods import PodSetSpec
 
 # Variables that the edge fills in for each worker, even in labels and host names.
 JOB_ID = "$(SPANLOOM_JOB_ID)"
@@ -24,6 +26,18 @@ _REMOVED_KEYS = {
     "priority": "give the job a --class or a --priority",
 }
 FIRST_WORKER = f"$({MASTER_ADDRESS})"
+
+
+class _Volumes(Model, frozen=True):
+    volumes: tuple[Json, ...] = ()
+
+
+class _Storage(Model, frozen=True):
+    spec: _Volumes
+
+
+class _Mounts(Model, frozen=True):
+    volume_mounts: tuple[Json, ...] = ()
 
 
 class PodSet(Struct, frozen=True):
@@ -46,13 +60,18 @@ class Workload(Struct, frozen=True):
     suspended: bool = False
     at_once: int = 1  # how many such gangs it asks for
     group_domain: str | None = None  # a node label: each group is to lie within one of its values
+    ends_with: tuple[str, ...] = ()  # the pod sets whose success ends it; none: all
+    queue: str | None = None  # its own scheduler's, which stands for a tenant
 
 
-def read_pod_set(name: str, count: int, template: Json, place: str, notes: list[Note]) -> PodSet:
+def read_pod_set(found: PodSetSpec, notes: list[Note]) -> PodSet:
+    template, place = found.template, found.place
     with errors_under(place):
         pod = decode(template, Pod)
         needs = pod_requests(pod.spec)
-    notes.extend(Note(f"{place}.{note.place}", note.instead) for note in _template_notes(pod, template))
+    notes.extend(
+        Note(f"{place}.{note.place}".lstrip("."), note.instead) for note in _template_notes(pod, template)
+    )
     spec = {key: value for key, value in template["spec"].items() if key not in _REMOVED_KEYS}
     # The edge takes the first container for the worker.
     ranks = [(not container.has_gpus, container.name != "pytorch") for container in pod.spec.containers]
@@ -60,13 +79,14 @@ def read_pod_set(name: str, count: int, template: Json, place: str, notes: list[
     spec["containers"] = [spec["containers"][index] for index in order]
     metadata = {"labels": pod.metadata.labels, "annotations": pod.metadata.annotations}
     return PodSet(
-        name,
-        count,
+        found.name,
+        found.count,
         place,
-        f"{place}.spec.containers[{order[0]}]",
+        key_path(place, f"spec.containers[{order[0]}]"),
         pod,
         needs,
         {"metadata": metadata, "spec": spec},
+        found.group_size,
     )
 
 
@@ -98,6 +118,36 @@ def with_containers(pods: PodSet, change: Callable[[Json], Json]) -> PodSet:
     spec = pods.template["spec"]
     changed = {key: list(map(change, spec[key])) for key in ("containers", "initContainers") if key in spec}
     return replace(pods, template=pods.template | {"spec": spec | changed})
+
+
+def worker_of(pods: PodSet) -> Json:
+    container: Json = pods.template["spec"]["containers"][0]
+    return container
+
+
+def with_worker(pods: PodSet, **keys: object) -> PodSet:
+    """Sets keys of the container that is the worker."""
+    spec = pods.template["spec"]
+    containers = [worker_of(pods) | keys, *spec["containers"][1:]]
+    return replace(pods, template=pods.template | {"spec": spec | {"containers": containers}})
+
+
+def with_volume(pods: PodSet, volume: Json, path: str) -> PodSet:
+    """Mounts a volume in the worker's container, unless the template has something at that path."""
+    with errors_under(pods.place):
+        volumes = decode(pods.template, _Storage).spec.volumes
+    with errors_under(pods.worker_place):
+        mounts = decode(worker_of(pods), _Mounts).volume_mounts
+    if any(mount.get("mountPath") == path for mount in mounts):
+        return pods
+    pods = with_worker(pods, volumeMounts=[*mounts, {"name": volume["name"], "mountPath": path}])
+    spec = pods.template["spec"] | {"volumes": [*volumes, volume]}
+    return replace(pods, template=pods.template | {"spec": spec})
+
+
+def script(name: str) -> str:
+    """Returns a shell script of `scripts/`, escaped from the kubelet's expansion of `$(NAME)`."""
+    return (files("spanloom.manifests") / "scripts" / name).read_text().replace("$", "$$")
 
 
 def _template_notes(pod: Pod, template: Json) -> Iterator[Note]:

@@ -8,11 +8,10 @@ from msgspec import Meta, Struct, field
 from spanloom.manifests.objects import PLACEHOLDER, Metadata, Model, Size, placeholder_message
 from spanloom_schemas.errors import InputError, join_words, key_path, quote
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
-from spanloom_schemas.spec.pod_template import as_per_worker, is_gpu_resource
+from spanloom_schemas.spec.pod_template import is_gpu_resource
 from spanloom_schemas.spec.products import PRODUCT_LABELS, short_name
 from spanloom_schemas.spec.quantity import Amounts, Quantity, amounts, effective_requests, parse_quantity
-
-_VENDORS: dict[str, Vendor] = {"nvidia.com/gpu": "nvidia", "amd.com/gpu": "amd"}
+from spanloom_schemas.spec.workload_pods import GPU_VENDORS, PodResources
 
 
 class Resources(Model, frozen=True):
@@ -45,7 +44,12 @@ class Container(Model, frozen=True):
 
     @property
     def has_gpus(self) -> bool:
-        return any(_requested(self.resources)[name] for name in _VENDORS)
+        return any(_requested(self.resources)[name] for name in GPU_VENDORS)
+
+
+class _Claim(Model, frozen=True):
+    resource_claim_template_name: str = ""
+    resource_claim_name: str = ""
 
 
 class PodSpec(Model, frozen=True):
@@ -53,9 +57,11 @@ class PodSpec(Model, frozen=True):
     init_containers: tuple[Container, ...] = ()
     resources: Resources = Resources()
     overhead: dict[str, Quantity] = field(default_factory=dict)
-    resource_claims: tuple[Any, ...] = ()
+    resource_claims: tuple[_Claim, ...] = ()
     node_selector: dict[str, str] = field(default_factory=dict)
+    affinity: dict[str, Any] = field(default_factory=dict)
     termination_grace_period_seconds: Size | None = None
+    active_deadline_seconds: Size | None = None
     subdomain: str | None = None
 
     def every_container(self) -> Iterator[tuple[str, Container]]:
@@ -80,9 +86,6 @@ class PodRequests(Struct, frozen=True):
 
 
 def pod_requests(spec: PodSpec) -> PodRequests:
-    if spec.resource_claims and not any(container.has_gpus for container in spec.containers):
-        cause = f"the edge claims a pod's GPUs itself; ask for {join_words(_VENDORS)} under `limits` instead"
-        raise InputError(cause, place="spec.resourceClaims")
     _check(spec.resources, "spec")
     for place, container in spec.every_container():
         _check(container.resources, place)
@@ -94,17 +97,10 @@ def pod_requests(spec: PodSpec) -> PodRequests:
         ((_requested(each.resources), each.restart_policy) for each in spec.init_containers),
         _requested(spec.resources),
     )
-    host = as_per_worker(total)
-    resource = max(_VENDORS, key=total.__getitem__)
-    gpus = total[resource] // 1000
+    pod = PodResources.of(total)
     product = next(filter(None, map(spec.node_selector.get, PRODUCT_LABELS)), "")
-    return PodRequests(
-        gpus,
-        _VENDORS[resource] if gpus else None,
-        short_name(product) or None if gpus else None,
-        host.cpus,
-        host.memory_gib,
-    )
+    model = short_name(product) or None if pod.gpus else None
+    return PodRequests(pod.gpus, pod.vendor, model, pod.per_worker.cpus, pod.per_worker.memory_gib)
 
 
 def _requested(resources: Resources) -> Amounts:
@@ -117,7 +113,7 @@ def _check(resources: Resources, place: str) -> None:
         for name, quantity in quantities.items():
             if cause := _quantity_error(name, str(quantity), resources.limits.get(name, quantity)):
                 raise InputError(cause, place=key_path(f"{place}.resources.{key}", name))
-    if all(_requested(resources)[name] for name in _VENDORS):
+    if all(_requested(resources)[name] for name in GPU_VENDORS):
         raise InputError("a job's GPUs must all be of one vendor", place=f"{place}.resources")
 
 
@@ -128,10 +124,10 @@ def _quantity_error(name: str, text: str, limit: Quantity) -> str | None:
     # An unreadable quantity parses as 0. Replacing the zeros tells it from a true 0.
     if not value and not parse_quantity(text.replace("0", "1")):
         return f"{quote(text)} is not a quantity, such as 8, 500m or 64Gi"
-    if name in _VENDORS and not (value == int(value) <= MAX_GPUS_PER_NODE):
+    if name in GPU_VENDORS and not (value == int(value) <= MAX_GPUS_PER_NODE):
         return f"must be a whole number of GPUs, up to {MAX_GPUS_PER_NODE}, not {quote(text)}"
-    if name in _VENDORS and parse_quantity(limit) not in (0, value):
+    if name in GPU_VENDORS and parse_quantity(limit) not in (0, value):
         return f"must equal the limit, {limit}"
-    if value and name not in _VENDORS and is_gpu_resource(name):
-        return f"Spanloom gives out only whole GPUs; ask for {join_words(_VENDORS)}"
+    if value and name not in GPU_VENDORS and is_gpu_resource(name):
+        return f"Spanloom gives out only whole GPUs; ask for {join_words(GPU_VENDORS)}"
     return None

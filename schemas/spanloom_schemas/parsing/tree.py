@@ -150,7 +150,8 @@ class _TreeBuilder:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             written = self._value(event, place, depth)
             if not isinstance(key := written.text if isinstance(written, PlainScalar) else written, str):
-                raise _error_at(event, "a key must be text, not a list or a mapping")
+                cause = "a key must be text, not a list or a mapping; fill in any {{ template }} first"
+                raise _error_at(event, cause)
             key_place = key_path(place, key)
             if key in key_lines:
                 raise _error_at(event, f"the key is repeated from line {key_lines[key]}", key_place)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from spanloom_edge.probes.fabric.tree import Fabric, Link, build_fabric, downward_links
@@ -38,7 +38,12 @@ def parse(text: str) -> Fabric:
     last = Line(text.count("\n") + 1, text.rpartition("\n")[2])
     if last.text.endswith((",", "=")) and "#" not in last.text:
         raise last.error("the file is cut short; copy the whole file")
-    entries = _read_entries(text)
+    return fabric_of((line, _settings(line)) for line in _statements(text))
+
+
+def fabric_of(statements: Iterable[tuple[Line, dict[str, str]]]) -> Fabric:
+    """Builds the fabric from each line's settings, whose keys are in lower case."""
+    entries = _read_entries(statements)
     if not any(entry.hosts for entry in entries.values()):
         raise InputError("no switch or block has Nodes", place="line 1")
     hosts = defaultdict(set)
@@ -59,11 +64,10 @@ def parse(text: str) -> Fabric:
     return build_fabric(hosts, downward, notes, lowest="block" if blocks else "rack")
 
 
-def _read_entries(text: str) -> dict[str, _Entry]:
+def _read_entries(statements: Iterable[tuple[Line, dict[str, str]]]) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {}
     names_listed = 0
-    for line in _statements(text):
-        settings = _settings(line)
+    for line, settings in statements:
         kind, name = next(iter(settings.items()))
         if kind not in ("switchname", "blockname"):
             continue

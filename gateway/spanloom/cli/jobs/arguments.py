@@ -10,7 +10,7 @@ import click
 import msgspec
 from msgspec import Struct
 
-from spanloom.cli.options import COMMAND_LINE, validate_options
+from spanloom.cli.options import COMMAND_LINE, kinds_option, validate_options
 from spanloom.cli.output import count, warn
 from spanloom.errors import CommandError
 from spanloom_schemas.api.region import TenantView
@@ -18,6 +18,7 @@ from spanloom_schemas.errors import InputError, join_words
 from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import JobClass
+from spanloom_schemas.spec.workload_kinds import WorkloadKind
 
 _Tree = dict[str, Any]
 
@@ -77,6 +78,7 @@ class JobArguments(Struct, frozen=True):
     file: Path | None
     overrides: _Tree
     strict: bool
+    kinds: tuple[WorkloadKind, ...] = ()
 
     @property
     def source(self) -> str:
@@ -91,7 +93,8 @@ class JobArguments(Struct, frozen=True):
         from spanloom.manifests import read_jobs
         from spanloom_schemas.parsing.documents import read_text
 
-        found = read_jobs(read_text(Path("/dev/stdin") if self.source == "-" else self.file), self.source)
+        text = read_text(Path("/dev/stdin") if self.source == "-" else self.file)
+        found = read_jobs(text, self.source, self.kinds)
         notes, specs = list(found.notes), []
         for entry in found.entries:
             overrides = self.overrides
@@ -127,8 +130,9 @@ def job_arguments(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.argument("file", metavar="[FILE]", type=Path, required=False)
     @click.option("--strict", is_flag=True, help="Stop if any part of a manifest cannot be honoured.")
+    @kinds_option
     @functools.wraps(command)
-    def wrapper(file: Path | None, strict: bool, **options: Any) -> None:
+    def wrapper(file: Path | None, strict: bool, kinds: tuple[WorkloadKind, ...], **options: Any) -> None:
         given = {key: options.pop(key.replace(".", "_")) for key in _OPTIONS}
         given["command"] = tuple(click.get_current_context().meta[_COMMAND])
         overrides = {key: value for key, value in given.items() if value not in (None, ())}
@@ -136,7 +140,7 @@ def job_arguments(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("give a FILE, or else --gpus")
         if "env" in overrides:
             overrides["env"] = dict(map(_parse_variable, overrides["env"]))
-        command(arguments=JobArguments(file, overrides, strict), **options)
+        command(arguments=JobArguments(file, overrides, strict, kinds), **options)
 
     for key, (flag, settings) in reversed(_OPTIONS.items()):
         wrapper = click.option(flag, key.replace(".", "_"), **settings)(wrapper)

@@ -1,17 +1,19 @@
-"""`inspect`: shows what Spanloom reads in a hardware, fabric or health dump, or in a file of jobs."""
+"""`inspect`: shows what Spanloom reads in a dump, or in a file of jobs or queues."""
 
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+import msgspec
 from msgspec.structs import asdict
 
-from spanloom.cli.options import json_option
+from spanloom.cli.options import json_option, kinds_option
 from spanloom.cli.output import count, echo, print_json, print_table
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import Wiring
 from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.workload_kinds import WorkloadKind, find_kind
 
 if TYPE_CHECKING:
     from spanloom.manifests.job_file import JobFile
@@ -20,23 +22,34 @@ if TYPE_CHECKING:
 
 _MAX_DOMAIN_ROWS = 40
 
+_UNKNOWN = (
+    "this is not a kind of file that `inspect` reads, or its start is missing. It reads a job file, "
+    "a Kubernetes workload, an sbatch script, Kueue's queues, and dumps of a node, a fabric or GPU health. "
+    "A table of past jobs, as from `sacct`, goes to `spanloom simulate`"
+)
+
 
 @click.command()
 @click.argument("file", type=Path)
+@kinds_option
 @json_option
-def inspect(file: Path, as_json: bool) -> None:
-    """Read a dump, a job file or a workload's manifest, and detect which it is."""
-    from spanloom.manifests import holds_jobs, read_jobs
-    from spanloom_edge.probes.detect import parse_dump
+def inspect(file: Path, kinds: tuple[WorkloadKind, ...], as_json: bool) -> None:
+    """Read a dump, a file of jobs or Kueue's queues, and detect which it is."""
+    from spanloom.manifests import holds_jobs, is_script, read_jobs
+    from spanloom_edge.probes.detect import is_dump, parse_dump
     from spanloom_edge.probes.health.detect import parse_health
     from spanloom_schemas.parsing.documents import read_text
 
     try:
         text = read_text(file)
-        if holds_jobs(text):
-            _show_jobs(read_jobs(text, str(file)), as_json)
+        if is_script(text) or holds_jobs(text):
+            has_queues = "ClusterQueue" in text and not is_script(text)
+            if not (has_queues and _show_queues(text, str(file), kinds, as_json)):
+                _show_jobs(read_jobs(text, str(file), kinds), as_json)
             return
-        dump = parse_health(text) or parse_dump(text)
+        if not ((readings := parse_health(text)) or is_dump(text)):
+            raise InputError(_UNKNOWN, place="line 1")
+        dump = readings or parse_dump(text)
     except InputError as error:
         raise error.within(str(file)) from error
     if isinstance(dump, list):
@@ -138,15 +151,47 @@ def _show_fabric(fabric: "Fabric") -> None:
         echo("", *fabric.notes)
 
 
-def _show_jobs(found: "JobFile", as_json: bool) -> None:
+def _show_queues(text: str, source: str, kinds: tuple[WorkloadKind, ...], as_json: bool) -> bool:
+    """Shows the tenants that Kueue's queues become, and any workloads beside them. False if it has none."""
+    from spanloom.manifests.queues import read_queues
+    from spanloom.manifests.reader import objects_in, read_manifests
+    from spanloom_schemas.parsing.documents import parse_documents
+
+    items = objects_in(documents := parse_documents(text, source))
+    if (found := read_queues(items)) is None:
+        return False
+    has_jobs = any(find_kind(item.head.api_version, item.head.kind, kinds) for item in items)
+    jobs = _job_facts(read_manifests(documents, kinds)) if has_jobs else {}
+    if as_json:
+        quotas = {
+            name: {"floor_gpus": tenant.floor.get("gpus", 0), "ceiling_gpus": tenant.ceiling.get("gpus")}
+            for name, tenant in found.queues.items()
+        }
+        notes = found.notes + jobs.get("notes", [])
+        print_json({"kind": "queues"} | jobs | {"tenants": quotas, "tree": found.tree, "notes": notes})
+        return True
+    # The rest is in comments, so that the whole output can go into a region file.
+    beside = (
+        [f"The file also has {count(len(jobs['jobs']), 'workload')}, which --json lists."] if jobs else []
+    )
+    tree = msgspec.yaml.encode({"tenants": found.tree}).decode()
+    echo(*tree.splitlines(), *(f"# {line}" for note in found.notes + beside for line in note.splitlines()))
+    return True
+
+
+def _job_facts(found: "JobFile") -> dict[str, Any]:
     gpus, counts = sum(entry.gpus for entry in found.entries), [entry.workers for entry in found.entries]
     workers = None if None in counts else sum(filter(None, counts))
+    specs = [entry.spec for entry in found.entries]
+    return {"kind": "workload", "gpus": gpus, "workers": workers, "jobs": specs, "notes": found.notes}
+
+
+def _show_jobs(found: "JobFile", as_json: bool) -> None:
+    facts = _job_facts(found)
     if as_json:
-        specs = [entry.spec for entry in found.entries]
-        print_json(
-            {"kind": "workload", "gpus": gpus, "workers": workers, "jobs": specs, "notes": found.notes}
-        )
+        print_json(facts)
         return
+    gpus, workers = facts["gpus"], facts["workers"]
     pods = "" if workers is None else f" in {count(workers, 'worker')}"
     echo(f"{count(len(found.entries), 'workload')}, with {count(gpus, 'GPU')}{pods}.", "")
     rows = (

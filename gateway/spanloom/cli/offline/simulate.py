@@ -1,5 +1,6 @@
 """`simulate`: runs the real scheduler on a virtual clock, with the jobs of a scenario or a trace."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from spanloom_schemas.spec.scenario import Scenario
 
 _MAX_JOB_ROWS = 40
 _TRACE_SUFFIXES = (".csv", ".tsv")
+# Three or more names, as `sacct` prints them, with none of YAML's punctuation.
+_HEADER = re.compile(r"\s*\w+(?:[|,;\t ]+\w+){2,}\|?[ \t]*\r?\n")
 _UNITS_S = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
 _SECONDS, _INTERVAL_S = click.IntRange(0, 86400), click.IntRange(1, 365 * 86400)
 _COLUMNS = {
@@ -59,7 +62,8 @@ _column_options = option_group(
 def simulate(file: Path, report: Path | None, as_json: bool, **trace: Any) -> None:
     """Play a scenario, or a CSV trace of jobs, on a virtual clock.
 
-    The file is a trace if its name ends in .csv or .tsv, or if an option for traces is given.
+    The file is a trace if its name ends in .csv or .tsv, if it starts with a table's header, or if an option
+    for traces is given.
     """
     from spanloom.files.scenario import load_scenario
     from spanloom_sim.simulate import simulate as play
@@ -67,9 +71,7 @@ def simulate(file: Path, report: Path | None, as_json: bool, **trace: Any) -> No
     if report and (report.is_dir() or not report.parent.is_dir() or report.resolve() == file.resolve()):
         raise InputError("name a page to write, in a folder that exists", source=f"--report {report}")
     sources = map(click.get_current_context().get_parameter_source, trace)
-    if file.suffix.lower() in _TRACE_SUFFIXES or any(
-        source is not ParameterSource.DEFAULT for source in sources
-    ):
+    if any(source is not ParameterSource.DEFAULT for source in sources) or _is_table(file):
         scenario = _load_trace(file, **trace)
         length_s = max(job.at_s + (job.runs_s or 0) for job in scenario.jobs)
     else:
@@ -86,6 +88,14 @@ def simulate(file: Path, report: Path | None, as_json: bool, **trace: Any) -> No
 
         report.write_text(report_page(click.format_filename(file.name), scenario, outcome), encoding="utf-8")
         warn(f"The report is {report}.")
+
+
+def _is_table(file: Path) -> bool:
+    from spanloom_schemas.parsing.documents import read_text
+
+    if file.suffix.lower() in _TRACE_SUFFIXES:
+        return True
+    return file.is_file() and bool(_HEADER.match(read_text(file)))  # a pipe can be read only once
 
 
 def _load_trace(

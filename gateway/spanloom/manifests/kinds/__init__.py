@@ -1,4 +1,5 @@
-"""The Kubernetes workloads that Spanloom runs, with one module for each kind. `reader` lists them.
+"""What each kind's controller would add to its pods, with one module for each kind. `reader` lists them.
 
-A kind is an `Object` whose `workload` method returns the pod sets that its controller would create.
+The table of kinds finds an object's pod sets. A kind here is an `Object` whose `workload` method gives those
+their controller's names, labels, variables and commands.
 """

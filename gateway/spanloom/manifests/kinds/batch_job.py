@@ -2,13 +2,14 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from spanloom.manifests.objects import Json, Model, Note, Object, PositiveSize, Size
 from spanloom.manifests.pod_sets import (
     JOB_ID,
     ROLE_INDEX,
     PodSet,
     Workload,
-    read_pod_set,
     with_identity,
     with_variables,
 )
@@ -26,10 +27,6 @@ class JobSpec(Model, frozen=True):
     suspend: bool = False
 
     @property
-    def pods_at_once(self) -> int:
-        return min(self.parallelism, self.completions or self.parallelism)
-
-    @property
     def runs_in_waves(self) -> bool:
         return (self.completions or 0) > self.parallelism
 
@@ -37,17 +34,16 @@ class JobSpec(Model, frozen=True):
 class Job(Object, frozen=True):
     spec: JobSpec
 
-    def workload(self, name: str, notes: list[Note]) -> Workload:
+    def workload(self, name: str, pod_sets: list[PodSet], notes: list[Note]) -> Workload:
         spec, is_indexed = self.spec, self.spec.completion_mode == "Indexed"
         settings = {"retries": spec.backoff_limit, "time_limit_s": spec.active_deadline_seconds}
         if not spec.runs_in_waves:
-            pods = read_pod_set("worker", spec.pods_at_once, spec.template, "spec.template", notes)
-            pods = as_job(pods, name, ROLE_INDEX if is_indexed else None)
+            pods = as_job(pod_sets[0], name, ROLE_INDEX if is_indexed else None)
             return Workload([pods], f"{name}-0" if is_indexed else None, settings, spec.suspend)
         # Pods that need not run together do not form a gang.
         instead = f"its {spec.completions} pods become an array of jobs, and as many run as there is room for"
         notes.append(Note("spec.parallelism", instead))
-        pods = read_pod_set("worker", 1, spec.template, "spec.template", notes)
+        pods = replace(pod_sets[0], count=1)
         pods = as_job(pods, name, "$(SPANLOOM_ARRAY_INDEX)" if is_indexed else None)
         return Workload([pods], None, settings | {"array": spec.completions}, spec.suspend, spec.parallelism)
 

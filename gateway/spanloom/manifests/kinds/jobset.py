@@ -1,9 +1,8 @@
 """Reads a JobSet, and gives its pods the labels and host names that its controller would."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, field
-from msgspec.structs import replace
 
 from spanloom.manifests.kinds.batch_job import JobSpec, as_job
 from spanloom.manifests.objects import Json, Model, Note, Object, Size
@@ -12,11 +11,10 @@ from spanloom.manifests.pod_sets import (
     ROLE_INDEX,
     PodSet,
     Workload,
-    read_pod_set,
     with_containers,
     with_identity,
 )
-from spanloom_schemas.errors import InputError, check_distinct, key_path
+from spanloom_schemas.errors import InputError, check_distinct, check_known, key_path
 from spanloom_schemas.values import Token
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
@@ -51,6 +49,11 @@ class _FailurePolicy(Model, frozen=True):
     max_restarts: Size = 0
 
 
+class _SuccessPolicy(Model, frozen=True):
+    operator: Literal["All", "Any"] = "All"
+    target_replicated_jobs: tuple[str, ...] = ()
+
+
 class _Coordinator(Model, frozen=True):
     replicated_job: str
     job_index: Size = 0
@@ -61,6 +64,7 @@ class _Spec(Model, frozen=True):
     replicated_jobs: Annotated[tuple[_ReplicatedJob, ...], Meta(min_length=1)]
     network: _Network = _Network()
     failure_policy: _FailurePolicy = _FailurePolicy()
+    success_policy: _SuccessPolicy = _SuccessPolicy()
     coordinator: _Coordinator | None = None
     suspend: bool = False
 
@@ -68,20 +72,24 @@ class _Spec(Model, frozen=True):
 class JobSet(Object, frozen=True):
     spec: _Spec
 
-    def workload(self, name: str, notes: list[Note]) -> Workload:
+    def workload(self, name: str, pod_sets: list[PodSet], notes: list[Note]) -> Workload:
         spec = self.spec
         check_distinct("name", (job.name for job in spec.replicated_jobs), _JOBS + "[{}].name")
         jobs = {f"{_JOBS}[{i}].template": job for i, job in enumerate(spec.replicated_jobs) if job.replicas}
-        if not jobs:
-            raise InputError("it has no pods", place=_JOBS)
-        pod_sets = [_label_pods(_pod_set(job, place, notes), job, name, spec) for place, job in jobs.items()]
+        for place, job in jobs.items():
+            _check_runs_at_once(job.template.spec, place)
+        pairs = zip(pod_sets, jobs.values(), strict=True)
+        pod_sets = [_label_pods(pods, job, name, spec) for pods, job in pairs]
         specs = [job.template.spec for job in jobs.values()]
         # Each restart of the set gives its Jobs their own retries afresh.
         tries = (spec.failure_policy.max_restarts + 1) * (max(job.backoff_limit for job in specs) + 1)
         limits_s = [job.active_deadline_seconds for job in specs if job.active_deadline_seconds]
         settings = {"retries": min(tries - 1, _MAX_RETRIES), "time_limit_s": min(limits_s, default=None)}
         first_host, domain = f"{name}-{pod_sets[0].name}-0-0", self._job_domain(jobs, notes)
-        return Workload(pod_sets, first_host, settings, spec.suspend, group_domain=domain)
+        ends_with = _ends_with(spec, notes)
+        return Workload(
+            pod_sets, first_host, settings, spec.suspend, group_domain=domain, ends_with=ends_with
+        )
 
     def _job_domain(self, jobs: dict[str, _ReplicatedJob], notes: list[Note]) -> str | None:
         shared = self.metadata.annotations.get(EXCLUSIVE)
@@ -96,14 +104,19 @@ class JobSet(Object, frozen=True):
         return domains.pop() if len(domains) == 1 else None
 
 
-def _pod_set(job: _ReplicatedJob, place: str, notes: list[Note]) -> PodSet:
-    spec = job.template.spec
+def _check_runs_at_once(spec: JobSpec, place: str) -> None:
     if spec.runs_in_waves:
         cause = f"a gang runs all its pods at once, so this must not exceed parallelism, {spec.parallelism}"
         raise InputError(cause, place=f"{place}.spec.completions")
-    count = job.replicas * spec.pods_at_once
-    pods = read_pod_set(job.name, count, spec.template, f"{place}.spec.template", notes)
-    return replace(pods, group_size=spec.pods_at_once)
+
+
+def _ends_with(spec: _Spec, notes: list[Note]) -> tuple[str, ...]:
+    policy, jobs = spec.success_policy, {job.name: job.replicas for job in spec.replicated_jobs}
+    for target in policy.target_replicated_jobs:
+        check_known("replicated job", target, jobs, "spec.successPolicy.targetReplicatedJobs")
+    if policy.operator == "Any" and sum(jobs[name] for name in policy.target_replicated_jobs or jobs) > 1:
+        notes.append(Note("spec.successPolicy", "the job succeeds when all of those Jobs have, and not any"))
+    return policy.target_replicated_jobs
 
 
 def _label_pods(pods: PodSet, job: _ReplicatedJob, name: str, spec: _Spec) -> PodSet:

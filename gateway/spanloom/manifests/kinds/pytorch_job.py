@@ -1,33 +1,24 @@
 """Reads Kubeflow's PyTorchJob, and gives its pods the labels and variables that the operator would."""
 
 import re
-from typing import Literal
 
+from spanloom.manifests.kubeflow import ReplicaSpec, RunPolicy, check_replica_types, with_replica_identity
 from spanloom.manifests.objects import Json, Model, Note, Object, PositiveSize, Size, decode
 from spanloom.manifests.pod_sets import (
     FIRST_WORKER,
-    ROLE_INDEX,
     WORKER,
     PodSet,
     Workload,
     commands_and_values,
-    read_pod_set,
-    with_identity,
     with_variables,
 )
-from spanloom_schemas.errors import InputError, describe_unknown, errors_under
+from spanloom_schemas.errors import errors_under
 
 _SPECS = "spec.pytorchReplicaSpecs"
 _ROLES = ("master", "worker")
 _PORT_NAME, _DEFAULT_PORT = "pytorchjob-port", 23456
 _RETRIES = 6  # as a Job has by default
 _FIXED_NODES = re.compile(r"--nnodes[= ]+\d+(?![\d:])")
-
-
-class _ReplicaSpec(Model, frozen=True):
-    template: Json
-    replicas: Size = 1
-    restart_policy: Literal["Always", "OnFailure", "Never", "ExitCode"] = "OnFailure"
 
 
 class _Setting(Model, frozen=True):
@@ -52,17 +43,11 @@ class _ElasticPolicy(Model, frozen=True):
         return self.rdzv_backend or ("static" if self.rdzv_host == FIRST_WORKER else "c10d")
 
 
-class _RunPolicy(Model, frozen=True):
-    backoff_limit: Size | None = None
-    active_deadline_seconds: PositiveSize | None = None
-    suspend: bool = False
-
-
 class _Spec(Model, frozen=True):
-    pytorch_replica_specs: dict[str, _ReplicaSpec]
+    pytorch_replica_specs: dict[str, ReplicaSpec]
     nproc_per_node: str | int | None = None
     elastic_policy: _ElasticPolicy | None = None
-    run_policy: _RunPolicy = _RunPolicy()
+    run_policy: RunPolicy = RunPolicy()
 
 
 class _Port(Model, frozen=True):
@@ -77,49 +62,28 @@ class _Listener(Model, frozen=True):
 class PyTorchJob(Object, frozen=True):
     spec: _Spec
 
-    def workload(self, name: str, notes: list[Note]) -> Workload:
+    def workload(self, name: str, pod_sets: list[PodSet], notes: list[Note]) -> Workload:
         spec, policy = self.spec, self.spec.run_policy
-        pod_sets = _pod_sets(spec, notes)
+        check_replica_types(spec.pytorch_replica_specs, _SPECS, *_ROLES)
         settings: Json = {"retries": _retries(spec, notes), "time_limit_s": policy.active_deadline_seconds}
         if spec.elastic_policy:
             settings["min_gpus"] = _min_gpus(spec.elastic_policy, pod_sets, notes)
         variables = _variables(spec, pod_sets, is_fixed=not settings.get("min_gpus"))
         first = pod_sets[0].name
-        named = [
-            with_variables(_label_pods(pods, name, first), variables, override=True) for pods in pod_sets
-        ]
+        named = [with_variables(_label_pods(pods, name), variables, override=True) for pods in pod_sets]
+        # The operator ends it with its master, but a job with such a role could not span clusters.
         return Workload(named, f"{name}-{first}-0", settings, policy.suspend)
 
 
-def _pod_sets(spec: _Spec, notes: list[Note]) -> list[PodSet]:
-    found = {}
-    for key, replica_spec in spec.pytorch_replica_specs.items():
-        role, place = key.lower(), f"{_SPECS}.{key}"
-        if role not in _ROLES:
-            raise InputError(describe_unknown("replica type", key, map(str.title, _ROLES)), place=place)
-        if role in found:
-            raise InputError("the replica type is repeated", place=place)
-        if role == "master" and replica_spec.replicas != 1:
-            raise InputError("there must be exactly one master", place=f"{place}.replicas")
-        found[role] = read_pod_set(
-            role, replica_spec.replicas, replica_spec.template, f"{place}.template", notes
-        )
-    if not any(pods.count for pods in found.values()):
-        raise InputError("it has no pods", place=_SPECS)
-    return [found[role] for role in _ROLES if role in found]
-
-
-def _label_pods(pods: PodSet, job: str, first_role: str) -> PodSet:
-    labels = {"job-name": job, "replica-type": pods.name, "replica-index": ROLE_INDEX}
-    labels |= {"operator-name": "pytorchjob-controller"}
-    if pods.name == first_role == "master":
+def _label_pods(pods: PodSet, job: str) -> PodSet:
+    labels = {"operator-name": "pytorchjob-controller"}
+    if pods.name == "master":
         labels["job-role"] = "master"
-    prefixed = {f"training.kubeflow.org/{key}": value for key, value in labels.items()}
-    return with_identity(pods, prefixed, {}, hostname=f"{job}-{pods.name}-{ROLE_INDEX}", subdomain=job)
+    return with_replica_identity(pods, job, labels)
 
 
 def _variables(spec: _Spec, pod_sets: list[PodSet], is_fixed: bool) -> dict[str, str]:
-    """Returns the operator's variables, except PET_NNODES and PET_NODE_RANK, which the edge sets per run."""
+    """Returns the operator's variables. The edge sets PET_NNODES and PET_NODE_RANK for each run."""
     elastic, port = spec.elastic_policy, _port(pod_sets[0])
     processes = spec.nproc_per_node or (elastic and elastic.n_proc_per_node) or None
     # Some versions of the operator set PYTHONUNBUFFERED to 0 and mean on, but Python 3 reads 0 as off.
@@ -129,6 +93,8 @@ def _variables(spec: _Spec, pod_sets: list[PodSet], is_fixed: bool) -> dict[str,
         variables |= dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), port)
         per_pod = int(text) if re.fullmatch(r"[0-9]{1,9}", text := str(spec.nproc_per_node)) else 1
         variables["WORLD_SIZE"] = sum(pods.count for pods in pod_sets) * per_pod if is_fixed else None
+    if len({pods.needs.gpus > 0 for pods in pod_sets}) > 1:  # the edge would count only those with GPUs
+        variables |= {"PET_NNODES": sum(pods.count for pods in pod_sets), "PET_NODE_RANK": WORKER}
     if elastic:
         variables |= {
             "PET_RDZV_ENDPOINT": f"{elastic.rdzv_host}:{elastic.rdzv_port or _port(pod_sets[-1])}",
@@ -167,6 +133,8 @@ def _min_gpus(elastic: _ElasticPolicy, pod_sets: list[PodSet], notes: list[Note]
         return None
     if not gpus_per_pod:
         instead = "only a job with GPUs can shrink"
+    elif len({pods.needs.gpus for pods in pod_sets}) > 1:
+        instead = "only a job whose pods have equal GPUs can shrink"
     elif any(
         _FIXED_NODES.search(text) for pods in pod_sets for text in commands_and_values(pods.template["spec"])
     ):

@@ -5,9 +5,11 @@ import random
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from spanloom.manifests import read_jobs
 from spanloom_gateway.core.decide.validation import check_job
+from spanloom_gateway.core.decide.worker_sets import worker_sets_of
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.job import Accelerator, PerWorker, Readiness, Rollout
 from tests.support.fuzzing import SEED, TIMES, damaged_tree
@@ -18,8 +20,12 @@ from tests.support.manifests import (
     job_spec,
     leader_worker_set,
     manifest,
+    mpi_job,
     pod,
     pytorch_job,
+    ray_job,
+    train_job,
+    volcano_job,
 )
 
 KUEUE = "kueue.x-k8s.io/"
@@ -53,6 +59,14 @@ RICH_POD = pod(
     readinessProbe={"httpGet": {"port": "http"}},
 )
 RICH = {
+    "MPIJob": mpi_job(RICH_POD, pod(volumeMounts=[{"name": "v"}], spec={"volumes": [{"name": "v"}]})),
+    "RayJob": ray_job(RICH_POD, RICH_POD, runtimeEnvYAML="pip: [a]"),
+    "TrainJob": train_job(
+        "mlx-distributed", numNodes=2, env=[{"name": "A"}], resourcesPerNode={"limits": {}}
+    ),
+    "Volcano": volcano_job({"mpi": ["--worker=a"]}, a=(2, RICH_POD)),
+    "Deployment": manifest("apps/v1", "Deployment", {"template": RICH_POD}),
+    "Pod": manifest("v1", "Pod", RICH_POD["spec"], annotations={f"{KUEUE}pod-group-total-count": "1"}),
     "PyTorchJob": pytorch_job(RICH_POD, RICH_POD, nprocPerNode="2", elasticPolicy={"minReplicas": 1}),
     "Job": indexed_job(RICH_POD, metadata={"labels": {f"{KUEUE}max-exec-time-seconds": "9"}}),
     "JobSet": job_set(spec={"coordinator": {"replicatedJob": "a"}}, a=(2, job_spec(RICH_POD))),
@@ -68,7 +82,7 @@ def read(*trees):
 
 def spec_of(tree):
     (entry,) = read(tree).entries
-    check_job(entry.spec)
+    check_job(replace(entry.spec, worker_sets=worker_sets_of(entry.spec)))
     return entry.spec
 
 
@@ -106,10 +120,18 @@ def test_a_worker_is_booked_what_the_whole_pod_needs():
     assert [each["name"] for each in spec.roles[0].template["spec"]["containers"]] == ["main", "logs"]
 
 
-def test_a_smaller_role_is_made_equal_and_the_user_is_told():
-    found = read(pytorch_job(pod(0), pod(8)))
-    assert (found.entries[0].gpus, found.entries[0].spec.gpus) == (16, 24)
-    assert "Master.template: not honoured: workers are equal" in found.notes[0]
+def test_roles_that_differ_have_their_own_sizes():
+    spec = spec_of(pytorch_job(pod(resources={"requests": {"cpu": 2}}), pod(8)))
+    sizes = [(role.gpus_per_worker, role.per_worker.cpus) for role in spec.roles]
+    assert (spec.gpus, spec.workers, sizes) == (16, 3, [(0, 2), (8, 0)])
+    selective = spec_of(pytorch_job(pod(spec={"nodeSelector": {"pool": "a"}}), pod()))
+    assert [role.gpus_per_worker for role in selective.roles] == [1, 1]
+
+
+def test_a_success_policy_says_whose_exit_ends_the_job():
+    policy = {"successPolicy": {"operator": "All", "targetReplicatedJobs": ["a"]}}
+    spec = spec_of(job_set(spec=policy, a=(1, job_spec(pod(0), 1)), b=(1, job_spec(pod()))))
+    assert [role.ends_job for role in spec.roles] == [True, False]
 
 
 def test_limits_and_restarts_carry_over():
@@ -200,9 +222,8 @@ def test_a_job_that_needs_dns_for_its_peers_stays_in_one_cluster():
             ["schedulerName", "priorityClassName"],
         ),
         (indexed_job(pod(image="${IMAGE}", env=[{"name": "A", "value": "$TOKEN"}])), ["image", "value"]),
-        (job_set(spec={"successPolicy": {"operator": "Any"}}, a=(1, job_spec(pod()))), ["successPolicy"]),
+        (job_set(spec={"successPolicy": {"operator": "Any"}}, a=(2, job_spec(pod()))), ["successPolicy"]),
         (pytorch_job(pod(), pod(annotations={REQUIRED: "rack"})), ["io/podset-required-topology"]),
-        (pytorch_job(pod(spec={"nodeSelector": {"pool": "cpu"}}), pod()), ["nodeSelector"]),
         (leader_worker_set(None, pod(), startupPolicy="LeaderReady"), ["startupPolicy"]),
         (
             leader_worker_set(pod(ports=[{"containerPort": 80}], readinessProbe={"exec": {}}), pod()),
@@ -257,7 +278,7 @@ def test_yaml_is_read_as_kubernetes_reads_it():
         ),
         (pytorch_job(pod(resources={"limits": {"amd.com/gpu": 1}}), pod()), "ask for amd and nvidia"),
         (job_set(a=(1, job_spec(pod(), completions=9))), "completions: a gang runs all its pods at once"),
-        (manifest("batch.volcano.sh/v1alpha1", "Job", {}), "it holds Job of batch.volcano.sh/v1alpha1"),
+        (manifest("example.org/v1", "Job", {}), "it holds Job of example.org/v1"),
     ],
 )
 def test_what_cannot_run_is_refused_with_its_place(tree, said):
@@ -272,7 +293,7 @@ def test_a_file_may_hold_several_jobs_and_an_error_has_the_right_line():
         read_jobs(text.replace("8", "many"), "j.yaml")
 
 
-@pytest.mark.parametrize("kind", WORKLOADS)
+@pytest.mark.parametrize("kind", RICH)
 def test_a_damaged_manifest_is_read_or_refused(kind):
     randomness, refused = random.Random(SEED), 0
     for _ in range(200 * TIMES):

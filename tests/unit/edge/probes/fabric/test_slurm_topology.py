@@ -108,3 +108,33 @@ def test_depth_is_bounded():
     chain = "".join(f"SwitchName=s{at + 1} Switches=s{at}\n" for at in range(2000))
     with pytest.raises(InputError, match="switch s16: there are more than 16 levels"):
         parse_fabric(chain + "SwitchName=s0 Nodes=a\n")
+
+
+TOPOLOGY_YAML = """\
+- topology: none
+  cluster_default: true
+  flat: true
+- topology: hall
+  tree:
+    switches:
+      - {switch: top, children: "leaf[0-1]"}
+      - {switch: leaf0, nodes: "n[0-1]"}
+      - {switch: leaf1, nodes: n2, children: ""}
+- topology: trays
+  block:
+    block_sizes: [2]
+    blocks: [{block: east, nodes: "n[0-1]"}, {block: west, nodes: "n[2-3]"}]
+"""
+
+
+def test_a_yaml_file_gives_its_default_topology_or_else_the_first_with_a_shape():
+    fabric = parse_fabric(TOPOLOGY_YAML)
+    assert fabric.paths == {"n0": ("leaf0",), "n1": ("leaf0",), "n2": ("leaf1",)}
+    assert fabric.notes == ("This is the topology hall; the file also has none, trays.",)
+    fabric = parse_fabric(TOPOLOGY_YAML.replace("true", "false") + "  cluster_default: true\n")
+    assert (fabric.levels, len(fabric.paths)) == (("block",), 4)
+
+
+def test_an_error_in_a_yaml_file_has_its_line():
+    with pytest.raises(InputError, match="line 7: switch leaf2 is not defined"):
+        parse_fabric(TOPOLOGY_YAML.replace("leaf[0-1]", "leaf[0-2]"))
