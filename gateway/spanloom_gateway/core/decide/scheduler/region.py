@@ -48,6 +48,7 @@ class RegionPolicy:
         self._failed_searches = 0
         self._may_defragment = False
         self._only_surge = False
+        self._has_evicted = False
         self._backfill: Backfill | None = None  # of the job being tried, if it cannot save
         self._searches = VictimSearches(tx, memory)
 
@@ -108,6 +109,7 @@ class RegionPolicy:
     def admitted(self, job: Job, nomination: Nomination) -> None:
         tx, victims = self._tx, nomination.victims
         if victims:
+            self._has_evicted = True
             self._tier.shares_changed()
         elif not tx.available_gpus and job.spec.gpus and not nomination.is_claim:
             self.is_cut_short = True  # the rest would need evictions, which the next round looks for anyway
@@ -118,7 +120,7 @@ class RegionPolicy:
         self._jobs_left -= 1 + (
             len(nomination.followers) // _FOLLOWERS_PER_JOB if is_replica else len(victims)
         )
-        is_surge = is_replica and (nomination.is_claim or self._only_surge)
+        is_surge = is_replica and self._has_evicted and (nomination.is_claim or self._only_surge)
         self.is_cut_short |= self._jobs_left <= 0 or ((self._only_surge or tx.is_full) and not is_surge)
 
     def awaits_edges(self, job: Job) -> None:

@@ -254,3 +254,13 @@ def test_a_job_does_not_wait_for_another_tenants_service_to_get_all_its_replicas
     assert "calm" in [event.attempt.job for event in next_round(core) if isinstance(event, GangPlaced)]
     core.settle()
     assert len(core.state.jobs["wide"].kind.members) == 40
+
+
+def test_claims_on_many_leaving_gangs_end_a_long_round(monkeypatch):
+    core = ScriptedCore(region(a=[2]))
+    core.run("old", 16, gpus_per_worker=1)
+    core.cancel("old")
+    monkeypatch.setattr("spanloom_gateway.core.decide.transaction._MAX_WORKERS_PER_ROUND", 32)
+    core.ask(Submit(ACTOR, "new", job("new", 1, kind="service", replicas=16)))
+    next_round(core)
+    assert len(next_round(core)) == 2
