@@ -183,8 +183,9 @@ def pays_at_s(
         ((run.gpus or 1) * (weight if is_whole else 1), now_s - run.unsaved_since_s)
         for run, is_whole in at_risk
     ]
-    owing = fixed + sum(gpus * min(age_s, cap_s) for gpus, age_s in weighed) - losing * (now_s - since_s)
     growing = sum(gpus for gpus, _ in weighed)
+    unsaved = min(sum(gpus * age_s for gpus, age_s in weighed), growing * cap_s)
+    owing = fixed + unsaved - losing * (now_s - since_s)
     capped_s = since_s + (fixed + growing * cap_s) / losing
     at_s = min(capped_s, now_s + owing / (losing - growing) if losing > growing else inf)
     return (ceil(at_s) if owing > _ROUNDING else now_s), max(since_s + fixed / losing, now_s)
