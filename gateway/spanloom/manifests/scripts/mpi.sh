@@ -28,39 +28,32 @@ if [ -n "${MPI_POD_NAME-}" ]; then
   exec "$@"
 fi
 
-# Plain processes share one machine and have no host names, so a named pipe to each takes the place of ssh.
-pipes=${TMPDIR:-/tmp}/spanloom-mpi-$SPANLOOM_JOB_ID-$SPANLOOM_ATTEMPT-$MASTER_PORT
-mkdir -m 700 "$pipes" 2>/dev/null || true
-if [ -L "$pipes" ] || [ ! -O "$pipes" ]; then
-  echo "$pipes is not this user's own folder" >&2
+# Plain processes share one machine, so MPI sees one host, which has the slots and the GPUs of them all.
+shared=${TMPDIR:-/tmp}/spanloom-mpi-$SPANLOOM_JOB_ID-$SPANLOOM_ATTEMPT-$MASTER_PORT
+mkdir -m 700 "$shared" 2>/dev/null || true
+if [ -L "$shared" ] || [ ! -O "$shared" ]; then
+  echo "$shared is not this user's own folder" >&2
   exit 1
 fi
-export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=127.0.0.0/8 OMPI_MCA_pml=ob1
-export TMPDIR="$pipes/$SPANLOOM_WORKER"
-mkdir "$TMPDIR"
+echo "${CUDA_VISIBLE_DEVICES-}:${ROCR_VISIBLE_DEVICES-}" >"$shared/$SPANLOOM_WORKER"
+[ "$role" = launcher ] || exec sleep 2147483647
 
-if [ "$role" = worker ]; then
-  mkfifo "$TMPDIR/pipe"
-  exec 3<>"$TMPDIR/pipe"
-  while read -r request <&3; do sh "$request" 3<&- & done
-fi
-
-trap 'rm -rf "$pipes"' EXIT
+trap 'rm -rf "$shared"' EXIT
 trap : TERM
-line="worker-%d${line#"${line%%[ :]*}"}"
-[ -z "$self" ] || self="localhost${self#"${self%%[ :]*}"}"
-hostfile >"$pipes/hostfile"
-cat >"$pipes/agent" <<'AGENT'
-#!/bin/sh
-until [ "${1#worker-}" != "$1" ]; do shift; done
-worker=${0%/*}/$((${1#worker-} + 1))
-shift
-until [ -p "$worker/pipe" ]; do sleep 0.1; done
-echo "$*" >"$worker/request.$$"
-echo "$worker/request.$$" >"$worker/pipe"
-AGENT
-chmod +x "$pipes/agent"
-export OMPI_MCA_orte_default_hostfile="$pipes/hostfile" PRTE_MCA_prte_default_hostfile="$pipes/hostfile"
-export OMPI_MCA_plm_rsh_agent="$pipes/agent" PRTE_MCA_plm_ssh_agent="$pipes/agent"
-export OMPI_MCA_plm_rsh_no_tree_spawn=1 PRTE_MCA_plm_ssh_no_tree_spawn=1
+i=0
+while [ "$i" -le "$workers" ]; do
+  until [ -s "$shared/$i" ]; do sleep 0.1; done
+  cat "$shared/$i" >>"$shared/gpus"
+  i=$((i + 1))
+done
+gpus() { cut -d: -f"$1" "$shared/gpus" | tr , '\n' | awk 'NF && !seen[$0]++' | paste -sd, -; }
+[ -z "$(gpus 1)" ] || export CUDA_VISIBLE_DEVICES="$(gpus 1)"
+[ -z "$(gpus 2)" ] || export ROCR_VISIBLE_DEVICES="$(gpus 2)"
+
+slots=${line##*[=:]} form=${line#"${line%%[ :]*}"}
+echo "localhost${form%"$slots"}$((slots * $(hostfile | wc -l)))" >"$shared/hostfile"
+for name in OMPI_MCA_orte_default_hostfile PRTE_MCA_prte_default_hostfile HYDRA_HOST_FILE I_MPI_HYDRA_HOST_FILE; do
+  export "$name=$shared/hostfile"
+done
+unset OMPI_MCA_orte_set_default_slots
 "$@"

@@ -61,10 +61,11 @@ class Directive(NamedTuple):
         return int(found[1]) * _MIB[found[2] or "M"] / 1024
 
     def seconds(self) -> int | None:
-        """Reads M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Returns None for no limit."""
+        """Reads M, M:S, H:M:S, D-, D-H, D-H:M or D-H:M:S. Returns None for no limit."""
         if self.value.lower() in ("unlimited", "infinite", "-1"):
             return None
-        if not (found := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", self.value)):
+        text = f"{self.value}0" if self.value.endswith("-") else self.value
+        if not (found := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,7}(?::[0-9]{1,7}){0,2})", text)):
             raise self.error(f"must be minutes, H:M:S or D-H:M:S, not {quote(self.value)}")
         parts = list(map(int, found[2].split(":")))
         units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)

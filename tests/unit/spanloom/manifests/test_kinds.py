@@ -26,9 +26,9 @@ def program(folder, name, text):
     (folder / name).chmod(0o755)
 
 
-def start(tree, worker, folder):
+def start(tree, worker, folder, **variables):
     command, env = process(tree, worker)
-    env |= {"PATH": f"{folder}:{os.environ['PATH']}", "TMPDIR": str(folder)}
+    env |= {"PATH": f"{folder}:{os.environ['PATH']}", "TMPDIR": str(folder)} | variables
     return subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, text=True)
 
 
@@ -54,13 +54,17 @@ def test_a_launcher_whose_image_has_the_command_gets_its_hostfile_from_an_init_c
     assert made["initContainers"][0]["command"][-4:] == ["train-worker-%d.train:1", "2", "", "true"]
 
 
-def test_a_local_launcher_starts_its_daemons_inside_the_workers(tmp_path):
-    launch = """cat "$OMPI_MCA_orte_default_hostfile"; mkfifo said
-    "$OMPI_MCA_plm_rsh_agent" -o Option=1 worker-1 'echo "$SPANLOOM_WORKER" >said'; cat said"""
-    tree = mpi_job(pod(0, command=["sh", "-c", launch]), pod(), slotsPerWorker=4)
-    with start(tree, 2, tmp_path) as worker, start(tree, 0, tmp_path) as launcher:
+def test_a_local_launcher_has_one_host_with_the_slots_and_gpus_of_its_workers(tmp_path):
+    launch = 'cat "$OMPI_MCA_orte_default_hostfile"; echo "$CUDA_VISIBLE_DEVICES"'
+    tree = mpi_job(
+        pod(0, command=["sh", "-c", launch]), pod(2), 1, slotsPerWorker=2, runLauncherAsWorker=True
+    )
+    with (
+        start(tree, 1, tmp_path, CUDA_VISIBLE_DEVICES="4,5") as worker,
+        start(tree, 0, tmp_path, CUDA_VISIBLE_DEVICES="2") as launcher,
+    ):
         try:
-            assert launcher.communicate(timeout=60)[0] == "worker-0 slots=4\nworker-1 slots=4\n2\n"
+            assert launcher.communicate(timeout=60)[0] == "localhost slots=4\n2,4,5\n"
         finally:
             worker.kill()
             launcher.kill()

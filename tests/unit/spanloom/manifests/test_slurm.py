@@ -56,7 +56,15 @@ def test_the_size_is_what_slurm_would_allocate(options, nodes, gpus, tasks):
 
 @pytest.mark.parametrize(
     ("written", "seconds"),
-    [("90", 5400), ("1:30", 90), ("2:30:00", 9000), ("1-2", 93600), ("1-0:1", 86460), ("0", None)],
+    [
+        ("90", 5400),
+        ("1:30", 90),
+        ("2:30:00", 9000),
+        ("1-2", 93600),
+        ("1-0:1", 86460),
+        ("2-", 172800),
+        ("0", None),
+    ],
 )
 def test_a_time_limit_has_slurms_forms(written, seconds):
     assert spec_of(f"-t {written}").time_limit_s == seconds
