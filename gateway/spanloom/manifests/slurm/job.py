@@ -74,7 +74,7 @@ class _Shape(Struct, frozen=True):
 
 
 def read_script(text: str, source: str) -> JobFile:
-    text = text.replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", text)
     with errors_in(source):
         if len(text.encode()) > _MAX_SCRIPT_BYTES:
             raise InputError(f"a script has at most {_MAX_SCRIPT_BYTES // 1024} KiB; have it call another")

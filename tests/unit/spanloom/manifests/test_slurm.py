@@ -121,6 +121,13 @@ def test_a_script_with_no_srun_runs_once_and_an_array_keeps_its_indices():
     )
 
 
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_other_line_ends_make_the_same_job(end):
+    assert read_jobs(end.join(["#!/bin/bash", "#SBATCH -N 2", "srun train", ""]), "run.sbatch") == read(
+        "-N 2"
+    )
+
+
 def test_a_failed_task_fails_the_script():
     with start(spec_of("-N 1 -n 2", "srun sh -c 'exit $((SLURM_PROCID * 7))'"), 0) as process:
         assert process.wait(timeout=60) == 7
