@@ -83,6 +83,9 @@ def _read(pod: Pod, container: str) -> WorkerStatus:
         return WorkerStatus("lost", DELETED.message, code)
     if pod.status.reason in _KILLS:
         return killed(f"{pod.status.reason}: {pod.status.message}", code)
+    # A kubelet holds back the reason for a stop, and DisruptionTarget, until the pod's last phase.
+    if code == 0 and pod.is_ending and not pod.has_ended:
+        return WorkerStatus("unconfirmed", exit_code=0)
     if ending and code is not None:
         return _read_exit(code, pod.status.reason or ending.reason)
     return _read_failure(pod) if ending or pod.has_ended else _read_start(pod)
@@ -257,7 +260,7 @@ class PartStatus:
 
     def result_while_saving(self, was_notified: bool) -> PartResult | None:
         """Returns the result once all have exited. No code is a failure, as torchrun gives 1 on success."""
-        if any(status.may_run for status in self.statuses.values()):
+        if any(status.may_run or status.state == "unconfirmed" for status in self.statuses.values()):
             return None
         return PartResult("finished" if self._all_finished() and not was_notified else "stopped")
 

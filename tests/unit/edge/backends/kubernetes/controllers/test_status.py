@@ -166,6 +166,21 @@ def test_a_finished_worker_stays_finished_when_its_pod_is_deleted():
     assert judge.result(1) == PartResult("finished")
 
 
+@pytest.mark.parametrize(
+    ("last_words", "outcome"),
+    [
+        ({}, "finished"),
+        ({"reason": "Evicted", "message": "The node was low on resource: memory."}, "lost"),
+        ({"conditions": [{"type": "DisruptionTarget", "status": "True"}]}, "lost"),  # the node shuts down
+    ],
+)
+def test_an_exit_with_zero_is_believed_only_with_the_pods_last_phase(last_words, outcome):
+    judge = judged((0, read(phase="Running", containerStatuses=exited(0))))
+    assert (judge.result(0), judge.result_while_saving(was_notified=False)) == (None, None)
+    judge.update({0: read(phase="Succeeded", containerStatuses=exited(0), **last_words)}, 1)
+    assert judge.result(1).outcome == outcome
+
+
 def test_a_lost_worker_is_blamed_before_the_peers_that_fail_without_it():
     assert judged((0, WorkerStatus("failed", "exited", 1), status.DELETED)).result(0).outcome == "lost"
 
