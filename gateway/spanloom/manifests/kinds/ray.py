@@ -27,10 +27,13 @@ _Parameters = dict[str, str | bool | int | float]
 _OWN_COMMAND = "ray.io/overwrite-container-cmd"
 _BOOLEANS_WITH_VALUES = ("log-color", "include-dashboard")
 _OPEN_FILES = 'ulimit -n "${RAY_START_ULIMIT_OPEN_FILES:-65536}" 2>/dev/null'
-_AWAIT_NODES = """import ray, time
+_AWAIT_NODES = """import ray, sys, time
 ray.init(logging_level="error")
-while sum(node["Alive"] for node in ray.nodes()) < {}:
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[1]):
     time.sleep(1)"""
+_AWAIT = f"python3 -c {shlex.quote(_AWAIT_NODES)}"
+# Nodes that start at once on one machine race for a socket's name. Only a pod has the kubelet's variable.
+_IN_TURN = f'[ -n "${{KUBERNETES_SERVICE_HOST-}}" ] || {_AWAIT} $SPANLOOM_WORKER'
 
 
 class _Head(Model, frozen=True):
@@ -102,7 +105,7 @@ def _nodes(
     # A plain process has the machine's network, where KubeRay's 0.0.0.0 would let anyone submit jobs.
     parameters: _Parameters = {"head": True, "dashboard-host": FIRST_WORKER, **own, "block": submit is None}
     nodes = [_node(head, parameters, "", submit)]
-    wait = f"until ray health-check --address {address} >/dev/null 2>&1; do sleep 1; done; "
+    wait = f"until ray health-check --address {address} >/dev/null 2>&1; do sleep 1; done; {_IN_TURN}; "
     nodes += (
         _node(pods, {"address": address, **written[pods.name], "block": True}, wait, None) for pods in groups
     )
@@ -168,7 +171,7 @@ def _submission(spec: _JobSpec, nodes: int) -> str:
     }
     words = [f"--{key}={shlex.quote(str(value))}" for key, value in options.items() if value]
     submit = " ".join((f"RAY_ADDRESS={address} ray job submit", *words, "--", spec.entrypoint.strip()))
-    wait = f"until python3 -c {shlex.quote(_AWAIT_NODES.format(nodes))}; do sleep 1; done"
+    wait = f"until {_AWAIT} {nodes}; do sleep 1; done"
     return f"{wait}; eval {shlex.quote(submit)}"
 
 
