@@ -8,6 +8,7 @@ from itertools import accumulate
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.preemption.candidates import Candidates, preemptor_of
 from spanloom_gateway.core.decide.preemption.order import Scope, scopes_of
@@ -41,7 +42,7 @@ def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
     ends_s = _EndTimes(state, Candidates(state, preemptor, now_s, ()) if preemptor else None, now_s)
     outlooks = [
         outlook
-        for scope in scopes_of(state.federation, demand)
+        for scope in map(_for_all_gpus, scopes_of(state.federation, demand))
         for nodes in nlargest(_DOMAINS_COMPARED, _domains(scope), key=_free_gpus)
         if (outlook := _outlook(scope, nodes, ends_s))
     ]
@@ -60,6 +61,14 @@ def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
         for cluster, own in names.items()
     }
     return Place(nodes, best.start_s if best and best.start_s < _UNKNOWN_S else None)
+
+
+def _for_all_gpus(scope: Scope) -> Scope:
+    """Counts an unequal gang's smaller workers as a few more of its largest, so that its place holds them."""
+    if not scope.other_gpus:
+        return scope
+    workers = scope.variant.workers + -(-scope.other_gpus // scope.worker_gpus)
+    return replace(scope, variant=replace(scope.variant, workers=workers), gpus=workers * scope.worker_gpus)
 
 
 def is_too_small(state: RegionState, holder: Job, place: Place) -> bool:

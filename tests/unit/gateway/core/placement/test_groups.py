@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError
+from spanloom_gateway.core.decide.scheduler.places import choose_place, is_too_small
 from spanloom_gateway.core.placement.variants import domain_of
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
@@ -139,6 +140,16 @@ def test_a_launcher_preempts_for_its_cpus(filler):
     world.run_until(100)
     assert (world.job("mpi").state, world.job("filler").runs[0].preempted_by) == ("running", "mpi")
     check(world.state)
+
+
+def test_a_reservation_has_room_for_the_smaller_workers_too():
+    world = world_of(a=[8])
+    for index in range(8):
+        world.place(f"busy{index}", 7, time_limit_s=1000 + index, priority=9)
+    world.submit("ray", 18, roles=[role("head", 1, 2), RAY[1]], priority=5)
+    place = choose_place(world.state, world.state.jobs["ray"], 0)
+    assert len(place.nodes["a"]) == 3
+    assert not is_too_small(world.state, world.state.jobs["ray"], place)
 
 
 def test_a_gang_that_loses_its_launchers_node_is_repaired_on_its_own_gpus():
