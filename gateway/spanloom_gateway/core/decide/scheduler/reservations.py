@@ -113,8 +113,10 @@ class Reserver:
         """Returns where the holder will run, which is chosen when a job could first be in its way."""
         tx, models = self._tx, tuple(model for _, model in keys if model is not None)
         if models and may_choose and holder not in self._places:
-            self._places[holder] = choose_place(tx.state, holder, tx.now_s)
-            tx.events.append(JobReserved(tx.now_s, holder.id, ROOT, models, self._places[holder]))
+            place = self._places[holder] = choose_place(tx.state, holder, tx.now_s)
+            # Logging the same place again would bring round after round.
+            if all(held.place != place for held in tx.state.reservations.of(holder)):
+                tx.events.append(JobReserved(tx.now_s, holder.id, ROOT, models, place))
         return self._places.get(holder)
 
     def _may_have(self, job: Job, key: ReservationKey) -> bool:
