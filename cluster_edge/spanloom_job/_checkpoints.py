@@ -1,5 +1,6 @@
 """A job's side of the checkpoint handshake."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from types import TracebackType
@@ -72,6 +73,10 @@ class Checkpoints:
             self._ranks.barrier()
         if self._reporter:
             self._reporter.send_final(saved)
+        # An operator's pods have no job id. It would count a rank that exited before the answer as done.
+        if self._ranks and "SPANLOOM_JOB_ID" not in os.environ:
+            with contextlib.suppress(Exception):  # its peers may have been killed by now
+                self._ranks.barrier()
 
 
 def _describe(path: str | os.PathLike[str], step: int | None) -> dict[str, object]:

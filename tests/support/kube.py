@@ -26,6 +26,10 @@ def programs():
     return installed("kubernetes-1.34", "kubernetes-server 1.34.*", "etcd", "kubernetes-helm")
 
 
+def kubectl():
+    return installed("kubectl-1.34", "kubernetes-client 1.34.*") / "kubectl"
+
+
 class ApiError(Exception):
     def __init__(self, status, body):
         super().__init__(f"{status}: {body}")
@@ -138,6 +142,8 @@ class ControlPlane(Cluster):
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",
             "--allow-privileged",
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
             "--kubelet-preferred-address-types=InternalIP",
             # Both need controllers that are not run.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
@@ -158,7 +164,7 @@ class ControlPlane(Cluster):
         _kill(self._server)
 
     def start_scheduler(self):
-        """And the controllers that free claims, count quotas and budgets, and collect garbage."""
+        """And the controllers that free claims, count quotas and budgets, collect garbage and make pods."""
         config = self.folder / "scheduler.json"
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
@@ -174,6 +180,7 @@ class ControlPlane(Cluster):
             f"--kubeconfig={self.kubeconfig}",
             "--controllers=resource-claim-controller,resourcequota-controller,garbage-collector-controller",
             "--controllers=disruption-controller",
+            "--controllers=job-controller,deployment-controller,replicaset-controller",
             "--leader-elect=false",
             "--secure-port=0",
         )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import ssl
 import subprocess
 import sys
@@ -11,13 +12,15 @@ from functools import partial
 import yaml
 
 from tests.support import kube_nodes, up
-from tests.support.kube import Api, ApiError, Cluster, control_planes, programs
+from tests.support.kube import Api, ApiError, Cluster, control_planes, kubectl, programs
+from tests.support.kube_operators import STAND_IN_KINDS
 from tests.support.kubelet import Kubelet
 from tests.support.nats import NatsServer, free_port
 
 # Kubeconfigs of two clusters that exist already, such as kind's, separated as in PATH.
 KUBECONFIGS_VARIABLE = "SPANLOOM_TEST_KUBECONFIGS"
 SYSTEM, JOBS, OTHERS = "spanloom-test", "spanloom-test-jobs", "spanloom-test-others"
+TEAM = "spanloom-test-team"  # has opted in to the front door, in cluster `a`
 DRA = "/apis/resource.k8s.io/v1"
 PODS = f"/api/v1/namespaces/{JOBS}/pods"
 CLAIMS = f"{DRA}/namespaces/{JOBS}/resourceclaims"
@@ -76,13 +79,15 @@ class Site:
     def __init__(self, cluster, region, stack):
         self.name, self.cluster, self.api = cluster.name, cluster, cluster.api
         self._region, self._stack = region, stack
-        for namespace in (SYSTEM, JOBS, OTHERS):
+        for namespace in (SYSTEM, JOBS, OTHERS, TEAM):
             self._ensure("/api/v1/namespaces", {"metadata": {"name": namespace}})
             self._ensure(f"/api/v1/namespaces/{namespace}/serviceaccounts", {"metadata": {"name": "default"}})
+        for definition in STAND_IN_KINDS if self.name == "a" else ():
+            self.make("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
         self._file, self._kubeconfig = self._install_chart()
         subnet = f"127.0.{1 + 'ab'.index(self.name)}"
         self.kubelet = stack.enter_context(
-            Kubelet(self.api, cluster.folder / "kubelet", (JOBS, OTHERS), subnet)
+            Kubelet(self.api, cluster.folder / "kubelet", (JOBS, OTHERS, TEAM), subnet)
         )
         self.edge = None
         self.edges = []
@@ -122,6 +127,17 @@ class Site:
         self.edge = self.launch_edge(**changes)
         eventually(lambda: self.edge.says("has found") or self.edge.process.poll() is not None)
         assert self.edge.process.poll() is None, self.edge.log.read_text()
+
+    def as_edge(self):
+        return Cluster(self.name, self.cluster.folder, self._kubeconfig).api
+
+    def kubectl(self, *arguments, given=None):
+        """Returns what it prints, errors included."""
+        kubeconfig = self.cluster.kubeconfig
+        options = (f"--kubeconfig={kubeconfig}", f"--cache-dir={self.cluster.folder / 'kubectl'}", "-n", TEAM)
+        printed = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        command = [kubectl(), *options, *arguments]
+        return subprocess.run(command, input=json.dumps(given), timeout=_PATIENCE_S, **printed).stdout
 
     def pods(self, job=None):
         """Those that hold something, or might: all but the ones that have ended."""
@@ -171,6 +187,7 @@ class Site:
             "discovery": {"node_selector": kube_nodes.POOL, "tolerations": [kube_nodes.TAINT]},
             "links": [{"peer": "b" if self.name == "a" else "a", "gbps": 800}],
             "templates": {"host_network": True},
+            "frontDoor": {"namespaces": {TEAM: "default"} if self.name == "a" else {}},
             "settings": {
                 "advertise": {"address": "127.0.0.1", "listen": "127.0.0.1", "port": free_port()},
                 "rendezvous_port": 21000,  # below the ports that the kernel gives out
@@ -184,11 +201,10 @@ class Site:
         documents = [document for document in yaml.safe_load_all(rendered.stdout) if document]
         for document in documents:
             kind, namespace = document["kind"], document["metadata"].get("namespace")
-            if kind == "ServiceAccount" or "Role" in kind:
+            if kind in ("ServiceAccount", "CustomResourceDefinition") or "Role" in kind or "Policy" in kind:
                 group = "/api/v1" if kind == "ServiceAccount" else f"/apis/{document['apiVersion']}"
-                self.make(
-                    f"{group}{f'/namespaces/{namespace}' if namespace else ''}/{kind.lower()}s", document
-                )
+                plural = re.sub("ys$", "ies", f"{kind.lower()}s")
+                self.make(f"{group}{f'/namespaces/{namespace}' if namespace else ''}/{plural}", document)
         request = {"spec": {"expirationSeconds": 7200}}
         token = self.api.call("POST", f"/api/v1/namespaces/{SYSTEM}/serviceaccounts/edge/token", request)
         kubeconfig = self.cluster.write_kubeconfig(
@@ -219,6 +235,7 @@ class Region:
         region = {
             "region": "west",
             "clusters": [{"name": "a"}, {"name": "b"}],
+            "tenants": [{"name": "default", "edges": {"a": ["a", "b"]}}],
             "spine": [{"between": ["a", "b"], "gbps": 800}],
             "storage": [{"name": "checkpoints", "claims": {"a": "checkpoints"}}],
             "policy": {"silent_after_s": 600, "hold_timeout_s": _PATIENCE_S},

@@ -5,6 +5,7 @@ import contextlib
 import math
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from aiohttp import web
@@ -43,6 +44,7 @@ class Channel:
         self.url, self.attempt = url, attempt
         self.polled = False
         self.notified = False  # a worker has seen the request, so a clean exit may be its answer
+        self.before_final_answer: Callable[[], Awaitable[None]] | None = None
         self._save_by_s: float | None = None
         self._changed = asyncio.Event()
 
@@ -118,6 +120,8 @@ class CheckpointServer:
                 elif request.method == "POST":
                     saved = parse_json(await request.read(), Saved)
                     self._emit(self._core.saved(channel.attempt, saved.path, saved.step, saved.final))
+                    if saved.final and channel.requested and channel.before_final_answer:
+                        await channel.before_final_answer()
                 else:
                     raise web.HTTPMethodNotAllowed(request.method, ["GET", "POST"])
             except InputError as error:

@@ -20,7 +20,7 @@ from spanloom_edge.core.inventory import report_hardware
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_edge.monitor.monitor import Monitor
 from spanloom_edge.runtime.backend import Backend
-from spanloom_edge.runtime.connection import stay_connected
+from spanloom_edge.runtime.connection import ClientTask, stay_connected
 from spanloom_edge.runtime.heartbeats import Heartbeats
 from spanloom_edge.runtime.outbox import Outbox
 from spanloom_edge.runtime.tracing import PartSpans
@@ -52,6 +52,7 @@ class Edge:
     def __init__(self, subjects: Subjects, cluster: str, hardware: ClusterHardware) -> None:
         self._subjects, self._cluster, self._hardware = subjects, cluster, hardware
         self.on_assigned: list[Callable[[], None]] = []  # called once the instructions have been given
+        self.client_tasks: list[ClientTask] = []  # run on each connection to NATS
         self._effects: deque[Observation | Instruction] = deque()
         self._failures: asyncio.Queue[Exception] = asyncio.Queue()  # from callbacks, which NATS only logs
         session = uuid.uuid4().hex
@@ -74,7 +75,7 @@ class Edge:
             stack.push_async_callback(_cancel, tasks)
             stack.push_async_callback(self._flush_outbox)
             await stack.enter_async_context(backend)
-            publishers = (self.outbox.deliver, self._heartbeats.send)
+            publishers = (self.outbox.deliver, self._heartbeats.send, *self.client_tasks)
             connected = stay_connected(nats_url, f"edge {self._cluster}", publishers, self._subscribe)
             loops = (connected, self._tick(), self.monitor.run(), self._end_on_failure())
             tasks += map(asyncio.create_task, loops)

@@ -15,6 +15,19 @@ nats:
 # The namespace of each tenant, or of `*`. They must exist, and the edge can write in no others.
 namespaces: {}
 
+# Workloads that people apply with kubectl.
+frontDoor:
+  # The tenant of each namespace that opts in. They must exist.
+  namespaces: {}
+  # More rows for the table of kinds.
+  kinds: []
+  # Refuses a pod there that has GPUs and no gate, which would get round the queue.
+  requireGate: true
+  # Gives such a pod the gate. It needs MutatingAdmissionPolicy, which is on by default from Kubernetes 1.36.
+  addGate: false
+  # Off for a second edge in the same cluster.
+  installCrd: true
+
 # The region file's text (--set-file regionFile=region.yaml), for its profiles that have `matches`.
 regionFile: ""
 

@@ -15,6 +15,7 @@ from spanloom_gateway.runtime.config.upgrade import format_to_finalise, unchecke
 from spanloom_gateway.runtime.edges.assignments import AssignmentPublisher
 from spanloom_gateway.runtime.edges.heartbeats import Heartbeats, Liveness
 from spanloom_gateway.runtime.edges.monitors import MonitorPoller
+from spanloom_gateway.runtime.edges.submissions import Submissions
 from spanloom_gateway.runtime.history.compaction import Compactor
 from spanloom_gateway.runtime.leader.decider import Decider
 from spanloom_gateway.runtime.leader.election import Leadership
@@ -61,6 +62,7 @@ class Gateway:
         self._publisher = AssignmentPublisher(self.log, writer)
         self._liveness = Liveness(self.log, decider)
         self._heartbeats = Heartbeats(self.log, writer, self._publisher, self._liveness)
+        self._submissions = Submissions(self.log, decider)
         self._monitors = MonitorPoller(self.log)
         driver = choose_driver(fabric_driver, self.log.fold, is_local=local_edges is not None)
         self._fabric = FabricReconciler(self.log, decider, driver)
@@ -159,11 +161,13 @@ class Gateway:
     async def _participate(self, last_sequence: int) -> None:
         await self.log.wait_for_sequence(last_sequence)
         await self._heartbeats.listen()
+        await self._submissions.listen()
         compactor = Compactor(self.log, self._peers)
         loops = (
             self._publisher.run,
             self._liveness.run,
             self._heartbeats.answer,
+            self._submissions.answer,
             self._monitors.run,
             self._fabric.run,
             self.log.reserve.run,

@@ -13,6 +13,7 @@ from msgspec import Struct
 ADDED: dict[int, set[str]] = {
     2: {
         "LogOpened.format",
+        "Tenant.edges",
         "GangReleased.reason",
         "nic_health.changed.v1",
         "worker.failed.v1",

@@ -6,6 +6,7 @@ from msgspec import Meta, field
 
 from spanloom_schemas.spec.hardware import IMPLIED_LEVELS, Machine, Network, Nic, NicEntry, Vendor, Wiring
 from spanloom_schemas.spec.telemetry import Telemetry
+from spanloom_schemas.spec.workload_kinds import WorkloadKind
 from spanloom_schemas.values import Amount, Count, Document, Message, Name, PositiveAmount, Token
 
 PROBE_ANNOTATION = "spanloom.io/probe"  # on a Node: its NodeReport, as JSON
@@ -134,6 +135,13 @@ class Lease(Document, frozen=True):
     duration_s: Annotated[int, Meta(ge=2, le=3600)] = 15
 
 
+class FrontDoor(Document, frozen=True):
+    """Where the edge takes workloads and SpanloomJobs that people apply. By default, nowhere."""
+
+    namespaces: dict[ObjectName, Name] = field(default_factory=dict)  # the tenant of each
+    kinds: tuple[WorkloadKind, ...] = ()  # more rows for the table of kinds
+
+
 class EdgeConfig(Document, frozen=True):
     region: Token
     cluster: Token
@@ -144,6 +152,7 @@ class EdgeConfig(Document, frozen=True):
     telemetry: Telemetry | None = None
     # By tenant. A tenant with no entry takes its nearest ancestor's, and then that of `*`.
     namespaces: dict[Name, ObjectName] = field(default_factory=dict)
+    front_door: FrontDoor = field(default_factory=FrontDoor)
     templates: TemplatePolicy = TemplatePolicy()
     lease: Lease = Lease()
     rendezvous_port: Annotated[int, Meta(gt=0, le=64000)] = 29500  # the first of 1,024 rendezvous ports

@@ -34,6 +34,8 @@ class Tenant(Document, frozen=True):
     clusters: tuple[Token, ...] | None = None  # None: wherever its parent may run
     children: tuple["Tenant", ...] = ()
     most_grace_s: Amount | None = None  # lowers its parent's cap on `checkpoint_grace_s`
+    # The clusters whose edges may submit its jobs, each with the clusters where those jobs may run.
+    edges: dict[Token, tuple[Token, ...]] = field(default_factory=dict)
 
 
 class Volume(Document, frozen=True):

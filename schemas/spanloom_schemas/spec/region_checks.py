@@ -85,6 +85,9 @@ def _check_tenant(tenant: Tenant, clusters: Collection[str], allowed: Collection
         raise InputError("spine bandwidth can have a ceiling, but no floor", place="floor.spine_gbps")
     _check_resources(tenant.floor, RESOURCES, "floor")
     _check_resources(tenant.ceiling, (*RESOURCES, "spine_gbps"), "ceiling")
+    for edge, usable in tenant.edges.items():
+        for cluster in (edge, *usable):
+            check_known("cluster", cluster, clusters, key_path("edges", edge))
     for index, cluster in enumerate(tenant.clusters or ()):
         check_known("cluster", cluster, clusters, f"clusters[{index}]")
         if cluster not in allowed:

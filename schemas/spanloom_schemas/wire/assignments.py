@@ -65,6 +65,7 @@ class Gang(Message, frozen=True):
     serving: Serving | None = None  # of a service's replica
     partition_key: int | None = None  # of the slice that a job runs in
     start_timeout_s: float = START_TIMEOUT_S
+    workload: str | None = None  # the key under which this edge submitted pods that a controller creates
     worker_sets: tuple[WorkerSet, ...] = ()  # in place of `per_worker`, if its workers differ
 
     @property

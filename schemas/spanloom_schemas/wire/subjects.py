@@ -31,6 +31,9 @@ class Subjects(Message, frozen=True):
     def heartbeats(self, cluster: str) -> str:
         return f"spanloom.{self.region}.heartbeats.{cluster}"
 
+    def submissions(self, cluster: str) -> str:
+        return f"spanloom.{self.region}.submissions.{cluster}"
+
     def worker_logs(self, cluster: str) -> str:
         return f"spanloom.{self.region}.worker-logs.{cluster}"
 

@@ -87,7 +87,11 @@ async def heard(subscription, *clients):
 async def test_an_edge_is_heard_only_on_its_own_subjects_and_hears_only_its_own(urls):
     def of(cluster):
         to_edge = [SUBJECTS.assignments(cluster), SUBJECTS.worker_logs(cluster)]
-        from_edge = [SUBJECTS.observations(cluster), SUBJECTS.heartbeats(cluster)]
+        from_edge = [
+            SUBJECTS.observations(cluster),
+            SUBJECTS.heartbeats(cluster),
+            SUBJECTS.submissions(cluster),
+        ]
         return [*from_edge, *to_edge, monitor_subject(SUBJECTS, cluster)]
 
     everything = [
@@ -107,11 +111,11 @@ async def test_an_edge_is_heard_only_on_its_own_subjects_and_hears_only_its_own(
         await settle(gateway, a, b)
         for subject in everything:
             await a.publish(subject, b"from a")
-        assert [message.subject for message in await heard(at_gateway, a, gateway)] == of("a")[:2]
+        assert [message.subject for message in await heard(at_gateway, a, gateway)] == of("a")[:3]
         assert await heard(at_b, b) == []
         for subject in everything:
             await gateway.publish(subject, b"from the gateway")
-        assert [message.subject for message in await heard(at_a, gateway, a)] == of("a")[2:]
+        assert [message.subject for message in await heard(at_a, gateway, a)] == of("a")[3:]
 
 
 async def test_an_edge_cannot_read_the_log_or_have_a_reply_stored_in_it(urls):

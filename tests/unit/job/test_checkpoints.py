@@ -148,7 +148,16 @@ def test_a_refused_acknowledgement_raises_and_keeps_the_url_secret(edge):
     assert "checkpoint/x" not in str(raised.value)
 
 
-def test_a_rank_that_has_not_heard_stops_when_another_has(edge):
+def test_under_an_operator_no_rank_goes_on_until_the_acknowledgement_is_answered(edge, monkeypatch):
+    monkeypatch.delenv("SPANLOOM_JOB_ID", raising=False)
+    cast = []
+    with Checkpoints(agree=cast.append) as checkpoints:
+        checkpoints.acknowledge("/saved/1")
+    assert len(cast) == 2  # one barrier before it is sent, and one after
+
+
+def test_a_rank_that_has_not_heard_stops_when_another_has(edge, monkeypatch):
+    monkeypatch.setenv("SPANLOOM_JOB_ID", "1")
     votes = iter([False, True, True])
     cast = []
     with Checkpoints(agree=lambda heard: cast.append(heard) or next(votes)) as checkpoints:

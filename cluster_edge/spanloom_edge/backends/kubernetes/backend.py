@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, assert_never
 
 from spanloom_edge.backends.kubernetes.client.api import ApiError
@@ -13,6 +14,8 @@ from spanloom_edge.backends.kubernetes.controllers.logs import LogReader
 from spanloom_edge.backends.kubernetes.controllers.network import NetworkController
 from spanloom_edge.backends.kubernetes.controllers.orphans import OrphanCollector
 from spanloom_edge.backends.kubernetes.controllers.part import PartController
+from spanloom_edge.backends.kubernetes.front_door.door import Door
+from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network, nvlink, shares
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import Node
@@ -35,11 +38,16 @@ _UNKNOWN_BOOKING = PerWorker(cpus=10**9, memory_gib=10**9)  # until the assignme
 class KubernetesBackend:
     """Runs parts as pods. Use it in `async with`, which on exit removes gated pods and leaves the others."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, store: Store | None = None) -> None:
+        """With a `store`, it also runs the parts whose pods other controllers create."""
         self._api, self._context, self._core, self._emit = context.api, context, context.core, context.emit
         self._cache = context.cache
         self._checkpoints = CheckpointServer(context.core, context.emit, context.config.advertise)
-        self._logs, self._orphans = LogReader(context.api), OrphanCollector(context)
+        self.door = Door(context, store, self._checkpoints) if store else None
+        if self.door:
+            self._cache.booking_of_other = partial(self.door.booking_of, unknown=_UNKNOWN_BOOKING)
+        self._logs = LogReader(context.api)
+        self._orphans = OrphanCollector(context, self.door.orphans if self.door else list)
         self._network = NetworkController(context)
         self._parts: dict[AttemptId, PartController] = {}
         self._slices: set[AttemptId] = set()  # which have no pods
@@ -56,6 +64,8 @@ class KubernetesBackend:
         self._spawn(self._collect_garbage())
         if self._context.config.mode != "observe":
             self._spawn(self._network.run())
+        if self.door:
+            self._spawn(self.door.run())
 
     async def __aexit__(self, *_: object) -> None:
         self._closing = True
@@ -79,6 +89,8 @@ class KubernetesBackend:
         if self._closing:
             return  # the next edge process gets the same assignments
         match instruction:
+            case _ if self.door and self.door.takes(instruction):
+                self.door.execute(instruction)
             case Vet(part):
                 self._vet(part)
             case Hold(part):
@@ -131,10 +143,12 @@ class KubernetesBackend:
         return gpus
 
     async def read_log(self, request: LogRequest) -> LogReply:
+        if self.door and (released := self.door.worker(request.attempt, request.worker)):
+            return await self._logs.read(request, (released.pod, released.pod.spec.containers[0].name))
         controller = self._parts.get(request.attempt)
         pod_set = controller.pod_set if controller else self._best_pod_set(request.attempt)
-        workers = self._cache.pod_sets.get(pod_set, {}) if pod_set else {}
-        return await self._logs.read(request, workers.get(request.worker))
+        worker = self._cache.pod_sets.get(pod_set, {}).get(request.worker) if pod_set else None
+        return await self._logs.read(request, (worker.pod, worker.identity.container) if worker else None)
 
     def _vet(self, part: Part) -> None:
         nodes = self._cache.nodes

@@ -39,6 +39,8 @@ class ClusterCache:
         self.nodes: dict[str, Node] = {}  # as last discovered
         self.pod_sets: dict[PodSet, dict[int, WorkerPod]] = {}  # the edge's pods, whenever they were made
         self.on_pod_set_changed: Callable[[PodSet], None] = lambda pod_set: None
+        # What is booked for a pod that the edge did not create, with its GPUs.
+        self.booking_of_other: Callable[[Pod], tuple[PerWorker, tuple[int, ...]] | None] = lambda pod: None
         self.changed = asyncio.Event()
         self.needs_discovery = True
         self.stale_nodes: set[str] = set()  # whose restrictions may have changed
@@ -132,13 +134,18 @@ class ClusterCache:
         known = {*self._claimed_by_others(node), *node.access.tainted_gpus}
         for pod, identity in self.pods_on(name):
             requests = _firm_requests([(pod, identity)])
-            if identity and (booking := booking_of(identity)):
-                booked.update(identity.gpus)
+            booking, gpus = (
+                (booking_of(identity), identity.gpus)
+                if identity
+                else self.booking_of_other(pod) or (None, ())
+            )
+            if booking:
+                booked.update(gpus)
                 added = requests - as_requests(booking)
                 foreign += Amounts(cpu=added["cpu"], memory=added["memory"] // _MILLI_GIB * _MILLI_GIB)
             else:
                 foreign += requests
-                known.update(identity.gpus if identity else ())
+                known.update(gpus)
         closed = node.closed or CLOSED_BY_MODE.get(self._config.mode)
         return usage.restriction(node, closed, foreign, known, booked, in_slices)
 

@@ -11,6 +11,7 @@ from spanloom_edge.backends.kubernetes.cache import ClusterCache
 from spanloom_edge.backends.kubernetes.client.api import Api, connect
 from spanloom_edge.backends.kubernetes.controllers.context import Context
 from spanloom_edge.backends.kubernetes.controllers.nodes import NodeReporter
+from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.lease import LeaderElection
 from spanloom_edge.backends.kubernetes.writer import Writer
 from spanloom_edge.runtime.edge import Edge
@@ -41,10 +42,13 @@ async def run_kubernetes_edge(config: EdgeConfig, *, nats_url: str, kubeconfig: 
 
 async def _serve(api: Api, config: EdgeConfig, nats_url: str, election: LeaderElection | None) -> None:
     cache = ClusterCache(api, config)
+    store = Store(api, config.front_door) if config.front_door.namespaces and election else None
 
     async def run_when_synced() -> None:
         for informer in cache.informers:
             await informer.synced.wait()
+        if store:  # or its running pods would not be adopted
+            await store.pods.synced.wait()
         found = cache.rediscover()
         _log.info("edge %s has found %d nodes, and is %s", config.cluster, len(cache.nodes), config.mode)
         links = tuple(SpineLink(link.peer, link.gbps, link.latency_us) for link in config.links)
@@ -54,12 +58,16 @@ async def _serve(api: Api, config: EdgeConfig, nats_url: str, election: LeaderEl
         if election:
             election.attach(edge.core)
         writer = Writer(api, lambda: election is not None and election.is_held)
-        backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit))
+        backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit), store)
+        if backend.door:
+            edge.client_tasks.append(backend.door.submitter.run)
         reporter = NodeReporter(config, edge, cache, found, backend.booking_of, backend.gpus_in_slices)
         edge.on_assigned += backend.on_assigned, reporter.on_assigned
         await _until_one_ends(edge.serve(nats_url, backend), reporter.run(), backend.crashed())
 
-    await _until_one_ends(run_when_synced(), *(informer.run() for informer in cache.informers))
+    watches = [informer.run() for informer in cache.informers]
+    watches += [informer.run() for informer in store.informers] if store else []
+    await _until_one_ends(run_when_synced(), *watches)
 
 
 async def _until_one_ends(*coroutines: Coroutine[Any, Any, None]) -> None:

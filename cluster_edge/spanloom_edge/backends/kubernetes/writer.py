@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from spanloom_edge.backends.kubernetes.client.api import DRA, Api, ApiError, Status
+from spanloom_edge.backends.kubernetes.client.api import DRA, MERGE, Api, ApiError, Status
 from spanloom_edge.backends.kubernetes.client.objects import Json, Metadata, Namespace, Pod
 from spanloom_edge.backends.kubernetes.pods import nvlink
 from spanloom_edge.backends.kubernetes.pods.builder import Manifests, quantities, release_patch
@@ -117,8 +117,14 @@ class Writer:
             spec = spec | {"ports": [*spec["ports"], {"$patch": "replace"}]}
         await self._write("PATCH", path, {"spec": spec})
 
-    async def remove(self, path: str) -> None:
-        await self._write_if_exists("DELETE", path, None)
+    async def merge(self, path: str, patch: Json) -> None:
+        await self._write(MERGE, path, patch)
+
+    async def patch_status(self, path: str, uid: str, status: Json) -> None:
+        await self._write_if_exists("PATCH", f"{path}/status", {"metadata": {"uid": uid}, "status": status})
+
+    async def remove(self, path: str, uid: str | None = None) -> None:
+        await self._write_if_exists("DELETE", path, {"preconditions": {"uid": uid}} if uid else None)
 
     async def wait_for_writes(self) -> None:
         """Waits for the writes of cancelled callers, which may still take effect."""

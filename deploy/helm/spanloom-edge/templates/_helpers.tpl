@@ -50,6 +50,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- with include "edge.nicClass" . }}
   {{- $_ := set $file "discovery" (merge (dict "device_classes" (dict "dra.net" .)) $file.discovery) }}
 {{- end }}
+{{- if .Values.frontDoor.namespaces }}
+  {{- $_ := set $file "front_door" (pick .Values.frontDoor "namespaces" "kinds") }}
+{{- end }}
 {{- with .Values.telemetry }}{{ $_ := set $file "telemetry" . }}{{ end }}
 {{- $address := printf "%s.%s.svc" $name .Release.Namespace }}
 {{- $_ := set $file "advertise" (dict "address" $address "port" 7421 "listen" "0.0.0.0") }}

@@ -3,7 +3,7 @@
 {{- $region := include "gateway.region" . | fromJson }}
 {{- $percent := div (include "gateway.bytes" .Values.nats.storage.size) 100 }}
 {{- $prefix := print "spanloom." $region.name }}
-{{- $fromEdge := list "log.observations" "heartbeats" }}
+{{- $fromEdge := list "log.observations" "heartbeats" "submissions" }}
 {{- $ofEdge := list "worker-logs" "monitor" -}}
 server_name: $POD_NAME
 listen: 0.0.0.0:4222

@@ -136,6 +136,7 @@ def _accounts_block(subjects: Subjects, gateway_password: str, edge_passwords: M
             ("stream", subjects.assignments(cluster), _GATEWAY_ACCOUNT, edge),
             ("service", subjects.observations(cluster), _GATEWAY_ACCOUNT, edge),
             ("service", subjects.heartbeats(cluster), _GATEWAY_ACCOUNT, edge),
+            ("service", subjects.submissions(cluster), _GATEWAY_ACCOUNT, edge),
             ("service", subjects.worker_logs(cluster), edge, _GATEWAY_ACCOUNT),
             ("service", monitor_subject(subjects, cluster), edge, _GATEWAY_ACCOUNT),
         ):

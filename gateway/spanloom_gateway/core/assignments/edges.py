@@ -17,6 +17,7 @@ from spanloom_schemas.log.decisions import VettingBegan
 from spanloom_schemas.log.gang import AttemptId, PlacedPart, Placement
 from spanloom_schemas.spec.job import ClusterOverride, JobSpec, Readiness
 from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, Serving, Step
+from spanloom_schemas.wire.submissions import workload_key
 
 _MIN_PROGRAMS_KEPT = 64
 _STEPS = {
@@ -301,6 +302,7 @@ def _bare_gang(attempt: Attempt, placed: PlacedPart) -> Gang:
         devices,
         slice=host.id if host else None,
         is_slice=is_slice,
+        workload=workload_key(job.submission.actor, job.submission.request_key),
     )
 
 
@@ -331,6 +333,7 @@ def _gang(
         is_slice=is_slice,
         array=(job.membership.array_index, array.spec.array or 0) if array else None,
         serving=_serving(job),
+        workload=workload_key(job.submission.actor, job.submission.request_key),
         partition_key=state.fabric.key_of(host.id) if host else None,
     )
 

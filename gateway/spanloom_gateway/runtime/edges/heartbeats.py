@@ -25,7 +25,7 @@ from spanloom_schemas.values import Message
 from spanloom_schemas.wire.assignments import Heartbeat
 
 # An inbox, or NATS's stand-in for one in another account. An answer sent elsewhere could land in the log.
-_INBOX_PREFIXES = ("_INBOX", "_R_.")
+INBOX_PREFIXES = ("_INBOX", "_R_.")
 _PAUSED_IF_LATE_S = 1.0
 
 _logger = logging.getLogger(__name__)
@@ -191,7 +191,7 @@ class Heartbeats:
         except ValueError as error:
             _logger.warning("a heartbeat from cluster %s cannot be read: %s", cluster, error)
             return
-        if self._writer.leads and message.reply.startswith(_INBOX_PREFIXES):
+        if self._writer.leads and message.reply.startswith(INBOX_PREFIXES):
             self._unanswered[cluster] = message.reply
             self._wake.set()
 

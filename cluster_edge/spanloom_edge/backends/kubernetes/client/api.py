@@ -19,6 +19,7 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.parsing.documents import read_text
 
 DRA = "/apis/resource.k8s.io/v1"
+MERGE = "MERGE"  # in place of a method: a JSON merge patch, the only merge that custom resources take
 _TIMEOUT_S = 30
 _THROTTLED_RETRIES = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.8, 30
@@ -74,7 +75,7 @@ class Api:
         return await self.call("GET", path, None, **query)
 
     async def call(self, method: str, path: str, body: object, **query: object) -> bytes:
-        """Sends a request and returns the response's body. A PATCH is a strategic merge patch."""
+        """Sends a request and returns the response's body. A PATCH is a strategic merge patch; see MERGE."""
         timeout = aiohttp.ClientTimeout(_TIMEOUT_S)
         with as_api_errors():
             async with await self._open(method, path, body, query, timeout) as reply:
@@ -89,12 +90,12 @@ class Api:
     async def _open(
         self, method: str, path: str, body: object, query: dict[str, object], limits: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
-        kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
+        kind = {"PATCH": "strategic-merge-patch+json", MERGE: "merge-patch+json"}.get(method, "json")
         failures = 0
         while True:
             response: aiohttp.ClientResponse = await self._client.call_api(
                 path,
-                method,
+                "PATCH" if method == MERGE else method,
                 query_params=list(query.items()),
                 header_params={"Content-Type": f"application/{kind}"},
                 body=body,

@@ -10,10 +10,9 @@ import time
 import aiohttp
 from msgspec import Struct
 
-from spanloom_edge.backends.kubernetes.cache import WorkerPod
 from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
+from spanloom_edge.backends.kubernetes.client.objects import Pod
 from spanloom_edge.backends.kubernetes.controllers import status
-from spanloom_edge.backends.kubernetes.writer import pod_path
 from spanloom_edge.runtime.backend import MAX_LOG_REPLY_BYTES
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
@@ -34,17 +33,18 @@ class LogReader:
         self._api = api
         self._cursors: dict[LogRequest, _Cursor] = {}  # by the request that each would serve, oldest first
 
-    async def read(self, request: LogRequest, worker: WorkerPod | None) -> LogReply:
+    async def read(self, request: LogRequest, worker: tuple[Pod, str] | None) -> LogReply:
+        """Reads on in the log of a worker, given as its pod and the name of its container."""
         cursor = self._cursors.pop(request, None)
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 if cursor is None or cursor.stream is None:
                     if worker is None and request.offset == 0:
                         return LogReply(error=f"worker {request.worker} has no log: its pod has been deleted")
-                    if worker is None or not status.has_run(worker.pod, worker.identity.container):
+                    if worker is None or not status.has_run(*worker):
                         return LogReply()
                     # Whoever asks again after the end is following.
-                    cursor = await self._open(worker, request.offset, follows=cursor is not None)
+                    cursor = await self._open(*worker, request.offset, follows=cursor is not None)
                 data = await _next_piece(cursor)
         except (ApiError, TimeoutError) as error:
             if cursor:
@@ -60,10 +60,9 @@ class LogReader:
     def close(self) -> None:
         self._close_older_than(time.monotonic())
 
-    async def _open(self, worker: WorkerPod, offset: int, follows: bool) -> _Cursor:
-        identity = worker.identity
-        path = f"{pod_path(identity.pod_set, identity.worker)}/log"
-        stream = await self._api.stream(path, None, container=identity.container, follow=follows)
+    async def _open(self, pod: Pod, container: str, offset: int, follows: bool) -> _Cursor:
+        path = f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}/log"
+        stream = await self._api.stream(path, None, container=container, follow=follows)
         with contextlib.ExitStack() as on_failure, as_api_errors():
             on_failure.callback(stream.close)
             while offset and (skipped := await stream.content.read(min(offset, MAX_LOG_REPLY_BYTES))):

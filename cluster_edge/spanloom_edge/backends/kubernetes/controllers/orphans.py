@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 
 from spanloom_edge.backends.kubernetes.cache import WorkerPod
 from spanloom_edge.backends.kubernetes.controllers.context import STOP_GRACE_S, Context
@@ -19,8 +19,9 @@ _WHY_KEPT = {
 
 
 class OrphanCollector:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, others: Callable[[], Iterable[Orphan]]) -> None:
+        """`others` gives the orphans among the pods that the edge did not create, which it only reports."""
+        self._context, self._others = context, others
         self._unwanted_since_s: dict[PodSet, float] = {}
         self._kept: set[PodSet] = set()  # left running, and already warned of
         self._report(wanted=())
@@ -53,7 +54,7 @@ class OrphanCollector:
         found = {pod_set: self._orphan(pod_set) for pod_set in unwanted}
         self._unwanted_since_s = {pod_set: self._unwanted_since_s.get(pod_set, now_s) for pod_set in found}
         self._kept &= found.keys()
-        self._context.emit(self._context.core.set_orphans(found.values()))
+        self._context.emit(self._context.core.set_orphans([*found.values(), *self._others()]))
         return found
 
     def _orphan(self, pod_set: PodSet) -> Orphan:

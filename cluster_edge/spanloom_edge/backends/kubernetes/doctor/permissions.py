@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.client.api import Api
 from spanloom_edge.backends.kubernetes.doctor.findings import Finding
-from spanloom_schemas.spec.edge import EdgeConfig
+from spanloom_edge.backends.kubernetes.front_door.store import SPANLOOM_JOB, watched_kinds
+from spanloom_schemas.spec.edge import EdgeConfig, FrontDoor
 
 _REVIEWS = "/apis/authorization.k8s.io/v1"
 _DRA, _LEASES = "resource.k8s.io", "coordination.k8s.io"
@@ -82,3 +83,18 @@ def _needed(config: EdgeConfig) -> Iterator[_Action]:
         yield _Action("get", "pods", subresource="log", namespace=namespace)
         yield _Action("patch", "pods", subresource="resize", namespace=namespace)
         yield _Action("get", "namespaces", namespace=namespace, name=namespace)
+    if config.front_door.namespaces:
+        yield from _needed_by_front_door(config.front_door)
+
+
+def _needed_by_front_door(door: FrontDoor) -> Iterator[_Action]:
+    kinds = watched_kinds(door)
+    for kind in (SPANLOOM_JOB, *kinds):
+        yield from (_Action(verb, kind.plural, kind.api_group) for verb in ("list", "watch"))
+    for namespace in sorted(door.namespaces):
+        yield from (_Action(verb, "pods", namespace=namespace) for verb in ("patch", "delete"))
+        yield _Action("patch", "pods", subresource="status", namespace=namespace)
+        yield _Action("create", "events", namespace=namespace)
+        yield _Action("patch", SPANLOOM_JOB.plural, SPANLOOM_JOB.api_group, "status", namespace)
+        for kind in (kind for kind in kinds if kind.suspend):
+            yield _Action("patch", kind.plural, kind.api_group, namespace=namespace)

@@ -34,6 +34,8 @@ def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refus
     """Returns the gang's namespace, or a refusal if a check that needs no pods rules the gang out."""
     if config.mode != "active":
         return Refusal(Reason("edge_not_active", f"its edge is in {config.mode} mode"))
+    if gang.workload:  # its templates are only outlines
+        return Refusal(Reason("front_door_closed", "its edge no longer takes workloads"), lasting=True)
     namespace = namespace_of(gang.tenant, config.namespaces)
     if namespace is None:
         return Refusal(Reason("no_namespace", f"its edge's `namespaces` has none for tenant {gang.tenant}"))
@@ -90,10 +92,10 @@ def _of_selections(gang: Gang, shapes: list[Spec], nodes: dict[str, Node]) -> It
 
 def _of_selection(spec: Spec, placed: list[str], nodes: dict[str, Node]) -> Refusal | None:
     """Refuses if a placed node fails the selector. It names all failing nodes, so one retry is enough."""
-    excluded = [name for name in placed if not _selects(spec, nodes[name])]
+    excluded = [name for name in placed if not selects(spec, nodes[name])]
     if not excluded:
         return None
-    excluded += (name for name, node in nodes.items() if not _selects(spec, node))
+    excluded += (name for name, node in nodes.items() if not selects(spec, node))
     problem = "does not match the job's node selector or affinity"
     return of_nodes("node_not_selected", dict.fromkeys(excluded, problem))
 
@@ -127,7 +129,7 @@ def _template(gang: Gang, written: Json | None, config: EdgeConfig) -> Template 
     return template
 
 
-def _selects(spec: Spec, node: Node) -> bool:
+def selects(spec: Spec, node: Node) -> bool:
     terms = spec.affinity.node_affinity.required.node_selector_terms
     return spec.node_selector.items() <= node.labels.items() and (
         not terms or any(_matches_term(term, node) for term in terms)
