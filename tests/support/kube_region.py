@@ -136,8 +136,11 @@ class Site:
         kubeconfig = self.cluster.kubeconfig
         options = (f"--kubeconfig={kubeconfig}", f"--cache-dir={self.cluster.folder / 'kubectl'}", "-n", TEAM)
         printed = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        command = [kubectl(), *options, *arguments]
-        return subprocess.run(command, input=json.dumps(given), timeout=_PATIENCE_S, **printed).stdout
+        command, text = (
+            [kubectl(), *options, *arguments],
+            given if isinstance(given, str) else json.dumps(given),
+        )
+        return subprocess.run(command, input=text, timeout=_PATIENCE_S, **printed).stdout
 
     def pods(self, job=None):
         """Those that hold something, or might: all but the ones that have ended."""

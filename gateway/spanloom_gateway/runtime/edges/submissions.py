@@ -67,12 +67,12 @@ class Submissions:
 
     async def _reply_to(self, cluster: str, data: bytes) -> SubmissionReply:
         try:
-            request = parse_json(data, SubmissionRequest)
+            request = msgspec.json.decode(data, type=SubmissionRequest)
             refusals = await asyncio.gather(
                 *(self._submit(cluster, *each) for each in request.submit.items())
             )
             await asyncio.gather(*(self._cancel(cluster, key) for key in request.cancel))
-        except (InputError, UnavailableError) as error:
+        except (ValueError, RecursionError, UnavailableError) as error:
             return SubmissionReply(error=str(error)[:_MAX_REASON])
         state = self._log.fold.state
         reasons = Reasons(state)

@@ -4,6 +4,7 @@ For JobSet and MPIJob the tests create the pods, as those operators would.
 """
 
 import contextlib
+import json
 
 import pytest
 
@@ -392,6 +393,10 @@ def test_a_spanloom_job_spans_clusters_shows_its_state_and_is_cancelled_by_delet
     team.site.kubectl("apply", "-f-", given=resource("wide", **sleeper(gpus=32)))
     team.create(SPANLOOM_JOBS, resource("next", gpus=8, image="trainer", command=["true"]))
     team.create(SPANLOOM_JOBS, resource("wrong", gpus=8, prioritie=1))
+    deep = json.dumps(resource("deep", gpus=8, template="X")).replace(
+        '"X"', '{"a":' * 1500 + "1" + "}" * 1500
+    )
+    assert "created" in team.site.kubectl("create", "-f-", given=deep)
     team.create(SPANLOOM_JOBS, resource("theirs", gpus=8, tenant="other"))
     running = status("wide", "running")
     assert set(running["nodes"].split(", ")) == {"a/a0", "a/a1", "b/b0", "b/b1"}
@@ -404,6 +409,8 @@ def test_a_spanloom_job_spans_clusters_shows_its_state_and_is_cancelled_by_delet
     assert row.split()[:4] == ["wide", "running", "32", running["id"]]
     assert "priority" in status("wrong", "rejected")["message"]
     assert "belong to default" in status("theirs", "rejected")["message"]
+    eventually(lambda: "64 levels" in team.site.kubectl("get", "sj/deep"))
+    team.site.kubectl("delete", "sj/deep")
     with pytest.raises(ApiError, match="cannot change"):
         team.api.call("PATCH", f"{SPANLOOM_JOBS}/wide", {"spec": {"image": "other"}})
 

@@ -162,6 +162,8 @@ async def _load(kubeconfig: Path, settings: client.Configuration) -> None:
 T = TypeVar("T")
 
 _PAGE_SIZE = 500
+_MAX_DEPTH = 100  # beyond what a job may have, so one that was cut is refused
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
 
 
 class Page(msgspec.Struct, Generic[T]):
@@ -169,12 +171,31 @@ class Page(msgspec.Struct, Generic[T]):
     items: list[T] | None = None
 
 
+def decode_reply(data: bytes, kind: type[T]) -> T:
+    """Decodes JSON. Anyone can nest a custom resource deeper than the stack allows, so that is cut."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError:
+        return msgspec.json.decode(shallow(data), type=kind)
+
+
+def shallow(data: bytes) -> bytes:
+    """Returns JSON with null in place of whatever is nested too deeply."""
+    pieces, depth, kept_from = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(data):
+        if token[0] in b"[{" and (depth := depth + 1) == _MAX_DEPTH:
+            pieces.append(data[kept_from : token.start()] + b"null")
+        elif token[0] in b"]}" and (depth := depth - 1) == _MAX_DEPTH - 1:
+            kept_from = token.end()
+    return b"".join((*pieces, data[kept_from:]))
+
+
 async def pages(api: Api, path: str, kind: type[Page[T]], **query: object) -> AsyncIterator[Page[T]]:
     token = ""
     while True:
         body = await api.get(path, limit=_PAGE_SIZE, **{"continue": token}, **query)
         with as_api_errors():
-            page = msgspec.json.decode(body, type=kind)
+            page = decode_reply(body, kind)
         yield page
         if not (token := page.metadata.get("continue", "")):
             return

@@ -15,6 +15,7 @@ from spanloom_edge.backends.kubernetes.client.api import (
     Page,
     Status,
     as_api_errors,
+    decode_reply,
     pages,
     pause_after,
 )
@@ -113,7 +114,7 @@ class Informer(Generic[T]):
         with as_api_errors():
             async with response:
                 async for line in response.content:
-                    self._apply(msgspec.json.decode(line, type=_Event))
+                    self._apply(decode_reply(line, _Event))
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":  # inside an HTTP 200

@@ -73,6 +73,8 @@ def plan_of(top: Watched, source: Watched) -> Plan:
     if not 0 < sum(pods.count for pods in pod_sets) <= MAX_WORKERS:
         raise InputError(f"a gang has from 1 to {MAX_WORKERS:,} pods", place="spec")
     gpus = {pods.name: _gpus_of(pods) for pods in pod_sets}
+    if len(gpus) < len(pod_sets):
+        raise InputError("two of its sets of pods have the same name", place="spec")
     booked = [pods for pods in pod_sets if gpus[pods.name] or not any(gpus.values())]
     workers, size = {}, 0
     for pods in booked:

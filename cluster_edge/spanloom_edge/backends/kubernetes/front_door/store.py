@@ -8,9 +8,9 @@ from functools import partial
 import msgspec
 from msgspec import Raw, Struct, field
 
-from spanloom_edge.backends.kubernetes.client.api import Api
+from spanloom_edge.backends.kubernetes.client.api import Api, decode_reply, shallow
 from spanloom_edge.backends.kubernetes.client.informer import Informer
-from spanloom_edge.backends.kubernetes.client.objects import Json, Key
+from spanloom_edge.backends.kubernetes.client.objects import Json, Key, Metadata
 from spanloom_edge.backends.kubernetes.front_door.objects import Watched, WatchedPod, api_root
 from spanloom_edge.backends.kubernetes.front_door.plans import Plan, plan_of
 from spanloom_edge.backends.kubernetes.front_door.workloads import Workload, workloads_of
@@ -21,6 +21,10 @@ from spanloom_schemas.spec.workload_kinds import KINDS, WorkloadKind, find_kind
 
 SPANLOOM_JOB = WorkloadKind("spanloom.io/v1alpha1", "SpanloomJob", "spanloomjobs")
 (_POD,) = (kind for kind in KINDS if kind.kind == "Pod")
+
+
+class _Head(Struct):
+    metadata: Metadata
 
 
 class _Namespace(Struct):
@@ -79,9 +83,11 @@ class Store:
         self, kind: WorkloadKind, wrap: type[Watched], on_change: Callable[..., None]
     ) -> Informer[Watched | None]:
         def decode(raw: Raw) -> Watched | None:
-            tree = msgspec.json.decode(raw, type=Json)
+            if decode_reply(bytes(raw), _Head).metadata.namespace not in self._namespaces:
+                return None
+            tree = msgspec.json.decode(shallow(bytes(raw)), type=Json)
             tree["metadata"].pop("managedFields", None)
-            return wrap(kind, tree) if tree["metadata"].get("namespace") in self._namespaces else None
+            return wrap(kind, tree)
 
         return Informer(self._api, f"{api_root(kind)}/{kind.plural}", decode, on_change)
 

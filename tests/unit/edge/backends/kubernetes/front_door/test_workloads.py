@@ -62,6 +62,7 @@ def job_with(**spec):
     ("refused", "cause"),
     [
         (owner("ray.io/v1", "RayCluster", ray(enableInTreeAutoscaling=True)), "cannot scale itself"),
+        (owner("ray.io/v1", "RayCluster", ray(workerGroupSpecs=ray()["workerGroupSpecs"] * 2)), "same name"),
         (torch(elasticPolicy={"minReplicas": 1}), "spec.elasticPolicy"),
         (owner("ray.io/v1", "RayJob", {"rayClusterSpec": ray()}), "shutdownAfterJobFinishes"),
         (
