@@ -19,6 +19,9 @@ from spanloom_schemas.spec.products import short_name
 _MAX_SCRIPT_BYTES = 120 * 1024  # it travels as one argument, for which Linux allows 128 KiB
 _USUAL_GPUS_PER_NODE = 8
 _USES_GPUS = re.compile(r"(?i)nccl|cuda|gpu|torchrun|nvidia|rocm")
+_GPUS_IN_SCRIPT = re.compile(
+    r"""(?:\b\w*GPUS_PER_NODE=|--nproc[-_]per[-_]node[= ]+)["']?(?:\$\{\w+:[-=])?([^\s"'};]*)"""
+)
 # These ask for what a gang does anyway.
 _NO_EFFECT = {("requeue", ""), ("export", "ALL"), ("wait-all-nodes", "1"), ("parsable", "")}
 _INSTEAD = {
@@ -156,12 +159,10 @@ def _shape(options: _Options, commands: str) -> _Shape:
             raise found.error(
                 f"the size would depend on the nodes' sockets; use --{name.replace('socket', 'node')}"
             )
-    asked = [gpus for gpus in (per_node, per_task, total) if gpus]
-    if not asked and (exclusive := options.left.get("exclusive")) and _USES_GPUS.search(commands):
-        raise exclusive.error(
-            "it stands for however many GPUs a node has; add --gpus-per-node, which may be 0"
-        )
     tasks, tasks_per_node = options.number("ntasks"), options.number("ntasks-per-node")
+    if not (per_node or per_task or total) and _USES_GPUS.search(commands):
+        per_node = _unasked_gpus(options, commands, tasks, tasks_per_node)
+    asked = [gpus for gpus in (per_node, per_task, total) if gpus]
     tasks_per_gpu = options.number("ntasks-per-gpu")
     gpus = total.count if total else None
     if gpus is None and tasks and not per_node:
@@ -185,6 +186,26 @@ def _shape(options: _Options, commands: str) -> _Shape:
     return _Shape(
         nodes, tasks, -(-tasks // nodes), gpus // nodes, per_task.count if per_task else None, model
     )
+
+
+def _unasked_gpus(
+    options: _Options, commands: str, tasks: int | None, tasks_per_node: int | None
+) -> _Gpus | None:
+    """Returns each node's GPUs in a script that speaks of GPUs, but whose options ask for none."""
+    if not (exclusive := options.take("exclusive")):
+        options.notes.append(Note("", "no option asks for GPUs, so it has none; add --gpus-per-node"))
+        return None
+    values = set(_GPUS_IN_SCRIPT.findall(commands))
+    values = {value for value in values if not re.fullmatch(r"\$\{?\w*GPUS_(?:PER|ON)_NODE", value)}
+    # With several tasks on a node, the count might be each task's.
+    has_one_task = tasks_per_node == 1 or not (tasks or tasks_per_node)
+    if not has_one_task or len(values) != 1 or not re.fullmatch(r"[1-8]", count := values.pop()):
+        raise exclusive.error(
+            "it stands for however many GPUs a node has; add --gpus-per-node, which may be 0"
+        )
+    instead = f"the job may share its nodes, and has --gpus-per-node={count}, as its commands suggest"
+    options.notes.append(Note(exclusive.place, instead))
+    return _Gpus(int(count), None, exclusive)
 
 
 def _nodes(

@@ -100,6 +100,38 @@ def test_what_could_mean_two_things_is_refused(options, said):
         read(options, "srun torchrun")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "GPUS_PER_NODE=4 # or 8\nsrun torchrun --nproc_per_node=$GPUS_PER_NODE t.py",
+        'export GPUS_PER_NODE="${GPUS_PER_NODE:-4}"\nsrun train',
+        "# --nproc-per-node 8\nsrun torchrun --nproc-per-node 4 t.py",
+    ],
+)
+def test_whole_nodes_have_the_gpus_that_the_commands_use(body):
+    found = read("-N 3 --exclusive", body)
+    assert found.entries[0].gpus == 12
+    assert "--gpus-per-node=4, as its commands suggest" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "body"),
+    [
+        ("", "if big; then GPUS_PER_NODE=8; else GPUS_PER_NODE=4; fi"),
+        ("", "GPUS_PER_NODE=4\ntorchrun --nproc_per_node=$N"),
+        ("", "torchrun --nproc_per_node=32"),
+        ("--ntasks-per-node=2", "srun torchrun --nproc_per_node=4"),
+    ],
+)
+def test_whole_nodes_are_refused_if_the_commands_leave_doubt(options, body):
+    with pytest.raises(InputError, match="however many GPUs a node has"):
+        read(f"-N 2 --exclusive {options}", body)
+
+
+def test_a_script_that_uses_gpus_and_asks_for_none_is_warned():
+    assert "no option asks for GPUs" in read("-p gpu", "nvidia-smi").notes[0]
+
+
 def test_srun_starts_each_nodes_tasks_with_their_ranks_and_gpus():
     say = "$SLURM_PROCID/$SLURM_NTASKS $SLURM_LOCALID $SLURM_NODEID $CUDA_VISIBLE_DEVICES$WORLD_SIZE"
     spec = spec_of("-N 2 --ntasks-per-node=2 --gpus-per-task=2", f"srun -l --mpi pmix sh -c 'echo {say}'")
