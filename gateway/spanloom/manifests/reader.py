@@ -86,11 +86,13 @@ class _Context(NamedTuple):
 
     runtimes: list[Runtime]
     plain_claims: set[str]  # the claims and claim templates that hold no GPUs
+    gpu_claims: claims.GpuTemplates
 
 
 def read_manifests(documents: list[RawDocument], extra: Sequence[WorkloadKind] = ()) -> JobFile:
     items = objects_in(documents)
-    context = _Context(list(_runtimes(items)), claims.without_gpus(item.tree for item in items))
+    trees = [item.tree for item in items]
+    context = _Context(list(_runtimes(items)), claims.without_gpus(trees), claims.for_whole_gpus(trees))
     workloads: dict[int | str, tuple[WorkloadKind, list[Item]]] = {}
     others = []
     for index, item in enumerate(items):
@@ -107,6 +109,8 @@ def read_manifests(documents: list[RawDocument], extra: Sequence[WorkloadKind] =
         entries.append(read(row, members, context, notes))
     subdomains = {role.template["spec"].get("subdomain") for entry in entries for role in entry.spec.roles}
     for item in others:
+        if item.head.kind == "ResourceClaimTemplate" and item.head.metadata.name in context.gpu_claims:
+            continue
         if not (_is_headless(item) and item.head.metadata.name in subdomains):  # the edge makes that one
             name = f"{item.head.kind} {item.head.metadata.name or ''}".strip()
             notes += item.unmet([Note("kind", f"Spanloom does not create the {name}; use kubectl")])
@@ -195,7 +199,7 @@ def _read_pod_sets(found: list[PodSetSpec], context: _Context, notes: list[Note]
             f"it has {total:,} pods, and a gang has at most {MAX_WORKERS:,}" if total else "it has no pods"
         )
         raise InputError(cause, place="spec")
-    pod_sets = [read_pod_set(pods, notes) for pods in found]
+    pod_sets = [read_pod_set(claims.as_limits(pods, context.gpu_claims), notes) for pods in found]
     for pods in pod_sets:
         claims.check(pods, context.plain_claims)
     return pod_sets

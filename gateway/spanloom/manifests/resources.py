@@ -14,9 +14,16 @@ from spanloom_schemas.spec.quantity import Amounts, Quantity, amounts, effective
 from spanloom_schemas.spec.workload_pods import GPU_VENDORS, PodResources
 
 
+class _Claim(Model, frozen=True):
+    name: str = ""
+    resource_claim_template_name: str = ""
+    resource_claim_name: str = ""
+
+
 class Resources(Model, frozen=True):
     requests: dict[str, Quantity] = field(default_factory=dict)
     limits: dict[str, Quantity] = field(default_factory=dict)
+    claims: tuple[_Claim, ...] = ()
 
 
 class _Field(Model, frozen=True):
@@ -45,11 +52,6 @@ class Container(Model, frozen=True):
     @property
     def has_gpus(self) -> bool:
         return any(_requested(self.resources)[name] for name in GPU_VENDORS)
-
-
-class _Claim(Model, frozen=True):
-    resource_claim_template_name: str = ""
-    resource_claim_name: str = ""
 
 
 class PodSpec(Model, frozen=True):

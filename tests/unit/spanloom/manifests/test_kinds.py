@@ -161,6 +161,45 @@ def test_a_claim_that_the_file_shows_to_hold_no_gpus_is_passed_on():
     assert read(manifest("resource.nvidia.com/v1beta1", "ComputeDomain", channel), job).entries[0].gpus == 0
 
 
+def gpu_claim(request, **devices):
+    spec = {"spec": {"devices": {"requests": [{"name": "gpu"} | request]} | devices}}
+    return manifest("resource.k8s.io/v1", "ResourceClaimTemplate", spec, name="gpus")
+
+
+def claiming(*names, **resources):
+    claims = [{"name": name, "resourceClaimTemplateName": "gpus"} for name in names]
+    used = {"claims": [{"name": name} for name in names]} | resources
+    return indexed_job(pod(0, resources=used, spec={"resourceClaims": claims}))
+
+
+THREE = {"deviceClassName": "gpu.nvidia.com", "count": 3}
+
+
+@pytest.mark.parametrize("asked", [THREE, {"exactly": THREE}])
+def test_claims_for_whole_gpus_become_a_limit(asked):
+    found = read(gpu_claim(asked), claiming("a", "b", limits={"cpu": 2}))
+    (entry,) = found.entries
+    made = entry.spec.roles[0].template["spec"]
+    assert (entry.gpus, found.notes, "resourceClaims" in made) == (12, [], False)
+    assert made["containers"][0]["resources"] == {"limits": {"cpu": 2, "nvidia.com/gpu": 6}}
+
+
+@pytest.mark.parametrize(
+    ("claim", "job", "said"),
+    [
+        (gpu_claim(THREE | {"allocationMode": "All"}), claiming("a"), "a plain count"),
+        (gpu_claim(THREE | {"selectors": [{"cel": {}}]}), claiming("a"), "a plain count"),
+        (gpu_claim(THREE, config=[{"opaque": {}}]), claiming("a"), "a plain count"),
+        (gpu_claim({"deviceClassName": "mig.nvidia.com"}), claiming("a"), "a plain count"),
+        (gpu_claim(THREE), claiming("a", **FOUR), "both by a claim and by a limit"),
+        (gpu_claim(THREE), claiming("a", claims=[]), "no container uses the claim 'a'"),
+    ],
+)
+def test_a_claim_that_is_more_than_a_count_is_refused(claim, job, said):
+    with pytest.raises(InputError, match=said):
+        read(claim, job)
+
+
 def test_a_kind_that_an_operator_adds_is_read_by_its_row():
     rules = PodSetRule("spec.queen", name="queen"), PodSetRule("spec.bee", count="spec.bees")
     row = WorkloadKind("example.org/v1", "Swarm", "swarms", rules, ends_with="queen")
