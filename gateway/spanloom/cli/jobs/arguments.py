@@ -9,6 +9,7 @@ from typing import Any, get_args
 import click
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanloom.cli.options import COMMAND_LINE, kinds_option, validate_options
 from spanloom.cli.output import count, warn
@@ -16,7 +17,7 @@ from spanloom.errors import CommandError
 from spanloom_schemas.api.region import TenantView
 from spanloom_schemas.errors import InputError, join_words
 from spanloom_schemas.spec.hardware import Vendor
-from spanloom_schemas.spec.job import JobSpec
+from spanloom_schemas.spec.job import JobSpec, PerWorker
 from spanloom_schemas.spec.region import JobClass
 from spanloom_schemas.spec.workload_kinds import WorkloadKind
 
@@ -103,14 +104,26 @@ class JobArguments(Struct, frozen=True):
                 raise InputError(cause, source=self.source)
             if entry.queue and "tenant" not in overrides:
                 overrides = overrides | {"tenant": self._tenant_for(entry.queue, list(leaves()), notes)}
-            specs.append(
-                _apply_overrides(msgspec.to_builtins(entry.spec), overrides) if overrides else entry.spec
-            )
+            spec = entry.spec
+            if "slice" in overrides and entry.kind != spec.kind and any(r.has_own_size for r in spec.roles):
+                spec = self._with_equal_workers(spec, notes)
+            specs.append(_apply_overrides(msgspec.to_builtins(spec), overrides) if overrides else spec)
         for note in notes:
             warn(f"Warning: {note}")
         if notes and self.strict:
             raise CommandError(f"{self.source}: {count(len(notes), 'warning')}, and --strict allows none")
         return specs
+
+    def _with_equal_workers(self, spec: JobSpec, notes: list[str]) -> JobSpec:
+        """Books each of a manifest's pods as the largest, since a slice takes only equal workers."""
+        most = max(role.gpus_per_worker or 0 for role in spec.roles)
+        if (gpus := most * (spec.workers or 1)) != spec.gpus:
+            instead = f"workers in a slice are equal, so each has {count(most, 'GPU')}, and the job {gpus}"
+            notes.append(f"{self.source}: not honoured: {instead}")
+        sizes = [role.per_worker or spec.per_worker for role in spec.roles]
+        largest = PerWorker(max(each.cpus for each in sizes), max(each.memory_gib for each in sizes))
+        roles = tuple(replace(role, gpus_per_worker=None, per_worker=None) for role in spec.roles)
+        return replace(spec, gpus=gpus, per_worker=largest, roles=roles)
 
     def _tenant_for(self, queue: str, leaves: list[str], notes: list[str]) -> str:
         named = [leaf for leaf in leaves if queue == leaf.rpartition("/")[2]]
@@ -159,6 +172,9 @@ def _apply_overrides(job: _Tree, overrides: _Tree) -> JobSpec:
         key, _, inner = path.partition(".")
         value = {inner: value} if inner else value
         job[key] = job.get(key, {}) | value if isinstance(value, dict) else value
+        for role in job.get("roles", ()) if key == "per_worker" else ():
+            if role.get(key) is not None:  # it would take the place of the job's
+                role[key] |= value
     return validate_options(job, JobSpec)
 
 

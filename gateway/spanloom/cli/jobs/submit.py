@@ -31,7 +31,7 @@ def submit(
 ) -> None:
     """Submit a job, and show where it runs and why.
 
-    FILE is a job file, or a PyTorchJob, JobSet, Job or LeaderWorkerSet, and - is standard input. Options
+    FILE is a job file, a Kubernetes manifest or an sbatch script, and - is standard input. Options
     override what it says.
     """
     key = idempotency_key or new_key()
