@@ -19,6 +19,8 @@ from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network, nvlink, shares
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext, devices_of
+from spanloom_edge.backends.kubernetes.pods.rendezvous import host_rendezvous
 from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
 from spanloom_edge.core.environment import template_of
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
@@ -139,7 +141,7 @@ class KubernetesBackend:
         gpus = defaultdict[str, set[int]](set)
         for part in filter(None, map(self._core.part, self._slices)):
             for row, node in enumerate(part.gang.placed.nodes):
-                gpus[node].update(builder.devices_of(part.gang, row).gpus)
+                gpus[node].update(devices_of(part.gang, row).gpus)
         return gpus
 
     async def read_log(self, request: LogRequest) -> LogReply:
@@ -242,20 +244,20 @@ class KubernetesBackend:
             shared = await self._build_context(part, controller.pod_set, controller.channel.url, nodes)
         except ApiError as error:
             return admission.of_status(error.status)
-        rendezvous = builder.host_rendezvous(shared, placed[0])
+        rendezvous = host_rendezvous(shared, placed[0])
         return await controller.create(lambda row: self._build(shared, row, placed[row]), rendezvous)
 
     async def _build_context(
         self, part: Part, pod_set: identity.PodSet, checkpoint_url: str, nodes: dict[str, Node]
-    ) -> builder.BuildContext:
+    ) -> BuildContext:
         namespace = await self._context.writer.namespace(pod_set.namespace)
         joined = nvlink.joined_nodes(part.gang, nodes)
-        return builder.BuildContext(part, pod_set, checkpoint_url, self._context.config, namespace, joined)
+        return BuildContext(part, pod_set, checkpoint_url, self._context.config, namespace, joined)
 
-    def _build(self, shared: builder.BuildContext, row: int, node: Node) -> builder.Manifests:
+    def _build(self, shared: BuildContext, row: int, node: Node) -> builder.Manifests:
         gang = shared.part.gang
         built = network.with_networking(builder.build_pod(shared, row, node), gang, gang.placed.workers[row])
-        return shares.with_share(built, self._cache.share_of(node, len(builder.devices_of(gang, row).gpus)))
+        return shares.with_share(built, self._cache.share_of(node, len(devices_of(gang, row).gpus)))
 
     def _adopt(self, part: Part) -> None:
         pod_set = self._best_pod_set(part.attempt)

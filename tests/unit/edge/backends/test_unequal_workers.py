@@ -4,6 +4,7 @@ import pytest
 
 from spanloom_edge.backends.kubernetes.controllers.status import PartStatus, WorkerStatus
 from spanloom_edge.backends.kubernetes.pods import admission, builder
+from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext
 from spanloom_edge.core.environment import worker_variables
 from spanloom_schemas.log.gang import Devices, PlacedPart
 from spanloom_schemas.spec.job import PerWorker, Role, WorkerSet
@@ -36,7 +37,7 @@ def test_only_workers_with_gpus_have_ranks():
 
 
 def test_each_pod_requests_what_was_booked_for_its_role():
-    shared = builder.BuildContext(part("j", Step.HOLD, unequal()), HOLD, "", CONFIG)
+    shared = BuildContext(part("j", Step.HOLD, unequal()), HOLD, "", CONFIG)
     pods = (builder.build_pod(shared, row, NODES[f"n{row}"]).pod for row in range(3))
     asked = (pod["spec"]["containers"][0]["resources"] for pod in pods)
     assert [(each["requests"].get("cpu"), each["limits"].get("nvidia.com/gpu")) for each in asked] == [

@@ -8,6 +8,7 @@ from spanloom.manifests import read_jobs
 from spanloom_edge.backends.kubernetes.discovery import Access
 from spanloom_edge.backends.kubernetes.pods import admission, builder, identity
 from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext
 from spanloom_edge.backends.local.containers import command_and_environment, why_roles_unsupported
 from spanloom_edge.core.environment import worker_variables
 from spanloom_edge.core.reconcile.feed import Position
@@ -42,7 +43,7 @@ def part_of(tree, **fields):
 
 
 def built(tree, worker, **fields):
-    return builder.build_pod(builder.BuildContext(part_of(tree, **fields), HOLD, "url", CONFIG), worker, NODE)
+    return builder.build_pod(BuildContext(part_of(tree, **fields), HOLD, "url", CONFIG), worker, NODE)
 
 
 def process(tree, worker, **fields):

@@ -24,6 +24,8 @@ from spanloom_edge.backends.kubernetes.pods import admission, builder
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
 from spanloom_edge.backends.kubernetes.pods.devices import is_advisory, observed_uuids
 from spanloom_edge.backends.kubernetes.pods.identity import SERVING_LABEL, PodSet, is_gated
+from spanloom_edge.backends.kubernetes.pods.inputs import devices_of
+from spanloom_edge.backends.kubernetes.pods.rendezvous import needs_rendezvous, rendezvous_port
 from spanloom_edge.backends.kubernetes.writer import for_each
 from spanloom_edge.core.environment import ending_workers, ports_of
 from spanloom_edge.runtime.backend import PartResult
@@ -234,8 +236,8 @@ class PartController:
     def _report(self) -> None:
         first = self._workers.get(0)
         address = first.pod.status.pod_ip if first else None
-        if address and builder.needs_rendezvous(self.part) and not self._known_rendezvous():
-            port = builder.rendezvous_port(self.part, self._context.config.rendezvous_port)
+        if address and needs_rendezvous(self.part) and not self._known_rendezvous():
+            port = rendezvous_port(self.part, self._context.config.rendezvous_port)
             self._rendezvous = Rendezvous(address, port)
             self._emit(self._core.rendezvous_found(self.pod_set.attempt, self._rendezvous))
         if self._status.all_started and not self._started and not self._claims_lag():
@@ -272,7 +274,7 @@ class PartController:
 
     def _observe_worker(self, row: int) -> ObservedWorker | None:
         """Returns what the worker in `row` was really given: its GPUs' UUIDs and its image's digest."""
-        placed, devices = self.part.gang.placed, builder.devices_of(self.part.gang, row)
+        placed, devices = self.part.gang.placed, devices_of(self.part.gang, row)
         index = placed.workers[row]
         worker, node = self._workers.get(index), self._cache.nodes.get(placed.nodes[row])
         if worker is None or node is None:
@@ -284,7 +286,7 @@ class PartController:
     async def _release(self) -> None:
         """Lifts the gates: worker 0's first, and the others' once its address is known."""
         rendezvous = self._known_rendezvous()
-        all_may_go = rendezvous is not None or not builder.needs_rendezvous(self.part)
+        all_may_go = rendezvous is not None or not needs_rendezvous(self.part)
         gated = [index for index, worker in self._workers.items() if is_gated(worker.pod)]
 
         async def release(index: int) -> None:

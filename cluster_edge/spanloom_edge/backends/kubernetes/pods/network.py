@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.pods.builder import Manifests, env_field_ref, env_value, merge_env
+from spanloom_edge.backends.kubernetes.pods.builder import Manifests
+from spanloom_edge.backends.kubernetes.pods.env import env_field_ref, env_value, merge_env
 from spanloom_edge.backends.kubernetes.pods.identity import (
     REVISION_LABEL,
     SERVICE_LABEL,

@@ -9,6 +9,7 @@ from spanloom_edge.backends.kubernetes.client.objects import Metadata, Namespace
 from spanloom_edge.backends.kubernetes.discovery import Access, Claimable
 from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, nvlink
 from spanloom_edge.backends.kubernetes.pods.devices import Node, claimed_nics
+from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext
 from spanloom_edge.backends.kubernetes.pods.policy import violations
 from spanloom_edge.core.reconcile.feed import Position
 from spanloom_schemas.log.gang import Devices
@@ -32,7 +33,7 @@ NODES = {
 
 def built(template=None, env=None, node=NODES["n0"], config=CONFIG, labels=None, **fields):
     whole = part("j", Step.HOLD, gang(program=Program("image", None, env or {}, template), **fields))
-    blueprint = builder.BuildContext(
+    blueprint = BuildContext(
         whole, HOLD, "http://edge/secret", config, Namespace(Metadata(labels=labels or {}))
     )
     return builder.build_pod(blueprint, 0, node).pod

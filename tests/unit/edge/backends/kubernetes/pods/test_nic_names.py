@@ -5,6 +5,7 @@ import pytest
 from spanloom_edge.backends.kubernetes.discovery import Access, Claimable
 from spanloom_edge.backends.kubernetes.pods import builder, identity
 from spanloom_edge.backends.kubernetes.pods.devices import Node
+from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext
 from spanloom_edge.core.reconcile.feed import Position
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.edge import Advertise, EdgeConfig
@@ -37,8 +38,6 @@ def test_nics_are_named_where_the_names_hold_and_the_job_gives_none(access, spec
     program = Program("image", env=env, template={"spec": spec})
     held = part("j", Step.HOLD, gang(program=program, devices=[Devices((0, 1), ("mlx5_0",))]))
     pods = identity.PodSet("west", "a", attempt("j"), Position("log", 1, 5), "jobs", "train-1", "secret")
-    shared = builder.BuildContext(
-        held, pods, "http://edge/secret", EdgeConfig("west", "a", Advertise("edge"))
-    )
+    shared = BuildContext(held, pods, "http://edge/secret", EdgeConfig("west", "a", Advertise("edge")))
     variables = builder.build_pod(shared, 0, node).pod["spec"]["containers"][0]["env"]
     assert [each["value"] for each in variables if each["name"] == "NCCL_IB_HCA"] == values
