@@ -22,9 +22,9 @@ from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.front_door.workloads import Workload, gpus_of, is_releasable
 from spanloom_edge.backends.kubernetes.pods import admission
 from spanloom_edge.backends.kubernetes.pods.admission import Refusal
-from spanloom_edge.backends.kubernetes.pods.builder import devices_of
 from spanloom_edge.backends.kubernetes.pods.devices import Node, is_advisory, observed_uuids
 from spanloom_edge.backends.kubernetes.pods.identity import JOB_LABEL
+from spanloom_edge.backends.kubernetes.pods.inputs import devices_of
 from spanloom_edge.backends.kubernetes.writer import for_each
 from spanloom_edge.runtime.backend import PartResult
 from spanloom_edge.runtime.checkpoints import Channel
