@@ -55,6 +55,8 @@ _CONTROLLERS: dict[tuple[str, str], type[_Controller | TrainJob]] = {
     ("apps", "Deployment"): Deployment,
     ("batch.volcano.sh", "Job"): VolcanoJob,
 }
+# Beside another workload these serve it, as etcd does a PyTorchJob, through a Service that is not made here.
+_HELPERS = ("Deployment", "Pod")
 
 
 class _List(Model, frozen=True):
@@ -95,8 +97,10 @@ def read_manifests(documents: list[RawDocument], extra: Sequence[WorkloadKind] =
     context = _Context(list(_runtimes(items)), claims.without_gpus(trees), claims.for_whole_gpus(trees))
     workloads: dict[int | str, tuple[WorkloadKind, list[Item]]] = {}
     others = []
-    for index, item in enumerate(items):
-        if row := find_kind(item.head.api_version, item.head.kind, extra):
+    rows = [find_kind(item.head.api_version, item.head.kind, extra) for item in items]
+    has_job = any(row and row.kind not in _HELPERS for row in rows)
+    for index, (item, row) in enumerate(zip(items, rows, strict=True)):
+        if row and not (has_job and row.kind in _HELPERS):
             group = item.head.metadata.labels.get(POD_GROUP_NAME) if row.kind == "Pod" else None
             workloads.setdefault(group or index, (row, []))[1].append(item)
         elif item.head.kind not in RUNTIME_KINDS:

@@ -161,6 +161,13 @@ def test_a_claim_that_the_file_shows_to_hold_no_gpus_is_passed_on():
     assert read(manifest("resource.nvidia.com/v1beta1", "ComputeDomain", channel), job).entries[0].gpus == 0
 
 
+def test_a_deployment_beside_a_job_is_left_to_kubectl():
+    etcd = manifest("apps/v1", "Deployment", {"template": pod(0)}, name="etcd")
+    found = read(etcd, indexed_job(pod()))
+    assert [entry.kind for entry in found.entries] == ["Job"]
+    assert "does not create the Deployment etcd" in found.notes[0]
+
+
 def gpu_claim(request, **devices):
     spec = {"spec": {"devices": {"requests": [{"name": "gpu"} | request]} | devices}}
     return manifest("resource.k8s.io/v1", "ResourceClaimTemplate", spec, name="gpus")
