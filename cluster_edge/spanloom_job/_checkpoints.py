@@ -9,6 +9,8 @@ from typing import Self
 from spanloom_job._ranks import Ranks, find_ranks
 from spanloom_job._url import Listener, Reporter
 
+_OPERATORS_URL = "/checkpoint/operator."  # only pods that an operator created have this in their URL
+
 
 class Checkpoints:
     """One rank's side of the checkpoint handshake. Outside Spanloom it does nothing.
@@ -23,9 +25,11 @@ class Checkpoints:
         self._listener: Listener | None = None
         self._reporter: Reporter | None = None
         self._requested = False
+        self._has_operator = False
 
     def __enter__(self) -> Self:
         if url := os.environ.get("SPANLOOM_CHECKPOINT_URL"):
+            self._has_operator = _OPERATORS_URL in url
             ranks = self._ranks = find_ranks(self._agree)
             self._listener = Listener(url) if ranks.listens else None
             self._reporter = Reporter(url) if ranks.reports else None
@@ -73,8 +77,8 @@ class Checkpoints:
             self._ranks.barrier()
         if self._reporter:
             self._reporter.send_final(saved)
-        # An operator's pods have no job id. It would count a rank that exited before the answer as done.
-        if self._ranks and "SPANLOOM_JOB_ID" not in os.environ:
+        # An operator would count a rank that exited before the answer as done.
+        if self._ranks and self._has_operator:
             with contextlib.suppress(Exception):  # its peers may have been killed by now
                 self._ranks.barrier()
 

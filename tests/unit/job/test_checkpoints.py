@@ -148,16 +148,18 @@ def test_a_refused_acknowledgement_raises_and_keeps_the_url_secret(edge):
     assert "checkpoint/x" not in str(raised.value)
 
 
-def test_under_an_operator_no_rank_goes_on_until_the_acknowledgement_is_answered(edge, monkeypatch):
-    monkeypatch.delenv("SPANLOOM_JOB_ID", raising=False)
+@pytest.mark.parametrize(("secret", "barriers"), [("operator.x", 2), ("x", 1)])
+def test_only_under_an_operator_do_the_ranks_meet_again_once_acknowledged(
+    edge, monkeypatch, secret, barriers
+):
+    monkeypatch.setenv("SPANLOOM_CHECKPOINT_URL", f"http://127.0.0.1:{edge.server_port}/checkpoint/{secret}")
     cast = []
     with Checkpoints(agree=cast.append) as checkpoints:
         checkpoints.acknowledge("/saved/1")
-    assert len(cast) == 2  # one barrier before it is sent, and one after
+    assert len(cast) == barriers
 
 
-def test_a_rank_that_has_not_heard_stops_when_another_has(edge, monkeypatch):
-    monkeypatch.setenv("SPANLOOM_JOB_ID", "1")
+def test_a_rank_that_has_not_heard_stops_when_another_has(edge):
     votes = iter([False, True, True])
     cast = []
     with Checkpoints(agree=lambda heard: cast.append(heard) or next(votes)) as checkpoints:

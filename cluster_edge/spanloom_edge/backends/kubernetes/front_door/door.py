@@ -40,6 +40,7 @@ _DEBOUNCE_S = 0.05
 _SUSPEND_AFTER_S = 2  # a job that starts at once keeps its pods
 _OUTCOME_S = 60  # for a part's end to reach the log, before its job may be cancelled as unwanted
 _MAX_NAME = 253
+_OPERATORS_SECRET = "operator."  # tells `spanloom_job` to hold every rank until the final answer
 
 
 class Door:
@@ -68,6 +69,7 @@ class Door:
                 self._to_vet[part.attempt.job] = part
             case Hold(part) | Adopt(part):
                 secret = next((pod.seat.secret for pod in self._store.seated(part.attempt) if pod.seat), None)
+                secret = secret or _OPERATORS_SECRET + secrets.token_urlsafe(24)
                 channel = self._checkpoints.open(part.attempt, secret)
                 self._parts[part.attempt] = WorkloadPart(self._context, self._store, part, channel)
             case Start(part) if live := self._parts.get(part.attempt):
