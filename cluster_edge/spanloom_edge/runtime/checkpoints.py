@@ -44,6 +44,7 @@ class Channel:
         self.url, self.attempt = url, attempt
         self.polled = False
         self.notified = False  # a worker has seen the request, so a clean exit may be its answer
+        self.saved_path: str | None = None  # the last that was reported
         self.before_final_answer: Callable[[], Awaitable[None]] | None = None
         self._save_by_s: float | None = None
         self._changed = asyncio.Event()
@@ -119,6 +120,7 @@ class CheckpointServer:
                     await channel.poll(wait_s)
                 elif request.method == "POST":
                     saved = parse_json(await request.read(), Saved)
+                    channel.saved_path = saved.path or channel.saved_path
                     self._emit(self._core.saved(channel.attempt, saved.path, saved.step, saved.final))
                     if saved.final and channel.requested and channel.before_final_answer:
                         await channel.before_final_answer()

@@ -5,6 +5,7 @@ For JobSet and MPIJob the tests create the pods, as those operators would.
 
 import contextlib
 import json
+import urllib.request
 
 import pytest
 
@@ -211,10 +212,13 @@ def test_a_deployments_pods_are_gangs_of_one_that_a_preemption_deletes(team, reg
     eventually(lambda: waiting in team.running())
 
 
-def test_only_the_edges_own_suspension_is_undone(team, region):
+def test_only_the_edges_own_suspension_is_undone_and_a_users_keeps_the_checkpoint(team, region):
     team.create(BATCH, indexed_job("paused"))
     first = team.job("paused")
     region.wait_for(first, "running")
+    url = team.pods()[0]["metadata"]["annotations"]["spanloom.io/checkpoint-url"]
+    assert "/checkpoint/operator." in url
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, b'{"path": "/ckpt/3"}').close()
     team.api.call("PATCH", f"{BATCH}/paused", {"spec": {"suspend": True}})
     region.wait_for(first, "cancelled")
     eventually(lambda: "spanloom.io/key" not in team.get(BATCH, "paused")["metadata"].get("annotations", {}))
@@ -223,6 +227,8 @@ def test_only_the_edges_own_suspension_is_undone(team, region):
     team.api.call("PATCH", f"{BATCH}/paused", {"spec": {"suspend": False}})
     second = eventually(lambda: team.jobs("paused")[1:])[0]["id"]
     region.wait_for(second, "running")
+    resumed = [pod["metadata"]["annotations"]["spanloom.io/resume-from"] for pod in team.running().values()]
+    assert resumed == ["/ckpt/3"] * 2
     region.cancel(second)
     assert "resume it" in team.said("paused", "Cancelled")
     assert team.get(BATCH, "paused")["spec"]["suspend"]

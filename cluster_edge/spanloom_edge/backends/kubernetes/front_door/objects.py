@@ -17,6 +17,7 @@ GATE = f"{PREFIX}admission"
 OPTIONS = f"{PREFIX}options"  # the user's: some keys of a job file
 KEY = f"{PREFIX}key"  # on an owner: the key of its job
 SUSPENDED = f"{PREFIX}suspended"  # on an owner: the edge set its `suspend`, and so may clear it
+SAVED = f"{PREFIX}saved"  # on an owner: its UID and its last checkpoint's path, which outlast its job
 SEAT = f"{PREFIX}seat"
 CHECKPOINT_URL, RESUME_FROM = f"{PREFIX}checkpoint-url", f"{PREFIX}resume-from"
 
@@ -80,6 +81,11 @@ class Watched(Struct, frozen=True, dict=True):
     @property
     def is_suspended(self) -> bool:
         return self.kind.suspend is not None and self.at(self.kind.suspend) is True
+
+    @property
+    def saved_path(self) -> str | None:
+        uid, _, path = self.annotations.get(SAVED, "").partition(":")
+        return path if uid == self.uid else None  # or it came with a copy
 
     @property
     def controller(self) -> Json | None:

@@ -1,12 +1,14 @@
 """Holds, releases and stops the pods that a workload's own controller creates, for one attempt."""
 
 import asyncio
+import contextlib
 import math
 import time
 
 import msgspec
 from msgspec.structs import replace
 
+from spanloom_edge.backends.kubernetes.client.api import ApiError
 from spanloom_edge.backends.kubernetes.controllers import status
 from spanloom_edge.backends.kubernetes.controllers.context import Context
 from spanloom_edge.backends.kubernetes.front_door import writes
@@ -110,6 +112,21 @@ class WorkloadPart:
     async def step(self) -> PartResult | Refusal | None:
         """Does what is due, and returns how the part has ended once it has. Raises ApiError."""
         workload = self.workload
+        end = await self._advance(workload)
+        if workload and workload.owner and not workload.owner.is_deleted and self.channel.saved_path:
+            with self._unless_overdue():
+                await writes.keep_path(self._context.writer, workload.owner, self.channel.saved_path)
+        return end
+
+    def _unless_overdue(self) -> contextlib.AbstractContextManager[None]:
+        """An owner that refuses every write, as when its webhook is down, must not keep the GPUs."""
+        return contextlib.suppress(ApiError) if self._is_overdue else contextlib.nullcontext()
+
+    @property
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._leaving_since_s + _OPERATOR_PATIENCE_S
+
+    async def _advance(self, workload: Workload | None) -> PartResult | Refusal | None:
         if self._is_committed and workload and workload.outcome:
             self._result = PartResult(workload.outcome, _ending_of(workload))
         self._result = self._result or self._loss()
@@ -166,15 +183,16 @@ class WorkloadPart:
                 taken[worker] = pod
             if worker is not None or not workers:
                 self._given[pod.namespace, pod.uid] = worker
+        resume_from = self.part.gang.resume_from or workload.top.saved_path
         due = [(pod, worker) for pod, worker in self._pods() if pod.waits]
-        await for_each(due, lambda pair: self._release_pod(*pair))
+        await for_each(due, lambda pair: self._release_pod(*pair, resume_from))
 
     def _suits(self, pod: WatchedPod, worker: int) -> bool:
         """Returns whether the worker was booked for such a pod, since its owner's spec may have changed."""
         row = self._rows.get(worker)
         return row is not None and len(devices_of(self.part.gang, row).gpus) == gpus_of(pod)
 
-    async def _release_pod(self, pod: WatchedPod, worker: int | None) -> None:
+    async def _release_pod(self, pod: WatchedPod, worker: int | None, resume_from: str | None) -> None:
         gang, attempt = self.part.gang, self.part.attempt
         row = None if worker is None else self._rows[worker]
         gpus = () if row is None else devices_of(gang, row).gpus
@@ -183,7 +201,7 @@ class WorkloadPart:
             SEAT: msgspec.json.encode(seat).decode(),
             JOB_LABEL: attempt.job,
             CHECKPOINT_URL: self.channel.url,
-            RESUME_FROM: gang.resume_from,
+            RESUME_FROM: resume_from,
         }
         node, tolerated = (
             None if row is None else gang.placed.nodes[row],
@@ -208,7 +226,7 @@ class WorkloadPart:
 
     def _loss(self) -> PartResult | None:
         """Returns what has broken the gang through no fault of its own. Its operator sees to the rest."""
-        pods, now_s = [pod for pod, worker in self._pods() if worker is not None], time.monotonic()
+        pods, now_s = [pod for pod, _ in self._pods()], time.monotonic()
         has_failure = any(pod.pod.status.phase == "Failed" and not pod.is_deleted for pod in pods)
         for pod in pods:
             node, unbound = pod.pod.spec.node_name, pod.pod.condition("PodScheduled", "False")
@@ -235,8 +253,9 @@ class WorkloadPart:
         owner = workload.owner if workload and not workload.outcome else None
         staying = [pod for pod in pods if not pod.is_deleted]
         if owner and pods and not owner.is_deleted:
-            await writes.suspend(self._context.writer, owner)
-        if not owner or now_s > self._leaving_since_s + _OPERATOR_PATIENCE_S:
+            with self._unless_overdue():
+                await writes.suspend(self._context.writer, owner)
+        if not owner or self._is_overdue:
             await for_each(staying, lambda pod: writes.evict(self._context.writer, pod))
         if not staying:
             self._all_deleted.set()

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.front_door.objects import SUSPENDED, Watched, WatchedPod
+from spanloom_edge.backends.kubernetes.front_door.objects import SAVED, SUSPENDED, Watched, WatchedPod
 from spanloom_edge.backends.kubernetes.writer import Writer
 from spanloom_schemas.spec.edge import Toleration
 from spanloom_schemas.spec.workload_pods import keys_of, value_at
@@ -36,6 +36,13 @@ async def resume(writer: Writer, owner: Watched) -> None:
     """Undoes the edge's own suspension, and no other."""
     if SUSPENDED in owner.annotations:
         await annotate(writer, owner, {SUSPENDED: None}, suspend=False)
+
+
+async def keep_path(writer: Writer, owner: Watched, path: str) -> None:
+    """Records a checkpoint's path for the owner's next job. It holds whatever else has changed since."""
+    if path != owner.saved_path:
+        annotations = {SAVED: f"{owner.uid}:{path}"}
+        await writer.merge(owner.path, {"metadata": {"uid": owner.uid, "annotations": annotations}})
 
 
 async def release(

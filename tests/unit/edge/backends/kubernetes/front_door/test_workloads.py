@@ -19,7 +19,7 @@ KUBEFLOW, LWS = "training.kubeflow.org/", "leaderworkerset.sigs.k8s.io/"
 def stored(tree, wrap=Watched, extra=()):
     added = {"uid": f"uid-{next(_UIDS)}", "namespace": "team", "creationTimestamp": "2026-01-01T00:00:00Z"}
     kind = find_kind(tree.get("apiVersion", "v1"), tree["kind"], extra)
-    return wrap(kind, tree | {"metadata": tree["metadata"] | added})
+    return wrap(kind, tree | {"metadata": tree["metadata"] | added | {"resourceVersion": "1"}})
 
 
 def owner(api_version, kind, spec, extra=(), **metadata):
