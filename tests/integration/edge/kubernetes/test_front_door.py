@@ -305,9 +305,7 @@ def test_pods_that_come_in_stages_are_each_released_into_their_booked_place(team
     assert not team.jobs("first") + team.jobs("second")
 
 
-def test_a_launcher_with_no_gpus_is_released_with_its_workers_and_the_operator_says_when_it_ends(
-    team, region
-):
+def test_a_launcher_with_no_gpus_is_booked_with_its_workers_and_the_operator_says_when_it_ends(team, region):
     launcher, kubeflow = template(0, tolerations=[{"operator": "Exists"}]), "training.kubeflow.org/"
     specs = {
         "Launcher": {"replicas": 1, "template": launcher},
@@ -325,7 +323,8 @@ def test_a_launcher_with_no_gpus_is_released_with_its_workers_and_the_operator_s
     record = region.wait_for(job, "running")
     pods = eventually(lambda: len(running := team.running()) == 3 and running)
     assert [(worker["node"], len(worker["gpus"])) for worker in record["runs"][0]["workers"]] == [
-        (pods[f"mpi-worker-{index}"]["spec"]["nodeName"], 8) for index in range(2)
+        (pods[f"mpi-{name}"]["spec"]["nodeName"], gpus)
+        for name, gpus in (("launcher", 0), ("worker-0", 8), ("worker-1", 8))
     ]
 
     as_edge = team.site.as_edge()

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from spanloom_edge.backends.kubernetes.client.objects import Json
-from spanloom_edge.backends.kubernetes.front_door.objects import OPTIONS, Watched
+from spanloom_edge.backends.kubernetes.front_door.objects import GATE, OPTIONS, Watched
 from spanloom_schemas.errors import InputError, errors_under
 from spanloom_schemas.parsing.documents import resolve_text
 from spanloom_schemas.spec.job import MAX_WORKERS, Accelerator, Dimension, Model, Parallelism
@@ -75,7 +75,7 @@ def plan_of(top: Watched, source: Watched) -> Plan:
     gpus = {pods.name: _gpus_of(pods) for pods in pod_sets}
     if len(gpus) < len(pod_sets):
         raise InputError("two of its sets of pods have the same name", place="spec")
-    booked = [pods for pods in pod_sets if gpus[pods.name] or not any(gpus.values())]
+    booked = [pods for pods in pod_sets if gpus[pods.name] or _can_be_pinned(pods) or not any(gpus.values())]
     workers, size = {}, 0
     for pods in booked:
         workers[pods.name] = range(size, size := size + pods.count)
@@ -87,6 +87,14 @@ def plan_of(top: Watched, source: Watched) -> Plan:
 def grace_of(template: Json) -> int:
     grace_s = value_at(template, "spec.terminationGracePeriodSeconds")
     return grace_s if isinstance(grace_s, int) else 0
+
+
+def _can_be_pinned(pods: PodSetSpec) -> bool:
+    """Pods with no GPUs may have no gate, or select nodes that have no GPUs and so cannot be booked."""
+    gates = value_at(pods.template, "spec.schedulingGates")
+    selects = ("spec.nodeSelector", f"spec.affinity.nodeAffinity.{_REQUIRED}")
+    is_gated = isinstance(gates, list) and {"name": GATE} in gates
+    return is_gated and not any(value_at(pods.template, path) for path in selects)
 
 
 def _check_owner(top: Watched, source: Watched) -> None:
@@ -144,7 +152,7 @@ def _options(top: Watched) -> Json:
 
 
 def _job(booked: list[PodSetSpec], gpus: dict[str, int], options: Json) -> Json:
-    vendors = {pods.resources().vendor for pods in booked}
+    vendors = {pods.resources().vendor for pods in booked if gpus[pods.name]} or {None}
     if len(vendors) > 1:
         raise InputError("a gang's GPUs are all of one model, but its pods name two vendors", place="spec")
     roles: list[Json] = [

@@ -136,9 +136,17 @@ def test_pytorchs_master_is_worker_0():
     assert [workload.place_of(each)[1] for each in pods] == [2, 0]
 
 
-def test_a_ray_job_books_its_clusters_workers_and_not_its_head():
-    job = owner("ray.io/v1", "RayJob", {"rayClusterSpec": ray(), "shutdownAfterJobFinishes": True})
-    cluster = child(job, {"apiVersion": "ray.io/v1", "kind": "RayCluster", "spec": ray()})
+def test_a_gated_head_is_booked_with_no_gpus():
+    cluster = owner("ray.io/v1", "RayCluster", ray())
+    roles = plan_of(cluster, cluster).job["roles"]
+    assert [(role["workers"], role["gpus_per_worker"]) for role in roles] == [(1, 0), (2, 8)]
+
+
+@pytest.mark.parametrize("written", [template(0, gates=()), template(0, nodeSelector={"pool": "cpu"})])
+def test_a_ray_job_books_its_clusters_workers_and_not_a_head_that_cannot_be_pinned(written):
+    spec = ray(headGroupSpec={"template": written})
+    job = owner("ray.io/v1", "RayJob", {"rayClusterSpec": spec, "shutdownAfterJobFinishes": True})
+    cluster = child(job, {"apiVersion": "ray.io/v1", "kind": "RayCluster", "spec": spec})
     head, worker = (
         pod(cluster, {"ray.io/group": "headgroup"}, template(0)),
         pod(cluster, {"ray.io/group": "gpu"}),
