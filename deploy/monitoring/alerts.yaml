@@ -41,7 +41,11 @@ groups:
           summary: The NATS store of {{ $labels.job }}, or the disk under it, is full.
           description: Jobs can be cancelled, but none is taken or started. Give it room, and check the archive.
       - alert: SpanloomStoreFilling
-        expr: max by (job) (spanloom_store_used_bytes / spanloom_store_limit_bytes) > 0.75
+        # A gateway cannot read a server's cap. With no limit on its account, this takes the 100GB of deploy/nats.
+        expr: >-
+          max by (job) (
+            spanloom_store_used_bytes / spanloom_store_limit_bytes or spanloom_store_used_bytes / (100 * 2^30)
+          ) > 0.75
         for: 10m
         labels: {severity: warning}
         annotations:

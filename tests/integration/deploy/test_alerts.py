@@ -82,5 +82,7 @@ def test_each_trouble_fires_its_alert_and_no_other(tmp_path):
     }
     assert alerts == {f"Spanloom{alert}" for alert, *_ in TROUBLES}
     cases = [case(HEALTHY), *(case(HEALTHY | {name: values}, alert) for alert, name, values in TROUBLES)]
+    unlimited = {name: values for name, values in HEALTHY.items() if name != "store_limit_bytes{}"}
+    cases += [case(unlimited), case(unlimited | {"store_used_bytes{}": "90e9x120"}, "StoreFilling")]
     (tmp_path / "cases.json").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
     promtool("test", "rules", tmp_path / "cases.json")
