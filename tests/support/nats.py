@@ -1,6 +1,9 @@
 """A real nats-server on loopback, which a test can stop, kill and start again."""
 
+import contextlib
 import functools
+import itertools
+import os
 import socket
 import subprocess
 import time
@@ -11,16 +14,17 @@ from spanloom.local.nats_server import find_or_install
 nats_binary = functools.cache(find_or_install)
 
 
-_given_ports = set()
+# Below the ports that the kernel hands out, so that no connection takes one while its server is down.
+# Each test process has a range of its own.
+_FIRST_PORT = 12_000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
+_offsets = itertools.count(os.getpid() * 97)
 
 
 def free_port():
-    """Returns a port that is free now. It never returns one twice, as the first may not be bound yet."""
+    """Returns a port that is free now. It does not return one again soon, as it may not be bound yet."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
+        port = _FIRST_PORT + next(_offsets) % 2000
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 
 
