@@ -3,7 +3,7 @@
 Sets of tenants are bit masks of leaves, so a full region costs little however many tenants wait.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
 from itertools import islice
@@ -23,6 +23,7 @@ from spanloom_gateway.core.state.region import RegionState
 
 _LEAVES = attrgetter("leaves")
 _POOREST_LEAVES = 4  # for each sort of hardware, that may evict for fair share or get a reservation
+_MAX_HELD_BACK = 16  # jobs of one request, in one round
 
 
 class Tier:
@@ -50,6 +51,7 @@ class Tier:
         self._drf = DrfOrder(tx.state.tenancy, tx.now_s, tx.state.config.policy.half_life_s)
         self._orders: dict[Account, JobOrder] = {}
         self._skipped: set[Hashable] = set()  # shapes
+        self._held_back = Counter[Request]()
         self._exhausted = 0  # leaves with nothing more to try
         self._hopeful = -1
         self._counted: int | None = None  # the GPUs available when `_open_leaves` was worked out
@@ -82,9 +84,16 @@ class Tier:
             self._memory.no_room.add(request)
             self._memory.has_missed.add(request)
 
+    def held_back(self, request: Request) -> None:
+        """Counts a job that a reservation kept from free room. After a few, its like are taken to be too."""
+        self._held_back[request] += 1
+        if self._held_back[request] == _MAX_HELD_BACK:
+            self._open.pop(request, None)
+            self._counted = None
+
     def may_fit(self, request: Request) -> bool:
         """Whether to search. A new request gets one search whatever the counts say, to build its index."""
-        return request in self._open or request not in self._memory.has_missed
+        return request in self._open or request in self._held_back or request not in self._memory.has_missed
 
     def shares_changed(self) -> None:
         self._drf.reset()

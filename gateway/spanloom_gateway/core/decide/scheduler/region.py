@@ -84,6 +84,8 @@ class RegionPolicy:
         found = self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
         if is_shared and isinstance(found, Miss):
             self._tier.found_no_room(bucket.request)
+        elif is_shared and found is None:
+            self._tier.held_back(bucket.request)
         return found or (self._backfill and self._backfill.ceiling) or _NO_ROOM
 
     def _out_of_the_way(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from spanloom_gateway.core.decide.scheduler.backfill import Backfill
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.observations import HealthChanged
@@ -137,3 +138,15 @@ def test_a_job_in_a_slice_is_told_that_saving_would_let_it_past():
     world.submit("gang", 16, slice="pool")
     assert "can save" in world.submit("late", 8, slice="pool").reason.message
     world.place("saver", 8, slice="pool", checkpoint_s=5)
+
+
+def test_a_crowd_that_is_held_back_costs_few_searches_and_does_not_hide_one_that_saves(monkeypatch):
+    crowd = [f"t{at}" for at in range(100)]
+    world = blocked(tenants=tuple(map(Tenant, ("default", *crowd))))
+    for tenant in crowd:
+        world.submit(tenant, 8, tenant=tenant)
+    tried, place = [], Backfill.place
+    monkeypatch.setattr(Backfill, "place", lambda self, find: tried.append(self) or place(self, find))
+    assert world.submit("last", 8, tenant=crowd[0]).reason.code == "behind_reservation"
+    assert 0 < len(tried) < len(crowd) // 2
+    world.place("saver", 8, tenant=crowd[-1], checkpoint_s=5)
