@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import select
+import shutil
 import socket
 import subprocess
 import threading
@@ -42,9 +43,16 @@ class NatsCluster:
         self.servers[name].join(self._route_ports[name], self._route_ports.values())
 
     def start(self):
-        for name in self.servers:
-            self.start_one(name)
-        eventually(lambda: self._ask(_can_place_three_copies))
+        """New 2.10 servers now and then never form a cluster, and are then started afresh."""
+        for _ in range(4):
+            for name in self.servers:
+                self.start_one(name)
+            with contextlib.suppress(AssertionError):
+                return eventually(lambda: self._ask(_can_place_three_copies), patience_s=30)
+            self.kill()
+            for server in self.servers.values():
+                shutil.rmtree(server.folder)
+        raise AssertionError("the servers did not form a cluster")
 
     def stream_leader(self, stream):
         async def leader(jetstream):
