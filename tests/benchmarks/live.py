@@ -122,7 +122,8 @@ def live_region(where, gateway_module="spanloom"):
             stack.callback(process.kill)
             return process
 
-        gateway = start(gateway_module, "gateway", "--token-file", folder / "token", "--port", str(port))
+        options = ("--token-file", folder / "token", "--port", str(port), "--archive", folder / "archive")
+        gateway = start(gateway_module, "gateway", *options)
         edges = [
             start("spanloom", "edge", "--cluster", own, "--data", folder / own) for own in where.hardware
         ]

@@ -171,7 +171,7 @@ def _start_s(nats_url, folder):
     (folder / "token").write_text("the-benchmarks-token")
     (folder / "region.json").write_text(json.dumps({"region": "west", "clusters": [{"name": "a"}]}))
     port = free_port()
-    options = ["--nats-url", nats_url, "--token-file", "token", "--port", str(port)]
+    options = ["--nats-url", nats_url, "--token-file", "token", "--port", str(port), "--archive", "archive"]
     began_s = time.monotonic()
     command = [sys.executable, "-m", "spanloom", "gateway", "region.json", *options]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as gateway:
