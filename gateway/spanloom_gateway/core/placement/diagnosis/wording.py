@@ -1,10 +1,12 @@
 """Puts the facts about a placement or a miss into sentences."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.diagnosis import misses
-from spanloom_gateway.core.placement.diagnosis.analysis import Basis, basis_of, domains_used
+from spanloom_gateway.core.placement.diagnosis.analysis import Basis, basis_of
+from spanloom_gateway.core.placement.diagnosis.spread import domains_used
 from spanloom_gateway.core.placement.groups import Group
 from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Miss
@@ -12,7 +14,7 @@ from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.api.jobs import Analysis, Estimate
 from spanloom_schemas.errors import join_words
-from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.gang import PlacedPart, Placement
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import MAX_WORKERS
 from spanloom_schemas.values import from_milli, to_milli
@@ -46,8 +48,7 @@ def describe_placement(federation: Federation, demand: Demand, placement: Placem
     """Says where a gang runs, why there, and what it reserves on the spine."""
     lines = []
     for part in placement.parts:
-        counts = Counter(len(placement.devices[at].gpus) for at in part.devices)
-        sizes = (misses.GangSize(workers, gpus, placement.model) for gpus, workers in counts.items())
+        sizes = (misses.GangSize(count, gpus, placement.model) for gpus, count in _by_gpus(placement, part))
         size = join_words(map(_size, sizes), "and")
         domains = [_count(len(set(part.nodes)), "node")] + [
             f"{level} {names[0]}" if len(names) == 1 else _count(len(names), level)
@@ -65,6 +66,14 @@ def describe_placement(federation: Federation, demand: Demand, placement: Placem
             "they have the shortest and then the widest routes."
         )
     return lines + [_link_share(federation.spine.links[hold.between], hold.gbps) for hold in placement.spine]
+
+
+def _by_gpus(placement: Placement, part: PlacedPart) -> Iterable[tuple[int, int]]:
+    """Returns each size of worker in the part, with how many have it."""
+    gpus = [len(devices.gpus) for devices in placement.devices]
+    if len(set(gpus)) == 1:
+        return [(gpus[0], len(part.devices))]
+    return Counter(gpus[at] for at in part.devices).items()
 
 
 def describe_analysis(analysis: Analysis) -> list[str]:
