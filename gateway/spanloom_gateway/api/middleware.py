@@ -47,7 +47,7 @@ class Middleware:
         except Exception as error:
             request.pop(_CALL, None)
             response = _problem(request, error)
-        if isinstance(response, web.Response) and isinstance(response.body, bytes):
+        if meter.allowances and isinstance(response, web.Response) and isinstance(response.body, bytes):
             # Sent from here, so that an answer counts until the client has read it.
             with meter.holding(len(response.body)), contextlib.suppress(ConnectionError):
                 await response.prepare(request)
@@ -91,12 +91,13 @@ class Middleware:
 
     async def _wait_for_turn(self, call: Call) -> None:
         """Raises RateLimitedError only after the wait, so that a flood of refusals is paced too."""
-        await call.meter.enter(_REQUEST_S)
+        meter = call.meter
+        await meter.enter(_REQUEST_S)
         if call.caller is not ANONYMOUS:
-            call.meter.check_memory()
-            call.meter.count_request()
+            meter.check_memory()
+            meter.count_request()
             await self._gateway.catch_up()  # after the checks, since it costs the leader a round trip
-            await call.meter.pace()
+            await meter.pace()
             self._authenticator.recheck(_authorization(call.request))
 
     async def _handle(self, route: Route, call: Call) -> web.StreamResponse:
@@ -128,9 +129,10 @@ def _problem(request: web.Request, error: Exception) -> web.Response:
 
 def _body_bytes(request: web.Request) -> int:
     """Returns the most that the request's body can take in memory."""
-    if request.content_length is None or "Content-Encoding" in request.headers:
+    length = request.content_length
+    if length is None or "Content-Encoding" in request.headers:
         return MAX_BODY_BYTES if request.body_exists else 0
-    return min(request.content_length, MAX_BODY_BYTES)
+    return min(length, MAX_BODY_BYTES)
 
 
 def _authorization(request: web.Request) -> str:

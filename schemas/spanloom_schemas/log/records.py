@@ -85,6 +85,7 @@ class _PrivateChange(Message, frozen=True):
     change: JobChange
 
 
+_NOTHING_PRIVATE = _PrivateSpec("")
 _spec_decoder = msgspec.json.Decoder(_PrivateSpec)
 _change_decoder = msgspec.json.Decoder(_PrivateChange)
 _record_decoder = msgspec.json.Decoder(Record)
@@ -187,12 +188,11 @@ def _seal(event: Sealed) -> tuple[Sealed, bytes | None]:
             return event, None
         values = _PrivateChange(secrets.token_hex(16), event.change)
     else:
-        public, spec = _with_private(event, _PrivateSpec(salt="")), event.spec
-        if public == event:
+        spec = event.spec
+        values = _PrivateSpec("", spec.command, spec.env, spec.template, spec.roles, spec.per_cluster)
+        if values == _NOTHING_PRIVATE:
             return event, None
-        values = _PrivateSpec(
-            secrets.token_hex(16), spec.command, spec.env, spec.template, spec.roles, spec.per_cluster
-        )
+        public, values = _with_private(event, _PrivateSpec("")), replace(values, salt=secrets.token_hex(16))
     private = msgspec.json.encode(values)
     return replace(public, seal=hashlib.sha256(private).hexdigest()), private
 

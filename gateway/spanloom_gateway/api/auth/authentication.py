@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import secrets
 import time
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -20,6 +21,7 @@ ANONYMOUS = Caller("anonymous", ())
 _PREFIX = "spanloom_"  # lets secret scanners recognise a token
 _SECRET_BYTES = 32
 _CATCH_UP_DELAY_S = 0.05
+_caller = lru_cache(1024)(Caller)  # a caller remembers what follows from its grants
 
 
 class AccessConfig(Struct, frozen=True):
@@ -89,7 +91,7 @@ class Authenticator:
             raise UnauthorizedError("the token is not one of this gateway's, or has been revoked")
         if issued.expires_s is not None and issued.expires_s <= time.time():
             raise UnauthorizedError("the token has expired")
-        return Caller(issued.holder, issued.grants)
+        return _caller(issued.holder, issued.grants)
 
 
 def _bearer_token(authorization: str) -> str:

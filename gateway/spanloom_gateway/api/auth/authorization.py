@@ -1,6 +1,7 @@
 """A caller, and what its grants allow. `core/queries/visibility.py` filters what it is shown."""
 
-from typing import Literal
+from functools import cached_property
+from typing import Literal, get_args
 
 from msgspec.structs import replace
 
@@ -21,18 +22,23 @@ class UnauthorizedError(Exception):
     """The request has no valid token."""
 
 
-class Caller(Identity, frozen=True):
+class Caller(Identity, frozen=True, dict=True):
     def has(self, needs: Needs) -> bool:
         """Returns whether it has the role. An admin has every role."""
-        return any(needs == "any" or grant.role in (needs, "admin") for grant in self.grants)
+        return needs in self._roles
 
-    @property
+    @cached_property
+    def _roles(self) -> set[Needs]:
+        roles: set[Needs] = {grant.role for grant in self.grants}
+        return {"any", *(get_args(Role) if "admin" in roles else roles)} if roles else roles
+
+    @cached_property
     def subtrees(self) -> list[str]:
         """The tenants of which it is a member, without those that lie beneath another."""
         paths = {grant.tenant for grant in self.grants if grant.tenant}
         return sorted(path for path in paths if not any(is_within(path, other) for other in paths - {path}))
 
-    @property
+    @cached_property
     def reader(self) -> Reader:
         return AUDITOR if self.has("auditor") else Reader(tuple(self.subtrees))
 

@@ -9,7 +9,7 @@ import contextlib
 import math
 import time
 import types
-from collections.abc import AsyncIterator, Coroutine, Generator, Iterator, Sequence
+from collections.abc import Coroutine, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -88,14 +88,48 @@ class Allowance:
         async with self._entering:
             await self.rest()
 
-    async def take_places(self, service: Service, places: int, held: contextlib.ExitStack) -> None:
+    def queue_for(self, service: Service) -> tuple[asyncio.Lock, asyncio.Semaphore]:
+        """Returns the door of the tenant's line for a service, and its free places."""
         if service not in self._queues:
             self._queues[service] = asyncio.Lock(), asyncio.Semaphore(service.places)
-        door, free = self._queues[service]
-        async with door:  # or two requests could each hold some places, and wait for the other's
-            for _ in range(min(places, service.places)):
-                await free.acquire()
-                held.callback(free.release)
+        return self._queues[service]
+
+
+# Every request enters these two, and `contextlib` would take several times as long.
+class _Holding(Struct):
+    allowances: Sequence[Allowance]
+    size: int
+
+    def __enter__(self) -> None:
+        for allowance in self.allowances:
+            allowance.held_bytes += self.size
+
+    def __exit__(self, *_: object) -> None:
+        for allowance in self.allowances:
+            allowance.held_bytes -= self.size
+
+
+class _Places(Struct):
+    allowances: Sequence[Allowance]
+    service: Service
+    count: int
+    held: list[asyncio.Semaphore]
+
+    async def __aenter__(self) -> None:
+        try:
+            for allowance in self.allowances:  # always in one order, so callers cannot deadlock
+                door, free = allowance.queue_for(self.service)
+                async with door:  # or two requests could each hold some places, and wait for the other's
+                    for _ in range(min(self.count, self.service.places)):
+                        await free.acquire()
+                        self.held.append(free)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        for free in self.held:
+            free.release()
 
 
 class Meter:
@@ -117,7 +151,8 @@ class Meter:
                 return done.value  # type: ignore[no-any-return]
             finally:
                 error = None
-                self.charge_thread(time.perf_counter() - self._resumed_s)
+                if self.allowances:
+                    self.charge_thread(time.perf_counter() - self._resumed_s)
             try:
                 yield awaited
             except BaseException as thrown:
@@ -170,16 +205,9 @@ class Meter:
                     "send fewer at once, and read their answers"
                 )
 
-    @contextlib.contextmanager
-    def holding(self, size: int) -> Iterator[None]:
+    def holding(self, size: int) -> contextlib.AbstractContextManager[None]:
         """Counts bytes as held in memory for the caller."""
-        for allowance in self.allowances:
-            allowance.held_bytes += size
-        try:
-            yield
-        finally:
-            for allowance in self.allowances:
-                allowance.held_bytes -= size
+        return _Holding(self.allowances, size)
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
@@ -195,13 +223,9 @@ class Meter:
             for allowance in self.allowances:
                 allowance.streams -= 1
 
-    @contextlib.asynccontextmanager
-    async def queued_for(self, service: Service, places: int = 1) -> AsyncIterator[None]:
+    def queued_for(self, service: Service, places: int = 1) -> contextlib.AbstractAsyncContextManager[None]:
         """Waits for some of the caller's places in a service's queue, and holds them."""
-        with contextlib.ExitStack() as held:
-            for allowance in self.allowances:  # always in one order, so callers cannot deadlock
-                await allowance.take_places(service, places, held)
-            yield
+        return _Places(self.allowances, service, places, [])
 
 
 class Limits:

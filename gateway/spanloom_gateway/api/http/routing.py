@@ -1,6 +1,7 @@
 """A route, the call that its handler is given, and the reply that it returns."""
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -57,9 +58,15 @@ class Call(msgspec.Struct, frozen=True):
         return None if value is None else _convert(value, type_, name)
 
 
+@cache
+def _decoder(type_: Any) -> msgspec.json.Decoder[Any]:
+    """Returns a decoder that is kept, since `msgspec.convert` would work the type out on every call."""
+    return msgspec.json.Decoder(type_, strict=False)
+
+
 def _convert(text: str | dict[str, str], type_: type[T], place: str) -> T:
     try:
-        return msgspec.convert(text, type_, strict=False)
+        return _decoder(type_).decode(msgspec.json.encode(text))  # type: ignore[arg-type, no-any-return]
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(str(error).replace("`$.", "`"), place=place) from None
 

@@ -98,7 +98,8 @@ def _reasons_at(state: RegionState, sequence: int) -> Reasons:
 
 
 def _with_warnings(response: web.Response, spec: JobSpec | JobChange) -> web.Response:
-    response.headers.extend((WARNING_HEADER, warning) for warning in secret_warnings(spec))
+    for warning in secret_warnings(spec):
+        response.headers.add(WARNING_HEADER, warning)
     return response
 
 

@@ -32,7 +32,9 @@ _NO_SECRET = re.compile(r"[$/<{-]|\./|[0-9.]{1,12}\Z")  # a variable, path, plac
 
 def secret_warnings(spec: JobSpec | JobChange) -> list[str]:
     """Returns a warning for each suspect place. A warning omits the value, and is ASCII, to fit a header."""
-    tree = {key: msgspec.to_builtins(part) for key in _FREE_TEXT if (part := getattr(spec, key, None))}
+    if not any(parts := [getattr(spec, key, None) for key in _FREE_TEXT]):
+        return []
+    tree = {key: msgspec.to_builtins(part) for key, part in zip(_FREE_TEXT, parts, strict=True) if part}
     return [
         f"{place[:_MAX_PLACE_LENGTH]!a} looks like a secret, and the log keeps a job for ever."
         " Give it in `env` as {secret: NAME, key: KEY}."

@@ -161,7 +161,7 @@ def _add(
     if fits:
         json = msgspec.json.encode(events)
         _decoder.decode(json)  # a stored event that cannot be read would stop every reader, for ever
-        size = len(json) + len(msgspec.json.encode(traces)) + _SEAL_BYTES * len(events)
+        size = len(json) + _SEAL_BYTES * len(events) + (len(msgspec.json.encode(traces)) if traces else 0)
         if proposal.size_bytes + size > _BUDGET_BYTES:
             if proposal.events:
                 return False
@@ -176,8 +176,7 @@ def _add(
 
 def _conflicts(events: list[Decision], earlier: list[Decision]) -> bool:
     """Whether the command behind `events` must be decided again, once the earlier ones are applied."""
-    keys = set(map(_conflict_key, events)) - {None}
-    return bool(keys) and not keys.isdisjoint(map(_conflict_key, earlier))
+    return any(key and key in map(_conflict_key, earlier) for key in map(_conflict_key, events))
 
 
 def _conflict_key(event: Decision) -> tuple[str, ...] | None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import chain
 
 from msgspec import Struct
 from opentelemetry import trace
@@ -25,6 +26,7 @@ from spanloom_schemas.wire.tracing import inject_context
 ANSWER_WITHIN_S = 10.0
 UNSURE = "the change may still be recorded: send it again, with the same Idempotency-Key if it is a job"
 
+_EXPIRE_EVERY_S = 0.1  # at most
 _MAX_WAITING = 10_000
 _MAX_FAILED_ROUNDS = 3  # in a row. A round that fails is tried again each second.
 _LOG_FULL = Reason(
@@ -40,6 +42,7 @@ class _Request(Struct, frozen=True):
     command: Command
     span: trace.Span
     answer: asyncio.Future[None]  # cancelled if nobody waits for it any longer
+    due_s: float
 
 
 class Decider:
@@ -51,6 +54,7 @@ class Decider:
         self._waiting: deque[_Request] = deque()
         self._taken: list[_Request] = []  # by the record in flight
         self._wake = asyncio.Event()
+        self._expiry: asyncio.TimerHandle | None = None  # one for all the requests
         self._failed_rounds = 0
         log.on_applied.append(self._wake.set)
         log.reserve.on_restored.append(self._wake.set)
@@ -74,16 +78,24 @@ class Decider:
             raise UnavailableError(_LOG_FULL.message)
         if len(self._waiting) >= _MAX_WAITING:
             raise UnavailableError(f"{_MAX_WAITING} changes are waiting for the log; try again shortly")
-        request = _Request(command, trace.get_current_span(), asyncio.get_running_loop().create_future())
-        self._waiting.append(request)
+        loop = asyncio.get_running_loop()
+        answer, due_s = loop.create_future(), loop.time() + ANSWER_WITHIN_S
+        self._waiting.append(_Request(command, trace.get_current_span(), answer, due_s))
+        self._expiry = self._expiry or loop.call_at(due_s, self._expire)
         self._wake.set()
-        try:
-            async with asyncio.timeout(ANSWER_WITHIN_S):
-                await request.answer
-        except TimeoutError:
-            trouble = self._writer.trouble()
-            cause = trouble.message if trouble else f"the log did not answer in {ANSWER_WITHIN_S:g} s"
-            raise UnavailableError(f"{cause}; {UNSURE}") from None
+        await answer
+
+    def _expire(self) -> None:
+        """Fails the requests that are overdue, and sets the timer for the oldest of the others."""
+        loop, self._expiry = asyncio.get_running_loop(), None
+        now_s, trouble = loop.time(), self._writer.trouble()
+        cause = trouble.message if trouble else f"the log did not answer in {ANSWER_WITHIN_S:g} s"
+        for request in chain(self._taken, self._waiting):
+            if request.due_s > now_s:
+                self._expiry = loop.call_at(max(request.due_s, now_s + _EXPIRE_EVERY_S), self._expire)
+                return
+            if not request.answer.done():
+                request.answer.set_exception(UnavailableError(f"{cause}; {UNSURE}"))
 
     async def run(self) -> None:
         """Decides for one term of leadership. Raises DeposedError."""

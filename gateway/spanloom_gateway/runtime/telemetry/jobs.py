@@ -18,6 +18,7 @@ from spanloom_schemas.log.decisions import GangAborted, GangCommitted, GangRelea
 from spanloom_schemas.wire.tracing import NO_TRACER, extract_context
 
 _NS_PER_S = 10**9
+_COUNTED = (GangCommitted, GangReleased, GangAborted)
 # The fields of an event that go into its span. The rest can be large or private.
 _SPAN_FIELDS = ("actor", "cluster", "ended_by", "outcome", "preempted_by")
 
@@ -33,14 +34,16 @@ class JobTelemetry:
 
     def observe(self, events: Sequence[Event]) -> None:
         """Reports on one entry's events, after they are all applied."""
-        leads, is_verbose = self._writer.leads, _logger.isEnabledFor(logging.DEBUG)
+        leads = self._writer.leads
+        is_traced = leads and (self._spans or _logger.isEnabledFor(logging.DEBUG))
         try:
             for event in events:
-                if isinstance(event, JobChanged) and event.suspended is False:
+                if isinstance(event, _COUNTED):
+                    if leads:
+                        self._count(event)
+                elif isinstance(event, JobChanged) and event.suspended is False:
                     self._metrics.waits.record_resume(event.job, event.at_s)
-                if leads and isinstance(event, GangCommitted | GangReleased | GangAborted):
-                    self._count(event)
-                if leads and (self._spans or is_verbose) and (job := _job_of(self._fold.state, event)):
+                if is_traced and (job := _job_of(self._fold.state, event)):
                     self._trace_and_log(job, event)
         except Exception:  # telemetry must never stop the reader of the log
             _logger.exception("could not report on record %d", self._fold.sequence)
