@@ -17,7 +17,8 @@ from tests.support.contention import LAST_INPUT_S, Day
 from tests.support.regions import RecordedWorld, region
 
 # Besides attributes with "cache" in their name, these are worked out on demand from the rest of a cluster.
-_INDEXES = {"_indexes", "_empty_indexes", "_changed", "_changed_leaves", "rack_tree", "routing", "tree"}
+_INDEXES = {"_whole", "_partial", "_empty", "_has_hidden", "_changed", "_changed_leaves"}
+_INDEXES |= {"_view", "rack_tree", "routing", "tree"}
 _INDEXES.add("__orig_class__")  # which `typing` sets on a generic object
 _PLAIN = (int, float, str, type(None), Enum, range, frozenset, NodeType)
 

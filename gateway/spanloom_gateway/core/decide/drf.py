@@ -1,6 +1,6 @@
 """Dynamic hierarchical DRF (Bhattacharya et al., 2013): which tenant goes next, in exact arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from heapq import heapify, heappop, heapreplace
 
@@ -8,7 +8,7 @@ from spanloom_gateway.core.state.accounts import Account, Usage
 from spanloom_gateway.core.state.floors import OTHER_MODELS
 from spanloom_gateway.core.state.resources import add
 from spanloom_gateway.core.state.tenancy import Tenancy
-from spanloom_gateway.core.topology.bits import lowest
+from spanloom_gateway.core.topology.bits import lowest, members
 
 _MAX_CACHED_USAGES = 8
 # Recent use is read this often in each half-life, so that usages can be cached in between.
@@ -30,15 +30,15 @@ class DrfOrder:
         self._competing = 0
         self._heaps: dict[Account, list[_Key]] = {}
 
-    def next(self, competing: int, saturated: frozenset[str]) -> Account:
+    def next(self, competing: int, find_saturated: Callable[[], frozenset[str]]) -> Account:
         """Returns the leaf reached by always taking the child with the least weighted dominant share.
 
-        `competing` is a mask of leaves, and `saturated` resources count towards no share.
+        `competing` is a mask of leaves, and saturated resources count towards no share.
         Only the leaf last returned may have changed since then; after any other change, call `reset`.
         """
         if not competing & (competing - 1):
             return self._tenancy.leaves[lowest(competing)]
-        if saturated != self._saturated:
+        if (saturated := find_saturated()) != self._saturated:
             self.reset()
         self._competing, self._saturated = competing, saturated
         account = self._tenancy.root
@@ -53,7 +53,7 @@ class DrfOrder:
         children, heap = parent.children, self._heaps.get(parent)
         if heap is None:
             heap = self._heaps[parent] = [
-                self._key(child, at) for at, child in enumerate(children) if child.leaves & self._competing
+                self._key(children[at], at) for at in self._competing_children(parent)
             ]
             heapify(heap)
         elif children[at := heap[0][2]].leaves & self._competing:
@@ -61,6 +61,14 @@ class DrfOrder:
         else:
             heappop(heap)
         return children[heap[0][2]]
+
+    def _competing_children(self, parent: Account) -> list[int]:
+        competing = self._competing & parent.leaves
+        if parent.leaves.bit_count() == len(
+            parent.children
+        ):  # each has one leaf, and their bits are adjacent
+            return members(competing >> lowest(parent.leaves))
+        return [at for at, child in enumerate(parent.children) if child.leaves & competing]
 
     def _key(self, account: Account, place: int) -> _Key:
         # A branch that is short of its floor goes first, which lends an idle floor to its nearest relatives.

@@ -1,7 +1,7 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from math import inf
@@ -22,7 +22,6 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
-from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.log.gang import AttemptId, EndedBy
 from spanloom_schemas.log.reasons import Reason
@@ -200,17 +199,17 @@ class Transaction:
             yield trial
 
     @contextmanager
-    def avoiding(self, nodes: Iterable[Node]) -> Iterator[None]:
-        """Hides these nodes from searches."""
-        self._take_pending()
-        misses, self._misses = self._misses, {}
-        with Trial(self.state.tenancy) as trial:
-            for node in nodes:
-                trial.exclude(node)
-            try:
-                yield
-            finally:
-                self._misses = misses
+    def avoiding(self, nodes: Mapping[str, tuple[str, ...]]) -> Iterator[None]:
+        """Hides these nodes, named by cluster, from searches. Calls do not nest."""
+        clusters, misses, self._misses = self.state.clusters, self._misses, {}
+        try:
+            for cluster, names in nodes.items():
+                clusters[cluster].hide(names)
+            yield
+        finally:
+            self._misses = misses
+            for cluster in nodes:
+                clusters[cluster].hide(())
 
     def set_aside(self, nomination: Nomination) -> None:
         """Keeps the rest of the round off a nomination's nodes and victims."""

@@ -6,7 +6,7 @@ from itertools import islice
 from math import inf
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
@@ -14,6 +14,7 @@ from spanloom_gateway.core.state.accounts import ROOT, Account
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.resources import resources_of
 from spanloom_gateway.core.state.saving import cannot_save
+from spanloom_gateway.core.topology.bits import toggle
 from spanloom_schemas.log.decisions import JobReserved
 from spanloom_schemas.log.gang import Place
 
@@ -34,6 +35,9 @@ class Request(Struct, eq=False, weakref=True):
     sizes: Sequence[int]
     resources: frozenset[str]
     leaves: int = 0  # a mask of the tenants that have such a job
+    # These two find the jobs that a reservation may not hold back, though it holds back the rest.
+    leaves_by_pin_s: dict[float, int] = field(default_factory=dict)  # by their buckets' `pins_for_s`
+    by_wait: list[Job] = field(default_factory=list)  # the longest wait first
 
 
 class Bucket(Struct, eq=False):
@@ -55,6 +59,10 @@ class Bucket(Struct, eq=False):
 
 def age(job: Job) -> int:
     return job.number
+
+
+def _wait_key(job: Job) -> tuple[float, int]:
+    return job.waiting_since_s, job.number
 
 
 class Queue:
@@ -92,6 +100,9 @@ class Queue:
             bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [])
             self.by_leaf.setdefault(account, {})[bucket] = None
             request.leaves |= account.leaves
+            by_pin_s = request.leaves_by_pin_s
+            by_pin_s[bucket.pins_for_s] = by_pin_s.get(bucket.pins_for_s, 0) | account.leaves
+        insort(request.by_wait, job, key=_wait_key)
         insort(bucket.jobs, job, key=age)
         self.bucket_of[job] = bucket
         self._cached_fronts.pop(account, None)
@@ -99,6 +110,8 @@ class Queue:
     def remove(self, job: Job) -> None:
         if bucket := self.bucket_of.pop(job, None):
             del bucket.jobs[bisect_left(bucket.jobs, job.number, key=age)]
+            by_wait = bucket.request.by_wait
+            del by_wait[bisect_left(by_wait, _wait_key(job), key=_wait_key)]
             self._cached_fronts.pop(bucket.account, None)
             if not bucket.jobs:
                 self._drop(bucket)
@@ -110,6 +123,8 @@ class Queue:
             self._buckets, (account, request), (bucket.priority, bucket.preemptible, bucket.pins_for_s)
         ):
             request.leaves &= ~account.leaves
+        if all(pin_s != bucket.pins_for_s for _, _, pin_s in self._buckets.get((account, request), ())):
+            toggle(request.leaves_by_pin_s, bucket.pins_for_s, account.leaves)
         if not request.leaves:
             _delete_nested(self.requests_by_class, bucket.class_rank, (request.demand, request.sizes))
 

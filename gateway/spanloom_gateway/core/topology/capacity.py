@@ -1,6 +1,6 @@
 """The capacity index for one worker shape in one cluster: how many workers fit in each domain."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from spanloom_gateway.core.topology.bits import toggle
 from spanloom_gateway.core.topology.node import Availability
@@ -13,7 +13,14 @@ _MAX_CACHED_FITS = 4096
 class CapacityIndex:
     """Buckets domains by their free slots, so that a search reads buckets and never scans domains."""
 
-    def __init__(self, tree: DomainTree, by_leaf: list[dict[Availability, int]], shape: WorkerShape) -> None:
+    def __init__(
+        self,
+        tree: DomainTree,
+        by_leaf: list[dict[Availability, int]],
+        shape: WorkerShape,
+        hidden: Sequence[int] = (),
+    ) -> None:
+        """`hidden` has a mask for each leaf, of the nodes that do not count."""
         self.tree = tree
         self.shape = shape
         self.slots = [[0] * len(level.paths) for level in tree.levels]  # by depth and domain
@@ -23,6 +30,7 @@ class CapacityIndex:
         self.total = 0
         self.stale = set(range(len(by_leaf)))
         self._availability_by_leaf = by_leaf
+        self._hidden = hidden or [0] * len(by_leaf)
         self._sums = [[0] * len(level.paths) for level in tree.levels]  # before rounding to a multiple
         self._fits: dict[Availability, Fit] = {}
         self.refresh()
@@ -36,12 +44,12 @@ class CapacityIndex:
         changed = []
         for leaf in self.stale:
             nodes_by_fit: dict[Fit, int] = {}
-            total = 0
+            total, shown = 0, ~self._hidden[leaf]
             for availability, nodes in self._availability_by_leaf[leaf].items():
                 fit = fits.get(availability)
                 if fit is None:
                     fit = self._cache_fit(availability)
-                if fit:
+                if fit and (nodes := nodes & shown):
                     nodes_by_fit[fit] = nodes_by_fit.get(fit, 0) | nodes
                     total += (fit & SLOTS) * nodes.bit_count()
             old_fits, self.nodes_by_fit[leaf] = self.nodes_by_fit[leaf], nodes_by_fit

@@ -18,6 +18,24 @@ _MAX_INDEXES = 64
 _MAX_INDEXES_KEPT_FRESH = 8
 
 
+class _View:
+    """The indexes that count the same nodes: all of a cluster's, or all but some."""
+
+    def __init__(self, leaves: int) -> None:
+        self.indexes: dict[WorkerShape, CapacityIndex] = {}
+        self.hidden_names: tuple[str, ...] = ()
+        self.hidden = [0] * leaves  # masks of those nodes
+
+    def mark_stale(self, leaves: set[int]) -> None:
+        for capacity in self.indexes.values():
+            capacity.stale |= leaves
+
+    def refresh_newest(self) -> None:
+        for capacity in islice(reversed(self.indexes.values()), _MAX_INDEXES_KEPT_FRESH):
+            if capacity.stale:
+                capacity.refresh()
+
+
 class Cluster:
     """One version of a cluster's inventory. It takes over the previous version's nodes and bookings."""
 
@@ -29,9 +47,10 @@ class Cluster:
         self.degraded_nodes: set[Node] = previous.degraded_nodes if previous else set()  # unhealthy or closed
         self.nodes_with_dead_nics: set[Node] = previous.nodes_with_dead_nics if previous else set()
         self._changed: set[int] = set()  # leaves, since the indexes were last marked stale
-        self._indexes: dict[WorkerShape, CapacityIndex] = {}
-        self._empty_indexes: dict[WorkerShape, CapacityIndex] = {}
         self.leaves = [Leaf(index, groups, self._changed) for index, groups in enumerate(self.tree.groups)]
+        self._whole, self._partial, self._empty = (_View(len(self.leaves)) for _ in range(3))
+        self._view = self._whole  # that searches see
+        self._has_hidden = False  # since the indexes were last refreshed
         self.types = Counter[NodeType]()
         self._availability = [leaf.nodes_by_availability for leaf in self.leaves]
         self._empty_availability: list[dict[Availability, int]] = [{} for _ in self.leaves]
@@ -87,11 +106,29 @@ class Cluster:
         else:
             self.nodes_with_dead_nics.discard(node)
 
+    def hide(self, names: tuple[str, ...]) -> None:
+        """Hides just these nodes from searches, until the caller undoes that with an empty tuple.
+
+        Such searches have indexes of their own, so hiding the same nodes again costs nothing.
+        """
+        view = self._view = self._partial if names else self._whole
+        self._has_hidden |= bool(names)
+        if names != view.hidden_names:
+            masks = [0] * len(self.leaves)
+            for node in map(self.nodes.__getitem__, names):
+                if node.leaf is not None:
+                    masks[node.leaf.index] |= 1 << node.position
+            view.mark_stale({leaf for leaf, mask in enumerate(masks) if mask != view.hidden[leaf]})
+            view.hidden_names, view.hidden[:] = names, masks
+
+    def is_hidden(self, node: Node) -> bool:
+        return node.leaf is not None and bool(self._view.hidden[node.leaf.index] >> node.position & 1)
+
     def capacity(self, shape: WorkerShape) -> CapacityIndex:
         """Returns the index of what is free now for workers of this shape."""
         if self._changed:
             self._mark_stale()
-        capacity = self._indexes.get(shape) or self._new_index(shape, if_empty=False)
+        capacity = self._view.indexes.get(shape) or self._new_index(self._view, self._availability, shape)
         if capacity.stale:
             capacity.refresh()
         return capacity
@@ -100,23 +137,23 @@ class Cluster:
         """Updates the newest indexes while the gateway is idle, so the next search need not."""
         if self._changed:
             self._mark_stale()
-        for capacity in islice(reversed(self._indexes.values()), _MAX_INDEXES_KEPT_FRESH):
-            if capacity.stale:
-                capacity.refresh()
+        (self._partial if self._has_hidden else self._whole).refresh_newest()
+        self._has_hidden = False
 
     def _mark_stale(self) -> None:
-        for capacity in self._indexes.values():
-            capacity.stale |= self._changed
+        self._whole.mark_stale(self._changed)
+        self._partial.mark_stale(self._changed)
         self._changed.clear()
 
     def capacity_if_empty(self, shape: WorkerShape) -> CapacityIndex:
         """Returns the index of what would be free with nothing running and everything healthy."""
-        return self._empty_indexes.get(shape) or self._new_index(shape, if_empty=True)
+        return self._empty.indexes.get(shape) or self._new_index(self._empty, self._empty_availability, shape)
 
-    def _new_index(self, shape: WorkerShape, *, if_empty: bool) -> CapacityIndex:
-        indexes = self._empty_indexes if if_empty else self._indexes
-        if len(indexes) >= _MAX_INDEXES:
-            del indexes[next(iter(indexes))]
-        by_leaf = self._empty_availability if if_empty else self._availability
-        indexes[shape] = CapacityIndex(self.rack_tree if shape.whole_racks else self.tree, by_leaf, shape)
-        return indexes[shape]
+    def _new_index(
+        self, view: _View, by_leaf: list[dict[Availability, int]], shape: WorkerShape
+    ) -> CapacityIndex:
+        if len(view.indexes) >= _MAX_INDEXES:
+            del view.indexes[next(iter(view.indexes))]
+        tree = self.rack_tree if shape.whole_racks else self.tree
+        view.indexes[shape] = CapacityIndex(tree, by_leaf, shape, view.hidden)
+        return view.indexes[shape]

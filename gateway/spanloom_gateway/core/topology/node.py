@@ -218,6 +218,11 @@ class Node:
     def free_gpus(self) -> int:
         return self.availability[1]
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it takes no new work, for a better reason than that one search excludes it."""
+        return self.drained or self.closed is not None or self.health in ("faulty", "down")
+
     def is_throttled(self, gpus: int) -> bool:
         return self.health == "throttled" or bool(gpus & self.throttled)
 
@@ -238,7 +243,7 @@ class Node:
         return free
 
     def _update_condition(self) -> None:
-        if self.excluded or self.drained or self.closed is not None or self.health in ("faulty", "down"):
+        if self.excluded or self.is_closed:
             self.condition = CLOSED
         else:
             self.condition = THROTTLED if self.throttled or self.health == "throttled" else OPEN

@@ -141,7 +141,9 @@ class VictimOrder:
         return (bound, -self._pricing.share(last.account), crowding, size, rate)
 
     def _could_host(self, node: Node) -> bool:
-        return node.condition != CLOSED and self.scope.holds((node.cluster, node.type.profile.model))
+        if node.condition == CLOSED or not self.scope.holds((node.cluster, node.type.profile.model)):
+            return False
+        return not self.scope.sites[node.cluster].cluster.is_hidden(node)
 
     def _partly_free_nodes(self) -> list[Node]:
         """Their free GPUs make their bundles cheaper than any of the gangs in them."""

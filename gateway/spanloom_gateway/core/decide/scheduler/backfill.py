@@ -1,20 +1,25 @@
 """Where a job that cannot save may start past a reservation: only where the holder need not kill it."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import inf
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from spanloom_gateway.core.decide.booking import AtCeiling, Booking, within_ceilings
+from spanloom_gateway.core.decide.preemption.candidates import overdue_at_s
 from spanloom_gateway.core.decide.scheduler.reservations import Reserver
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
+from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import Request
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.gang import Place
 
 _Obstacle = TypeVar("_Obstacle")
+_Found = TypeVar("_Found")
 
 
 class Backfill:
@@ -32,24 +37,37 @@ class Backfill:
         if not self.holders:
             return find(self._job)
         known = self._places(may_choose=False)
-        found = find(self._outside(known))  # hiding single nodes takes time, and is seldom needed
+        found = self._find_outside(known, find)
         if not isinstance(found, Nomination):
             return None if known else found
-        places = self._places(may_choose=True)
-        if any(_is_in(place, found.booking) for place in places):
-            clusters = self._tx.state.clusters
-            named = (
-                clusters[cluster].nodes[name]
-                for place in places
-                for cluster, names in place.nodes.items()
-                for name in names or ()
-            )
-            with self._tx.avoiding(named):
-                found = find(self._outside(places))
+        if not all(map(self._reserver.has_place, self.holders)):
+            places = self._places(may_choose=True)
+            if any(_is_in(place, found.booking) for place in places):
+                found = self._find_outside(places, find)
         if not isinstance(found, Nomination):
             return None
         self.ceiling = self._ceiling_in_the_way(found.booking)
         return None if self.ceiling else found
+
+    def exempt_leaves(self, request: Request) -> int:
+        """Returns a mask of the tenants whose jobs of this request may get past, though this job cannot.
+
+        Such a job goes before a holder, can save, ends in time, or is older than a holder and overdue.
+        """
+        tx, state, leaves = self._tx, self._tx.state, self._reserver.holding_leaves()
+        start_by_s = max([place.start_by_s or 0 for place in self._places(may_choose=False)], default=0)
+        for pins_for_s, waiting in request.leaves_by_pin_s.items():
+            if not pins_for_s or tx.now_s + pins_for_s <= start_by_s:
+                leaves |= waiting
+        youngest_s = max([holder.waiting_since_s for holder in self.holders])
+        for job in request.by_wait:
+            if job.waiting_since_s >= youngest_s:
+                break
+            if tx.now_s < (at_s := overdue_at_s(state, job)):
+                tx.wake_at(at_s)
+                break
+            leaves |= state.accounts[job.tenant].leaves
+        return leaves
 
     def _places(self, *, may_choose: bool) -> list[Place]:
         """Returns the holders' places, except those that the job's time limit lets it leave in time."""
@@ -63,23 +81,23 @@ class Backfill:
             if place and not _ends_before(self._tx.state, self._job, place, self._tx.now_s)
         ]
 
-    def _outside(self, places: list[Place]) -> Job:
-        job, whole = (
-            self._job,
-            [cluster for place in places for cluster, nodes in place.nodes.items() if nodes is None],
-        )
-        return (
-            replace(
-                job, demand=replace(job.demand, excluded_clusters=(*job.demand.excluded_clusters, *whole))
-            )
-            if whole
-            else job
-        )
+    def _find_outside(self, places: list[Place], find: Callable[[Job], _Found]) -> _Found:
+        job, whole, named = self._job, [], dict[str, tuple[str, ...]]()
+        for place in places:
+            for cluster, names in place.nodes.items():
+                if names is None:
+                    whole.append(cluster)
+                else:
+                    named[cluster] = named.get(cluster, ()) + names
+        if whole:
+            job = replace(job, demand=_without_clusters(job.demand, tuple(whole)))
+        with self._tx.avoiding(named):
+            return find(job)
 
     def _ceiling_in_the_way(self, booking: Booking) -> AtCeiling | None:
         """Returns a ceiling under which a holder waits for what the booking would take."""
         state = self._tx.state
-        for holder, keys in self.holders.items():
+        for holder, keys in self.holders.items() if state.tenancy.with_ceilings else ():
             least = resized(holder.demand, holder.sizes[0])
             found = within_ceilings(state.federation, state.accounts[holder.tenant], least)
             if (
@@ -89,6 +107,12 @@ class Backfill:
             ):
                 return found
         return None
+
+
+@lru_cache(maxsize=1024)
+def _without_clusters(demand: Demand, clusters: tuple[str, ...]) -> Demand:
+    """Returns one object for equal demands, which look-ups then match by identity."""
+    return replace(demand, excluded_clusters=demand.excluded_clusters + clusters)
 
 
 def _ends_before(state: RegionState, job: Job, place: Place, now_s: float) -> bool:

@@ -3,7 +3,7 @@
 Sets of tenants are bit masks of leaves, so a full region costs little however many tenants wait.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
 from itertools import islice
@@ -23,7 +23,6 @@ from spanloom_gateway.core.state.region import RegionState
 
 _LEAVES = attrgetter("leaves")
 _POOREST_LEAVES = 4  # for each sort of hardware, that may evict for fair share or get a reservation
-_MAX_HELD_BACK = 16  # jobs of one request, in one round
 
 
 class Tier:
@@ -47,11 +46,11 @@ class Tier:
         self._tx = tx
         self._memory = memory
         self._class_rank = class_rank
-        self._open = {request: None for request in requests if request not in memory.no_room}
+        # The requests that may fit in free room, each with the tenants for which it may.
+        self._open = {request: request.leaves for request in requests if request not in memory.no_room}
         self._drf = DrfOrder(tx.state.tenancy, tx.now_s, tx.state.config.policy.half_life_s)
         self._orders: dict[Account, JobOrder] = {}
         self._skipped: set[Hashable] = set()  # shapes
-        self._held_back = Counter[Request]()
         self._exhausted = 0  # leaves with nothing more to try
         self._hopeful = -1
         self._counted: int | None = None  # the GPUs available when `_open_leaves` was worked out
@@ -62,7 +61,7 @@ class Tier:
         while competing := self._competing():
             leaf = self._first_holder(holders, competing)
             if leaf is None:
-                leaf = self._drf.next(competing, self._saturated())
+                leaf = self._drf.next(competing, self._saturated)
             else:
                 self._drf.reset()
             if leaf not in self._orders:
@@ -84,28 +83,32 @@ class Tier:
             self._memory.no_room.add(request)
             self._memory.has_missed.add(request)
 
-    def held_back(self, request: Request) -> None:
-        """Counts a job that a reservation kept from free room. After a few, its like are taken to be too."""
-        self._held_back[request] += 1
-        if self._held_back[request] == _MAX_HELD_BACK:
-            self._open.pop(request, None)
-            self._counted = None
+    def has_rivals(self, bucket: Bucket) -> bool:
+        """Whether the bucket's request is still open to other tenants."""
+        return bool(self._open.get(bucket.request, 0) & ~bucket.account.leaves)
 
-    def may_fit(self, request: Request) -> bool:
+    def held_back(self, request: Request, exempt_leaves: int) -> None:
+        """Closes a request that a reservation keeps from free room, to all but these tenants."""
+        self._open[request] &= exempt_leaves
+        self._counted = None
+
+    def may_fit(self, bucket: Bucket) -> bool:
         """Whether to search. A new request gets one search whatever the counts say, to build its index."""
-        return request in self._open or request in self._held_back or request not in self._memory.has_missed
+        if (leaves := self._open.get(bucket.request)) is None:
+            return bucket.request not in self._memory.has_missed
+        return bool(leaves & bucket.account.leaves)
 
     def shares_changed(self) -> None:
         self._drf.reset()
 
     def _is_worth_trying(self, bucket: Bucket) -> bool:
-        may_preempt = bool(bucket.account.leaves & self.preempting)
-        return bucket.shape not in self._skipped and (may_preempt or bucket.request in self._open)
+        hopeful = self.preempting | self._open.get(bucket.request, 0)
+        return bool(bucket.account.leaves & hopeful) and bucket.shape not in self._skipped
 
     def _competing(self) -> int:
         if (available := self._tx.available_gpus) != self._counted:
-            self._open = {request: None for request in self._open if request.sizes[0] <= available}
-            self._counted, self._open_leaves = available, reduce(or_, map(_LEAVES, self._open), 0)
+            self._open = {each: leaves for each, leaves in self._open.items() if each.sizes[0] <= available}
+            self._counted, self._open_leaves = available, reduce(or_, self._open.values(), 0)
         hopeful = self.preempting | self._open_leaves
         if hopeful != self._hopeful:
             self._hopeful = hopeful
@@ -122,11 +125,11 @@ class Tier:
 
     def _saturated(self) -> frozenset[str]:
         """Returns the resources that are used up, and that no job which may still fit has need of."""
-        if not self._open:
+        if not self._open_leaves:
             return frozenset()
         tenancy = self._tx.state.tenancy
         full = {key for key in tenancy.units if tenancy.root.active.get(key, 0) >= tenancy.capacity[key]}
-        return frozenset(full.difference(*(request.resources for request in self._open)))
+        return frozenset(full.difference(*(each.resources for each, leaves in self._open.items() if leaves)))
 
 
 def tiers(tx: Transaction, memory: LeaderMemory, holding: int) -> Iterator[Tier]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from heapq import nlargest
 from itertools import accumulate
 from math import inf
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,7 +18,8 @@ from spanloom_gateway.core.placement.variants import Site
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save
-from spanloom_gateway.core.topology.node import CLOSED, Node
+from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.core.topology.node import CLOSED, Availability, Node
 from spanloom_gateway.core.topology.shape import SLOTS, fit_of
 from spanloom_schemas.log.gang import Place
 
@@ -73,18 +75,23 @@ def _for_all_gpus(scope: Scope) -> Scope:
 
 def is_too_small(state: RegionState, holder: Job, place: Place) -> bool:
     """Whether the place has lost so much hardware that the holder could not run there."""
-    nodes = (
-        cluster.nodes[name]
-        for key, names in place.nodes.items()
-        if (cluster := state.clusters.get(key)) and key not in state.federation.silent
-        for name in names or cluster.nodes
-    )
-    sound = (node.type.gpus - node.faulty.bit_count() for node in nodes if node.condition != CLOSED)
-    return bool(place.nodes) and all(gpus < holder.sizes[0] for gpus in accumulate(sound, initial=0))
+    federation = state.federation
+    sound = [
+        federation.cached(_sound_gpus, (cluster, names, federation.health_changes))
+        for cluster, names in place.nodes.items()
+        if cluster in federation.clusters and cluster not in federation.silent
+    ]
+    return bool(place.nodes) and sum(sound) < holder.sizes[0]
+
+
+def _sound_gpus(federation: Federation, asked: tuple[str, tuple[str, ...] | None, int]) -> int:
+    by_name = federation.clusters[asked[0]].nodes
+    nodes = map(by_name.__getitem__, asked[1] or by_name)
+    return sum(node.type.gpus - node.faulty.bit_count() for node in nodes if not node.is_closed)
 
 
 def _free_gpus(nodes: list[Node]) -> int:
-    return sum([node.free_gpus.bit_count() for node in nodes])
+    return sum([node.availability[1].bit_count() for node in nodes])
 
 
 def _domains(scope: Scope) -> Iterator[list[Node]]:
@@ -94,8 +101,13 @@ def _domains(scope: Scope) -> Iterator[list[Node]]:
     if len(scope.sites) > 1:
         yield [node for site in scope.sites.values() for leaf in site.cluster.leaves for node in leaf.nodes]
     elif empty.max_per_node() >= workers:
+        degraded = site.cluster.degraded_nodes
+        holds = {kind: _slots_with(site, kind.empty_availability) >= workers for kind in site.cluster.types}
         yield from (
-            [node] for leaf in site.cluster.leaves for node in leaf.nodes if _slots(site, node) >= workers
+            [node]
+            for leaf in site.cluster.leaves
+            for node in leaf.nodes
+            if (_slots(site, node) >= workers if node in degraded else holds[node.type])
         )
     else:
         roomy = (at for at, slots in enumerate(empty.slots) if max(slots) >= _HEADROOM * workers)
@@ -112,6 +124,10 @@ def _slots(site: Site, node: Node) -> int:
     availability = (
         node.availability_if_idle() if node in site.cluster.degraded_nodes else node.type.empty_availability
     )
+    return _slots_with(site, availability)
+
+
+def _slots_with(site: Site, availability: Availability) -> int:
     return _cached_fit(site.shape_with_throttled, availability) & SLOTS
 
 
@@ -124,12 +140,15 @@ class _EndTimes(dict[Attempt, float]):
     def __init__(self, state: RegionState, candidates: Candidates | None, now_s: float) -> None:
         self.state = state
         self.now_s = now_s
+        self.unsaved: set[Attempt] = set()  # those of them that cannot save
         self._candidates = candidates
 
     def __missing__(self, gang: Attempt) -> float:
         job, spec = gang.job, gang.job.spec
         start_s, limit_s = gang.run.start_s if gang.run else self.now_s, spec.time_limit_s or spec.lifetime_s
-        if not cannot_save(job) and self._candidates and (self._candidates.of(gang) or (None, 1))[1] == 0:
+        if is_unsaved := cannot_save(job):
+            self.unsaved.add(gang)
+        if not is_unsaved and self._candidates and (self._candidates.of(gang) or (None, 1))[1] == 0:
             end_s = self.now_s
         elif limit_s:
             end_s = start_s + limit_s + self.state.grace_s(job)
@@ -143,14 +162,19 @@ def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | N
     """Returns None if the domain will never have room. It leaves out nodes that free up too late."""
     on_node, workers, usable, unpinned = ends_s.state.tenancy.gang_index.by_node, scope.variant.workers, [], 0
     for node in nodes:
-        gangs, slots = on_node.get(node, {}), _slots(scope.sites[node.cluster], node)
-        if standing := sum(gpus for gang, gpus in gangs.items() if ends_s[gang] == inf):
+        slots, last_s, standing, is_pinned = _slots(scope.sites[node.cluster], node), -inf, 0, False
+        for gang, gpus in on_node.get(node, {}).items():
+            if (end_s := ends_s[gang]) == inf:
+                standing += gpus
+            elif end_s > last_s:
+                last_s = end_s
+            is_pinned = is_pinned or gang in ends_s.unsaved
+        if standing:
             slots = min(slots, (node.type.gpus - standing) // (scope.worker_gpus or 1))
         if slots:
-            ending = (end_s for end_s in map(ends_s.__getitem__, gangs) if end_s < inf)
-            usable.append((max(ending, default=ends_s.now_s), slots, node))
-            unpinned += slots * (not any(cannot_save(gang.job) for gang in gangs))
-    usable.sort(key=lambda entry: entry[0])
+            usable.append((ends_s.now_s if last_s == -inf else last_s, slots, node))
+            unpinned += slots * (not is_pinned)
+    usable.sort(key=itemgetter(0))
     for (start_s, _, _), total in zip(usable, accumulate(slots for _, slots, _ in usable), strict=True):
         if total >= workers:
             kept = [node for end_s, _, node in usable if end_s <= start_s]

@@ -79,13 +79,13 @@ class RegionPolicy:
     def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
         bucket = self._tx.state.queue.bucket_of[job]
         is_shared = not (self._claim or bucket.account.has_ceiling)  # its request's answer is its own
-        if is_shared and not self._tier.may_fit(bucket.request):
+        if is_shared and not self._tier.may_fit(bucket):
             return _NO_ROOM
         found = self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
         if is_shared and isinstance(found, Miss):
             self._tier.found_no_room(bucket.request)
-        elif is_shared and found is None:
-            self._tier.held_back(bucket.request)
+        elif is_shared and found is None and self._backfill and self._tier.has_rivals(bucket):
+            self._tier.held_back(bucket.request, self._backfill.exempt_leaves(bucket.request))
         return found or (self._backfill and self._backfill.ceiling) or _NO_ROOM
 
     def _out_of_the_way(

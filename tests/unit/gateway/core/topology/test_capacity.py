@@ -94,6 +94,23 @@ def test_every_count_equals_a_recount_under_bookings_faults_and_new_inventories(
         check_capacity(cluster, rng.choice(shapes))  # the others fall behind, and must catch up
 
 
+def test_hidden_nodes_count_for_nothing_until_they_are_shown_again():
+    cluster = Cluster("a", hall("a", 2, 2))
+    shape = WorkerShape("H100", 1, (0, 0, 0), 0, range(65), 1, (1, 1, 1, 1))
+
+    def free_by_rack(*hidden):
+        cluster.hide(hidden)
+        assert {name for name, node in cluster.nodes.items() if cluster.is_hidden(node)} == set(hidden)
+        return cluster.capacity(shape).slots[-1]
+
+    assert free_by_rack("a0-0") == [8, 16]
+    assert free_by_rack() == [16, 16]
+    cluster.nodes["a0-1"].take(0b111, (0, 0, 0))
+    assert free_by_rack() == [13, 16]
+    assert free_by_rack("a0-0") == [5, 16]
+    assert free_by_rack("a1-0", "a1-1") == [13, 0]
+
+
 def test_an_index_that_was_dropped_for_newer_ones_is_right_when_it_returns():
     cluster = Cluster("a", hall("a", 2, 2))
     shapes = [WorkerShape("H100", 1, (1000 + at, 0, 0), 0, range(65), 1, (1, 1, 1, 1)) for at in range(100)]

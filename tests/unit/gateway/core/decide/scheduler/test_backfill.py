@@ -148,5 +148,13 @@ def test_a_crowd_that_is_held_back_costs_few_searches_and_does_not_hide_one_that
     tried, place = [], Backfill.place
     monkeypatch.setattr(Backfill, "place", lambda self, find: tried.append(self) or place(self, find))
     assert world.submit("last", 8, tenant=crowd[0]).reason.code == "behind_reservation"
-    assert 0 < len(tried) < len(crowd) // 2
+    assert 0 < len(tried) < 10
     world.place("saver", 8, tenant=crowd[-1], checkpoint_s=5)
+
+
+def test_a_crowd_that_is_held_back_does_not_hide_one_that_ends_in_time():
+    crowd = [f"t{at}" for at in range(40)]
+    world = blocked({"time_limit_s": 10.5 * HOUR_S}, tenants=tuple(map(Tenant, ("default", *crowd))))
+    for tenant in crowd:
+        world.submit(tenant, 8, tenant=tenant)
+    world.place("brief", 8, tenant=crowd[-1], time_limit_s=HOUR_S)
