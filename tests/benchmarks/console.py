@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from spanloom_gateway.api.console import pages
-from spanloom_gateway.api.routes import offload
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.queries.console import cluster_map
 from spanloom_gateway.core.queries.explain import job_detail
 from spanloom_gateway.core.queries.jobs import count_jobs
@@ -135,7 +135,9 @@ def time_gateway(region):
     state = replay.state
     gc.freeze()
     print(f"{state.federation.gpus_by_model().total():,} GPUs; jobs: {count_jobs(state)}")
-    answered_here = (job for job in state.jobs.values() if job.spec.gpus <= offload.MAX_INLINE_GPUS)
+    answered_here = (
+        job for job in state.jobs.values() if job.spec.gpus <= effort.MAX_INLINE_STEPS * effort.GPUS_PER_STEP
+    )
     largest = max(answered_here, key=lambda job: job.spec.gpus)
     answers = {
         "region": region_view,

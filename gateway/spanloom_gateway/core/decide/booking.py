@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.demand import Demand, SetDemand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.options import options_for
@@ -45,6 +46,7 @@ def find_booking(
     narrowed = within_ceilings(federation, account, demand)
     if isinstance(narrowed, AtCeiling):
         return narrowed
+    effort.spend(1)
     choice = search(federation, narrowed)
     if isinstance(choice, Miss):
         return choice

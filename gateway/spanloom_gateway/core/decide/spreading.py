@@ -3,9 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import compress, repeat
+from operator import eq, itemgetter
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.mapping import map_workers
 from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
@@ -23,7 +26,9 @@ from spanloom_gateway.core.topology.tree import Path
 from spanloom_schemas.log.services import Replica
 
 _FRAGMENTATION_SHIFT = 32  # leaves, of a fit, the harm to the fabric, and the islands that a worker touches
+_DOMAINS_PER_STEP = 128
 
+_Rank = tuple[int, ...]
 Rack = tuple[str, Path]  # a cluster, and the lowest domain in it
 
 
@@ -72,15 +77,14 @@ class Spread:
             return found
         if any(each.excluded_nodes for each in demand.sets):
             return found
-        sites = _tightest_sites(federation, demand)
         places = (
-            (self._rank(feasible, domain, fit), feasible, domain, fit)
-            for feasible in sites
-            for domain, fit in _places(feasible)
+            (*self._best_place(feasible, fit, domains), fit, feasible)
+            for feasible in _tightest_sites(federation, demand)
+            for fit, domains in _places(feasible)
         )
-        if (best := min(places, key=lambda place: place[0], default=None)) is None:
+        if (best := min(places, key=itemgetter(0), default=None)) is None:
             return found
-        _, (variant, site, counts, depth), domain, fit = best
+        _, domain, fit, (variant, site, counts, depth) = best
         if fit:
             node = lowest(counts.nodes_by_fit[domain][fit])
             selection = Selection(counts, depth, 0, [(domain, variant.workers)], node, fit)
@@ -92,13 +96,29 @@ class Spread:
             return with_other_groups(federation.cached(options_for, demand), spread) or found
         return spread
 
-    def _rank(self, feasible: FeasibleSite, domain: int, fit: Fit) -> tuple[int, ...]:
-        """Ranks a place: keeping islands whole comes first, then spread, and then the best fit."""
+    def _best_place(self, feasible: FeasibleSite, fit: Fit, domains: list[int]) -> tuple[_Rank, int]:
+        """Chooses a domain: keeping islands whole comes first, then spread, and then the best fit.
+
+        It narrows them down by one measure after another, since a large cluster has hundreds.
+        """
         _, site, counts, depth = feasible
-        depth = min(depth, len(counts.slots) - 1)
-        crowding = self.crowding(site.cluster.name, counts.tree.levels[depth].paths[domain])
-        breaks = _breaks_nvlink_domain(feasible, depth, domain)
-        return (breaks, fit >> _FRAGMENTATION_SHIFT, *crowding, fit, counts.slots[depth][domain])
+        depth, cluster = min(depth, len(counts.slots) - 1), site.cluster.name
+        level, slots, replicas = counts.tree.levels[depth], counts.slots[depth], self._replicas.get
+        effort.spend(len(domains) // _DOMAINS_PER_STEP)
+        if counts.tree.depth_of("island") is not None:
+            domains = _least(domains, [_breaks_nvlink_domain(feasible, depth, each) for each in domains])
+        paths = level.paths
+        domains = _least(domains, [replicas((cluster, paths[each]), 0) for each in domains])
+        parents = [level.parents[each] for each in domains]
+        siblings = dict(zip(parents, domains, strict=True))  # which are equally crowded by now
+        above = {parent: self.crowding(cluster, paths[each])[-1] for parent, each in siblings.items()}
+        best = min(_least(domains, [above[parent] for parent in parents]), key=slots.__getitem__)
+        breaks, crowding = _breaks_nvlink_domain(feasible, depth, best), self.crowding(cluster, paths[best])
+        return (breaks, fit >> _FRAGMENTATION_SHIFT, *crowding, fit, slots[best]), best
+
+
+def _least(domains: list[int], measures: list[int]) -> list[int]:
+    return list(compress(domains, map(eq, measures, repeat(min(measures)))))
 
 
 def sibling_footprints(state: RegionState, replica: Replica) -> Iterator[Footprint]:
@@ -134,16 +154,15 @@ def _tightest_sites(federation: Federation, demand: Demand) -> list[FeasibleSite
     ]
 
 
-def _places(feasible: FeasibleSite) -> Iterator[tuple[int, Fit]]:
-    """Yields each domain with room or, if one node is enough, each leaf with the fit of such a node."""
+def _places(feasible: FeasibleSite) -> Iterator[tuple[Fit, list[int]]]:
+    """Yields the domains with room or, if one node is enough, the leaves with each fit of such a node."""
     variant, _, counts, depth = feasible
     if depth == len(counts.slots):
         for fit, leaves in sorted(counts.leaves_by_fit.items()):
-            yield from ((leaf, fit) for leaf in members(leaves) if fit & SLOTS >= variant.workers)
+            if fit & SLOTS >= variant.workers:
+                yield fit, members(leaves)
     else:
-        yield from (
-            (domain, 0) for domain, slots in enumerate(counts.slots[depth]) if slots >= variant.workers
-        )
+        yield 0, [domain for domain, slots in enumerate(counts.slots[depth]) if slots >= variant.workers]
 
 
 def _breaks_nvlink_domain(feasible: FeasibleSite, depth: int, domain: int) -> bool:

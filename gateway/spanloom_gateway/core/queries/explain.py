@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core import faults
+from spanloom_gateway.core import effort, faults
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.claims import blockers
 from spanloom_gateway.core.decide.handlers.jobs import check_submission, why_never_admitted
@@ -43,6 +43,7 @@ def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDIT
     """Returns what a submission would get now if no other job were waiting. Changes nothing."""
     resolved, slice_ = check_submission(state, spec)
     spec = resolved.spec
+    effort.spend(spec.gpus // effort.GPUS_PER_STEP)
     submission = JobSubmitted(now_s, "", "", as_gang(spec), resolved.account.path, resolved.vendor)
     job = Job.submitted(submission, state.jobs.submissions, resolved.demand)
     refusal = why_never_admitted(state, spec, resolved, slice_)
@@ -82,6 +83,7 @@ def _plan_in_slice(state: RegionState, slice_: Slice, job: Job, refusal: Reason 
 def why(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float = 0) -> Why:
     """Explains a job's placement, or why it waits. `now_s` matters only if it is past the log's time."""
     job = state.job(job_id)
+    effort.spend(job.spec.gpus // effort.GPUS_PER_STEP)
     try:
         return _why(state, job, reader, max(now_s, state.now_s))
     except Exception as error:
@@ -129,6 +131,8 @@ def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list
 
 
 def _why_not(state: RegionState, job: Job) -> tuple[list[str], Analysis]:
+    # Other shapes of the job are tried, and each counts its room in every rack.
+    effort.spend(sum(len(cluster.leaves) for cluster in state.clusters.values()))
     analysis = analyse_miss(state.federation, resized(job.demand, job.sizes[0]))
     closed = describe_closed(state, job.demand.clusters) if analysis.ruled_out else []
     return describe_analysis(analysis) + closed, analysis
@@ -162,6 +166,7 @@ def _reservation_start_s(state: RegionState, job: Job) -> float | None:
     preemptor = preemptor_of(state, job, demand, floor_claim(state, account, job) is not None, state.now_s)
     if preemptor is None:
         return None
+    effort.spend(len(state.attempts))
     candidates = Candidates(state, preemptor, state.now_s, ())
     rights = ((gang, candidates.of(gang)) for _, gangs in candidates.groups for gang in gangs)
     evictable = [gang for gang, found in rights if found in ((Right.OWED, 0), (Right.BACKFILL, 0))]

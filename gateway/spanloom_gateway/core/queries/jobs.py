@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
+from itertools import repeat
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -48,22 +49,27 @@ def _state_of(job: Job) -> JobState:
 
 def workers_of(placement: Placement, run: Run | None = None) -> list[Worker]:
     """Returns a placement's workers by index, with what the edges have reported of them in the run."""
-    by_index = {}
+    workers: list[Worker] = []
+    pinned = [(each.gpus, each.nics, each.numa) for each in placement.devices]
     for part in placement.parts:
-        for index, node, at in zip(part.workers, part.nodes, part.devices, strict=True):
-            devices = placement.devices[at]
-            by_index[index] = Worker(part.cluster, node, devices.gpus, devices.nics, devices.numa)
+        # By columns, so that no Python runs for each worker.
+        rows = map(pinned.__getitem__, part.devices)
+        columns = map(repeat, pinned[0]) if len(pinned) == 1 else zip(*rows, strict=True)
+        workers += map(Worker, repeat(part.cluster), part.nodes, *columns)
+    if len(placement.parts) > 1:
+        indices = [index for part in placement.parts for index in part.workers]
+        workers = [workers[at] for at in sorted(range(len(indices)), key=indices.__getitem__)]
     if run is not None:
-        for index in by_index.keys() & {*run.exit_codes, *run.seen}:
+        for index in filter(range(len(workers)).__contains__, {*run.exit_codes, *run.seen}):
             seen = run.seen.get(index) or ObservedWorker(index)
-            by_index[index] = replace(
-                by_index[index],
+            workers[index] = replace(
+                workers[index],
                 exit_code=run.exit_codes.get(index),
                 gpu_uuids=seen.gpu_uuids or None,
                 image_digest=seen.image_digest,
                 advisory=seen.advisory,
             )
-    return [by_index[index] for index in range(len(by_index))]
+    return workers
 
 
 def job_record(

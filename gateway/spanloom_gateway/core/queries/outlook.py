@@ -7,6 +7,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.booking import floor_claim
 from spanloom_gateway.core.decide.drf import poorest_leaves
 from spanloom_gateway.core.decide.scheduler.backfill import Backfill
@@ -41,6 +42,8 @@ def is_held_back(state: RegionState, job: Job) -> bool:
 
 def outlook(state: RegionState, job: Job, now_s: float) -> tuple[list[str], float | None]:
     """Returns sentences about the job's prospects, which name no other job, and when it may be stopped."""
+    if state.queue:  # the stops that are coming are looked for among all the gangs
+        effort.spend(len(state.attempts))
     if job in state.queue.bucket_of:
         return list(_prospects(state, job, now_s)), None
     if not (job.attempt and job.attempt.run and job.attempt.is_active and job.spec.preemptible):

@@ -14,7 +14,7 @@ _ONE_MODEL = "gpus/"
 OTHER_MODELS = "gpus/*"
 
 _Key = tuple[bool, int, int, int]  # the order in which gangs fill a floor
-_Entry = tuple[_Key, int, Amounts, Attempt]  # with the attempt's number, and the charge that is tested
+_Entry = tuple[_Key, int, Attempt]  # with the attempt's number
 _AFTER_NON_PREEMPTIBLE: _Key = (False, 1, 0, 0)
 
 
@@ -28,6 +28,7 @@ class Protection:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._ordered: list[_Entry] | None = None  # all the gangs, kept sorted once they have been needed
+        self._tested: dict[Attempt, Amounts] = {}  # their charges, as far as the floor has been filled
         self._keys: list[_Key] = []  # of the protected ones
         self._left: list[Amounts] = [account.floor]  # of the floor, before each of those and after the last
         self._protected_gpus: dict[Attempt, int] | None = None
@@ -65,27 +66,29 @@ class Protection:
         """Notes a new gang. The cached answer still holds if the gang lies outside the floor."""
         if self._ordered is None:
             return
-        key, _, amounts, _ = entry = self._entry(gang)
-        insort(self._ordered, entry)
-        left = self._left[bisect_right(self._keys, key)]
+        insort(self._ordered, entry := _entry(gang))
+        left, amounts = self._left[bisect_right(self._keys, entry[0])], self._test(gang)
         if gang.placement.sole_tenant or _largest_that_fits(gang.job, gang.gpus, amounts, left) is not None:
             self._protected_gpus = None
 
     def remove(self, gang: Attempt) -> None:
         if self._ordered is not None:
             del self._ordered[bisect_left(self._ordered, (_key(gang.job), gang.id.number))]
+            self._tested.pop(gang, None)
         if gang in (self._protected_gpus or ()):
             self._protected_gpus = None
 
-    def _entry(self, gang: Attempt) -> _Entry:
-        return (_key(gang.job), gang.id.number, tested_by_floor(self._account.floor, gang.charge), gang)
+    def _test(self, gang: Attempt) -> Amounts:
+        amounts = self._tested[gang] = tested_by_floor(self._account.floor, gang.charge)
+        return amounts
 
     def _fill_floor(self) -> Iterator[tuple[Attempt, int]]:
         left = self._account.floor
         if self._ordered is None:
-            self._ordered = sorted(map(self._entry, self._account.gangs))
+            self._ordered = sorted(map(_entry, self._account.gangs))
         self._keys, self._left, self._nodes = [], [left], ExclusiveNodes()
-        for key, _, amounts, gang in self._ordered:
+        for key, _, gang in self._ordered:
+            amounts = self._tested.get(gang) or self._test(gang)
             if isinstance(gang.charge, ExclusiveCharge):
                 amounts = tested_by_floor(self._account.floor, self._nodes.added_by(gang.charge))
             gpus = _largest_that_fits(gang.job, gang.gpus, amounts, left)
@@ -101,6 +104,10 @@ class Protection:
             yield gang, gpus
             if not any(left.values()) and not self._nodes.idle:
                 return
+
+
+def _entry(gang: Attempt) -> _Entry:
+    return (_key(gang.job), gang.id.number, gang)
 
 
 def _key(job: Job) -> _Key:

@@ -1,19 +1,17 @@
-"""Runs slow work in a forked copy of the gateway, which goes on deciding meanwhile.
+"""Runs slow work in a forked copy of the gateway, which goes on answering meanwhile.
 
 A fork takes a few milliseconds, and shares its parent's memory until either side writes to it.
 """
 
 import asyncio
-import contextlib
 import gc
 import multiprocessing
 import os
 import signal
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from spanloom_gateway.runtime.process.errors import GatewayError
 
@@ -23,42 +21,68 @@ T = TypeVar("T")
 
 
 async def run_in_fork(work: Callable[[], T]) -> T:
-    """Returns the result of `work`, run on a copy of the process as it is now. Raises GatewayError.
+    """Returns the result of `work`, run on a copy of the process as it is now. Raises GatewayError."""
+    try:
+        fork = Fork()
+    except OSError as error:
+        raise _no_answer(error) from None
+    if fork.is_child:
+        fork.answer(work)
+    return cast(T, await fork.result())
 
-    `work` must only compute: the copy has no event loop, no open files and no other threads.
+
+class Fork:
+    """Splits the process in two, as it is made. The child must `answer` or `fail`, and the parent wait.
+
+    The child must only compute: it has no event loop, no open files and no other threads.
     """
-    try:
-        result, failure = await _fork_and_receive(work)
-    except (OSError, EOFError) as error:
-        raise GatewayError(
-            f"a forked process gave no answer, perhaps for lack of memory: {error!r}"
-        ) from None
-    if failure:
-        raise GatewayError(f"a forked process failed: {failure}")
-    return cast(T, result)
+
+    def __init__(self) -> None:
+        self._receiver, self._sender = multiprocessing.Pipe()
+        self._pid = os.fork()
+        self.is_child = not self._pid
+        if not self.is_child:
+            self._sender.close()
+            return
+        try:
+            gc.disable()  # a collection writes to every object, and so would copy them all
+            signal.set_wakeup_fd(-1)
+            # An inherited socket would keep a killed gateway's port and NATS connection open.
+            kept, last = self._sender.fileno(), max(int(path.name) for path in Path("/dev/fd").iterdir())
+            os.closerange(3, kept)
+            os.closerange(kept + 1, last + 1)
+        except BaseException:
+            self.fail()
+
+    def answer(self, work: Callable[[], object]) -> NoReturn:
+        """Sends the result of `work` to the parent, and ends the child."""
+        try:
+            self._sender.send((work(), None))
+        except BaseException:
+            self.fail()
+        os._exit(0)
+
+    def fail(self) -> NoReturn:
+        """Sends the exception that is being handled, and ends the child."""
+        try:
+            self._sender.send((None, traceback.format_exc()))
+        finally:  # even if the gateway has died
+            os._exit(1)
+
+    async def result(self) -> Any:
+        """Returns the child's answer. Raises GatewayError."""
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                result, failure = await asyncio.to_thread(self._receiver.recv)
+        except (OSError, EOFError) as error:
+            raise _no_answer(error) from None
+        finally:
+            os.kill(self._pid, signal.SIGKILL)
+            await asyncio.to_thread(os.waitpid, self._pid, 0)
+        if failure:
+            raise GatewayError(f"a forked process failed: {failure}")
+        return result
 
 
-async def _fork_and_receive(work: Callable[[], object]) -> Any:
-    receiver, sender = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(target=_run_child, args=(work, sender), daemon=True)
-    with sender:
-        child.start()
-    try:
-        async with asyncio.timeout(_TIMEOUT_S):
-            return await asyncio.to_thread(receiver.recv)
-    finally:
-        child.kill()
-        await asyncio.to_thread(child.join)
-
-
-def _run_child(work: Callable[[], object], sender: Connection) -> None:
-    gc.disable()  # a collection writes to every object, and so would copy them all
-    signal.set_wakeup_fd(-1)
-    # An inherited socket would keep a killed gateway's port and NATS connection open.
-    os.closerange(3, sender.fileno())
-    os.closerange(sender.fileno() + 1, max(int(path.name) for path in Path("/dev/fd").iterdir()) + 1)
-    try:
-        sender.send((work(), None))
-    except Exception:
-        with contextlib.suppress(OSError):  # the gateway has died
-            sender.send((None, traceback.format_exc()))
+def _no_answer(error: Exception) -> GatewayError:
+    return GatewayError(f"a forked process gave no answer, perhaps for lack of memory: {error!r}")

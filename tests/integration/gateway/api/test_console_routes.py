@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from spanloom_gateway.api.console import pages
-from spanloom_gateway.api.routes import offload
+from spanloom_gateway.core import effort
 from spanloom_gateway.runtime.history import compaction, replayer
 from spanloom_gateway.runtime.log import reader
 from spanloom_gateway.runtime.log.live import Retention
@@ -110,7 +110,7 @@ async def test_a_member_learns_no_name_of_another_tenants_now_or_then(gateway):
 async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatch):
     jobs = [await placed(gateway, "first", tenant="zebra"), await gateway.submit(tenant="zebra", gpus=16)]
     here = [(await gateway.get(f"/v1/jobs/{job}/detail"))["why"]["job"] for job in jobs]
-    monkeypatch.setattr(offload, "MAX_INLINE_GPUS", 0)
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", -1)
     details = await asyncio.gather(*(gateway.get(f"/v1/jobs/{job}/detail") for job in jobs))
     assert [detail["why"]["job"] for detail in details] == here
     assert not replay_processes()
@@ -119,7 +119,7 @@ async def test_a_detail_is_the_same_when_a_fork_works_it_out(gateway, monkeypatc
 async def test_a_plan_and_its_refusal_are_the_same_when_a_fork_works_them_out(gateway, monkeypatch):
     bodies = [{"name": "j", "gpus": 8, "tenant": tenant} for tenant in ("zebra", "nobody")]
     here = [await gateway.call("POST", "/v1/plans", body) for body in bodies]
-    monkeypatch.setattr(offload, "MAX_INLINE_GPUS", 0)
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", -1)
     assert [await gateway.call("POST", "/v1/plans", body) for body in bodies] == here
     assert [status for status, _ in here] == [200, 422]
 

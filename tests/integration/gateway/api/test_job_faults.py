@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from spanloom.cli import main
-from spanloom_gateway.api.routes import offload
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.assignments import edges
 from spanloom_gateway.core.queries import console, explain, jobs, visibility
 from spanloom_gateway.core.queries.reasons import Reasons
@@ -83,9 +83,9 @@ async def test_totals_go_on(gateway, edge, break_for_bad, caplog, owner, name, p
     await until_failed(gateway, bad, caplog)
 
 
-@pytest.mark.parametrize("most_inline_gpus", [0, 8], ids=["in a fork", "inline"])
-async def test_an_explanation_says_so(gateway, break_for_bad, caplog, monkeypatch, most_inline_gpus):
-    monkeypatch.setattr(offload, "MAX_INLINE_GPUS", most_inline_gpus)
+@pytest.mark.parametrize("inline_steps", [-1, 512], ids=["in a fork", "inline"])
+async def test_an_explanation_says_so(gateway, break_for_bad, caplog, monkeypatch, inline_steps):
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", inline_steps)
     bad = await gateway.submit("bad", tenant="zebra")
     break_for_bad(explain, "_why_not")
     assert (await gateway.get(f"/v1/jobs/{bad}/why"))["job"]["reason"]["code"] == "internal_error"
