@@ -78,7 +78,8 @@ class Chain:
         if not 0 <= body.read < entry.sequence:
             raise BrokenLogError(entry.sequence, f"its writer cannot have read up to record {body.read}")
         # Further back there is no hash to check against, but the running hash still covers the record.
-        if self.remembers(body.read) and record.hash != record_hash(self.hash_at(body.read), record.body):
+        back = entry.sequence - body.read
+        if back <= len(self.hashes) and record.hash != record_hash(self.hashes[-back], record.body):
             raise BrokenLogError(
                 entry.sequence, "its hash is wrong: it, or a record that its writer had read, was changed"
             )

@@ -94,6 +94,12 @@ _body_decoder = msgspec.json.Decoder(Body)
 _batch_decoder = msgspec.json.Decoder(ObservationBatch)
 
 
+@lru_cache
+def _cluster_of(subject: str) -> str | None:
+    match = _OBSERVATIONS_SUBJECT.fullmatch(subject)
+    return match[1] if match else None
+
+
 def record_hash(chain_at_read: str, body: Raw) -> str:
     return hashlib.sha256(f"record {chain_at_read}\n".encode() + body).hexdigest()
 
@@ -157,8 +163,7 @@ def decode_full_body(record: Record) -> Body:
 
 def decode_batch(entry: Entry) -> ObservationBatch:
     """Returns an edge's observations. Raises ValueError with the reason if the entry must be set aside."""
-    subject = _OBSERVATIONS_SUBJECT.fullmatch(entry.subject)
-    if not subject:
+    if (cluster := _cluster_of(entry.subject)) is None:
         raise ValueError("its subject names no cluster")
     try:
         # Decoded first, because msgspec does not check the UTF-8 in keys that it skips.
@@ -168,8 +173,8 @@ def decode_batch(entry: Entry) -> ObservationBatch:
     if not 1 <= batch.format <= FORMAT_VERSION:
         raise ValueError(f"it has format {batch.format}, but this Spanloom reads up to {FORMAT_VERSION}")
     for event in batch.events:
-        if event.cluster != subject[1]:
-            raise ValueError(f"it speaks for cluster {event.cluster}, but came from {subject[1]}")
+        if event.cluster != cluster:
+            raise ValueError(f"it speaks for cluster {event.cluster}, but came from {cluster}")
     return batch
 
 

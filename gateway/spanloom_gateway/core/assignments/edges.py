@@ -216,45 +216,33 @@ def _parts(
     if attempt.phase is Phase.CLAIMED:
         return {}
     parts = {}
-    current = (
-        _STEPS[attempt.phase],
-        attempt.polls,
-        attempt.rendezvous if attempt.run else None,
-        _seeks_fault(attempt),
-        attempt.needs_proof,
-    )
+    step, polls, needs_proof = _STEPS[attempt.phase], attempt.polls, attempt.needs_proof
+    rendezvous, seeks_fault = (attempt.rendezvous, _seeks_fault(attempt)) if attempt.run else (None, False)
     for placed in attempt.placement.parts:
-        if placed.cluster not in attempt.gone:
-            sent, peers = before.get(placed.cluster), _peer_addresses(attempt, placed.cluster)
-            if (
-                sent is None
-                or (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault, sent.needs_proof) != current
-                or (sent.peers, sent.gang.grace_s) != (peers, grace_s)
-            ):
-                gang = replace(sent.gang, grace_s=grace_s) if sent else gang_of(placed)
-                sent = _part(attempt, gang, now_s)
-            parts[placed.cluster] = sent
+        if (cluster := placed.cluster) in attempt.gone:
+            continue
+        sent, peers = before.get(cluster), _peer_addresses(attempt, cluster)
+        if sent is None:
+            gang = gang_of(placed)
+        else:
+            gang = sent.gang if sent.gang.grace_s == grace_s else replace(sent.gang, grace_s=grace_s)
+            told = (sent.step, sent.polls, sent.rendezvous, sent.seeks_fault, sent.needs_proof, sent.peers)
+            if gang is sent.gang and told == (step, polls, rendezvous, seeks_fault, needs_proof, peers):
+                parts[cluster] = sent
+                continue
+        parts[cluster] = Part(
+            attempt.id,
+            step,
+            gang,
+            _seconds_left(attempt, now_s),
+            rendezvous,
+            polls,
+            attempt.held.get(cluster, "") if attempt.run else "",
+            peers=peers,
+            seeks_fault=seeks_fault,
+            needs_proof=needs_proof,
+        )
     return parts
-
-
-def _part(attempt: Attempt, gang: Gang, now_s: float) -> Part:
-    step, seconds_left = _STEPS[attempt.phase], _seconds_left(attempt, now_s)
-    rendezvous, hold = (
-        (attempt.rendezvous, attempt.held.get(gang.placed.cluster, "")) if attempt.run else (None, "")
-    )
-    peers = _peer_addresses(attempt, gang.placed.cluster)
-    return Part(
-        attempt.id,
-        step,
-        gang,
-        seconds_left,
-        rendezvous,
-        attempt.polls,
-        hold,
-        peers=peers,
-        seeks_fault=_seeks_fault(attempt),
-        needs_proof=attempt.needs_proof,
-    )
 
 
 def _seeks_fault(attempt: Attempt) -> bool:
@@ -313,7 +301,7 @@ def _gang(
     return Gang(
         name=job.spec.name,
         tenant=job.tenant,
-        workers=sum(len(part.workers) for part in placement.parts),
+        workers=sum([len(part.workers) for part in placement.parts]),
         sizes=dict(parallel_sizes(job.spec, gpus)),
         placed=placed,
         devices=placement.devices,

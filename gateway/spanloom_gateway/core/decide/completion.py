@@ -42,6 +42,8 @@ class _Gpu(Struct, frozen=True):
 def completed(state: RegionState, spec: JobSpec) -> JobSpec:
     """Returns the spec as it is stored. Raises RefusedError."""
     spec = replace(spec, start_timeout_s=spec.start_timeout_s or START_TIMEOUT_S)
+    if not (spec.template or spec.roles or spec.per_cluster or spec.worker_sets):
+        return spec
     if any(role.ends_job for role in spec.roles):  # only the edge that sees them exit stops the others
         spec = replace(spec, within=spec.within or "cluster")
     spec = _with_worker_sets(spec)

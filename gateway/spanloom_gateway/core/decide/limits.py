@@ -3,7 +3,7 @@
 They are checked at admission and not by the schema, because a stored job must always decode.
 """
 
-from collections.abc import Iterator
+from operator import attrgetter
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.decide.validation import invalid_job
@@ -21,9 +21,14 @@ _MAX_MODEL_SIZES = {
     "micro_batch": 2**24,
     "experts_per_token": 2**16,
 }
-_MAX_ENTRIES = 1024
 _MAX_VARIABLES = 2048
-_MAX_ARGUMENTS = 16_384
+_MAX_LENGTHS = {
+    **dict.fromkeys(("sizes", "clusters", "storage", "roles", "per_cluster", "worker_sets"), 1024),
+    "accelerator.models": 1024,
+    "command": 16_384,
+    "env": _MAX_VARIABLES,
+}
+_lists_of = attrgetter(*_MAX_LENGTHS)
 _MAX_COPIES_MIB = 64  # each copy's program is sent to its edge
 _MAX_TENANT_MIB = 512
 _MAX_BUCKETS = 10_000  # each round sorts them
@@ -32,28 +37,24 @@ _MAX_OF_A_KIND = 4096  # slices, or services. Each of their tenant's submissions
 
 def check_numbers(spec: JobSpec) -> None:
     """Raises RefusedError for a number or a list that is too large. Run it before any other check."""
-    for key, number, limit in _numbers(spec):
-        if number > limit:
-            raise invalid_job(key, f"{number:,} is more than the limit of {limit:,}")
-    for key, count, limit in _lengths(spec):
-        if count > limit:
-            raise invalid_job(key, f"its {count:,} entries are more than the limit of {limit:,}")
-
-
-def _numbers(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
-    yield "gpus", spec.gpus, _MAX_GPUS
+    _check_number("gpus", spec.gpus, _MAX_GPUS)
     for key, limit in _MAX_MODEL_SIZES.items() if spec.model else ():
-        yield f"model.{key}", getattr(spec.model, key) or 0, limit
-
-
-def _lengths(spec: JobSpec) -> Iterator[tuple[str, int, int]]:
-    for key in ("sizes", "clusters", "storage", "roles", "per_cluster", "worker_sets"):
-        yield key, len(getattr(spec, key) or ()), _MAX_ENTRIES
-    yield "accelerator.models", len(spec.accelerator.models or ()), _MAX_ENTRIES
-    yield "command", len(spec.command or ()), _MAX_ARGUMENTS
-    yield "env", len(spec.env), _MAX_VARIABLES
+        _check_number(f"model.{key}", getattr(spec.model, key) or 0, limit)
+    for key, entries in zip(_MAX_LENGTHS, _lists_of(spec), strict=True):
+        if entries:
+            _check_length(key, len(entries), _MAX_LENGTHS[key])
     for cluster, override in spec.per_cluster.items():
-        yield f"per_cluster.{cluster}.env", len(override.env), _MAX_VARIABLES
+        _check_length(f"per_cluster.{cluster}.env", len(override.env), _MAX_VARIABLES)
+
+
+def _check_number(key: str, number: int, limit: int) -> None:
+    if number > limit:
+        raise invalid_job(key, f"{number:,} is more than the limit of {limit:,}")
+
+
+def _check_length(key: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise invalid_job(key, f"its {count:,} entries are more than the limit of {limit:,}")
 
 
 def check_copies(spec: JobSpec, key: str, copies: int) -> None:
@@ -94,8 +95,10 @@ def check_memory(state: RegionState, tenant: str) -> None:
 
 
 def check_buckets(state: RegionState, account: Account) -> None:
-    queues = (state.queue, *(slice_.queue for slice_ in state.slices.by_tenant.get(account.path, ())))
-    if sum(len(queue.by_leaf.get(account, ())) for queue in queues) >= _MAX_BUCKETS:
+    buckets = len(state.queue.by_leaf.get(account, ()))
+    for slice_ in state.slices.by_tenant.get(account.path, ()):
+        buckets += len(slice_.queue.by_leaf.get(account, ()))
+    if buckets >= _MAX_BUCKETS:
         raise RefusedError(
             "too_many_waiting",
             f"{account.path}'s waiting jobs have {_MAX_BUCKETS:,} different shapes and priorities, which is "

@@ -6,6 +6,7 @@ from spanloom_gateway.core.elasticity import divisors, sizes_of
 from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec, Parallelism
 
 _MAX_WORKER_SIZES = 16  # each takes an index and a search of its own
+_DATA_PARALLEL = Parallelism()  # which suits any size
 
 
 def check_job(spec: JobSpec) -> None:
@@ -14,9 +15,11 @@ def check_job(spec: JobSpec) -> None:
         _check_worker_sets(spec)
     else:
         _check_workers(spec)
-    _check_parallelism(spec)
-    _check_order(spec)
-    _check_elastic_sizes(spec)
+    if spec.parallelism != _DATA_PARALLEL:
+        _check_parallelism(spec)
+        _check_order(spec)
+    if spec.min_gpus or spec.sizes:
+        _check_elastic_sizes(spec)
     _check_roles(spec)
     if spec.model and spec.model.expert_parameters > spec.model.parameters:
         raise invalid_job(
@@ -73,7 +76,7 @@ def _check_worker_sets(spec: JobSpec) -> None:
     if spec.slice or spec.kind == "slice":
         raise invalid_job("slice", "a slice's workers, and those of the jobs in it, must be equal")
     if len({each.gpus_per_worker for each in sets} - {0}) > 1:
-        for key, default in (("parallelism", Parallelism()), ("model", None), ("groups_within", {})):
+        for key, default in (("parallelism", _DATA_PARALLEL), ("model", None), ("groups_within", {})):
             if getattr(spec, key) != default:
                 raise invalid_job(key, "it needs the same `gpus_per_worker` in every role that has GPUs")
 
