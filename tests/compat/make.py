@@ -25,6 +25,7 @@ from spanloom_schemas.log.decisions import (
     Decision,
     FormatFinalised,
     LogRestored,
+    SliceJobsCancelled,
     WriterResumed,
     WriterStarted,
 )
@@ -177,6 +178,7 @@ def share(core):
 
 def disband(core):
     core.cancel("team")
+    core.record(SliceJobsCancelled(core.now_s, "team", 512))  # only a far larger slice has any left
     for name in ("sweep-0", "sweep-1", "team"):
         core.end(name, "stopped")
 

@@ -145,7 +145,10 @@ def _check_slices(state):
             assert running <= set(_gpus(own.backing) if own.backing else ()), "a job runs outside its slice"
             members = [each for each in state.jobs.by_age if slice_of(each) is own and not each.outcome]
             assert list(own.members) == members
-            assert set(own.queue.bucket_of) == {each for each in members if each.is_waiting}
+            assert set(own.queue.bucket_of) == {
+                each for each in members if each.is_waiting and not job.outcome
+            }
+            assert (own in state.slices.emptying) == bool(job.outcome and members)
 
 
 def _nodes(state):

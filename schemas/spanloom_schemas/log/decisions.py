@@ -115,6 +115,13 @@ class JobCancelled(_Decision, frozen=True, tag="job.cancelled.v1"):
     job: str
 
 
+class SliceJobsCancelled(_Decision, frozen=True, tag="slice.jobs_cancelled.v1"):
+    """Cancels the oldest jobs that are left in a slice which ended with too many for one event."""
+
+    job: str  # the slice
+    count: int  # at most
+
+
 class JobFailed(_Decision, frozen=True, tag="job.failed.v1"):
     job: str
     reason: Reason
@@ -311,6 +318,7 @@ Decision = (
     | JobSubmitted
     | JobChanged
     | JobCancelled
+    | SliceJobsCancelled
     | JobFailed
     | JobSucceeded
     | JobBackedOff

@@ -21,6 +21,7 @@ ADDED: dict[int, set[str]] = {
         "ServiceUpdated.accelerator",
         "ServiceUpdated.per_worker",
         "part.evicted.v1",
+        "slice.jobs_cancelled.v1",
         "part.vetted.v1",
         "vetting.began.v1",
         "vetting.ended.v1",

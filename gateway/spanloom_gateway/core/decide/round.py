@@ -21,7 +21,12 @@ from spanloom_gateway.core.decide.scheduler.relocation import (
 from spanloom_gateway.core.decide.services.controller import ReplicaLifecycle, reconcile_services
 from spanloom_gateway.core.decide.services.scale_down import shed_replicas_over_ceilings
 from spanloom_gateway.core.decide.slices.jobs import schedule_slices
-from spanloom_gateway.core.decide.slices.lifecycle import HostedLifecycle, SliceLifecycle, roll_back_aborted
+from spanloom_gateway.core.decide.slices.lifecycle import (
+    HostedLifecycle,
+    SliceLifecycle,
+    empty_ended_slice,
+    roll_back_aborted,
+)
 from spanloom_gateway.core.decide.slices.resizing import grow_slices, repair_slice, shrink_slices
 from spanloom_gateway.core.decide.transaction import Transaction
 from spanloom_gateway.core.decide.vetting import close_questions
@@ -72,7 +77,7 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
             # 8. Start the jobs that wait in slices.
             schedule_slices(tx, memory)
         memory.wake_s, memory.awaits_saves_from_s = tx.wake_s, tx.awaits_saves_from_s
-        return steps + tx.events + scaling.events + _failures(tx, memory)
+        return steps + tx.events + scaling.events + _failures(tx, memory) + empty_ended_slice(state, now_s)
 
 
 def _failures(tx: Transaction, memory: LeaderMemory) -> list[Decision]:

@@ -37,6 +37,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.JobSubmitted: jobs.submitted,
     decisions.JobChanged: jobs.changed,
     decisions.JobCancelled: jobs.cancelled,
+    decisions.SliceJobsCancelled: jobs.slice_jobs_cancelled,
     decisions.JobFailed: jobs.failed,
     decisions.JobSucceeded: jobs.succeeded,
     decisions.JobBackedOff: jobs.backed_off,
@@ -82,6 +83,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
 }
 # After any other event, a search that failed may succeed.
 _FREES_NOTHING = {
+    decisions.SliceJobsCancelled,
     decisions.JobSubmitted,
     decisions.JobReserved,
     decisions.VettingBegan,

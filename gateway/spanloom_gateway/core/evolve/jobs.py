@@ -1,5 +1,8 @@
 """Events about a job as a whole, and what each means for the slice, array or service around it."""
 
+from collections.abc import Iterable
+from itertools import islice
+
 from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, demand_of
@@ -7,7 +10,7 @@ from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.evolve import gangs
 from spanloom_gateway.core.state.arrays import Array, array_of, as_array
 from spanloom_gateway.core.state.job import Job, JobOutcome, Membership
-from spanloom_gateway.core.state.queue import age
+from spanloom_gateway.core.state.queue import Queue, age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import ServiceKind, as_service
 from spanloom_gateway.core.state.slices import Slice, as_gang, as_slice, resized_spec, slice_of
@@ -22,12 +25,14 @@ from spanloom_schemas.log.decisions import (
     JobSubmitted,
     JobSucceeded,
     ReservationLapsed,
+    SliceJobsCancelled,
 )
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Service
 from spanloom_schemas.spec.job import JobSpec
 
 _BYTES_PER_JOB = 1500
+_MAX_ENDED_WITH_SLICE = 1024  # part of what a stored event means, so it cannot change
 _SERVICE_ENDED = Reason("service_ended", "its service has ended")
 _SLICE_ENDED = Reason("slice_ended", "its slice has ended")
 
@@ -201,10 +206,23 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
 
 
 def _end_members(state: RegionState, job: Job) -> None:
-    members = sorted(job.kind.members, key=age)
+    members: Iterable[Job] = job.kind.members
     if slice_ := as_slice(job):
-        for member in reversed(members):  # from the front, each removal would move all the rest
-            slice_.queue.remove(member)
+        slice_.queue = Queue()
+        if state.log.format > 1 and len(slice_.members) > _MAX_ENDED_WITH_SLICE:
+            # The rest hold nothing, and wait for `slice_jobs_cancelled`.
+            placed = [attempt.job for attempt in slice_.attempts]
+            members = {*placed, *filter(None, (each.membership.array for each in placed))}
+    _end_each(state, job, sorted(members, key=age))
+
+
+def slice_jobs_cancelled(state: RegionState, event: SliceJobsCancelled) -> None:
+    state.jobs.forget_finished(state.attempts.values())  # or the next submission would forget them all
+    if job := state.jobs.get(event.job):
+        _end_each(state, job, list(islice(job.kind.members, event.count)))
+
+
+def _end_each(state: RegionState, job: Job, members: list[Job]) -> None:
     for member in members:
         match job.kind:
             case ServiceKind():

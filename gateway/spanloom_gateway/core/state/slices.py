@@ -121,11 +121,12 @@ class Slice(Kind):
 
 
 class Slices:
-    """The slices that have not ended."""
+    """The slices that have not ended, and those whose jobs have yet to."""
 
     def __init__(self) -> None:
         self.by_tenant: dict[str, dict[Slice, None]] = {}  # oldest first
         self.resizing: dict[Slice, None] = {}  # running at another size than they ask for
+        self.emptying: dict[Slice, None] = {}  # ended, with jobs still to be cancelled
         self.changes = Journal[tuple[str, bool]]()  # ids, with whether any job then waited in it
 
     def all(self) -> list[Slice]:
@@ -146,10 +147,14 @@ class Slices:
             self._reindex_slice(slice_)
         elif slice_ := slice_of(job):
             slice_.queue.remove(job)
-            if job.is_waiting:
+            if job.is_waiting and slice_.job.outcome is None:
                 slice_.queue.add(job, accounts[job.tenant])
         else:
             return
+        if slice_.job.outcome and slice_.members:
+            self.emptying[slice_] = None
+        elif self.emptying:
+            self.emptying.pop(slice_, None)
         self.changes.add((slice_.job.id, bool(slice_.queue)))
 
     def _reindex_slice(self, slice_: Slice) -> None:

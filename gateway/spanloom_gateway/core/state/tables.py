@@ -28,6 +28,10 @@ def memory_bytes(spec: JobSpec) -> int:
     return len(json) + _BYTES_PER_VALUE * (json.count(b",") + json.count(b"{") + json.count(b"["))
 
 
+def _parents(job: Job) -> Iterable[Job]:
+    return filter(None, (job.membership.slice, job.membership.array))
+
+
 class JobTable(dict[str, Job]):
     """Jobs by id. Beyond `max_finished`, some that have ended are forgotten; the log still has them."""
 
@@ -42,10 +46,13 @@ class JobTable(dict[str, Job]):
         self.request_keys: dict[tuple[str, str], str] = {}  # job ids, by actor and idempotency key
         self.preempted_peers: set[str] = set()  # ids of those that have done so since the last outside event
         self._finished_weight = 0
+        self._children = Counter[Job]()  # how many of the jobs are in each slice and array
 
     def add(self, job: Job) -> None:
         self[job.id] = job
         self.by_age.append(job)
+        for parent in _parents(job):
+            self._children[parent] += 1
         self.unfinished[job.tenant] += job.kind.name != "array"
         if (key := job.submission.request_key) is not None:
             self.request_keys[job.submission.actor, key] = job.id
@@ -63,17 +70,18 @@ class JobTable(dict[str, Job]):
         self._finished_weight += self.finished[job]
 
     def forget_finished(self, attempts: Iterable[Attempt]) -> None:
-        """Forgets finished jobs a tenth at a time, so that the work for each job is constant."""
+        """Forgets finished jobs a batch at a time, so that the work for each job is constant."""
         limit = self.max_finished
-        if limit is None or self._finished_weight <= limit + max(limit, len(self)) // 10:
+        if limit is None or self._finished_weight <= limit + max(limit, len(self) // 10) // 10:
             return
         oldest = self._oldest_of_largest_tenants(self._finished_weight - limit)
         for attempt in attempts:
             oldest.pop(attempt.job, None)
         # A slice or an array stays as long as its jobs, or a snapshot could not join them to it again.
-        for job in [job for job in self.by_age if job not in oldest]:
-            for parent in filter(None, (job.membership.slice, job.membership.array)):
-                oldest.pop(parent, None)
+        going = Counter(parent for job in oldest for parent in _parents(job))
+        for parent in [job for job in oldest if self._children.get(job, 0) > going.get(job, 0)]:
+            del oldest[parent]
+        self._children -= Counter(parent for job in oldest for parent in _parents(job))
         for job in oldest:
             self._finished_weight -= self.finished.pop(job)
             del self[job.id]

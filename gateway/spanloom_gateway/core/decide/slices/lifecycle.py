@@ -18,12 +18,14 @@ from spanloom_schemas.log.decisions import (
     JobBackedOff,
     JobFailed,
     JobSucceeded,
+    SliceJobsCancelled,
 )
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.observations import PartRefused
 from spanloom_schemas.log.reasons import Displacement, Reason
 
 _MAX_ROLLBACKS = 4  # since its last run: an edge that refuses all of them will not have the slice
+_MAX_CANCELLED = 512  # in one round
 
 
 class SliceLifecycle(Lifecycle):
@@ -67,6 +69,15 @@ class HostedLifecycle(Lifecycle):
             "cancelled" if self.job.outcome else "preempted" if run.preempted_by else "migrated"
         )
         return GangStopped(self.now_s, attempt.id, ended_by, reason, save_by_s, run.preempted_by)
+
+
+def empty_ended_slice(state: RegionState, now_s: float) -> list[Decision]:
+    """Cancels some of the jobs that are left in an ended slice.
+
+    Applying this may forget jobs that have ended, so it must be the last event of its round.
+    """
+    oldest = min(state.slices.emptying, key=lambda slice_: slice_.job.number, default=None)
+    return [SliceJobsCancelled(now_s, oldest.job.id, _MAX_CANCELLED)] if oldest else []
 
 
 def roll_back_aborted(tx: Transaction, steps: list[Decision]) -> list[Decision]:
