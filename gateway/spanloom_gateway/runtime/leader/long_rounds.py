@@ -32,15 +32,19 @@ _logger = logging.getLogger(__name__)
 
 
 class LongRounds:
-    """Builds records on one state and memory, in a fork if that takes long."""
+    """Builds one record at a time, in a fork if that takes long."""
 
-    def __init__(self, state: RegionState, memory: LeaderMemory) -> None:
-        self._state = state
-        self._memory = memory
+    def __init__(self) -> None:
         self._fork: Fork | None = None
         self._may_fork = True
 
-    def begin(self, next_record: Callable[[Iterable[T]], Proposal], commands: Iterable[T]) -> Proposal | None:
+    def begin(
+        self,
+        state: RegionState,
+        memory: LeaderMemory,
+        next_record: Callable[[Iterable[T]], Proposal],
+        commands: Iterable[T],
+    ) -> Proposal | None:
         """Returns None if the work has gone to a fork. The state must then not change until `finish`."""
         self._fork = None
         try:
@@ -54,23 +58,23 @@ class LongRounds:
                 self._fork.fail()
             raise
         if self._fork:
-            self._fork.answer(lambda: _dump(self._state, (proposal, vars(self._memory))))
+            self._fork.answer(lambda: _dump(state, (proposal, vars(memory))))
         return proposal
 
-    async def finish(self) -> Proposal:
+    async def finish(self, state: RegionState, memory: LeaderMemory) -> Proposal:
         """Returns the fork's proposal. If the fork was lost, it is empty, and the round is due again."""
         assert self._fork is not None
         proposal: Proposal
         try:
-            proposal, memory = _Unpickler(self._state, await self._fork.result()).load()
+            proposal, remembered = _Unpickler(state, await self._fork.result()).load()
         except GatewayError as error:
             _logger.warning("the gateway decides a long round itself, because %s", error)
             self._may_fork = False
             # What half a round has left in the memory may rest on placements that were never recorded.
-            fresh = LeaderMemory(is_winding_down=self._memory.is_winding_down)
+            fresh = LeaderMemory(is_winding_down=memory.is_winding_down)
             fresh.next_round_s = 0
-            proposal, memory = Proposal(), vars(fresh)
-        vars(self._memory).update(memory)
+            proposal, remembered = Proposal(), vars(fresh)
+        vars(memory).update(remembered)
         return proposal
 
     def _hand_over(self) -> None:

@@ -26,14 +26,14 @@ def decide(rounds, world, commands=(), **options):
     def work(taken):
         return next_record(world.state, world.memory, taken, 0, fits=None, **options)
 
-    return rounds.begin(work, [(command, None) for command in commands])
+    return rounds.begin(world.state, world.memory, work, [(command, None) for command in commands])
 
 
 def full_world_with_a_claim():
     world = RecordedWorld(region(a=[4], tenants=TENANTS))
     world.submit("sweep", 1, array=32, tenant="one", checkpoint_s=5)
     world.command(Submit(ACTOR, "claim", job("claim", 32, tenant="owner")))
-    return world, LongRounds(world.state, world.memory)
+    return world, LongRounds()
 
 
 def play(seed):
@@ -54,12 +54,14 @@ def test_forks_decide_and_remember_just_what_the_gateway_would(seed, monkeypatch
 
     def in_forks(state, memory, commands, now_s, **options):
         monkeypatch.setattr(effort, "MAX_INLINE_STEPS", rng.randrange(4))
-        rounds, before = LongRounds(state, memory), msgspec.json.encode(save(state))
-        proposal = rounds.begin(lambda taken: next_record(state, memory, taken, now_s, **options), commands)
+        rounds, before = LongRounds(), msgspec.json.encode(save(state))
+        proposal = rounds.begin(
+            state, memory, lambda taken: next_record(state, memory, taken, now_s, **options), commands
+        )
         if proposal is None:
             check(state)
             assert msgspec.json.encode(save(state)) == before
-            forks.append(proposal := asyncio.run(rounds.finish()))
+            forks.append(proposal := asyncio.run(rounds.finish(state, memory)))
             assert all(bucket.jobs[0] is state.jobs[bucket.jobs[0].id] for bucket in remembered(memory))
         return proposal
 
@@ -82,7 +84,7 @@ def test_a_fork_answers_only_the_commands_that_the_gateway_took(monkeypatch):
     world, rounds = full_world_with_a_claim()
     monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 0)
     assert decide(rounds, world, [Cancel(ACTOR, "nothing"), Cancel(ACTOR, "sweep")]) is None
-    (outcome,) = asyncio.run(rounds.finish()).outcomes
+    (outcome,) = asyncio.run(rounds.finish(world.state, world.memory)).outcomes
     assert (type(outcome), outcome.reason.code) == (RefusedError, "not_found")
 
 
@@ -90,7 +92,7 @@ def test_a_round_whose_fork_is_killed_is_decided_by_the_gateway(monkeypatch):
     world, rounds = full_world_with_a_claim()
     monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 0)
     assert decide(rounds, world, search=lambda *_: os.kill(os.getpid(), signal.SIGKILL)) is None
-    assert not asyncio.run(rounds.finish()).events
+    assert not asyncio.run(rounds.finish(world.state, world.memory)).events
     assert len(decide(rounds, world).events) == 33
 
 
