@@ -12,6 +12,7 @@ from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.queue import Bucket, Request
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.tenancy import Tenancy
+from spanloom_schemas.log.gang import Place
 
 
 class Timers(Struct):
@@ -57,6 +58,7 @@ class LeaderMemory:
         self.outranking = 0
         # Searches that failed, and need not be repeated until the state has changed in some way.
         self.no_room: set[Request | Attempt] = set()  # for waiting jobs, or for a claim anywhere else
+        self.no_room_outside: dict[Request, list[Place]] = {}  # the places of reservations
         self.has_missed = WeakSet[Request]()
         self.no_victims: dict[tuple[Bucket, bool], FailedSearch] = {}
         self.no_slice_can_grow = False
@@ -76,6 +78,7 @@ class LeaderMemory:
         if self._capacity_version != state.capacity_version:
             self._capacity_version, self.no_slice_can_grow = state.capacity_version, False
             self.no_room.clear()
+            self.no_room_outside.clear()
         if self._tenancy is not state.tenancy:
             self._tenancy, self.leaves_to_assess, self._leaves_read = state.tenancy, {}, 0
             self.claiming_floor = self.outranking = 0

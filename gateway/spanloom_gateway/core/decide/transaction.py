@@ -1,6 +1,6 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -67,7 +67,7 @@ class Transaction:
         self.looks_ahead = False  # whether to find whole sets of victims whose stops will pay only later
         self.wake_s = inf  # when time alone may change what a round decides
         self.awaits_saves_from_s = inf  # from when a reported checkpoint may
-        self._gpuless_workers = Counter[tuple[str, str | None]]()  # placed, by tenant and slice
+        self._gpuless_workers: dict[tuple[str, str | None], int] = defaultdict(int)  # by tenant and slice
         self._workers_handled = 0  # placed, or tried as gone
         self._search_work = 0
         self._search = search

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from math import inf
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -36,12 +35,12 @@ class Backfill:
         """Calls `find` outside the holders' places. None means that a holder is why it found nothing."""
         if not self.holders:
             return find(self._job)
-        known = self._places(may_choose=False)
+        known = self.places()
         found = self._find_outside(known, find)
         if not isinstance(found, Nomination):
             return None if known else found
         if not all(map(self._reserver.has_place, self.holders)):
-            places = self._places(may_choose=True)
+            places = self.places(may_choose=True)
             if any(_is_in(place, found.booking) for place in places):
                 found = self._find_outside(places, find)
         if not isinstance(found, Nomination):
@@ -55,7 +54,7 @@ class Backfill:
         Such a job goes before a holder, can save, ends in time, or is older than a holder and overdue.
         """
         tx, state, leaves = self._tx, self._tx.state, self._reserver.holding_leaves()
-        start_by_s = max([place.start_by_s or 0 for place in self._places(may_choose=False)], default=0)
+        start_by_s = max([place.start_by_s or 0 for place in self.places()], default=0)
         for pins_for_s, waiting in request.leaves_by_pin_s.items():
             if not pins_for_s or tx.now_s + pins_for_s <= start_by_s:
                 leaves |= waiting
@@ -69,17 +68,14 @@ class Backfill:
             leaves |= state.accounts[job.tenant].leaves
         return leaves
 
-    def _places(self, *, may_choose: bool) -> list[Place]:
+    def places(self, *, may_choose: bool = False) -> list[Place]:
         """Returns the holders' places, except those that the job's time limit lets it leave in time."""
-        places = (
-            self._reserver.place_of(holder, keys, may_choose=may_choose)
-            for holder, keys in self.holders.items()
-        )
-        return [
-            place
-            for place in places
-            if place and not _ends_before(self._tx.state, self._job, place, self._tx.now_s)
-        ]
+        tx, places = self._tx, []
+        for holder, keys in self.holders.items():
+            place = self._reserver.place_of(holder, keys, may_choose=may_choose)
+            if place and not _ends_before(tx.state, self._job, place, tx.now_s):
+                places.append(place)
+        return places
 
     def _find_outside(self, places: list[Place], find: Callable[[Job], _Found]) -> _Found:
         job, whole, named = self._job, [], dict[str, tuple[str, ...]]()
@@ -116,7 +112,8 @@ def _without_clusters(demand: Demand, clusters: tuple[str, ...]) -> Demand:
 
 
 def _ends_before(state: RegionState, job: Job, place: Place, now_s: float) -> bool:
-    return now_s + (job.spec.time_limit_s or inf) + state.grace_s(job) <= (place.start_by_s or 0)
+    limit_s = job.spec.time_limit_s
+    return bool(limit_s and now_s + limit_s + state.grace_s(job) <= (place.start_by_s or 0))
 
 
 def _is_in(place: Place, booking: Booking) -> bool:

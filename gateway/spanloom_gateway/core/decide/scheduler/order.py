@@ -174,7 +174,7 @@ def _poorest_waiting(state: RegionState, requests: Iterable[Request]) -> int:
         size = min(request.sizes[0], NODE_GPUS).bit_length()
         by_hardware[request.demand.vendor, request.demand.models, size] |= request.leaves
     found = 0
-    for waiting in by_hardware.values():
+    for waiting in set(by_hardware.values()):
         poorest = poorest_leaves(state.tenancy, state.tenancy.root, waiting)
         hopeful = (leaf for leaf in poorest if _may_take_more(state, leaf))
         found |= sum(leaf.leaves for leaf in islice(hopeful, _POOREST_LEAVES))

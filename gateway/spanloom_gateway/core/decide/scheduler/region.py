@@ -18,9 +18,9 @@ from spanloom_gateway.core.decide.scheduler.reservations import Reserver
 from spanloom_gateway.core.decide.scheduler.searches import VictimSearches, pause_s
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.placement.search import Miss
+from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
-from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.vetting import program_key
 
 # These keep a round short. The next one follows as soon as this one is in the log.
@@ -69,7 +69,7 @@ class RegionPolicy:
     def may_try(self, job: Job) -> bool:
         state, inside_floor = self._tx.state, self._tier.inside_floor
         self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
-        may_be_in_the_way = self._claim is None and cannot_save(job)
+        may_be_in_the_way = self._claim is None and state.queue.bucket_of[job].pins_for_s
         self._backfill = Backfill(self._tx, self._reserver, job) if may_be_in_the_way else None
         return self._claim is not None or (job.spec.preemptible and not inside_floor)
 
@@ -78,15 +78,24 @@ class RegionPolicy:
 
     def find_room(self, job: Job) -> Nomination | Miss | AtCeiling:
         bucket = self._tx.state.queue.bucket_of[job]
-        is_shared = not (self._claim or bucket.account.has_ceiling)  # its request's answer is its own
-        if is_shared and not self._tier.may_fit(bucket):
+        backfill, request = self._backfill, bucket.request
+        if self._claim or bucket.account.has_ceiling:  # its request's answer is not its own
+            return self._in_free_room(job) or (backfill and backfill.ceiling) or _NO_ROOM
+        if not self._tier.may_fit(bucket):
             return _NO_ROOM
-        found = self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
-        if is_shared and isinstance(found, Miss):
-            self._tier.found_no_room(bucket.request)
-        elif is_shared and found is None and self._backfill and self._tier.has_rivals(bucket):
-            self._tier.held_back(bucket.request, self._backfill.exempt_leaves(bucket.request))
-        return found or (self._backfill and self._backfill.ceiling) or _NO_ROOM
+        is_known = backfill and self._memory.no_room_outside.get(request) == backfill.places()
+        found = None if is_known else self._in_free_room(job)
+        if isinstance(found, Miss):
+            self._tier.found_no_room(request)
+        elif found is None and backfill:
+            if not (is_known or self._tx.events):
+                self._memory.no_room_outside[request] = backfill.places()
+            if self._tier.has_rivals(bucket):
+                self._tier.held_back(request, backfill.exempt_leaves(request))
+        return found or _NO_ROOM
+
+    def _in_free_room(self, job: Job) -> Nomination | Miss | AtCeiling | None:
+        return self._out_of_the_way(job, partial(in_free_room, self._tx, claim=self._claim))
 
     def _out_of_the_way(
         self, job: Job, find: Callable[[Job], Nomination | _Obstacle]
@@ -97,7 +106,10 @@ class RegionPolicy:
         tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
         keys = self._reserver.keys_for(job, obstacle)
         is_next = self._reserver.is_next(job, keys)
-        found = self._preempt(job) if is_next or bucket.account.leaves & tier.preempting else None
+        may_preempt = (is_next or bucket.account.leaves & tier.preempting) and self._may_have_victims(
+            job, bucket.account
+        )
+        found = self._preempt(job) if may_preempt else None
         if found is None and self._claim is None:
             self._failed_searches += 1
             if self._failed_searches >= _MAX_FAILED_SEARCHES:
@@ -132,6 +144,17 @@ class RegionPolicy:
 
     def finish(self) -> None:
         self._searches.finish(is_cut_short=self.is_cut_short)
+
+    def _may_have_victims(self, job: Job, account: Account) -> bool:
+        """Most jobs of a tenant that has the region to itself have none, which takes no search to tell."""
+        state = self._tx.state
+        return bool(
+            len(account.gangs) < state.tenancy.gangs_by_class.total()
+            or self._claim
+            or account.leaves & self._memory.outranking
+            or state.reservations.of(job)
+            or job in state.reservations.recovering
+        )
 
     def _preempt(self, job: Job) -> Nomination | None:
         search = partial(self._out_of_the_way, job, partial(by_preempting, self._tx, claim=self._claim))

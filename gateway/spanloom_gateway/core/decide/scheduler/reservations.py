@@ -1,6 +1,6 @@
 """Gives the first blocked job its reservation, and keeps jobs that cannot save out of its way."""
 
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 
 from spanloom_gateway.core.decide.booking import AtCeiling
@@ -31,14 +31,10 @@ class Reserver:
         self._tx = tx
         self._holders = {key: reservation.job for key, reservation in tx.state.reservations.by_key.items()}
         self._tried: set[Job] = set()
-
-    @cached_property
-    def _places(self) -> dict[Job, Place]:
-        state = self._tx.state
-        return {
+        self._places = {
             held.job: held.place
-            for held in state.reservations.by_key.values()
-            if held.place and not is_too_small(state, held.job, held.place)
+            for held in tx.state.reservations.by_key.values()
+            if held.place and not is_too_small(tx.state, held.job, held.place)
         }
 
     def holding_leaves(self) -> int:
@@ -79,10 +75,9 @@ class Reserver:
         tx = self._tx
         won = [key for key in keys if self._holders.get(key) is not job and self._may_have(job, key)]
         self._tried.add(job)
-        self._holders.update(dict.fromkeys(won, job))
         if won:
-            models = tuple(model for _, model in won if model is not None)
-            tx.events.append(JobReserved(tx.now_s, job.id, won[0][0], models))
+            self._holders.update(dict.fromkeys(won, job))
+            tx.events.append(JobReserved(tx.now_s, job.id, won[0][0], _models_of(won)))
         elif not keys and tx.state.reservations.of(job):
             self._holders = {key: holder for key, holder in self._holders.items() if holder is not job}
             tx.events.append(ReservationLapsed(tx.now_s, job.id))
@@ -92,7 +87,8 @@ class Reserver:
 
         In the end the job starts anyway, so that no GPU idles for ever.
         """
-        tx, ahead = self._tx, dict[Job, list[ReservationKey]]()
+        tx = self._tx
+        ahead: dict[Job, list[ReservationKey]] = {}
         for key, holder in self._holders.items():
             if holder is job:
                 return {}
@@ -114,8 +110,8 @@ class Reserver:
 
     def place_of(self, holder: Job, keys: list[ReservationKey], *, may_choose: bool) -> Place | None:
         """Returns where the holder will run, which is chosen when a job could first be in its way."""
-        tx, models = self._tx, tuple(model for _, model in keys if model is not None)
-        if models and may_choose and holder not in self._places:
+        tx = self._tx
+        if may_choose and holder not in self._places and (models := _models_of(keys)):
             place = self._places[holder] = choose_place(tx.state, holder, tx.now_s)
             # Logging the same place again would bring round after round.
             if all(held.place != place for held in tx.state.reservations.of(holder)):
@@ -129,6 +125,10 @@ class Reserver:
         # Under a ceiling, holders wait for their tenant's turn like the rest.
         outranks = key[0] == ROOT or holder.tenant == job.tenant or holder.class_rank < job.class_rank
         return outranks and holder not in self._tried
+
+
+def _models_of(keys: list[ReservationKey]) -> tuple[str, ...]:
+    return tuple(model for _, model in keys if model is not None)
 
 
 def _held_back_until_s(state: RegionState, job: Job, holder: Job) -> float:

@@ -69,6 +69,8 @@ class Scaling(Struct, frozen=True):
 
 def reconcile_services(tx: Transaction, memory: LeaderMemory) -> Scaling:
     """Takes each service that is due one step on. A tenant's others stay due once it has changed enough."""
+    if not memory.services_due_s:
+        return Scaling([], defers_queue=False)
     state, events, changed = tx.state, [], Counter[str]()
     for service_id, due_s in list(memory.services_due_s.items()):
         if (job := state.services.live.get(service_id)) is None:
