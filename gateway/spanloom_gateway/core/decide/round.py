@@ -8,7 +8,7 @@ from spanloom_gateway.core.decide.claims import advance_claims
 from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.lifecycle import Lifecycle
 from spanloom_gateway.core.decide.memory import LeaderMemory
-from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s
+from spanloom_gateway.core.decide.preemption.fair_share import next_min_run_end_s
 from spanloom_gateway.core.decide.scheduler.loop import schedule
 from spanloom_gateway.core.decide.scheduler.region import RegionPolicy, next_defrag_chance_s
 from spanloom_gateway.core.decide.scheduler.relocation import (

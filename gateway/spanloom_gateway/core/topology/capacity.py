@@ -78,16 +78,18 @@ class CapacityIndex:
             depth -= 1
             slots, sums, buckets = self.slots[depth], self._sums[depth], self.domains_by_slots[depth]
             multiple, parents = self.shape.multiples[depth], self.tree.levels[depth].parents
-            affected = set()
+            sums_above, affected = self._sums[depth - 1], set()
             for domain in changed:
-                old = slots[domain]
-                new = slots[domain] = sums[domain] - sums[domain] % multiple
+                old, new = slots[domain], sums[domain] - sums[domain] % multiple
+                if old == new:
+                    continue
+                slots[domain], bit = new, 1 << domain
                 if old:
-                    toggle(buckets, old, 1 << domain)
+                    toggle(buckets, old, bit)
                 if new:
-                    buckets[new] = buckets.get(new, 0) | 1 << domain
+                    buckets[new] = buckets.get(new, 0) | bit
                 if depth:
-                    self._sums[depth - 1][parents[domain]] += new - old
-                    affected.add(parents[domain])
+                    sums_above[parent := parents[domain]] += new - old
+                    affected.add(parent)
             changed = affected
         self.total = self.slots[0][0]

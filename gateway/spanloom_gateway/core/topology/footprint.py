@@ -1,7 +1,7 @@
 """The GPUs, host resources and spine bandwidth that a placement occupies."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from itertools import repeat
 
 from msgspec import Struct
@@ -34,14 +34,23 @@ class NodeAllocation(Struct, frozen=True, eq=False):
         return zip(self.nodes, self.gpus, self.hosts or repeat(self.host))  # noqa: B905
 
     def take(self) -> None:
-        self.booked_gpus[self.pool] += self.gpu_count
-        for node, gpus, host in self.workers():
-            node.take(gpus, host, self.sole_tenant)
+        self.book()
+        _update(self.nodes)
 
     def release(self) -> None:
+        self.unbook()
+        _update(self.nodes)
+
+    def book(self) -> None:
+        """Leaves the nodes' availability for the caller to update, as `unbook` does."""
+        self.booked_gpus[self.pool] += self.gpu_count
+        for node, gpus, host in self.workers():
+            node.book(gpus, host, self.sole_tenant)
+
+    def unbook(self) -> None:
         self.booked_gpus[self.pool] -= self.gpu_count
         for node, gpus, host in self.workers():
-            node.release(gpus, host, self.sole_tenant)
+            node.unbook(gpus, host, self.sole_tenant)
 
     def broken_node(self) -> Node | None:
         """Returns the first node that can no longer run its worker, if any."""
@@ -116,6 +125,32 @@ class Footprint(Struct, frozen=True):
                 rest[cluster] = allocation.only(workers[count:])
             gpus -= allocation.gpu_count
         return Footprint(first, self.links), Footprint(rest, LinkAllocation({}))
+
+
+def take_all(footprints: Iterable[Footprint]) -> None:
+    """Takes many footprints, and updates each of the nodes that they share only once."""
+    nodes: list[Node] = []
+    for footprint in footprints:
+        footprint.links.take()
+        for allocation in footprint.nodes.values():
+            allocation.book()
+            nodes += allocation.nodes
+    _update(dict.fromkeys(nodes))
+
+
+def release_all(footprints: Iterable[Footprint]) -> None:
+    nodes: list[Node] = []
+    for footprint in footprints:
+        footprint.links.release()
+        for allocation in footprint.nodes.values():
+            allocation.unbook()
+            nodes += allocation.nodes
+    _update(dict.fromkeys(nodes))
+
+
+def _update(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        node.update_availability()
 
 
 def footprint_of(

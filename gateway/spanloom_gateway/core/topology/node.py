@@ -130,7 +130,15 @@ class Node:
         self.availability = self.type.empty_availability
 
     def take(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
-        """Books one worker. Its GPUs may still be held by a gang that is stopping."""
+        self.book(gpus, host, sole_tenant)
+        self.update_availability()
+
+    def release(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
+        self.unbook(gpus, host, sole_tenant)
+        self.update_availability()
+
+    def book(self, gpus: int, host: HostResources, sole_tenant: str) -> None:
+        """Books one worker, whose GPUs a stopping gang may still hold. Call `update_availability` next."""
         if sole_tenant:
             self.sole_tenants += (sole_tenant,)
         else:
@@ -140,9 +148,8 @@ class Node:
         if host is not NO_HOST_RESOURCES:
             used = self.host_used
             self.host_used = (used[0] + host[0], used[1] + host[1], used[2] + host[2])
-        self._update_availability()
 
-    def release(self, gpus: int, host: HostResources, sole_tenant: str = SHARED) -> None:
+    def unbook(self, gpus: int, host: HostResources, sole_tenant: str) -> None:
         if sole_tenant:
             index = self.sole_tenants.index(sole_tenant)
             self.sole_tenants = self.sole_tenants[:index] + self.sole_tenants[index + 1 :]
@@ -153,7 +160,6 @@ class Node:
         if host is not NO_HOST_RESOURCES:
             used = self.host_used
             self.host_used = (used[0] - host[0], used[1] - host[1], used[2] - host[2])
-        self._update_availability()
 
     def set_health(self, health: Health, gpu: int | None) -> None:
         if gpu is None:
@@ -176,11 +182,11 @@ class Node:
 
     def set_dead_nics(self, names: frozenset[str]) -> None:
         self.dead_nics = names
-        self._update_availability()
+        self.update_availability()
 
     def set_unknown(self, gpus: int) -> None:
         self.unknown = gpus
-        self._update_availability()
+        self.update_availability()
 
     def set_drained(self, drained: bool) -> None:
         self.drained = drained
@@ -247,9 +253,9 @@ class Node:
             self.condition = CLOSED
         else:
             self.condition = THROTTLED if self.throttled or self.health == "throttled" else OPEN
-        self._update_availability()
+        self.update_availability()
 
-    def _update_availability(self) -> None:
+    def update_availability(self) -> None:
         before, self.availability = self.availability, self.compute_availability()
         if self.leaf is not None:
             self.leaf.move(1 << self.position, before, self.availability)

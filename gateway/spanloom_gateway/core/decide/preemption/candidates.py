@@ -1,28 +1,22 @@
 """The rules of who may be evicted for whom: by floor, class, priority, fair share, reservation and repair."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
 from functools import cached_property
-from itertools import islice
-
-from msgspec import Struct
 
 from spanloom_gateway.core.decide.booking import min_charges
-from spanloom_gateway.core.decide.drf import richest_leaves
+from spanloom_gateway.core.decide.preemption.fair_share import is_peer_past_min_run, richer_leaves
+from spanloom_gateway.core.decide.preemption.preemptor import Preemptor
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.state.accounts import ROOT, Account
-from spanloom_gateway.core.state.floors import is_within_floor
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.queue import Reservation
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.state.saving import cannot_save, restart_s
-from spanloom_gateway.core.state.tenancy import GangKey, Tenancy, can_shrink
+from spanloom_gateway.core.state.tenancy import GangKey, can_shrink
 from spanloom_gateway.core.topology.bits import members
-
-_RICHEST_LEAVES = 8  # that fair share may take from, and one more for each GPU wanted
 
 
 class Right(Enum):
@@ -37,19 +31,6 @@ class Right(Enum):
 
 
 UNCONDITIONAL = (Right.OWED, Right.MOVE)  # the others are optional: such a stop must pay
-
-
-class Preemptor(Struct, frozen=True):
-    """A job that looks for victims, at one of its sizes."""
-
-    job: Job
-    account: Account
-    gpus: int
-    charge: Amounts  # the least that it would be charged
-    fits_floor: bool
-    is_recovering: bool
-    waiting_since_s: float
-    followers_gpus: int  # that the jobs just like it wait for
 
 
 def preemptor_of(
@@ -90,7 +71,7 @@ class Candidates:
         job = preemptor.job
         self._outranked = {leaf.path for leaf in _outranked_leaves(state, preemptor) if Right.OWED in rights}
         self._richer = (
-            {leaf.path for leaf in _richer_leaves(state, preemptor, now_s)}
+            {leaf.path for leaf in richer_leaves(state, preemptor, now_s)}
             if Right.FAIR_SHARE in rights
             else set()
         )
@@ -190,7 +171,7 @@ class Candidates:
         least_lead = is_own and self.preemptor.gpus > job.sizes[0]
         if self._repairs and lead >= least_lead and other.spec.gpus < self.preemptor.gpus:
             return Right.REPAIR
-        is_peer = other.tenant in self._richer and _is_peer_past_min_run(self._state, gang, job, self._now_s)
+        is_peer = other.tenant in self._richer and is_peer_past_min_run(self._state, gang, job, self._now_s)
         return Right.FAIR_SHARE if is_peer else None
 
     def holds_for(self, count: int, gang: Attempt, charge: Amounts) -> bool:
@@ -263,64 +244,3 @@ def goes_before(job: Job, holder: Job) -> bool:
     if job.class_rank != holder.class_rank or job.tenant == holder.tenant:
         return job.queue_key < holder.queue_key
     return job.was_hit_by_fault
-
-
-def _richer_leaves(state: RegionState, preemptor: Preemptor, now_s: float) -> Iterator[Account]:
-    """Yields the tenants from which the preemptor may take peers, which are gangs of its own class."""
-    tenancy, job, models = state.tenancy, preemptor.job, preemptor.job.demand.models
-    # Floors, classes and priorities evict only downwards. Between peers, this limit is what ends evictions.
-    if preemptor.fits_floor or job.id in state.jobs.preempted_peers:
-        return
-    leaves = (
-        leaf
-        for leaf in _leaves_of_richer_branches(tenancy, preemptor)
-        if models is None
-        or any(f"gpus/{model}" in leaf.active for model in models)
-        or preemptor.account.has_ceiling
-    )
-    for leaf in islice(leaves, _RICHEST_LEAVES + preemptor.charge.get("gpus", 0) // 1000):
-        has_peer = any(_is_peer_past_min_run(state, gang, job, now_s) for gang in leaf.gangs)
-        if has_peer and stays_richer(tenancy, preemptor, leaf):
-            yield leaf
-
-
-def _leaves_of_richer_branches(tenancy: Tenancy, preemptor: Preemptor) -> Iterator[Account]:
-    """Yields distant branches' leaves before those of near relatives, and the richest first."""
-    for ours in reversed(preemptor.account.lineage):
-        if ours.parent is None or len(ours.parent.children) == 1:
-            continue
-        after = tenancy.share_with(ours, preemptor.charge, preemptor.charge)
-        for other in reversed(tenancy.children_by_share(ours.parent)):
-            if tenancy.share(other) <= after:
-                break
-            if other is not ours and not is_within_floor(other, preemptor.charge):
-                yield from richest_leaves(tenancy, other)
-
-
-def _is_peer_past_min_run(state: RegionState, gang: Attempt, job: Job, now_s: float) -> bool:
-    # A claim that follows its job's own gang is as old as that gang's run.
-    run = gang.job.runs[-1] if gang is gang.job.successor else gang.run
-    if gang.job.class_rank != job.class_rank or run is None:
-        return False
-    return gang.job.kind.started_s(run) + state.config.policy.min_run_s <= now_s
-
-
-def next_min_run_end_s(state: RegionState, now_s: float) -> float | None:
-    """Returns when a gang will next have run long enough to be evicted for fair share."""
-    min_run_s, starts_s = state.config.policy.min_run_s, state.attempts.recent_starts_s
-    at = bisect_right(starts_s, now_s, key=lambda start_s: start_s + min_run_s)
-    return starts_s[at] + min_run_s if at < len(starts_s) else None
-
-
-def stays_richer(tenancy: Tenancy, preemptor: Preemptor, victim: Account) -> bool:
-    """Whether the victim's branch has more weighted share than the preemptor's would have with the job."""
-    ours, theirs = preemptor.account.competing_branches(victim)
-    charge = preemptor.charge
-    is_richer = tenancy.share_with(ours, charge, charge) < tenancy.share_with(theirs, {}, charge)
-    return is_richer and not is_within_floor(theirs, charge)
-
-
-def could_evict_back(tenancy: Tenancy, preemptor: Preemptor, victim: Account, lost: Amounts) -> bool:
-    """Whether fair share would let the victim evict the preemptor in turn. Ask with all victims removed."""
-    ours, theirs = preemptor.account.competing_branches(victim)
-    return tenancy.share_with(theirs, lost, lost) < tenancy.share_with(ours, preemptor.charge, lost)

@@ -7,7 +7,8 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.decide.preemption.candidates import UNCONDITIONAL, Candidates, Preemptor, Right
+from spanloom_gateway.core.decide.preemption.candidates import UNCONDITIONAL, Candidates, Right
+from spanloom_gateway.core.decide.preemption.preemptor import Preemptor
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.floors import is_within_floor
 from spanloom_gateway.core.state.job import Attempt, Job

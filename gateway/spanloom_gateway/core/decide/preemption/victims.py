@@ -8,7 +8,8 @@ from operator import itemgetter
 from msgspec import Struct
 
 from spanloom_gateway.core.decide.booking import Booking
-from spanloom_gateway.core.decide.preemption.candidates import Right, could_evict_back, stays_richer
+from spanloom_gateway.core.decide.preemption.candidates import Right
+from spanloom_gateway.core.decide.preemption.fair_share import could_evict_back, stays_richer
 from spanloom_gateway.core.decide.preemption.order import Scope, VictimOrder, orders_of
 from spanloom_gateway.core.decide.preemption.price import (
     IDLE_S,
@@ -21,6 +22,7 @@ from spanloom_gateway.core.decide.preemption.price import (
     idle_gpus,
 )
 from spanloom_gateway.core.state.floors import is_within_floor
+from spanloom_gateway.core.topology.footprint import release_all, take_all
 
 _MAX_SETS_COMPARED = 8
 # Once this many gangs are priced, another order is tried only if it promises to be this much cheaper.
@@ -178,15 +180,13 @@ class _Removal:
             _charge(victim, -1)
 
     def _free_hardware(self) -> None:
-        for victim in self._booked:
-            victim.footprint.release()
+        release_all([victim.footprint for victim in self._booked])
         self._booked.clear()
 
-    def put_back(self, victims: Iterable[Victim]) -> None:
+    def put_back(self, victims: list[Victim]) -> None:
+        take_all([victim.footprint for victim in victims if self._booked.pop(victim, True)])
         for victim in victims:
             del self.removed[victim]
-            if self._booked.pop(victim, True):
-                victim.footprint.take()
             if self._updates_accounts:
                 _charge(victim, 1)
 

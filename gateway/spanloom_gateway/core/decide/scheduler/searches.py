@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from spanloom_gateway.core.decide.memory import FailedSearch, LeaderMemory
-from spanloom_gateway.core.decide.preemption.candidates import next_min_run_end_s, overdue_at_s
+from spanloom_gateway.core.decide.preemption.candidates import overdue_at_s
+from spanloom_gateway.core.decide.preemption.fair_share import next_min_run_end_s
 from spanloom_gateway.core.decide.preemption.price import NODE_GPUS
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.state.job import Job
