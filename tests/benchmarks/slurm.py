@@ -23,7 +23,8 @@ from tests.benchmarks.live import live_region, request, used_cpu_s
 from tests.support.nats import free_port
 
 _PACKAGES = ("slurmctld", "slurm-client", "slurm-wlm-basic-plugins")
-_TIMES_FASTER = {8: 10, 64: 10, 512: 5}  # by nodes
+_NODES = (8, 64, 512)
+_TIMES_FASTER = 10
 _SLURM_REQUESTS = 30
 _OWN_REQUESTS = 1500  # enough to outweigh the 10 ms tick of a process's CPU clock
 _SETTINGS = """\
@@ -60,12 +61,12 @@ def measure():
             if closed:
                 live.call("PATCH", "/v1/clusters/a/drain", {"drained": True, "nodes": closed})
                 slurm.drain(closed)
-            for nodes, times in _TIMES_FASTER.items():
+            for nodes in _NODES:
                 (own_ms, own), (their_ms, theirs) = _plan(live, nodes), slurm.plan(nodes)
                 racks, blocks = hall.spread(own, case, nodes)
                 their_racks, their_blocks = hall.spread(theirs, case, nodes)
                 what = f"{nodes} nodes, {case}: {own_ms:.2f} ms against Slurm's {their_ms:.2f}"
-                yield Figure(what, their_ms / own_ms, "times faster", ("at least", times))
+                yield Figure(what, their_ms / own_ms, "times faster", ("at least", _TIMES_FASTER))
                 what = f"  in {blocks} blocks against {their_blocks}, and no more racks"
                 yield Figure(what, racks, "racks", ("at most", their_racks))
 

@@ -14,6 +14,7 @@ from spanloom_gateway.api.http.routing import Call
 from spanloom_gateway.core import effort, faults
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.explain import plan
+from spanloom_gateway.core.queries.jobs import encoded_workers_of
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.job_faults import with_faults
@@ -34,7 +35,7 @@ async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader, f
 
 
 async def plan_job(call: Call, spec: JobSpec) -> Plan:
-    return await _answer(call, lambda state: plan(state, spec, time.time(), call.reader))
+    return await _answer(call, lambda state: plan(state, spec, time.time(), call.reader, encoded_workers_of))
 
 
 async def _answer(call: Call, query: Callable[[RegionState], T]) -> T:

@@ -1,6 +1,7 @@
 """The answers to `plan` and `why`: where a job runs or would run and why, or how long it must wait."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -32,14 +33,20 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import Slice, as_gang, slice_of
 from spanloom_schemas.api.console import JobDetail
-from spanloom_schemas.api.jobs import HIDDEN_ID, Analysis, Plan, Why
+from spanloom_schemas.api.jobs import HIDDEN_ID, Analysis, Plan, Why, Worker
 from spanloom_schemas.log.decisions import JobSubmitted
 from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.spec.job import JobSpec
 
 
-def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDITOR) -> Plan:
+def plan(
+    state: RegionState,
+    spec: JobSpec,
+    now_s: float,
+    reader: Reader = AUDITOR,
+    list_workers: Callable[[Placement], list[Worker]] = workers_of,
+) -> Plan:
     """Returns what a submission would get now if no other job were waiting. Changes nothing."""
     resolved, slice_ = check_submission(state, spec)
     spec = resolved.spec
@@ -56,7 +63,11 @@ def plan(state: RegionState, spec: JobSpec, now_s: float, reader: Reader = AUDIT
     explanation, analysis = _why_there(state, job, placement)
     victims = [(reader.job_ref(job_ref(state, stop.attempt.job.id)), stop.reason) for stop in start.victims]
     ids = [victim.id if victim else HIDDEN_ID for victim, _ in victims]
-    workers = merge_slice_workers(spec.kind, workers_of(placement))
+    workers = (
+        merge_slice_workers("slice", workers_of(placement))
+        if spec.kind == "slice"
+        else list_workers(placement)
+    )
     gangs = (stop.attempt for stop in start.victims if reader.sees(stop.attempt.job.tenant))
     costs = {gang.job.id: stop_cost(state, gang, now_s) for gang in gangs}
     explanation += _describe_victims(victims)

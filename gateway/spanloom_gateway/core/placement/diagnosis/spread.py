@@ -27,15 +27,18 @@ def worker_map_of(federation: Federation, placement: Placement) -> WorkerMap | N
     """Returns each worker's node and devices, or None if the hardware can no longer run the placement."""
     nodes: list[Node] = []
     numbers: list[int] = []
-    for part in placement.parts:
-        by_name = federation.clusters[part.cluster].nodes
-        nodes += [by_name[name] for name in part.nodes]
-        numbers += part.devices
     devices = placement.devices
     highest = [max(each.gpus, default=-1) for each in devices]
-    for node, number in zip(nodes, numbers, strict=True):
-        if node.leaf is None or highest[number] >= node.type.gpus:
-            return None
+    for part in placement.parts:
+        cluster = federation.clusters[part.cluster]
+        own = [*map(cluster.nodes.__getitem__, part.nodes)]
+        is_whole = len(cluster.nodes) == cluster.types.total()  # no node has left the inventory
+        if not is_whole or max(highest) >= min(kind.gpus for kind in cluster.types):
+            for node, number in zip(own, part.devices, strict=True):
+                if node.leaf is None or highest[number] >= node.type.gpus:
+                    return None
+        nodes += own
+        numbers += part.devices
     if len(placement.parts) > 1:
         workers = [worker for part in placement.parts for worker in part.workers]
         in_rank_order = itemgetter(*sorted(range(len(workers)), key=workers.__getitem__))

@@ -3,13 +3,16 @@
 import random
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from spanloom.files.region import load_region
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.placement.search import Choice
 from spanloom_gateway.core.queries.explain import plan, why
+from spanloom_gateway.core.queries.jobs import encoded_workers_of, workers_of
 from spanloom_gateway.core.queries.region import region_view
+from spanloom_schemas.log.gang import Devices, PlacedPart, Placement
 from spanloom_schemas.log.observations import HealthChanged, InventoryReported
 from spanloom_schemas.parsing.documents import load_document
 from spanloom_schemas.spec.job import JobSpec
@@ -119,3 +122,10 @@ def test_the_llama_example_takes_six_pods_and_the_time_that_the_docs_give():
     told = plan(world.state, load_document(examples / "llama3-405b.yaml", JobSpec), 0)
     assert told.explanation[0] == "hall: 2,048 workers of 8 x H100, on 2,048 nodes in 6 pods."
     assert round(told.analysis.estimate.communication_s, 2) == 1.59
+
+
+@pytest.mark.parametrize("names", [["n"], ["n0", "n1"], ['a",', '","', "b\n", "\\", "é"]])
+def test_workers_that_are_encoded_once_give_the_same_json(names):
+    part = PlacedPart('a"\n', list(range(len(names))), names, [0] * len(names))
+    placement = Placement("H100", [Devices((0, 1), ("ib0",), (0,))], [part])
+    assert msgspec.json.encode(encoded_workers_of(placement)) == msgspec.json.encode(workers_of(placement))
