@@ -62,12 +62,14 @@ class Chain:
         expected = self.sequence + 1
         if entry.sequence != expected:
             raise BrokenLogError(expected, f"it is missing, and record {entry.sequence} is in its place")
-        if not entry.holds_decisions:
-            self._link(entry, entry.data)
-            return None
-        record, body = self._check(entry)
-        self._link(entry, f"{record.hash}\n".encode() + record.body)
-        return record, body
+        decided, public = None, entry.data
+        if entry.holds_decisions:
+            record, _ = decided = self._check(entry)
+            public = f"{record.hash}\n".encode() + record.body
+        heading = f"entry {self.hashes[-1]} {expected} {entry.subject}\n"
+        self.hashes.append(hashlib.sha256(heading.encode() + public).hexdigest())
+        self.sequence = expected
+        return decided
 
     def _check(self, entry: Entry) -> tuple[Record, Body]:
         try:
@@ -84,11 +86,6 @@ class Chain:
                 entry.sequence, "its hash is wrong: it, or a record that its writer had read, was changed"
             )
         return record, body
-
-    def _link(self, entry: Entry, public: bytes) -> None:
-        heading = f"entry {self.hashes[-1]} {entry.sequence} {entry.subject}\n"
-        self.hashes.append(hashlib.sha256(heading.encode() + public).hexdigest())
-        self.sequence = entry.sequence
 
 
 class Tip(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ def book(state: RegionState, attempt: Attempt) -> None:
         state.reservations.count_backfill(attempt, 1)
 
 
-def settle(state: RegionState, attempt: Attempt) -> None:
+def settle(state: RegionState, attempt: Attempt, *, concerns_edges: bool = True) -> None:
     """Frees what the attempt no longer holds, and reindexes it and its job. Call it after any change."""
     job, attempts = attempt.job, state.attempts
     # A part that finishes early stays booked while its run lasts; a stopping gang is freed part by part.
@@ -39,7 +39,8 @@ def settle(state: RegionState, attempt: Attempt) -> None:
         del attempts.claims[attempt]
     if state.fabric.is_configured:
         fabric.track(state, attempt)
-    attempts.changed[attempt.id] = None
+    if concerns_edges or is_ending:
+        attempts.changed[attempt.id] = None
     state.reindex(job)
     if is_ending and (backing := slices.job_is_leaving(attempt)):
         settle(state, backing)

@@ -53,7 +53,8 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
     step(state, attempt, event)
     if attempt.job.spec.lost_after_s is not None:
         set_give_up_time(state, attempt)
-    settle(state, attempt)
+    # These two change no assignment, and are half of a start's events.
+    settle(state, attempt, concerns_edges=step not in (part_held, part_started))
 
 
 def placed(state: RegionState, event: GangPlaced) -> None:

@@ -43,16 +43,17 @@ class Ledger:
         """Returns the job's account, its tenant's, and those of its slice, array or service."""
         accounts: list[TimeAccount] = [job.gpu_time, self.tenants[job.tenant, model]]
         of = job.membership
-        for whole in (of.slice, of.array, jobs.get(of.replica.service) if of.replica else None):
-            if whole is not None:
-                accounts.append(whole.gpu_time)
+        if of.slice or of.array or of.replica:
+            wholes = (of.slice, of.array, jobs.get(of.replica.service) if of.replica else None)
+            accounts += [whole.gpu_time for whole in wholes if whole is not None]
         return accounts
 
     def count_wait(self, job: Job, is_queued: bool, jobs: Mapping[str, Job]) -> None:
         """Notes whether the job waits for the region's GPUs, which it does until a run is committed."""
-        waits = is_queued or (job.attempt is not None and job.attempt.run is None)
-        if change := (job.spec.gpus if waits and job.is_charged else 0) - job.gpu_time.asks_gpus:
-            job.gpu_time.asks_gpus += change
+        attempt, own = job.attempt, job.gpu_time
+        waits = is_queued or (attempt is not None and attempt.run is None)
+        if change := (job.spec.gpus if waits and job.is_charged else 0) - own.asks_gpus:
+            own.asks_gpus += change
             self.waiting_gpus += change
             for account in self.accounts_of(job, _NO_MODEL, jobs):
                 accrue(account, self.now_s, self.idle_per_gpu_s)

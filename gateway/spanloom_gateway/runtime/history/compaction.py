@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable
 
 from spanloom_gateway.fold.archive import ARCHIVE_ERRORS
-from spanloom_gateway.fold.fold import encode_snapshot
+from spanloom_gateway.fold.fold import Fold, encode_snapshot
 from spanloom_gateway.runtime.history.archiver import Archiver
 from spanloom_gateway.runtime.leader.peers import Peers
 from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
@@ -19,6 +20,7 @@ from spanloom_gateway.runtime.process.tasks import run_until_first_done
 _EVERY_S = 1.0
 _RETRY_AFTER_FAILURE_S = 15.0
 _JOBS_PER_EVENT = 8  # at most this many jobs are saved for each event between snapshots
+_NICENESS = 5  # of the fork, which would otherwise take a core from the gateway, NATS or an edge
 _REST_PER_SNAPSHOT = 9  # times a snapshot's duration, so that they use a tenth of a core at most
 
 _logger = logging.getLogger(__name__)
@@ -51,7 +53,7 @@ class Compactor:
         if self._is_snapshot_due():
             log.connection.require()
             position, began_s = log.position(), time.monotonic()
-            data = await run_in_fork(lambda: encode_snapshot(fold.save()))
+            data = await run_in_fork(lambda: _encode_in_background(fold))
             took_s = time.monotonic() - began_s
             await store_snapshot(log.connection, log.subjects, data)
             log.last_snapshot = position
@@ -77,6 +79,11 @@ class Compactor:
 
     def _archived_by_all(self) -> int:
         return min(beacon.archived for beacon in (self._peers.own_beacon(), *self._peers.others()))
+
+
+def _encode_in_background(fold: Fold) -> bytes:
+    os.nice(_NICENESS)
+    return encode_snapshot(fold.save())
 
 
 async def _repeat(what: str, step: Callable[[], Awaitable[None]]) -> None:

@@ -7,7 +7,7 @@ and a small write to that stream finds a full store even while only the edges ha
 import asyncio
 import contextlib
 import logging
-import os
+import ssl
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -92,7 +92,7 @@ class Reserve:
             finally:  # a gateway that stopped here would leave the disk too full to start again
                 await self._delete()
         await self._fill(wanted, replicas)
-        await jetstream.publish(reserve_subject(self._subjects, "probe"), os.urandom(_PROBE_BYTES))
+        await jetstream.publish(reserve_subject(self._subjects, "probe"), ssl.RAND_bytes(_PROBE_BYTES))
         if proof:
             self.is_released = False
             _logger.info("NATS's store has room again")
@@ -109,7 +109,8 @@ class Reserve:
     async def _fill(self, size_bytes: int, replicas: int) -> None:
         held = (await self._open(replicas)).state.bytes
         for index in range(held // _CHUNK_BYTES, size_bytes // _CHUNK_BYTES + 1):
-            chunk = os.urandom(_CHUNK_BYTES)  # a file system may compress anything else
+            # A file system may compress anything else. The kernel makes random bytes far more slowly.
+            chunk = ssl.RAND_bytes(_CHUNK_BYTES)
             await self._connection.jetstream.publish(reserve_subject(self._subjects, str(index)), chunk)
 
     async def _open(self, replicas: int) -> StreamInfo:
