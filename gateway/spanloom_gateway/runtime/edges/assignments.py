@@ -53,8 +53,10 @@ class AssignmentPublisher:
         while True:
             await self._log.connection.wait_until_up()
             await self._writer.confirm()  # to an edge, a deposed leader's message looks like a rewound log
+            budget = TimeBudget()
             for cluster, assignments in self._take_due().items():
-                await self._publish(cluster, assignments)
+                await budget.yield_if_spent()
+                await self._publish(cluster, assignments, budget)
             await wait_for_event(self._wake, None)
 
     def _on_applied(self) -> None:
@@ -75,13 +77,13 @@ class AssignmentPublisher:
         self._needs_whole.clear()
         return due
 
-    async def _publish(self, cluster: str, assignments: Assignments) -> None:
+    async def _publish(self, cluster: str, assignments: Assignments, budget: TimeBudget) -> None:
         traces = self._log.fold.traces
         parts = [
             replace(part, trace=traces[part.attempt.job]) if part.attempt.job in traces else part
             for part in assignments.parts
         ]
-        edge_format, budget = self._formats.get(cluster, self._log.fold.state.log.format), TimeBudget()
+        edge_format = self._formats.get(cluster, self._log.fold.state.log.format)
         try:
             for page in encode_pages(replace(assignments, parts=parts), shares=edge_format >= SHARING_FORMAT):
                 await self._log.connection.client.publish(self._log.subjects.assignments(cluster), page)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 _CANCEL_AGAIN_AFTER_S = 0.5
 _BUDGET_S = 0.005
+_AN_INSTANT_S = 1e-9
 
 T = TypeVar("T")
 
@@ -46,5 +47,7 @@ class TimeBudget:
     async def yield_if_spent(self) -> None:
         """Lets other tasks run if the budget is spent, and then renews it."""
         if self.is_spent:
-            await asyncio.sleep(0)
+            # A timer or a request needs two passes of the loop to reach its task. With `sleep(0)`, which
+            # takes one, the next long turn would overtake them.
+            await asyncio.sleep(_AN_INSTANT_S)
             self._until_s = time.monotonic() + _BUDGET_S
