@@ -29,6 +29,18 @@ _NOT_SUBMITTED = Reason("not_submitted", "the scenario ends before the job arriv
 _GC_THRESHOLDS = (10_000, 0, 2**31 - 1)  # only the young generations
 
 
+@contextmanager
+def _gateway_gc_threshold() -> Iterator[None]:
+    """Collects garbage as a gateway does. By default, timed searches would meet 30 times as many passes."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*_GC_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_gateway_gc_threshold()
 def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> SimulationResult:
     """Plays a scenario and returns its jobs' records and a summary. `on_time` is told the virtual time."""
     search = TimedSearch()
@@ -36,8 +48,7 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
     # The log shows the restarts only of jobs that poll or report.
     world.state.ledger.restart_s = lambda job: world.workload.restart_s(job.id)
     player = ScenarioPlayer(world, scenario)
-    with _gateway_gc_threshold():
-        world.run_until(scenario.until_s, on_time)
+    world.run_until(scenario.until_s, on_time)
     records = player.records()
     gpus = world.state.federation.gpus_by_model().total()
     gpu_time = _final_gpu_time(world.state, scenario.until_s)
@@ -49,17 +60,6 @@ def _final_gpu_time(state: RegionState, until_s: float) -> GpuTimeReport:
     for attempt in state.attempts.values():
         restarted(state, attempt)
     return gpu_time_report(state)
-
-
-@contextmanager
-def _gateway_gc_threshold() -> Iterator[None]:
-    """Collects garbage as a gateway does. By default, timed searches would meet 30 times as many passes."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(*_GC_THRESHOLDS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def plan_offline(region: Region, spec: JobSpec) -> Plan:

@@ -45,7 +45,8 @@ def decide(
         events = run_round(state, memory or LeaderMemory(), now_s, search)
     else:
         events = _HANDLERS[type(command)](state, command, now_s)
-    _require_format(events, state.log.format)
+    if events:
+        _require_format(events, state.log.format)
     return events
 
 

@@ -1,8 +1,10 @@
 """Dynamic hierarchical DRF (Bhattacharya et al., 2013): which tenant goes next, in exact arithmetic."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from heapq import heapify, heappop, heapreplace
+from math import gcd, lcm
 
 from spanloom_gateway.core.state.accounts import Account, Usage
 from spanloom_gateway.core.state.floors import OTHER_MODELS
@@ -82,18 +84,20 @@ class DrfOrder:
     def _share(self, account: Account) -> int | Fraction:
         if not (account.children or self._saturated or self._half_life_s):
             return self._tenancy.share(account)
-        return max(self._usage(account).values(), default=0) * account.per_weight
+        return self._usage(account).share
 
     def _usage(self, account: Account) -> Usage:
         competing = account.leaves & self._competing if account.children else 0
         key, cached = (competing, self._saturated, self._reading_s), account.cached_usage
-        if key not in cached:
+        if (usage := cached.get(key)) is None:
             if len(cached) >= _MAX_CACHED_USAGES:
                 cached.clear()
-            cached[key] = self._rescaled_usage(account) if competing else self._actual_usage(account)
-        return cached[key]
+            amounts, over = self._rescaled_usage(account) if competing else (self._actual_usage(account), 1)
+            largest = max(amounts.values(), default=0) * account.per_weight
+            usage = cached[key] = Usage(amounts, over, largest if over == 1 else Fraction(largest, over))
+        return usage
 
-    def _actual_usage(self, account: Account) -> Usage:
+    def _actual_usage(self, account: Account) -> dict[str, int]:
         amounts = dict(account.active)
         if self._half_life_s:
             add(amounts, account.history.average(self._reading_s, self._half_life_s))
@@ -104,22 +108,27 @@ class DrfOrder:
             if key in units and key not in self._saturated
         }
 
-    def _rescaled_usage(self, parent: Account) -> Usage:
-        """Counts competing children as if each had only the least one's share, so none starves a sibling."""
-        shares = [self._share(child) if child.leaves & self._competing else None for child in parent.children]
-        least = min(share for share in shares if share is not None)
-        # Children of equal share are summed first: integers are far quicker than fractions.
-        sums: dict[int | Fraction, Usage] = {}
-        for child, share in zip(parent.children, shares, strict=True):
-            usage = sums.setdefault(least if share is None else share, {})
-            for resource, amount in self._usage(child).items():
-                usage[resource] = usage.get(resource, 0) + amount
-        total = sums.pop(least)
-        for share, usage in sums.items():
-            scale = Fraction(least, share)
-            for resource, amount in usage.items():
-                total[resource] = total.get(resource, 0) + amount * scale
-        return total
+    def _rescaled_usage(self, parent: Account) -> tuple[dict[str, int], int]:
+        """Counts competing children as if each had only the least one's share, so none starves a sibling.
+
+        Returns the amounts' numerators, and their denominator.
+        """
+        children = [(self._usage(child), child.leaves & self._competing) for child in parent.children]
+        least = min([usage.share for usage, competes in children if competes])
+        # Children that are scaled alike are summed first, which keeps the large numbers few.
+        sums: dict[tuple[int, int], dict[str, int]] = defaultdict(dict)
+        for usage, competes in children:
+            times, over = 1, usage.denominator
+            if competes and (share := usage.share):
+                times, over = least.numerator * share.denominator, least.denominator * share.numerator * over
+                common = gcd(times, over)
+                times, over = times // common, over // common
+            add(sums[times, over], usage.numerators)
+        total: dict[str, int] = {}
+        denominator = lcm(*[over for _, over in sums])
+        for (times, over), amounts in sums.items():
+            add(total, amounts, times * (denominator // over))
+        return total, denominator
 
 
 def poorest_leaves(tenancy: Tenancy, account: Account, leaves: int) -> Iterator[Account]:

@@ -157,17 +157,20 @@ def next_deadline_s(state: RegionState, memory: LeaderMemory, now_s: float) -> f
     if state.attempts.undated:
         return 0
     # A job with a deadline gets an event, so it may be overdue. A timer that has passed is simply gone.
-    times_s = [time_s for time_s in _timers_s(state, memory, now_s) if time_s is not None and time_s > now_s]
-    return earliest(min(times_s, default=None), state.deadlines.next_s())
+    times_s = [time_s for time_s in _timers_s(state, memory, now_s) if time_s and now_s < time_s < inf]
+    return earliest(min(times_s) if times_s else None, state.deadlines.next_s())
 
 
 def _timers_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
-    yield from (may_grow_at_s(state, attempt) for attempt in state.attempts.shrunk)
-    yield from (may_leave_throttled_at_s(state, attempt) for attempt in state.attempts.throttled)
-    yield memory.wake_s if memory.wake_s < inf else None
-    yield from (question.answer_by_s for question in state.vetting.questions.values())
+    yield memory.wake_s
+    for attempt in state.attempts.shrunk:
+        yield may_grow_at_s(state, attempt)
+    for attempt in state.attempts.throttled:
+        yield may_leave_throttled_at_s(state, attempt)
+    for question in state.vetting.questions.values():
+        yield question.answer_by_s
     yield from memory.services_due_s.values()
     if state.queue:
         yield next_defrag_chance_s(state, memory, now_s)
-    if state.queue and len(state.tenancy.leaves) > 1:
-        yield next_min_run_end_s(state, now_s)
+        if len(state.tenancy.leaves) > 1:
+            yield next_min_run_end_s(state, now_s)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from fractions import Fraction
 
+from msgspec import Struct
+
 from spanloom_gateway.core.state.exclusive import ExclusiveCharge, ExclusiveNodes
 from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.resources import Amounts, add, amounts_of
@@ -12,8 +14,16 @@ from spanloom_schemas.values import to_milli
 
 ROOT = ""
 
-# A branch's use of each resource, in the tenancy's common unit, as hierarchical DRF counts it.
-Usage = dict[str, int | Fraction]
+
+class Usage(Struct, frozen=True, gc=False):
+    """A branch's use of each resource, in the tenancy's common unit, as hierarchical DRF counts it.
+
+    The amounts share a denominator, because integers are far quicker than fractions.
+    """
+
+    numerators: dict[str, int]
+    denominator: int
+    share: int | Fraction  # the largest amount, over the branch's weight
 
 
 class UsageHistory:

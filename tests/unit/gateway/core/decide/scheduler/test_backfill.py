@@ -1,8 +1,11 @@
 """A job that cannot save starts past a reservation only where it will not be in the way."""
 
+import random
+
 import pytest
 
 from spanloom_gateway.core.decide.scheduler.backfill import Backfill
+from spanloom_gateway.core.decide.scheduler.order import Tier
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.observations import HealthChanged
@@ -158,3 +161,24 @@ def test_a_crowd_that_is_held_back_does_not_hide_one_that_ends_in_time():
     for tenant in crowd:
         world.submit(tenant, 8, tenant=tenant)
     world.place("brief", 8, tenant=crowd[-1], time_limit_s=HOUR_S)
+
+
+def starts_on_a_crowded_day(seed):
+    rng, tenants = random.Random(seed), [f"t{at}" for at in range(20)]
+    policy = Policy(unsaved_protection_s=HOUR_S, min_run_s=100 * HOUR_S)
+    world = RecordedWorld(region(a=[3], tenants=tuple(map(Tenant, tenants)), policy=policy))
+    for at in range(40):
+        runs_s = rng.randrange(600, 3 * HOUR_S)
+        limit_s = rng.choice([None, runs_s + 1, runs_s + 1])
+        gpus = rng.choice([4, 4, 4, 24])
+        world.submit(f"j{at}", gpus, tenant=rng.choice(tenants), runs_s=runs_s, time_limit_s=limit_s)
+        advance(world, rng.randrange(600))
+    advance(world, 60 * HOUR_S)
+    return [[run.start_s for run in job.runs] for job in world.state.jobs.values()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_holding_back_a_whole_request_starts_the_same_jobs_as_trying_each(seed, monkeypatch):
+    starts = starts_on_a_crowded_day(seed)
+    monkeypatch.setattr(Tier, "held_back", lambda *_: None)
+    assert starts == starts_on_a_crowded_day(seed)
