@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import secrets
 import subprocess
 import sys
@@ -102,8 +103,20 @@ def used_cpu_s(*processes):
     return sum(sum(psutil.Process(each.pid).cpu_times()[:4]) for each in processes)
 
 
-@contextlib.contextmanager
+def peak_mb(process):
+    """psutil has no peak on Linux. A process that has ended has none either."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+    if not found:
+        raise ProcessLookupError(process.pid)
+    return int(found[1]) * 1024 / 1e6
+
+
 def live_region(where, gateway_module="spanloom"):
+    return live_region_from(region_file(where), gateway_module)
+
+
+@contextlib.contextmanager
+def live_region_from(file, gateway_module="spanloom"):
     """Yields once every cluster has reported."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, port = Path(name), free_port()
@@ -111,7 +124,7 @@ def live_region(where, gateway_module="spanloom"):
         nats.start()
         stack.callback(nats.kill)
         log = stack.enter_context((folder / "log").open("w"))
-        (folder / "region.json").write_text(json.dumps(region_file(where)))
+        (folder / "region.json").write_text(json.dumps(file))
         (folder / "token").write_text(TOKEN)
 
         def start(module, service, *options):
@@ -124,9 +137,8 @@ def live_region(where, gateway_module="spanloom"):
 
         options = ("--token-file", folder / "token", "--port", str(port), "--archive", folder / "archive")
         gateway = start(gateway_module, "gateway", *options)
-        edges = [
-            start("spanloom", "edge", "--cluster", own, "--data", folder / own) for own in where.hardware
-        ]
+        clusters = [each["name"] for each in file["clusters"]]
+        edges = [start("spanloom", "edge", "--cluster", own, "--data", folder / own) for own in clusters]
         live = Live(folder, nats.url, port, gateway, edges)
 
         def all_reported():
