@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from itertools import chain
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from opentelemetry import trace
 from spanloom_gateway.core.commands import Change, Command, RefusedError, Submit
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.record import Proposal, next_record
+from spanloom_gateway.runtime.leader.long_rounds import LongRounds
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.errors import UnavailableError
@@ -56,6 +58,7 @@ class Decider:
         self._wake = asyncio.Event()
         self._expiry: asyncio.TimerHandle | None = None  # one for all the requests
         self._failed_rounds = 0
+        self._rounds = LongRounds()
         log.on_applied.append(self._wake.set)
         log.reserve.on_restored.append(self._wake.set)
 
@@ -122,19 +125,21 @@ class Decider:
             self._waiting.clear()
 
     async def _commit(self, memory: LeaderMemory) -> None:
-        # Nothing is awaited between deciding and writing, so the record states truly what was read.
+        # Nothing is applied between deciding and writing, so the record states truly what was read.
         state, search = self._log.fold.state, self._metrics.timed_search
         last_round = memory.round_version, memory.next_round_s
-        proposal = next_record(
-            state, memory, self._take(), time.time(), fits=self._writer.fits, search=search
-        )
+        decide = partial(next_record, state, memory, now_s=time.time(), fits=self._writer.fits, search=search)
+        if (proposal := self._rounds.begin(state, memory, decide, self._take())) is None:
+            with self._log.paused():
+                proposal = await self._rounds.finish(state, memory)
         while len(self._taken) > len(proposal.outcomes):
             self._waiting.appendleft(self._taken.pop())
         self._report_faults(proposal, has_round=last_round != (memory.round_version, memory.next_round_s))
         for request, error in zip(self._taken, proposal.outcomes, strict=True):
             if error is not None:
                 self._metrics.decide_errors.inc(not isinstance(error, RefusedError))
-                request.answer.set_exception(error)
+                if not request.answer.done():
+                    request.answer.set_exception(error)
         if proposal.events:
             with self._metrics.append_seconds.time():
                 await self._writer.append(proposal.events, proposal.traces)

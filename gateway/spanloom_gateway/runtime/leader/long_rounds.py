@@ -28,6 +28,9 @@ from spanloom_schemas.log.gang import AttemptId
 
 T = TypeVar("T")
 
+# Then the gateway runs the round itself. If it hangs too, its watchdog says where, and a standby takes over.
+_TIMEOUT_S = 30
+
 _logger = logging.getLogger(__name__)
 
 
@@ -66,7 +69,7 @@ class LongRounds:
         assert self._fork is not None
         proposal: Proposal
         try:
-            proposal, remembered = _Unpickler(state, await self._fork.result()).load()
+            proposal, remembered = _Unpickler(state, await self._fork.result(_TIMEOUT_S)).load()
         except GatewayError as error:
             _logger.warning("the gateway decides a long round itself, because %s", error)
             self._may_fork = False

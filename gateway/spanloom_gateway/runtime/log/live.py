@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -55,6 +55,7 @@ class Log:
         self.on_applied: list[Callable[[], None]] = []
         self.on_entry: list[Callable[[Entry], None]] = []  # called as each one is applied
         self._applied = asyncio.Event()
+        self._pause: asyncio.Event | None = None
 
     async def open(self, replicas: int) -> int:
         """Opens the stream, loads any snapshot, and returns the last sequence. Call it before `run`."""
@@ -75,6 +76,16 @@ class Log:
             async for entries in batches:
                 if entries:
                     await self._apply(entries)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Applies no entry until the block ends, so that the state stays as it is."""
+        pause = self._pause = asyncio.Event()
+        try:
+            yield
+        finally:
+            self._pause = None
+            pause.set()
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
         """Waits until `condition` is true, testing it after each batch of entries is applied."""
@@ -152,12 +163,15 @@ class Log:
         budget = TimeBudget()
         for entry in entries:
             await budget.yield_if_spent()
+            while self._pause:
+                await self._pause.wait()
             try:
                 self.fold.apply(entry)
             except BrokenLogError as error:
                 raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
             for watcher in self.on_entry:
                 watcher(entry)
+        await budget.yield_if_spent()  # what the waiters do next may be long too
         self._applied.set()  # wakes only the current waiters
         self._applied.clear()
         for callback in self.on_applied:

@@ -69,10 +69,10 @@ class Fork:
         finally:  # even if the gateway has died
             os._exit(1)
 
-    async def result(self) -> Any:
+    async def result(self, timeout_s: float = _TIMEOUT_S) -> Any:
         """Returns the child's answer. Raises GatewayError."""
         try:
-            async with asyncio.timeout(_TIMEOUT_S):
+            async with asyncio.timeout(timeout_s):
                 result, failure = await asyncio.to_thread(self._receiver.recv)
         except (OSError, EOFError) as error:
             raise _no_answer(error) from None
