@@ -19,7 +19,7 @@ from tests.support.connected import connected
 _GPUS = 102_400
 _JOBS = 20_000  # of one node each
 _WAITING = _JOBS - _GPUS // 8
-_CLAIM_GPUS = 1024
+_SLICE_ARRAYS = 190
 _UNPLACEABLE = {"name": "plan", "gpus": 4096, "tenant": TENANTS[0]}
 _HUGE = _UNPLACEABLE | {"gpus": 65_536, "parallelism": {"tensor": 8, "pipeline": 16}, "spine_gbps": 800}
 _HUGE |= {"model": {"parameters": 405 * 10**9}}
@@ -28,20 +28,31 @@ _HUGE |= {"model": {"parameters": 405 * 10**9}}
 def measure():
     where = shared_ring(_GPUS)
     with live_region(where, watched.__name__) as live:
-        during, array, giants = partial(_during, live), [], []
+        during, array, service, giants = partial(_during, live), [], [], []
         plan = partial(live.call, "POST", "/v1/plans")
         yield from during("a 65,536-GPU job with a model is planned", partial(plan, _HUGE))
         yield from during("the largest array starts", lambda: array.extend(_start_array(live)))
         yield from during("it is cancelled", lambda: (live.cancel_all(array), live.settle()))
+        yield from during("100 replicas start in free room", lambda: service.extend(_surge(live, 100)))
+        live.cancel_all(service)
         yield from during("four 25,600-GPU jobs start", lambda: giants.extend(_start_giants(live)))
         yield from during("20,000 jobs arrive, with snapshots", lambda: _queue_up(live, where.config.name))
         yield from during("12,800 jobs start at once", lambda: _make_way(live, giants))
-        yield from during("a floor evicts 128 of them", lambda: _claim_floor(live))
+        yield from during("a floor evicts 128 of them", partial(_claim_floor, live, TENANTS[1], 128))
+        yield from during("a floor evicts 1,024", partial(_claim_floor, live, TENANTS[2], 1024))
+        for replicas in (100, 1000):
+            yield from during(
+                f"a surge of {replicas:,} replicas evicts as many", partial(_surge, live, replicas)
+            )
         yield from during("a job that does not fit is planned", partial(plan, _UNPLACEABLE))
         yield from during("all jobs are listed, 1,000 a page", lambda: _list(live, "limit=1000"))
         yield from during("a listing finds no match", lambda: _list(live, "state=failed"))
         for path in ("/v1/region", "/metrics"):
             yield from during(f"{path} is read", partial(live.call, "GET", path))
+        waiting, team = _queued(live), []
+        crowd = f"{_SLICE_ARRAYS * MAX_ARRAY_JOBS:,} jobs"
+        yield from during(f"{crowd} join a slice", lambda: team.extend(_crowd_slice(live)))
+        yield from during("it is cancelled", lambda: (live.cancel_all(team), live.settle(waiting)))
 
 
 def _during(live, what, action):
@@ -85,9 +96,34 @@ def _make_way(live, giants):
     live.settle(queued=_WAITING)
 
 
-def _claim_floor(live):
-    live.submit_all([{"name": "claim", "gpus": _CLAIM_GPUS, "tenant": TENANTS[1]}])
-    live.settle(queued=_WAITING + _CLAIM_GPUS // 8)
+def _queued(live):
+    return live.call("GET", "/v1/region")["jobs"].get("queued", 0)
+
+
+def _start_inside_floor(live, job, nodes):
+    """While others wait the region is full, so each node costs a victim."""
+    waiting = _queued(live)
+    (started,) = live.submit_all([job])
+    live.wait_until(lambda: live.call("GET", f"/v1/jobs/{started}")["state"] == "running", "started")
+    live.settle(queued=waiting and waiting + nodes)
+    return [started]
+
+
+def _claim_floor(live, tenant, nodes):
+    return _start_inside_floor(live, {"name": "claim", "gpus": 8 * nodes, "tenant": tenant}, nodes)
+
+
+def _surge(live, replicas):
+    service = {"name": f"chat{replicas}", "kind": "service", "replicas": replicas, "gpus": 8}
+    return _start_inside_floor(live, service | {"tenant": TENANTS[3]}, replicas)
+
+
+def _crowd_slice(live):
+    team = _start_inside_floor(live, {"name": "team", "kind": "slice", "gpus": 8, "tenant": TENANTS[1]}, 1)
+    sweep = {"name": "sweep", "gpus": 1, "tenant": TENANTS[1], "slice": "team", "array": MAX_ARRAY_JOBS}
+    for _ in range(_SLICE_ARRAYS):
+        live.call("POST", "/v1/jobs", sweep)
+    return team
 
 
 def _list(live, query):

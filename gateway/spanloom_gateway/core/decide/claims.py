@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.booking import Booking, find_booking
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.transaction import Transaction
@@ -27,6 +28,7 @@ _OVERTAKEN = Reason("claim_overtaken", "other room came free first")
 
 def advance_claims(tx: Transaction, memory: LeaderMemory) -> list[ClaimCleared | GangAborted]:
     """Clears each claim whose way is free, and aborts those that are stuck or could start sooner."""
+    effort.spend(len(tx.state.attempts.claims) // 2 + len(tx.state.attempts.leaving) // 4)
     events, holders = [], _holders(tx.state)
     for claim in tx.state.attempts.claims:
         with tx.containing(claim.job):

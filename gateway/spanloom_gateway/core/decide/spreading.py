@@ -26,7 +26,7 @@ from spanloom_gateway.core.topology.tree import Path
 from spanloom_schemas.log.services import Replica
 
 _FRAGMENTATION_SHIFT = 32  # leaves, of a fit, the harm to the fabric, and the islands that a worker touches
-_DOMAINS_PER_STEP = 128
+_DOMAINS_PER_STEP = 64
 
 _Rank = tuple[int, ...]
 Rack = tuple[str, Path]  # a cluster, and the lowest domain in it

@@ -80,6 +80,13 @@ def test_a_short_round_needs_no_fork():
     assert len(decide(rounds, world).events) == 33
 
 
+def test_a_round_that_prices_many_victims_goes_to_a_fork(monkeypatch):
+    world, rounds = full_world_with_a_claim()
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 31)
+    assert decide(rounds, world) is None
+    assert len(asyncio.run(rounds.finish(world.state, world.memory)).events) == 33
+
+
 def test_a_fork_answers_only_the_commands_that_the_gateway_took(monkeypatch):
     world, rounds = full_world_with_a_claim()
     monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 0)

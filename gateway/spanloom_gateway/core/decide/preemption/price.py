@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterable
 from enum import IntEnum
+from itertools import pairwise
 from math import ceil, inf
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.preemption.candidates import UNCONDITIONAL, Candidates, Right
 from spanloom_gateway.core.decide.preemption.preemptor import Preemptor
 from spanloom_gateway.core.state.accounts import Account
@@ -85,6 +87,7 @@ class Pricing:
     def victims(self, gang: Attempt) -> list[Victim]:
         """Returns none, one or, for an elastic gang, two: the replicas that it can spare, and the rest."""
         if (victims := self.priced.get(gang)) is None:
+            effort.spend(1 + gang.gpus // (4 * effort.GPUS_PER_STEP))
             found = self.candidates.of(gang)
             victims = self._price(gang, *found) if found else []
             self.priced[gang] = victims = [*filter(self._might_pay, victims)]
@@ -141,7 +144,14 @@ class Pricing:
         return share
 
     def shares_changed(self) -> None:
-        self._shares.clear()
+        """Reads the shares again, but keeps the old ones if their order holds: then no victim moves."""
+        before, self._shares = self._shares, {}
+        tenants = dict.fromkeys(key.tenant for key, _ in self.candidates.groups)
+        now = {account: self.share(account) for account in map(self.state.accounts.__getitem__, tenants)}
+        if now.keys() <= before.keys():
+            pairs = sorted((before[account], share) for account, share in now.items())
+            if all((a < c and b < d) or (a, b) == (c, d) for (a, b), (c, d) in pairwise(pairs)):
+                self._shares = before
 
 
 def idle_gpus(victims: Iterable[Victim], taken_gpus: int) -> int:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from spanloom_gateway.core.commands import Change
-from spanloom_gateway.core.decide.preemption import eviction
+from spanloom_gateway.core.decide.preemption import eviction, order
 from spanloom_schemas.log.decisions import GangAborted, GangPlaced, GangStopped
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Policy, Tenant
@@ -135,6 +135,14 @@ def test_a_surge_prices_its_victims_once(gpus):
     with patch.object(eviction, "Pricing", wraps=eviction.Pricing) as pricings:
         surge(world, 40)
     assert (len(world.running()), pricings.call_count) == (40, 1)
+
+
+def test_a_surge_sorts_one_tenants_victims_once():
+    world = ServingWorld(region(a=[2] * 40, tenants=TRAIN_AND_SERVE))
+    world.submit("sweep", 8, array=80, tenant="train", checkpoint_s=5)
+    with patch.object(order, "heappop", wraps=order.heappop) as pops:
+        surge(world, 16)
+    assert pops.call_count < 80
 
 
 def test_two_tenants_that_surge_at_once_take_turns_at_the_victims():
