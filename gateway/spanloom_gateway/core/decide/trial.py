@@ -45,8 +45,9 @@ class Trial:
         node.set_excluded(True)
 
     def charge(self, account: Account, amounts: Amounts, times: int = 1) -> None:
-        account.charge(amounts, times)
-        self._undo.append(partial(account.charge, amounts, -times))
+        if account.has_ceiling:  # no other decision reads what a tenant is charged
+            account.charge(amounts, times)
+            self._undo.append(partial(account.charge, amounts, -times))
 
     def add_active(self, account: Account, amounts: Amounts, times: int) -> None:
         account.add_active(amounts, times)
