@@ -9,7 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from spanloom_gateway.core.decide.booking import AtCeiling, Booking, find_booking
+from spanloom_gateway.core.decide.booking import AtCeiling, Booking, find_booking, within_ceilings
 from spanloom_gateway.core.decide.containment import JobError
 from spanloom_gateway.core.decide.spreading import Spread, sibling_footprints
 from spanloom_gateway.core.decide.trial import Trial
@@ -179,6 +179,8 @@ class Transaction:
         if isinstance(found, Booking):
             return Nomination(found, is_claim=False)
         if self._leaving and demand.gpus <= self.available_gpus:
+            if isinstance(found, AtCeiling) and (ceiling := self._ceiling_once_vacated(account, demand)):
+                return ceiling
             with self.once_vacated():
                 found = self.book(account, demand, spread)
         if isinstance(found, Booking):
@@ -186,6 +188,16 @@ class Transaction:
         if isinstance(found, Miss) and not account.has_ceiling:
             self._misses[demand] = found
         return found
+
+    def _ceiling_once_vacated(self, account: Account, demand: Demand) -> AtCeiling | None:
+        """Tests the ceilings alone, since it costs far more to free the nodes of every leaving gang."""
+        top = next(each for each in reversed(account.lineage) if each.ceiling)
+        with Trial(self.state.tenancy) as trial:
+            for _, owner, charge in self._leaving:
+                if top in owner.lineage:
+                    trial.charge(owner, charge, -1)
+            found = within_ceilings(self.state.federation, account, demand)
+        return found if isinstance(found, AtCeiling) else None
 
     @contextmanager
     def once_vacated(self) -> Iterator[Trial]:

@@ -98,6 +98,21 @@ def test_a_claim_waits_for_more_than_gpus(gpus, keys, ceiling):
     assert core.status("next") == "starting"
 
 
+@pytest.mark.parametrize(
+    ("leavers", "may_claim"),
+    [(["lab/x", "lab/y"], True), (["lab/x"], False), (["lab/y"], False), (["lab/x", "other"], False)],
+)
+def test_a_claim_needs_leavers_to_clear_every_ceiling_above_it(leavers, may_claim):
+    lab = Tenant("lab", ceiling={"gpus": 16}, children=(Tenant("x", ceiling={"gpus": 16}), Tenant("y")))
+    core = ScriptedCore(region(a=[8], tenants=(lab, Tenant("other"))))
+    for tenant in ("lab/x", "lab/y", "other"):
+        core.run(tenant.replace("/", "-"), 8, tenant=tenant)
+    for tenant in leavers:
+        core.cancel(tenant.replace("/", "-"))
+    core.submit("next", 16, tenant="lab/x")
+    assert (core.status("next") == CLAIMING) == may_claim
+
+
 def test_a_claim_survives_the_removal_of_a_tenant_whose_hold_is_still_out():
     core = ScriptedCore(region(a=[2], tenants=(Tenant("default"), Tenant("guest"))))
     core.submit("visitor", 8, tenant="guest")
