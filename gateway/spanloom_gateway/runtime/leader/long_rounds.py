@@ -29,7 +29,7 @@ from spanloom_schemas.log.gang import AttemptId
 T = TypeVar("T")
 
 # Then the gateway runs the round itself. If it hangs too, its watchdog says where, and a standby takes over.
-_TIMEOUT_S = 30
+_TIMEOUT_S = 60
 
 _logger = logging.getLogger(__name__)
 
