@@ -1,4 +1,4 @@
-"""The engine against an exhaustive search over nodes and rank orders, under the same cost model."""
+"""The engine against an exhaustive search over nodes and rank orders, timed by the reference model."""
 
 from statistics import mean
 

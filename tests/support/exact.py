@@ -1,24 +1,24 @@
 """Small seeded cases, and the best placement for size, found by trying every node in every rank order.
 
-It shares the cost model with the engine, and nothing else: it reads no index and knows no layouts.
+It times them with the reference model, reads no index and knows no layouts.
 """
 
 import random
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, compress
 from math import prod
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.traffic import traffic_of
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.placement.cost.model import CostModel
-from spanloom_gateway.core.placement.cost.traffic import traffic_of
 from spanloom_gateway.core.placement.search import Choice
 from spanloom_schemas.log.gang import Devices
 from tests.support.fabrics import occupy, search, with_network
 from tests.support.placement_rules import bounds_check, check_placement
 from tests.support.regions import RecordedWorld, hall, job, rack, region
+from tests.support.transfers import Reference
 
 FAMILIES = ("tree", "clos", "rails", "dragonfly", "torus", "nvlink", "spanning")
 _SPINE_GBPS = 200
@@ -37,15 +37,14 @@ def judge(seed):
     family = FAMILIES[seed % len(FAMILIES)]
     where, world, spec = small_case(random.Random(seed), family)
     federation, choice = world.state.federation, search(world, spec)
-    flows = traffic_of(spec.model, parallel_sizes(spec, spec.gpus), spec.gpus_per_worker).flows
-    local = CostModel(federation, {})
-    spanning = CostModel(federation, dict.fromkeys(federation.spine.links.values(), _SPINE_GBPS * 1000))
+    sizes = parallel_sizes(spec, spec.gpus)
+    traffic = traffic_of(spec.model, sizes, spec.gpus_per_worker)
+    reference = Reference(federation, sizes, traffic.flows, _SPINE_GBPS)
+    crosses = [flow.leaves_workers for flow in traffic.flows]
 
     def cost(nodes, devices):
-        model = spanning if len({node.cluster for node in nodes}) > 1 else local
-        timings = model.time(flows, nodes, devices)
-        crossing = (timing for timing, flow in zip(timings, flows, strict=True) if flow.groups)
-        return sum(timing.seconds for timing in timings), sum(timing.seconds for timing in crossing)
+        seconds = reference.seconds(nodes, devices)
+        return sum(seconds), sum(compress(seconds, crosses))
 
     best = min((cost(*mapping) for mapping in every_placement(where, world, spec)), default=None)
     if best is None or not isinstance(choice, Choice):

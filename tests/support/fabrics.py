@@ -3,9 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.gangs import gang_footprint
 from spanloom_gateway.core.decide.admission import resolve
 from spanloom_gateway.core.placement.diagnosis.analysis import analyse_placement
-from spanloom_gateway.core.placement.search import find_placement
+from spanloom_gateway.core.placement.search import Miss, find_placement
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES
 from spanloom_schemas.spec.hardware import Network
@@ -32,3 +33,14 @@ def search(world, spec):
 
 def analyse(world, spec, choice):
     return analyse_placement(world.state.federation, resolve(world.state, spec).demand, choice.as_placement())
+
+
+def book(world, spec, choice=None):
+    """Books a job's hardware and its traffic, with no scheduler. Returns its footprint, or None."""
+    choice = choice or search(world, spec)
+    if isinstance(choice, Miss):
+        return None
+    demand = resolve(world.state, spec).demand
+    footprint = gang_footprint(world.state.federation, demand, choice.as_placement())
+    footprint.take()
+    return footprint

@@ -14,6 +14,7 @@ from spanloom_gateway.core.state.slices import as_slice, slice_of
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
 from spanloom_schemas.spec.region import CLASSES
 from spanloom_schemas.values import to_milli
+from tests.support.loads import link_loads
 
 _HOST = ("cpus", "memory_gib", "rdma_gbps")
 
@@ -43,6 +44,7 @@ def fingerprint(state):
             )
             for node in _nodes(state)
         },
+        "loads": link_loads(state.federation),
         "links": {
             between: vars(link) | {"ports": [own.used for own in link.ports]}
             for between, link in state.federation.spine.links.items()

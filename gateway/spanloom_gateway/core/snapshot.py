@@ -266,7 +266,7 @@ def _restore_attempt(state: RegionState, saved: SavedAttempt) -> None:
     for cluster in footprint.nodes.keys() - saved.booked:
         del footprint.nodes[cluster]
     if not footprint.nodes:
-        footprint.links.mbps.clear()
+        footprint.links.clear()
     attempt = Attempt(
         job=job, footprint=footprint, phase=phase, is_active=saved.is_kept, **_fields(saved, _ATTEMPT_FIELDS)
     )

@@ -143,19 +143,31 @@ class TrafficView(Struct, frozen=True):
 class Estimate(Struct, frozen=True):
     """The communication in a training step, as the cost model estimates it. It is not measured."""
 
-    communication_s: float  # in each step, with nothing overlapped
+    communication_s: float  # in each step, with nothing overlapped and no link shared
     bubble: float  # the share of a step for which each pipeline stage is idle
     traffic: list[TrafficView]
 
 
+class Contention(Struct, frozen=True):
+    """What sharing links with other traffic costs, as the cost model estimates it."""
+
+    link: str  # the shared one that matters most
+    gbps: float
+    load: float  # of the other traffic there; at 1, it would keep the link busy all the time
+    delay_s: float  # that all its shared links add to a step
+    slowdown: float  # the same, as a share of the step
+    others_gpus: float  # whose time it costs the other jobs
+
+
 class Analysis(Struct, frozen=True):
-    """The figures behind an explanation: the first two if the job has a place, and the rest if not."""
+    """The figures behind an explanation: `ruled_out` and `nearest` if the job has no place, else the rest."""
 
     # By dimension and level: the most domains that one group touches.
     spread: dict[str, dict[str, int]] = field(default_factory=dict)
     estimate: Estimate | None = None  # needs the job's `model`
     ruled_out: dict[str, int] = field(default_factory=dict)  # nodes, by cause
     nearest: list[str] = field(default_factory=list)  # changes to the job, any one of which makes it fit
+    contention: Contention | None = None  # if it shares a link now
 
 
 class Plan(Struct, frozen=True):

@@ -1,11 +1,10 @@
 """Finds a placement that the hardware has room for, and tests it against the tenant's ceilings and floor."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core import effort
+from spanloom_gateway.core.cost.gangs import gang_footprint
 from spanloom_gateway.core.demand import Demand, SetDemand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.options import options_for
@@ -17,8 +16,8 @@ from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts, add, gpu_amounts, host_amounts
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_gateway.core.topology.footprint import Footprint, footprint_of
-from spanloom_gateway.core.topology.node import OPEN, HostResources
+from spanloom_gateway.core.topology.footprint import Footprint
+from spanloom_gateway.core.topology.node import OPEN
 from spanloom_gateway.core.topology.shape import accepts
 from spanloom_schemas.log.gang import Placement
 
@@ -50,16 +49,14 @@ def find_booking(
     choice = search(federation, narrowed)
     if isinstance(choice, Miss):
         return choice
-    booking = booking_of(federation, choice.as_placement(), demand.host, demand.host_of_each())
+    booking = booking_of(federation, choice.as_placement(), demand)
     # The nodes chosen may have more HBM, or lie in more clusters, than the least that was checked.
     exceeded = account.exceeded_ceiling(booking.charge)
     return AtCeiling(*exceeded) if exceeded else booking
 
 
-def booking_of(
-    federation: Federation, placement: Placement, host: HostResources, hosts: Sequence[HostResources] = ()
-) -> Booking:
-    footprint = footprint_of(federation, placement, host, hosts)
+def booking_of(federation: Federation, placement: Placement, demand: Demand) -> Booking:
+    footprint = gang_footprint(federation, demand, placement)
     return Booking(placement, footprint, gang_charge(placement, footprint))
 
 

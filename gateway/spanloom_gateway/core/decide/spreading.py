@@ -150,7 +150,7 @@ def _tightest_sites(federation: Federation, demand: Demand) -> list[FeasibleSite
         (variant, site, counts, depth)
         for variant, site, counts, depth in by_height.get(min(by_height, default=0), ())
         if depth >= len(counts.slots) - 1
-        or not (variant.traffic or site.cluster.name in federation.spine.switched_clusters)
+        or not (variant.is_priced or site.cluster.name in federation.spine.switched_clusters)
     ]
 
 

@@ -14,7 +14,6 @@ from spanloom_gateway.core.decide.containment import JobError
 from spanloom_gateway.core.decide.spreading import Spread, sibling_footprints
 from spanloom_gateway.core.decide.trial import Trial
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost.model import MAX_WORK
 from spanloom_gateway.core.placement.search import Choice, Miss, Search, find_any_placement
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
@@ -69,7 +68,6 @@ class Transaction:
         self.awaits_saves_from_s = inf  # from when a reported checkpoint may
         self._gpuless_workers: dict[tuple[str, str | None], int] = defaultdict(int)  # by tenant and slice
         self._workers_handled = 0  # placed, or tried as gone
-        self._search_work = 0
         self._search = search
         self._trial = Trial(state.tenancy)
         root = state.tenancy.root  # an aborted gang is charged nothing, so its tenant may be gone
@@ -133,7 +131,7 @@ class Transaction:
     @property
     def is_full(self) -> bool:
         """Whether the round has done so much that the rest must wait for the next."""
-        is_long = self._workers_handled >= _MAX_WORKERS_PER_ROUND or 2 * self._search_work > MAX_WORK
+        is_long = self._workers_handled >= _MAX_WORKERS_PER_ROUND
         return is_long and bool(self.events)  # or there would be no next
 
     def spread_of(self, job: Job) -> Spread | None:
@@ -146,10 +144,7 @@ class Transaction:
 
     def search(self, federation: Federation, demand: Demand) -> Choice | Miss:
         self._take_pending()
-        found = self._search(federation, demand)
-        if isinstance(found, Choice):
-            self._search_work += found.work
-        return found
+        return self._search(federation, demand)
 
     def book(
         self, account: Account, demand: Demand, spread: Spread | None = None

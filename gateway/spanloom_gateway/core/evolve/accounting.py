@@ -62,7 +62,7 @@ def _free_what_has_gone(state: RegionState, attempt: Attempt) -> None:
             footprint.nodes.pop(cluster).release()
     if not footprint.nodes:
         footprint.links.release()
-        footprint.links.mbps.clear()
+        footprint.links.clear()
         slices.freed(attempt)
     if attempt.charge and (attempt.phase is Phase.ABORTED or not footprint.nodes):
         state.accounts[attempt.job.tenant].charge(attempt.charge, -1)

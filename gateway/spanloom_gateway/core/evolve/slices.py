@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.gangs import gang_footprint
 from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.slice_pool import gpu_masks, lies_within
 from spanloom_gateway.core.state.slices import Slice, as_slice, slice_of
-from spanloom_gateway.core.topology.footprint import Footprint, NodeAllocation, footprint_of
+from spanloom_gateway.core.topology.footprint import Footprint, NodeAllocation
 from spanloom_schemas.log.gang import Placement
 
 
@@ -19,7 +20,7 @@ def footprint_for(state: RegionState, job: Job, placement: Placement) -> Footpri
     """Returns what a placement occupies: of its slice's pool for a job in a slice, or else of the region."""
     if slice_ := slice_of(job):
         return slice_.pool.footprint_of(placement, job.demand.host)
-    return footprint_of(state.federation, placement, job.demand.host, job.demand.host_of_each())
+    return gang_footprint(state.federation, job.demand, placement)
 
 
 def on_real_nodes(state: RegionState, job: Job, allocation: NodeAllocation) -> NodeAllocation:

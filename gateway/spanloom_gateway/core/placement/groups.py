@@ -140,13 +140,13 @@ def _place(group: Group, variants: Iterable[Variant], near: list[Node]) -> Worke
         with hiding_from(group, [site.cluster]):
             for capacity in map(site.cluster.capacity, (*sparing, site.shape, site.shape_with_throttled)):
                 if selection := _select(capacity, variant, list(leaves)):
-                    return map_workers(variant, variant.default_layout, [(site, selection)])
+                    return map_workers(variant, variant.layout, [(site, selection)])
     return None
 
 
 def _select(capacity: CapacityIndex, variant: Variant, near: list[int]) -> Selection | None:
     """Picks the lowest domain with room around any of these leaves, or else the best in the cluster."""
-    workers, units = variant.workers, variant.default_layout.units
+    workers, units = variant.workers, variant.layout.units
     if capacity.total < workers:
         return None
     for depth in range(len(capacity.slots) - 1, 0, -1):

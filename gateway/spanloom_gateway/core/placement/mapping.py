@@ -1,11 +1,11 @@
 """Maps each worker to a node and devices in the selected domains, so that groups stay close together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, islice
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core.placement.grid import Layout
+from spanloom_gateway.core.grid import Layout
 from spanloom_gateway.core.placement.selection import domains, switched_groups
 from spanloom_gateway.core.placement.selection.devices import assign_devices
 from spanloom_gateway.core.placement.selection.domains import Selection, divide, lowest_depth_holding
@@ -22,38 +22,49 @@ from spanloom_schemas.log.gang import Devices
 
 WorkerMap = tuple[Sequence[Node], Sequence[Devices]]  # of each worker, in rank order
 Chain = list[tuple[Site, CapacityIndex]]  # the clusters of a span, in order
+Parts = list[tuple[Site, Selection]]  # what is selected in each cluster
+Select = Callable[[tuple[int, ...]], Parts]  # given the units whose groups should be whole in each domain
 _NodesByLeaf = dict[int, Sequence[Node]]  # a node is listed once for each of its workers, adjacently
 # Workers that make no whole group of the largest unit yet: first the loose ones, then groups of each unit.
 _Tiers = list[list[Node]]
 _Ancestors = tuple[int, ...]
 
 
-def map_workers(variant: Variant, layout: Layout, parts: list[tuple[Site, Selection]]) -> WorkerMap:
-    """Returns each worker's node and devices, given what was selected in each cluster."""
+def map_workers(variant: Variant, layout: Layout, parts: Parts) -> WorkerMap:
+    """Returns each worker's node and devices."""
+    nodes, shape = nodes_in_order(variant, parts, layout.units), parts[0][1].capacity.shape
+    if layout.reorder is None:
+        return nodes, devices_for(variant, shape, nodes)
+    ranked = layout.reorder(nodes)
+    if variant.whole_node:
+        return ranked, devices_for(variant, shape, ranked)
+    return ranked, layout.reorder(assign_devices(nodes, shape))
+
+
+def nodes_in_order(variant: Variant, parts: Parts, units: tuple[int, ...]) -> list[Node]:
+    """Lists each worker's node, in an order in which domains hold whole groups of these units."""
     by_leaf = [(chosen.capacity.tree, _nodes_by_leaf(site.cluster, chosen)) for site, chosen in parts]
-    nodes = _in_layout_order(by_leaf, layout.units, share_nodes=variant.whole_node is None)
-    return in_rank_order(variant, layout, parts[0][1].capacity.shape, nodes)
+    return _in_layout_order(by_leaf, units, share_nodes=variant.whole_node is None)
 
 
-def map_across_clusters(variant: Variant, chain: Chain, layout: Layout) -> WorkerMap:
-    shares = divide({capacity: capacity.total for _, capacity in chain}, variant.workers, layout.units)
-    parts = []
-    for site, capacity in chain:
-        depth = lowest_depth_holding(capacity, shares[capacity])
-        parts.append((site, domains.select(capacity, shares[capacity], depth, layout.units)))
-    return map_workers(variant, layout, parts)
+def select_across_clusters(variant: Variant, chain: Chain, units: tuple[int, ...]) -> Parts:
+    shares = divide({capacity: capacity.total for _, capacity in chain}, variant.workers, units)
+    return [
+        (site, domains.select(capacity, share, lowest_depth_holding(capacity, share), units))
+        for (site, capacity), share in zip(chain, shares.values(), strict=True)
+    ]
 
 
-def map_in_groups(
-    variant: Variant, site: Site, capacity: CapacityIndex, chain: list[int], layout: Layout
-) -> WorkerMap:
-    """Maps a gang onto a chain of dragonfly groups, given as domains of the widest level."""
-    return map_workers(variant, layout, [(site, _select_in_groups(capacity, chain, variant.workers, layout))])
+def select_in_groups(
+    variant: Variant, site: Site, capacity: CapacityIndex, chain: list[int], units: tuple[int, ...]
+) -> Parts:
+    """Selects in a chain of dragonfly groups, given as domains of the widest level."""
+    return [(site, _in_groups(capacity, chain, variant.workers, units))]
 
 
 def map_in_joinable_groups(federation: Federation, variant: Variant, chain: Chain) -> WorkerMap | None:
     """Maps a gang across clusters, using only the groups in each that free ports can join."""
-    layout, mbps = variant.layout, variant.spine_mbps
+    layout, mbps = variant.spanning_layouts[0], variant.spine_mbps
     joinable = {
         capacity: switched_groups.max_joinable(federation, site.cluster, capacity, mbps, as_built=False)
         for site, capacity in chain
@@ -69,24 +80,14 @@ def map_in_joinable_groups(federation: Federation, variant: Variant, chain: Chai
         slots = switched_groups.slots_by_group(site.cluster, capacity)
         if (span := choose_span(federation.spine, slots, share, mbps, as_built=False)) is None:
             return None
-        parts.append((site, _select_in_groups(capacity, span.positions_in(slots), share, layout)))
+        parts.append((site, _in_groups(capacity, span.positions_in(slots), share, layout.units)))
     return map_workers(variant, layout, parts)
 
 
-def _select_in_groups(capacity: CapacityIndex, chain: list[int], workers: int, layout: Layout) -> Selection:
-    shares = divide({group: capacity.slots[1][group] for group in chain}, workers, layout.units)
-    parts = [domains.select_in(capacity, 1, group, share, layout.units) for group, share in shares.items()]
+def _in_groups(capacity: CapacityIndex, chain: list[int], workers: int, units: tuple[int, ...]) -> Selection:
+    shares = divide({group: capacity.slots[1][group] for group in chain}, workers, units)
+    parts = [domains.select_in(capacity, 1, group, share, units) for group, share in shares.items()]
     return replace(parts[0], leaves=[leaf for part in parts for leaf in part.leaves])
-
-
-def in_rank_order(variant: Variant, layout: Layout, shape: WorkerShape, nodes: Sequence[Node]) -> WorkerMap:
-    """Assigns devices to workers listed in the layout's order, and returns them in rank order."""
-    if layout.reorder is None:
-        return nodes, devices_for(variant, shape, nodes)
-    ranked = layout.reorder(nodes)
-    if variant.whole_node:
-        return ranked, devices_for(variant, shape, ranked)
-    return ranked, layout.reorder(assign_devices(nodes, shape))
 
 
 def devices_for(variant: Variant, shape: WorkerShape, nodes: Sequence[Node]) -> list[Devices]:

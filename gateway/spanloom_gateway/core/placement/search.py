@@ -1,7 +1,7 @@
 """Finds the nodes, GPUs and rank order for a whole gang. A search books nothing."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Literal
@@ -11,9 +11,8 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement import mapping
-from spanloom_gateway.core.placement.cost.model import CostModel
 from spanloom_gateway.core.placement.groups import hiding_from, place_groups
-from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite
+from spanloom_gateway.core.placement.optimizer.candidates import FeasibleSite, Selected
 from spanloom_gateway.core.placement.optimizer.compare import cheapest_across, cheapest_in_one_cluster, scaled
 from spanloom_gateway.core.placement.options import Options, options_for
 from spanloom_gateway.core.placement.selection import switched_groups
@@ -37,7 +36,6 @@ class Choice(Struct, frozen=True):
     spine: dict[Link, int]  # Mb/s to reserve; empty unless it spans clusters or switched groups
     spine_mbps: int = 0  # between neighbouring parts
     sole_tenant: str = ""
-    work: int = 0  # spent on comparing costs, out of `MAX_WORK`
 
     def as_placement(self) -> Placement:
         nodes, devices = self.nodes, self.devices
@@ -73,7 +71,7 @@ def find_placement(federation: Federation, demand: Demand) -> Choice | Miss:
 
 
 def find_any_placement(federation: Federation, demand: Demand) -> Choice | Miss:
-    """Succeeds whenever `find_placement` would, but skips the milliseconds of comparing costs."""
+    """Succeeds whenever `find_placement` would, but compares no costs."""
     return _find(federation, demand, optimize=False)
 
 
@@ -114,7 +112,7 @@ def _search_unequal(
             if name in federation.silent or name in federation.spine.switched_clusters:
                 continue
             if mapped := place_groups(options.groups, {name: options.group_variants[variant.model][name]}):
-                return Choice(variant.model, *mapped, {}, sole_tenant=demand.sole_tenant, work=first.work)
+                return Choice(variant.model, *mapped, {}, sole_tenant=demand.sole_tenant)
     return _NO_ROOM
 
 
@@ -146,10 +144,10 @@ def _search(federation: Federation, options: Options, demand: Demand, optimize: 
     return found
 
 
-def _in_one_cluster(query: _Query) -> Choice | None:
-    federation, demand = query.federation, query.demand
+def _feasible_sites(query: _Query) -> tuple[list[FeasibleSite], float]:
+    """Returns the sites that hold the gang now, and the lowest level at which one does."""
+    federation, min_height = query.federation, inf
     feasible_sites: list[FeasibleSite] = []
-    min_height = inf
     for variant in query.options.local:
         for site in variant.sites:
             capacity = site.capacity(query.throttled_too)
@@ -160,24 +158,33 @@ def _in_one_cluster(query: _Query) -> Choice | None:
                 feasible_sites.append((variant, site, capacity, depth))
                 if capacity.tree.heights[depth] < min_height:
                     min_height = capacity.tree.heights[depth]
+    return feasible_sites, min_height
+
+
+def _in_one_cluster(query: _Query) -> Choice | None:
+    federation, demand = query.federation, query.demand
+    feasible_sites, min_height = _feasible_sites(query)
     if not feasible_sites:
         return None
     if (demand.host[0] or demand.host[1]) and (sparing := _sparing_gpus(query, feasible_sites, min_height)):
         feasible_sites = sparing
         min_height = min(capacity.tree.heights[depth] for _, _, capacity, depth in sparing)
-    if min_height and query.optimize and (cheapest := _cheapest(query, feasible_sites)):
-        return cheapest
     # Without costs, only the sites that hold the gang at the lowest level can win.
     selections = [
-        (select(capacity, variant.workers, depth, layout.units), site, variant, layout)
+        (select(capacity, variant.workers, depth, variant.layout.units), site, variant)
         for variant, site, capacity, depth in feasible_sites
         if capacity.tree.heights[depth] == min_height
-        for layout in [variant.layout if query.optimize and demand.model else variant.default_layout]
     ]
     if len(selections) > 1:
-        selections.sort(key=lambda entry: _rank(demand, *entry[:3]))
-    selection, site, variant, layout = selections[0]
-    return Choice(variant.model, *mapping.map_workers(variant, layout, [(site, selection)]), {})
+        selections.sort(key=lambda entry: _rank(demand, *entry))
+    selection, site, variant = selections[0]
+    if min_height and query.optimize and variant.is_priced:
+        chosen, mapped = cheapest_in_one_cluster(
+            federation, demand, _preferred_first(selections, feasible_sites)
+        )
+        if not _needs_circuits(federation, mapped[0]):
+            return Choice(chosen.model, *mapped, {})
+    return Choice(variant.model, *mapping.map_workers(variant, variant.layout, [(site, selection)]), {})
 
 
 def _rank(demand: Demand, selection: Selection, site: Site, variant: Variant) -> tuple[int, ...]:
@@ -189,16 +196,22 @@ def _rank(demand: Demand, selection: Selection, site: Site, variant: Variant) ->
     return (*rank[:best_fit], site.slots_if_empty, *rank[best_fit:])
 
 
-def _cheapest(query: _Query, feasible_sites: list[FeasibleSite]) -> Choice | None:
-    """Compares placements by cost. Returns None if nothing is known of it, or the winner needs circuits."""
-    if not feasible_sites[0][0].traffic:
-        return None
-    federation, model = query.federation, CostModel(query.federation, {})
-    variant, mapped = cheapest_in_one_cluster(model, query.demand, feasible_sites)
-    switched = federation.spine.switched_clusters
-    if switched and len({switched_groups.group_of(federation, node) for node in mapped[0]}) > 1:
-        return None
-    return Choice(variant.model, *mapped, {}, work=model.work)
+def _preferred_first(
+    selections: list[tuple[Selection, Site, Variant]], feasible_sites: list[FeasibleSite]
+) -> Iterator[Selected]:
+    """Yields the sites that have a selection, and then those that need a wider domain."""
+    for selection, site, variant in selections:
+        yield (variant, site, selection.capacity, selection.depth), selection
+    lowest = selections[0][0].capacity.tree.heights[selections[0][0].depth]
+    for feasible in sorted(feasible_sites, key=lambda each: each[2].tree.heights[each[3]]):
+        if feasible[2].tree.heights[feasible[3]] > lowest:
+            yield feasible, None
+
+
+def _needs_circuits(federation: Federation, nodes: Sequence[Node]) -> bool:
+    if not federation.spine.switched_clusters:
+        return False
+    return len({switched_groups.group_of(federation, node) for node in nodes}) > 1
 
 
 def _sparing_gpus(query: _Query, feasible_sites: list[FeasibleSite], min_height: float) -> list[FeasibleSite]:
@@ -242,15 +255,21 @@ def _across_groups(query: _Query) -> Choice | Miss:
             span = choose_span(federation.spine, slots, variant.workers, variant.spine_mbps, as_built=False)
             if span:
                 chain = span.positions_in(slots)
-                spans.append((span, variant, partial(mapping.map_in_groups, variant, site, capacity, chain)))
+                spans.append(
+                    (span, variant, partial(mapping.select_in_groups, variant, site, capacity, chain))
+                )
     if not spans:
         return miss
-    span, variant, map_layout = min(spans, key=_span_rank)
-    if query.optimize and variant.traffic:
-        model = CostModel(federation, span.mbps)
-        mapped, mbps = cheapest_across(model, query.demand, variant, map_layout, [])
-        return Choice(variant.model, *mapped, scaled(span.mbps, variant, mbps), work=model.work)
-    return Choice(variant.model, *map_layout(variant.layout), span.mbps)
+    span, variant, select_parts = min(spans, key=_span_rank)
+    if query.optimize and variant.is_priced:
+        mapped, mbps = cheapest_across(federation, query.demand, variant, span.mbps, select_parts, [])
+        return Choice(variant.model, *mapped, scaled(span.mbps, variant, mbps))
+    return Choice(variant.model, *_in_spanning_layout(variant, select_parts), span.mbps)
+
+
+def _in_spanning_layout(variant: Variant, select_parts: mapping.Select) -> mapping.WorkerMap:
+    layout = variant.spanning_layouts[0]
+    return mapping.map_workers(variant, layout, select_parts(layout.units))
 
 
 def _across_clusters(query: _Query) -> Choice | Miss:
@@ -269,14 +288,12 @@ def _across_clusters(query: _Query) -> Choice | Miss:
     if not spans:
         return miss
     span, variant, chain = min(spans, key=_span_rank)
-    map_layout = partial(mapping.map_across_clusters, variant, chain)
-    if query.optimize and variant.traffic:
-        model = CostModel(federation, span.mbps)
-        mapped, mbps = cheapest_across(model, query.demand, variant, map_layout, chain)
+    select_parts = partial(mapping.select_across_clusters, variant, chain)
+    if query.optimize and variant.is_priced:
+        mapped, mbps = cheapest_across(federation, query.demand, variant, span.mbps, select_parts, chain)
         if (in_groups := group_links(federation, mapped[0], mbps)) is not None:
-            spine = scaled(span.mbps, variant, mbps) | in_groups
-            return Choice(variant.model, *mapped, spine, mbps, work=model.work)
-    mapped, mbps = map_layout(variant.layout), variant.spine_mbps
+            return Choice(variant.model, *mapped, scaled(span.mbps, variant, mbps) | in_groups, mbps)
+    mapped, mbps = _in_spanning_layout(variant, select_parts), variant.spine_mbps
     in_groups = group_links(federation, mapped[0], mbps) if federation.spine.switched_clusters else {}
     if in_groups is None and (joined := mapping.map_in_joinable_groups(federation, variant, chain)):
         mapped, in_groups = joined, group_links(federation, joined[0], mbps)

@@ -1,17 +1,18 @@
 """A demand with one GPU model and one size of worker: its layouts, its sites and its locality bounds."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import compress, count
 from math import prod
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.traffic import Traffic, traffic_of
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost.layouts import candidate_layouts
-from spanloom_gateway.core.placement.cost.model import MAX_WORK, min_work
-from spanloom_gateway.core.placement.cost.traffic import Traffic, traffic_of
-from spanloom_gateway.core.placement.grid import Layout, axes_of, lay_out, locations_of_groups, worker_groups
+from spanloom_gateway.core.grid import Layout, axes_of, lay_out, locations_of_groups, worker_groups
+from spanloom_gateway.core.placement.layouts import bytes_across, layouts_like, thinnest_cut_first
 from spanloom_gateway.core.placement.selection.devices import whole_node_devices
 from spanloom_gateway.core.placement.selection.domains import lowest_depth_holding
 from spanloom_gateway.core.topology.capacity import CapacityIndex
@@ -38,43 +39,59 @@ class Site(Struct, frozen=True):
     min_depth: int  # of a domain that may hold the whole job
     slots_if_empty: int
     holds_all_if_empty: bool
+    kind: object  # equal for two sites if a gang would fare alike on both, were they idle
+    has_equal_nodes: bool  # of those that the variant accepts
 
     def capacity(self, throttled_too: bool) -> CapacityIndex:
         return self.cluster.capacity(self.shape_with_throttled if throttled_too else self.shape)
 
 
-class _CostInputs(Struct, frozen=True):
-    traffic: Traffic | None  # None if placements are not compared by cost
-    layouts: list[Layout]  # those to compare, the most promising first
-    spine_mbps: int
-
-
-class Variant(Struct, frozen=True):
+class Variant(Struct, frozen=True, dict=True):
     model: str  # empty for a job with no GPUs
     workers: int
-    default_layout: Layout
+    layout: Layout  # with nothing known of the traffic
     sites: list[Site]
     whole_node: Devices | None  # what every worker gets, where there is nothing to choose
     bounds: list[tuple[Dimension, str]]  # on groups, tightest first
-    # Lazy, because it takes milliseconds and a check for feasibility seldom needs it.
-    cost_inputs: Callable[[], _CostInputs]
     slots_if_empty: int  # in all the clusters that have nodes for it
+    demand: Demand
+    is_priced: bool  # whether its placements are compared by cost
 
-    @property
-    def traffic(self) -> Traffic | None:
-        return self.cost_inputs().traffic
+    # These are lazy, because a check for feasibility seldom needs them.
 
-    @property
-    def layouts(self) -> list[Layout]:
-        return self.cost_inputs().layouts
+    @cached_property
+    def traffic(self) -> Traffic:
+        return traffic_of(self.demand.model, self.demand.sizes, self.sites[0].shape.gpus)
 
-    @property
-    def layout(self) -> Layout:
-        return self.cost_inputs().layouts[0]
+    @cached_property
+    def bound_units(self) -> tuple[int, ...]:
+        """The units whose groups must be whole to keep the job's bounds, in any of its layouts."""
+        return self.layout.units[: self._bound_axes()]
 
-    @property
+    @cached_property
+    def layouts(self) -> tuple[Layout, ...]:
+        """Those to compare."""
+        has_choice = self.is_priced and self.demand.model
+        return layouts_like(self.layout, self._bound_axes()) if has_choice else (self.layout,)
+
+    @cached_property
+    def spanning_layouts(self) -> Sequence[Layout]:
+        """The same, starting with the one that sends least across the spine."""
+        return thinnest_cut_first(self.traffic, self.layouts) if len(self.layouts) > 1 else self.layouts
+
+    @cached_property
     def spine_mbps(self) -> int:
-        return self.cost_inputs().spine_mbps
+        """What it reserves between neighbouring parts, if it spans."""
+        mbps = self.demand.spine_mbps
+        if not mbps and self.is_priced and self.demand.model:
+            mbps = self.traffic.mbps_to_reserve(bytes_across(self.traffic, self.spanning_layouts[0].axes[-1]))
+        return mbps or self.demand.default_spine_mbps
+
+    def _bound_axes(self) -> int:
+        """Returns how many of the innermost axes must stay where they are."""
+        bound = [dimension for dimension, _ in self.bounds]
+        is_bound = (not axis.dimensions.isdisjoint(bound) for axis in self.layout.axes)
+        return max(compress(count(1), is_bound), default=0)
 
 
 def variant_of(
@@ -106,22 +123,9 @@ def variant_of(
         return None
     has_network = any(cluster.inventory.network for cluster in clusters)
     slots_if_empty = sum(site.slots_if_empty for site in sites)
-
-    @cache
-    def cost_inputs() -> _CostInputs:
-        traffic, layouts, spine_mbps = None, [layout], demand.spine_mbps
-        if gpus and 1 < workers <= slots_if_empty and (demand.model or has_network):
-            traffic = traffic_of(demand.model, demand.sizes, gpus)
-            if demand.model:
-                largest = max(sites, key=lambda site: site.slots_if_empty)
-                layouts, cut_bytes = candidate_layouts(traffic, layout, bound, largest.cluster, largest.shape)
-                spine_mbps = spine_mbps or traffic.mbps_to_reserve(cut_bytes)
-            if 2 * min_work(traffic.flows, workers) > MAX_WORK:  # no time to compare two placements
-                traffic = None
-        return _CostInputs(traffic, layouts, spine_mbps or demand.default_spine_mbps)
-
+    is_priced = bool(gpus and 1 < workers <= slots_if_empty and (demand.model or has_network))
     whole_node = whole_node_devices([site.cluster for site in sites], sites[0].shape)
-    return Variant(model, workers, layout, sites, whole_node, bounds, cost_inputs, slots_if_empty)
+    return Variant(model, workers, layout, sites, whole_node, bounds, slots_if_empty, demand, is_priced)
 
 
 def _bounds(clusters: list[Cluster], demand: Demand) -> list[tuple[Dimension, str]]:
@@ -168,7 +172,10 @@ def _site(
     if min_depth is None or not empty.total:
         return None
     holds_all = empty.total >= workers and lowest_depth_holding(empty, workers) >= min_depth
-    return Site(cluster, shape, replace(shape, throttled_too=True), min_depth, empty.total, holds_all)
+    types = frozenset(kind for kind in cluster.types if accepts(shape, kind))
+    kind = (types, shape.gpus, cluster.inventory.levels, msgspec.json.encode(cluster.inventory.network))
+    with_throttled = replace(shape, throttled_too=True)
+    return Site(cluster, shape, with_throttled, min_depth, empty.total, holds_all, kind, len(types) == 1)
 
 
 def domain_of(federation: Federation, level: str, node: Node) -> object:
@@ -193,14 +200,17 @@ class Bounds:
 
     def __init__(self, federation: Federation, demand: Demand, variant: Variant) -> None:
         self._federation = federation
-        gpus = demand.gpus // variant.workers
-        workers = range(variant.workers)
-        groups = {(demand.within or "region", frozenset(workers))} | {
-            (level, frozenset(group))
+        gpus, workers = demand.gpus // variant.workers, range(variant.workers)
+        self._groups: list[tuple[str, Collection[int]]] = [
+            (level, group)
             for dimension, level in variant.bounds
             for group in locations_of_groups(worker_groups(demand.sizes, (dimension,), gpus), workers)
-        }
-        self._groups = [(level, group) for level, group in groups if level != "region" and len(group) > 1]
+        ]
+        if demand.within not in (None, "region"):
+            self._groups.append((demand.within or "", workers))
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
     def are_met_by(self, nodes: Sequence[Node]) -> bool:
         return all(

@@ -137,7 +137,12 @@ def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s:
 
 def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list[str], Analysis]:
     demand = resized(job.demand, placement.gpus)
-    analysis = analyse_placement(state.federation, demand, placement)
+    gang = (job.membership.slice or job).attempt  # a slice's traffic stands for that of its jobs
+    analysis = analyse_placement(
+        state.federation, demand, placement, gang.footprint.links.sender if gang else None
+    )
+    if job.outcome:  # today's neighbours were not its own
+        analysis = replace(analysis, contention=None)
     return [*describe_placement(state.federation, demand, placement), *describe_analysis(analysis)], analysis
 
 

@@ -21,6 +21,11 @@ def lowest(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 
 
+def width_of(masks: Iterable[int]) -> int:
+    """Returns the most bits that one of the masks spans, from its lowest set bit to its highest."""
+    return max([mask.bit_length() - (mask & -mask).bit_length() for mask in masks], default=-1) + 1
+
+
 def members(mask: int, limit: int | None = None) -> list[int]:
     """Returns the set bits' indices in ascending order, at most `limit` of them."""
     size = mask.bit_count() if limit is None else min(limit, mask.bit_count())

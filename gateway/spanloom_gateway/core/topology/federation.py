@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from spanloom_gateway.core.topology.cluster import Cluster
+from spanloom_gateway.core.topology.load import NetworkLoad
 from spanloom_gateway.core.topology.node import THROTTLED, NodeType
 from spanloom_gateway.core.topology.spine import Spine
 from spanloom_schemas.log.observations import InventoryReported
@@ -14,6 +16,7 @@ from spanloom_schemas.spec.hardware import Inventory, SpineLink
 from spanloom_schemas.spec.region import AppliedLink, Switch
 
 _MAX_CACHED = 4096
+_MAX_GANGS_REFRESHED = 32  # in one idle moment
 _Key = TypeVar("_Key", bound=Hashable)
 _Value = TypeVar("_Value")
 
@@ -23,6 +26,7 @@ class Federation:
         self.clusters: dict[str, Cluster] = {}  # sorted by name, so that the order of reports never matters
         self.members: tuple[str, ...] = ()  # the configured clusters; a removed one stays in `clusters`
         self.spine = Spine()
+        self.load = NetworkLoad()
         self.silent: set[str] = set()
         self.booked_gpus = Counter[tuple[str, str]]()  # by cluster and model
         self.built_gpus = self.built_nodes = 0
@@ -52,6 +56,7 @@ class Federation:
             return False
         self.clusters[report.cluster] = Cluster(report.cluster, inventory, previous)
         self.clusters = dict(sorted(self.clusters.items()))
+        self.load.forget(lambda sender: report.cluster in sender.clusters)
         self._hardware_changed()
         return True
 
@@ -60,6 +65,7 @@ class Federation:
     ) -> None:
         self.members = members
         self.spine.apply(links, switches)
+        self.load.forget(attrgetter("spans"))
         self._hardware_changed()
 
     def _hardware_changed(self) -> None:
@@ -83,11 +89,14 @@ class Federation:
 
     def report_links(self, cluster: str, links: Iterable[SpineLink]) -> None:
         self.spine.report(cluster, links)
+        self.load.forget(attrgetter("spans"))
         self._cache.clear()
 
     def refresh_indexes(self) -> None:
         for cluster in self.clusters.values():
             cluster.refresh_indexes()
+        if self.load.changed:
+            self.load.refresh(_MAX_GANGS_REFRESHED)
 
     def cached(self, compute: Callable[["Federation", _Key], _Value], key: _Key) -> _Value:
         """Returns `compute(self, key)`, cached until an inventory, a link or the configuration changes."""

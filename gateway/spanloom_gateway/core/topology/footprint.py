@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.core.topology.load import Sender
 from spanloom_gateway.core.topology.node import SHARED, HostResources, Node
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.log.gang import Placement
@@ -68,16 +69,26 @@ class NodeAllocation(Struct, frozen=True, eq=False):
         return replace(self, nodes=nodes, gpus=gpus, gpu_count=self.gpu_count // len(self.nodes) * len(nodes))
 
 
-class LinkAllocation(Struct, frozen=True, eq=False):
+class LinkAllocation(Struct, eq=False):
+    """What a gang reserves on the spine, and the traffic that it puts on every link."""
+
     mbps: dict[Link, int]
+    sender: Sender | None = None
 
     def take(self) -> None:
         for link, mbps in self.mbps.items():
             link.reserve(mbps)
+        if self.sender:
+            self.sender.book(1)
 
     def release(self) -> None:
         for link, mbps in self.mbps.items():
             link.reserve(-mbps)
+        if self.sender:
+            self.sender.book(-1)
+
+    def clear(self) -> None:
+        self.mbps, self.sender = {}, None
 
     def overbooked_links(self) -> set[Link]:
         """Returns the overbooked links and those that share their ports, since any may free a port."""
@@ -154,7 +165,11 @@ def _update(nodes: Iterable[Node]) -> None:
 
 
 def footprint_of(
-    federation: Federation, placement: Placement, host: HostResources, hosts: Sequence[HostResources] = ()
+    federation: Federation,
+    placement: Placement,
+    host: HostResources,
+    hosts: Sequence[HostResources] = (),
+    sender: Sender | None = None,
 ) -> Footprint:
     """Resolves a placement's names. Nodes and links are never deleted, so this cannot fail.
 
@@ -176,4 +191,4 @@ def footprint_of(
             hosts=[hosts[worker] for worker in part.workers] if hosts else (),
         )
     links = {federation.spine.links[hold.between]: to_milli(hold.gbps) for hold in placement.spine}
-    return Footprint(nodes, LinkAllocation(links))
+    return Footprint(nodes, LinkAllocation(links, sender))

@@ -1,40 +1,54 @@
-"""A cluster's network: the channels that traffic can saturate, and the route between two nodes."""
+"""A cluster's network: the channels that traffic can saturate, and the load that gangs put on them."""
 
 from collections import Counter
-from functools import cache
-from itertools import pairwise, product
+from collections.abc import Sequence
 from math import prod
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spanloom_gateway.core.topology.tree import Path
-from spanloom_schemas.spec.hardware import Dragonfly, Inventory, Network, Profile, Torus
+from spanloom_schemas.spec.hardware import Inventory, Network, Profile
 
-NIC_LATENCY_S: Final = 5e-6  # between two nodes under one switch
-_LEVEL_LATENCY_S = 1e-6  # for each level that a message climbs, and each hop in a torus
+if TYPE_CHECKING:
+    from spanloom_gateway.core.topology.torus import TorusLinks
+
+# The load of a link that is busy all the time. Loads are integers, so the order of bookings never matters.
+FULL: Final = 1_000_000
+MIN_GBPS: Final = 0.001  # avoids a division by zero for a link with no bandwidth
 _PLAIN_NETWORK_GBPS = 100  # assumed for a node with no RDMA NIC
-_MIN_GBPS = 0.001  # avoids a division by zero for a link with no bandwidth
 
-Position = tuple[int, ...]
+# The load on a link above which one of a gang's flows slows, and the GPUs that the gang then loses to each
+# further `FULL` of load, in millionths.
+Exposure = tuple[int, int]
 
 
 class Channel(Struct, eq=False):
-    """One direction of a link, or of a bundle of links."""
+    """A link or a bundle of links. A domain's uplinks stand for whichever direction is the busier."""
 
     name: str
     gbps: float
+    level: str = ""
+    parent: "Channel | None" = None  # the uplinks of the domain above
+    rails: "tuple[Channel, ...]" = ()  # the parts of it that serve each GPU index, if it has rails
+    bundle: "Channel | None" = None  # that it is one rail of
+    load: int = 0  # the time that gangs need it for, summed; it passes `FULL` if they must queue
+    users: dict[object, list[Exposure]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.gbps = max(self.gbps, _MIN_GBPS)
+        self.gbps = max(self.gbps, MIN_GBPS)
+
+    def add_load(self, load: int, times: int) -> None:
+        self.load += load * times
+        for rail in self.rails:
+            rail.load += load * times
+        if self.bundle:
+            self.bundle.load += load // len(self.bundle.rails) * times
 
 
-class Route(Struct, frozen=True, eq=False):
-    channels: tuple[Channel, ...]
+class Route(Struct, frozen=True):
+    channels: Sequence[Channel]
     latency_s: float
-
-    def then(self, onward: "Route") -> "Route":
-        return Route(self.channels + onward.channels, self.latency_s + onward.latency_s)
 
 
 def network_gbps(profile: Profile, nics: int) -> float:
@@ -42,90 +56,68 @@ def network_gbps(profile: Profile, nics: int) -> float:
 
 
 class Routing:
-    """Finds routes in one cluster. They omit full-bandwidth uplinks, because the NICs saturate first."""
+    """The channels of one cluster. Each is made when it is first wanted, and compares by identity."""
 
     def __init__(self, cluster: str, inventory: Inventory) -> None:
         self.network = network = inventory.network or Network()
-        self._cluster, self._levels = cluster, inventory.levels
-        self._nic_gbps = Counter[Path]()
+        self.levels = inventory.levels
+        own = [network.oversubscription.get(level, 1) for level in self.levels]
+        self.ratios = [prod(own[depth:]) for depth in range(len(own))]  # of a domain's NICs to its uplinks
+        self.uplinks: dict[Path, Channel] = {}
+        self.global_links: dict[tuple[str, str], Channel] = {}  # by the groups that they go from and to
+        self.nic_gbps = Counter[Path]()  # of each domain
+        self.torus: TorusLinks | None = None
+        self._cluster = cluster
+        self._rails = max((profile.wiring.gpus for profile in inventory.profiles.values()), default=0)
         for group in inventory.groups:
             profile = inventory.profiles[group.profile]
             gbps = round(network_gbps(profile, len(profile.wiring.nics)) * len(group.names))
-            self._nic_gbps.update({group.path[: depth + 1]: gbps for depth in range(len(group.path))})
-        names = (name for group in inventory.groups for name in group.names)
-        positions = product(*map(range, network.torus.shape)) if network.torus else ()
-        self.positions: dict[str, Position] = dict(zip(names, positions, strict=False))
+            for depth in range(len(group.path)):
+                self.nic_gbps[group.path[: depth + 1]] += gbps
         pairs = network.dragonfly.pairs if network.dragonfly else ()
-        self._global_links = {frozenset(pair.between): pair.links for pair in pairs}
-        # Channels compare by identity, so each is made once, when a route first takes it.
-        self._uplinks = cache(self._make_uplinks)
-        self._global_channel = cache(self._make_global_channel)
-        self._ring = cache(self._make_ring)
+        self._link_counts = {
+            ends: pair.links for pair in pairs for ends in (pair.between, pair.between[::-1])
+        }
+        if network.torus:
+            from spanloom_gateway.core.topology import (
+                torus,
+            )  # only a torus needs NumPy, which is slow to load
 
-    def global_links(self, dragonfly: Dragonfly, one: str, other: str) -> int:
-        return self._global_links.get(frozenset((one, other)), dragonfly.links)
+            self.torus = torus.TorusLinks(cluster, network.torus, inventory)
 
-    def oversubscription(self, level: str) -> float:
-        """Returns a domain's NIC bandwidth over its bandwidth to a peer, or 1 for an undeclared level."""
-        if level not in self._levels:
-            return 1
-        depth, dragonfly = self._levels.index(level), self.network.dragonfly
-        if dragonfly and not depth:
-            return max(self._nic_gbps.values()) / max(dragonfly.link_gbps * dragonfly.links, _MIN_GBPS)
-        return prod(self.network.oversubscription.get(name, 1) for name in self._levels[depth:])
+    def _global_gbps(self, one: str, other: str) -> float:
+        assert self.network.dragonfly is not None
+        links = self._link_counts.get((one, other), self.network.dragonfly.links)
+        return self.network.dragonfly.link_gbps * links
 
-    def through_switches(self, source: Path, target: Path, same_rails: bool) -> Route:
-        shared, levels = 0, len(source)
-        while shared < levels and source[shared] == target[shared]:
-            shared += 1
-        if not same_rails and self.network.rails in self._levels:  # two rails meet only above their level
-            shared = min(shared, self._levels.index(self.network.rails))
-        latency_s = NIC_LATENCY_S + _LEVEL_LATENCY_S * (levels - shared)
-        across: tuple[Channel, ...] = ()
-        if self.network.dragonfly and source[:1] != target[:1]:
-            across, shared = (self._global_channel(source[0], target[0]),), 1
-        up, down = self._uplinks(source, shared, "out"), self._uplinks(target, shared, "in")
-        return Route(up + across + down, latency_s)
+    def global_route(self, one: str, other: str) -> Route:
+        """Returns the links from one group of a dragonfly to another."""
+        if (one, other) not in self.global_links:
+            name = f"the global links from {one} to {other} in {self._cluster}"
+            self.global_links[one, other] = Channel(name, self._global_gbps(one, other), self.levels[0])
+        return Route((self.global_links[one, other],), 0)
 
-    def to_spine(self, path: Path, direction: str) -> Route:
-        """Returns the part of a route between a leaf and the top of its cluster, with the NIC's latency."""
-        latency_s = (NIC_LATENCY_S + _LEVEL_LATENCY_S * len(self._levels)) / 2
-        return Route(self._uplinks(path, 0, direction), latency_s)
+    def spare_gbps(self, one: str, others: list[str]) -> list[float]:
+        """Returns the bandwidth that a new gang would get from one group to each of the others."""
+        links = (self.global_links.get((one, other)) for other in others)
+        return [
+            link.gbps / (1 + link.load / FULL) if link and link.load else self._global_gbps(one, other)
+            for link, other in zip(links, others, strict=True)
+        ]
 
-    def through_torus(self, torus: Torus, source: Position, target: Position) -> Route:
-        """Returns the dimension-ordered route, which takes the shorter way round each axis."""
-        channels: tuple[Channel, ...] = ()
-        for axis, side in enumerate(torus.shape):
-            if ahead := target[axis] - source[axis]:
-                if torus.wrap and 2 * abs(ahead) > side:
-                    ahead -= side if ahead > 0 else -side
-                step = 1 if ahead > 0 else -1
-                first = source[axis] * step % side
-                channels += self._ring(target[:axis], source[axis + 1 :], step)[first : first + abs(ahead)]
-        return Route(channels, NIC_LATENCY_S + _LEVEL_LATENCY_S * (len(channels) - 1))
+    def uplink(self, path: Path) -> Channel:
+        """Returns the uplinks of a domain of a declared level."""
+        return self.uplinks.get(path) or self._make_uplink(path)
 
-    def _make_uplinks(self, path: Path, shared: int, direction: str) -> tuple[Channel, ...]:
-        """Returns the uplinks of the path's domains below the first `shared`, from the top."""
-        depth = len(path) - 1
-        if depth < shared:
-            return ()
-        if depth > shared:
-            return self._uplinks(path[:-1], shared, direction) + self._uplinks(path, depth, direction)
-        ratio = self.oversubscription(self._levels[depth])
-        name = f"the uplinks of {self._levels[depth]} {'/'.join(path)} in {self._cluster}"
-        return (Channel(name, max(1, self._nic_gbps[path]) / ratio),) if ratio > 1 else ()
-
-    def _make_global_channel(self, one: str, other: str) -> Channel:
-        dragonfly = self.network.dragonfly
-        assert dragonfly is not None
-        gbps = dragonfly.link_gbps * self.global_links(dragonfly, one, other)
-        return Channel(f"the global links from {one} to {other} in {self._cluster}", gbps)
-
-    def _make_ring(self, before: Position, after: Position, step: int) -> tuple[Channel, ...]:
-        """Returns the channels along one axis, from 0 and twice round, so that a slice can wrap."""
-        torus = self.network.torus
-        assert torus is not None
-        side = torus.shape[len(before)]
-        stops = [str([*before, index * step % side, *after]) for index in range(side + 1)]
-        names = (f"the torus link from {one} to {other} in {self._cluster}" for one, other in pairwise(stops))
-        return 2 * tuple(Channel(name, torus.link_gbps) for name in names)
+    def _make_uplink(self, path: Path) -> Channel:
+        level, domain = self.levels[len(path) - 1], f"{'/'.join(path)} in {self._cluster}"
+        ratio = self.ratios[len(path) - 1]
+        parent = self.uplink(path[:-1]) if path[:-1] else None
+        uplink = Channel(f"the uplinks of {level} {domain}", self.nic_gbps[path] / ratio, level, parent)
+        if level == self.network.rails:
+            uplink.rails = tuple(
+                Channel(f"rail {rail} of {level} {domain}", uplink.gbps / self._rails, level, bundle=uplink)
+                for rail in range(self._rails)
+            )
+        self.uplinks[path] = uplink
+        return uplink

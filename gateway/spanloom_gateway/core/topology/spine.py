@@ -37,6 +37,9 @@ class Link:
         self.built_mbps = 0
         self.working_mbps = 0  # the current capacity, less traffic from outside Spanloom
         self.reserved_mbps = 0
+        self.load_mbps = dict.fromkeys(
+            between, 0
+        )  # what gangs are modelled to send from each end, on average
         self.latency_us: float = 0
         self.stale = False
         self.switch: Switch | None = None

@@ -225,7 +225,7 @@ class _Eviction:
 
 def _needs_no_more_searches(chosen: VictimSet, demand: Demand) -> bool:
     """Whether every victim simply stops, and the quick search has already found the best place."""
-    is_plain = not (demand.model or any(demand.host) or chosen.scope.variant.traffic)
+    is_plain = not (demand.model or any(demand.host) or chosen.scope.variant.is_priced)
     return is_plain and all(
         victim.action is Action.STOP and len(victim.attempt.job.sizes) == 1 for victim in chosen.victims
     )

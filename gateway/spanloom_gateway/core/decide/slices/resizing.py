@@ -226,7 +226,7 @@ def book_workers(state: RegionState, attempt: Attempt, workers: list[SliceWorker
         spine=_spine(state, attempt, workers) or (),
         spine_gbps=attempt.placement.spine_gbps if len(parts) > 1 else 0,
     )
-    return booking_of(state.federation, placement, attempt.job.demand.host)
+    return booking_of(state.federation, placement, attempt.job.demand)
 
 
 def _spine(state: RegionState, attempt: Attempt, workers: list[SliceWorker]) -> tuple[SpineHold, ...] | None:

@@ -1,10 +1,9 @@
 """Where a placement's workers lie: the domains that it touches, and how far each of its groups spreads."""
 
 from collections.abc import Collection, Iterator
-from operator import itemgetter
 
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.grid import locations_of_groups, worker_groups
+from spanloom_gateway.core.grid import locations_of_groups, worker_groups
 from spanloom_gateway.core.placement.mapping import WorkerMap
 from spanloom_gateway.core.placement.variants import domain_of
 from spanloom_gateway.core.topology.cluster import Cluster
@@ -21,29 +20,6 @@ def domains_used(cluster: Cluster, part: PlacedPart) -> Iterator[tuple[str, list
         if any(names := [level.paths[domain][-1] for domain in sorted(touched)]):
             yield level.name, names
         touched = {level.parents[domain] for domain in touched}
-
-
-def worker_map_of(federation: Federation, placement: Placement) -> WorkerMap | None:
-    """Returns each worker's node and devices, or None if the hardware can no longer run the placement."""
-    nodes: list[Node] = []
-    numbers: list[int] = []
-    devices = placement.devices
-    highest = [max(each.gpus, default=-1) for each in devices]
-    for part in placement.parts:
-        cluster = federation.clusters[part.cluster]
-        own = [*map(cluster.nodes.__getitem__, part.nodes)]
-        is_whole = len(cluster.nodes) == cluster.types.total()  # no node has left the inventory
-        if not is_whole or max(highest) >= min(kind.gpus for kind in cluster.types):
-            for node, number in zip(own, part.devices, strict=True):
-                if node.leaf is None or highest[number] >= node.type.gpus:
-                    return None
-        nodes += own
-        numbers += part.devices
-    if len(placement.parts) > 1:
-        workers = [worker for part in placement.parts for worker in part.workers]
-        in_rank_order = itemgetter(*sorted(range(len(workers)), key=workers.__getitem__))
-        nodes, numbers = in_rank_order(nodes), in_rank_order(numbers)
-    return nodes, [devices[number] for number in numbers] if len(devices) > 1 else [devices[0]] * len(nodes)
 
 
 def spread_of(

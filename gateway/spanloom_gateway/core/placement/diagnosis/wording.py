@@ -12,15 +12,16 @@ from spanloom_gateway.core.placement.options import options_for
 from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.api.jobs import Analysis, Estimate
+from spanloom_schemas.api.jobs import Analysis, Contention, Estimate
 from spanloom_schemas.errors import join_words
 from spanloom_schemas.log.gang import PlacedPart, Placement
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import MAX_WORKERS
 from spanloom_schemas.values import from_milli, to_milli
 
+_LEAST_SLOWDOWN = 0.0005
 _BASES: dict[Basis, str] = {
-    "least_cost": "Of the placements compared, that had the least modelled communication time.",
+    "least_cost": "Of the placements compared, that had the least modelled cost to it and its neighbours.",
     "smallest_domain": "That was the smallest kind of domain with room for the whole gang.",
     "fewest_groups": "No one group had room, so it takes the fewest that circuits can join.",
     "no_cluster_free": "It spans because no one cluster had room, and `within: region` allows it.",
@@ -86,6 +87,8 @@ def describe_analysis(analysis: Analysis) -> list[str]:
         lines.append(f"Each {dimension} group lies on at most {counts}.")
     if analysis.estimate:
         lines += _estimate(analysis.estimate)
+    if analysis.contention:
+        lines.append(_contention(analysis.contention))
     if analysis.ruled_out:
         causes = (f"{nodes:,} {_NODE_CAUSES[cause]}" for cause, nodes in analysis.ruled_out.items())
         lines.append(f"Of {_count(sum(analysis.ruled_out.values()), 'node')}, {join_words(causes, 'and')}.")
@@ -176,6 +179,17 @@ def _estimate(estimate: Estimate) -> list[str]:
     if slowest := max(estimate.traffic, key=lambda flow: flow.seconds, default=None):
         lines.append(f"The bottleneck is {slowest.bottleneck}, at {slowest.bottleneck_gbps:,.0f} Gb/s.")
     return lines
+
+
+def _contention(shared: Contention) -> str:
+    own = "does not slow it"
+    if shared.slowdown >= _LEAST_SLOWDOWN:
+        own = f"adds about {_duration(shared.delay_s)} ({shared.slowdown:.1%}) to its step"
+    others = f"the time of about {shared.others_gpus:,.1f} GPUs" if shared.others_gpus >= 0.05 else "nothing"
+    return (
+        f"It shares {shared.link} ({shared.gbps:,.0f} Gb/s), where other traffic has a load of "
+        f"{shared.load:.1%}. By the model, sharing {own}, and costs other jobs {others}."
+    )
 
 
 def _free_slots(by_cluster: dict[str, int | None]) -> str:

@@ -1,1 +1,1 @@
-"""Chooses among feasible placements by their estimated cost, within a bound on work."""
+"""Chooses among feasible placements by their estimated cost."""

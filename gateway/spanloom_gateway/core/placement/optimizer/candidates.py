@@ -1,72 +1,114 @@
-"""The placements in one cluster that are worth comparing: by its tree, rails, dragonfly or torus."""
+"""The placements in one cluster that are worth comparing: by its tree, its load, and its kind of network."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, compress, islice, product
-from math import prod
+from itertools import accumulate, compress, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.placement.grid import Layout
-from spanloom_gateway.core.placement.mapping import WorkerMap, in_rank_order, map_in_groups, map_workers
+from spanloom_gateway.core.placement.mapping import Parts, Select, select_in_groups
+from spanloom_gateway.core.placement.optimizer.boxes import free_boxes
 from spanloom_gateway.core.placement.selection import domains
+from spanloom_gateway.core.placement.selection.domains import Selection
 from spanloom_gateway.core.placement.variants import Site, Variant, workers_are_independent
-from spanloom_gateway.core.topology.bits import lowest, mask_of, pick
+from spanloom_gateway.core.topology.bits import mask_of, members
 from spanloom_gateway.core.topology.capacity import CapacityIndex
+from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
-from spanloom_gateway.core.topology.shape import SLOTS, accepts
-from spanloom_schemas.spec.hardware import Dragonfly, Torus
+from spanloom_gateway.core.topology.routing import FULL
+from spanloom_gateway.core.topology.shape import accepts
 
 _MAX_BOXES = 4
-_MAX_SHAPES_TRIED = 64
 _MAX_RAIL_SETS = 8
 _MAX_GROUP_CHAINS = 8
+_LOAD_STEP = FULL // 20  # leaves whose loads differ by less are equally quiet
 
 # A site that can hold the variant now, and the greatest depth at which one domain does.
 FeasibleSite = tuple[Variant, Site, CapacityIndex, int]
+Selected = tuple[FeasibleSite, Selection | None]  # with its plain choice, if that has been made
 
 
 class Candidate(Struct, frozen=True):
-    # Breaks ties in cost, lowest first: domains touched, a preference, and slots left over.
-    rank: tuple[int, ...]
     feasible: FeasibleSite
-    map_workers: Callable[[Layout], WorkerMap]
-    meets_bounds: bool = True  # by construction; if False, they must be checked
-    goes_first: bool = False  # among those in as many domains; a large gang tries only a few
+    select: Select | Sequence[Node]  # or the nodes themselves, which may break the job's bounds
 
 
-def candidates_in(feasible: FeasibleSite) -> Iterator[Candidate]:
-    variant, site, capacity, depth = feasible
+def plain_choice(feasible: FeasibleSite) -> Selection:
+    variant, _, capacity, depth = feasible
+    return domains.select(capacity, variant.workers, depth, variant.layout.units)
+
+
+def first_choices(
+    federation: Federation, feasible: FeasibleSite, selection: Selection
+) -> Iterator[Candidate]:
+    """Yields what the kind of network suggests, and then the plain choice."""
+    variant, site, capacity, _ = feasible
     network = site.cluster.routing.network
     if network.torus and workers_are_independent(site):
-        yield from _boxes(feasible, network.torus)
+        boxes = free_boxes(federation, site.cluster, capacity, variant.workers)
+        yield from (Candidate(feasible, nodes) for nodes in islice(boxes, _MAX_BOXES))
     if network.rails and variant.whole_node is None:
         yield from _on_rails(feasible)
-    if network.dragonfly and depth == 0 and capacity.tree.depth_of(site.cluster.inventory.levels[0]) == 1:
-        yield from _group_chains(feasible, network.dragonfly)
+    yield _like(feasible, selection)
+    if network.dragonfly and network.dragonfly.pairs:
+        yield from _group_chains(feasible)
+
+
+def alternatives(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
+    """Yields the other domains that hold the gang."""
+    variant, site, capacity, depth = feasible
+    dragonfly = site.cluster.routing.network.dragonfly
+    if dragonfly and not dragonfly.pairs:
+        yield from _group_chains(feasible)
+    first = capacity.tree.domain_at(depth, selection.leaves[0][0])
     for domain in dict.fromkeys(domains.holders_of(capacity.domains_by_slots[depth], variant.workers)):
-        yield _in_domain(feasible, capacity, depth, domain, preference=1)
+        if domain != first:
+            yield _like(
+                feasible, domains.select_in(capacity, depth, domain, variant.workers, variant.layout.units)
+            )
 
 
-def _in_domain(
-    feasible: FeasibleSite, capacity: CapacityIndex, depth: int, domain: int, preference: int
-) -> Candidate:
-    variant, site, workers = feasible[0], feasible[1], feasible[0].workers
+def _like(feasible: FeasibleSite, selection: Selection) -> Candidate:
+    """Returns the candidate in the same domain as a selection that was made for the default layout."""
+    (variant, site, _, _), capacity, depth = feasible, selection.capacity, selection.depth
 
-    def map_in_domain(layout: Layout) -> WorkerMap:
-        selection = domains.select_in(capacity, depth, domain, workers, layout.units)
-        return map_workers(variant, layout, [(site, selection)])
+    def select(units: tuple[int, ...]) -> Parts:
+        if units == variant.layout.units or selection.only_node is not None:
+            return [(site, selection)]
+        domain = capacity.tree.domain_at(depth, selection.leaves[0][0])
+        return [(site, domains.select_in(capacity, depth, domain, variant.workers, units))]
 
-    *spread, spare = domains.rank_of(domains.select_in(capacity, depth, domain, workers, ()), workers)
-    return Candidate((*spread, preference, spare), feasible, map_in_domain)
+    return Candidate((variant, site, capacity, depth), select)
+
+
+def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
+    """Yields the leaves with the least load on their uplinks, under the same parents as the selection's."""
+    variant, site, capacity, depth = feasible
+    levels, cluster, slots = capacity.tree.levels, site.cluster, capacity.slots[-1]
+    if depth >= len(levels) - 1 or not cluster.inventory.levels or max(capacity.shape.multiples[:-2]) > 1:
+        return
+    parents = {levels[-1].parents[leaf] for leaf, _ in selection.leaves}
+    by_load = sorted(
+        (cluster.routing.uplink(cluster.leaves[leaf].path).load // _LOAD_STEP, -slots[leaf], leaf)
+        for leaf in members(sum(map(levels[-2].children.__getitem__, parents)))
+        if slots[leaf]
+    )
+    shares, left = [], variant.workers
+    for *_, leaf in by_load:
+        if left:
+            shares.append((leaf, share := min(slots[leaf], left)))
+            left -= share
+    shares.sort(key=lambda each: (capacity.tree.ancestors[each[0]], each[0]))
+    if dict(shares).keys() != dict(selection.leaves).keys():
+        yield Candidate(feasible, lambda _: [(site, replace(selection, leaves=shares))])
 
 
 def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
-    """Yields candidates whose nodes all have the same GPU indices free."""
+    """Yields candidates whose nodes all have the same GPU indices free, those in the fewest domains first."""
     variant, site, capacity, _ = feasible
-    gpus = capacity.shape.gpus
+    gpus, workers, found = capacity.shape.gpus, variant.workers, []
     rail_sets = dict.fromkeys(
         mask_of(kind.gpu_order[min(first, kind.gpus - gpus) :][:gpus])
         for kind in site.cluster.types
@@ -75,20 +117,23 @@ def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
     )
     for rails in islice(rail_sets, _MAX_RAIL_SETS):
         matching = site.cluster.capacity(replace(capacity.shape, rails=rails))
-        if matching.total >= variant.workers:
-            depth = domains.lowest_depth_holding(matching, variant.workers)
-            if depth >= site.min_depth:
-                tightest = next(domains.holders_of(matching.domains_by_slots[depth], variant.workers))
-                yield _in_domain(feasible, matching, depth, tightest, preference=0)
+        if (
+            matching.total >= workers
+            and (depth := domains.lowest_depth_holding(matching, workers)) >= site.min_depth
+        ):
+            found.append(domains.select(matching, workers, depth, variant.layout.units))
+    for selection in sorted(found, key=lambda each: domains.rank_of(each, workers))[: _MAX_RAIL_SETS // 4]:
+        yield _like(feasible, selection)
 
 
-def _group_chains(feasible: FeasibleSite, dragonfly: Dragonfly) -> Iterator[Candidate]:
-    """Yields chains of the fewest groups, each followed by the one with the most global links to it."""
-    variant, site, capacity, _ = feasible
-    slots, paths = capacity.slots[1], capacity.tree.levels[1].paths
-    largest_first = sorted(compress(range(len(slots)), slots), key=lambda group: -slots[group])
-    fewest = 1 + bisect_left([*accumulate(slots[group] for group in largest_first)], variant.workers)
-    links = site.cluster.routing.global_links
+def _group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
+    """Yields chains of the fewest groups, each followed by the one with the most spare bandwidth to it."""
+    variant, site, capacity, depth = feasible
+    if depth or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1:
+        return
+    slots, paths, routing = capacity.slots[1], capacity.tree.levels[1].paths, site.cluster.routing
+    largest_first = sorted(compress(range(len(slots)), slots), key=slots.__getitem__, reverse=True)
+    fewest = 1 + bisect_left([*accumulate(map(slots.__getitem__, largest_first))], variant.workers)
 
     def could_join(chain: list[int], rest: list[int]) -> list[int]:
         """Returns the groups with which the largest of the rest can still complete the chain."""
@@ -96,67 +141,11 @@ def _group_chains(feasible: FeasibleSite, dragonfly: Dragonfly) -> Iterator[Cand
         min_slots = variant.workers - sum(map(slots.__getitem__, chain + others))
         return rest[: bisect_right(rest, -min_slots, key=lambda group: -slots[group])]
 
-    # These rank after the tree's choice, which is tightest but may split groups over global links.
-    *spread, spare = domains.rank_of(domains.select(capacity, variant.workers, 0, ()), variant.workers)
     for first in could_join([], largest_first)[:_MAX_GROUP_CHAINS]:
         chain, rest = [first], [group for group in largest_first if group != first]
         while len(chain) < fewest:
-            here = paths[chain[-1]][0]
-            joinable = could_join(chain, rest) if dragonfly.pairs else rest[:1]
-            counted = [links(dragonfly, here, paths[group][0]) for group in joinable]
-            chain.append(joinable[counted.index(max(counted))])
+            joinable = could_join(chain, rest)
+            spare = routing.spare_gbps(paths[chain[-1]][0], [paths[group][0] for group in joinable])
+            chain.append(joinable[spare.index(max(spare))])
             rest.remove(chain[-1])
-        map_in_chain = partial(map_in_groups, variant, site, capacity, chain)
-        yield Candidate((*spread, 2, spare), feasible, map_in_chain, goes_first=first == largest_first[0])
-
-
-def _boxes(feasible: FeasibleSite, torus: Torus) -> Iterator[Candidate]:
-    variant, site, capacity, _ = feasible
-    cluster, per_node = site.cluster, capacity.max_per_node()
-    free: set[Node] = set()
-    for leaf, by_fit in zip(cluster.leaves, capacity.nodes_by_fit, strict=True):
-        for fit, node_mask in by_fit.items():
-            if fit & SLOTS == per_node:
-                free.update(pick(leaf.nodes, node_mask))
-    by_position = [*map(cluster.nodes.__getitem__, cluster.routing.positions)]
-    mask = int("".join(["1" if node in free else "0" for node in reversed(by_position)]), 2)
-    boxes = _free_boxes(torus, mask, -(-variant.workers // per_node))
-    for number, box in enumerate(islice(boxes, _MAX_BOXES)):
-        nodes = [by_position[position] for position in box for _ in range(per_node)][: variant.workers]
-        map_in_box = partial(in_rank_order, variant, shape=capacity.shape, nodes=nodes)
-        yield Candidate((0, number, 0), feasible, map_in_box, meets_bounds=False)
-
-
-def _free_boxes(torus: Torus, free: int, nodes: int) -> Iterator[list[int]]:
-    """Yields the positions of the smallest, most cubic free boxes, each adjacent to the one before."""
-    strides = [prod(torus.shape[axis + 1 :]) for axis in range(len(torus.shape))]
-    shifts = [_shift(torus, size, stride) for size, stride in zip(torus.shape, strides, strict=True)]
-    shapes = sorted(_shapes(torus.shape, nodes), key=lambda sides: (prod(sides), sum(sides), sides))
-    for sides in shapes[:_MAX_SHAPES_TRIED]:
-        corners = free
-        for side, shifted in zip(sides, shifts, strict=True):
-            for _ in range(side - 1):
-                corners &= shifted(corners)
-        if corners:
-            corner, box = lowest(corners), [0]
-            for side, size, stride in reversed(list(zip(sides, torus.shape, strides, strict=True))):
-                layers = [(corner // stride + index) % size * stride for index in range(side)]
-                # Every other layer is walked backwards.
-                box = [layer + cell for index, layer in enumerate(layers) for cell in box[:: (-1) ** index]]
-            yield box[:nodes]
-
-
-def _shapes(torus_sides: tuple[int, ...], nodes: int) -> Iterator[tuple[int, ...]]:
-    """Yields the sides of each box that holds the nodes, and would not with a shorter first side."""
-    for rest in product(*(range(1, min(side, nodes) + 1) for side in torus_sides[1:])):
-        first = -(-nodes // prod(rest))
-        if first <= torus_sides[0] and first * prod(rest) < 2 * nodes:
-            yield first, *rest
-
-
-def _shift(torus: Torus, size: int, stride: int) -> Callable[[int], int]:
-    """Returns a function from a mask of positions to the mask of their predecessors along an axis."""
-    period = size * stride
-    firsts = int(("1" * stride).zfill(period) * (prod(torus.shape) // period), 2)
-    wrapping = firsts if torus.wrap else 0
-    return lambda positions: (positions & ~firsts) >> stride | (positions & wrapping) << (period - stride)
+        yield Candidate(feasible, partial(select_in_groups, variant, site, capacity, chain))

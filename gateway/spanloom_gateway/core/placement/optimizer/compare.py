@@ -1,112 +1,166 @@
-"""Chooses among placements by what a step's communication would cost on each."""
+"""Chooses among placements by their price: what a gang would suffer there, and make others suffer."""
 
-from collections.abc import Callable
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
+from spanloom_gateway.core.cost.embedding import SpineShare
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost.model import MAX_WORK, CostModel
-from spanloom_gateway.core.placement.grid import Layout, locations_of_groups
-from spanloom_gateway.core.placement.mapping import Chain, WorkerMap
-from spanloom_gateway.core.placement.optimizer.candidates import Candidate, FeasibleSite, candidates_in
-from spanloom_gateway.core.placement.optimizer.local_search import Scored, improve, is_worth_improving, score
+from spanloom_gateway.core.grid import Layout
+from spanloom_gateway.core.placement.layouts import narrowest_first
+from spanloom_gateway.core.placement.mapping import Chain, Select, WorkerMap, nodes_in_order
+from spanloom_gateway.core.placement.optimizer import candidates
+from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Selected
+from spanloom_gateway.core.placement.optimizer.local_search import improve
+from spanloom_gateway.core.placement.optimizer.pricing import (
+    Draft,
+    Priced,
+    draft_of,
+    in_best_layout,
+    in_layout,
+)
 from spanloom_gateway.core.placement.variants import Bounds, Variant
+from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link, have_ports
 
-# A smaller gain in time is not worth more fragmentation.
-_MIN_GAIN = 0.005
-_MAX_STARTS_IMPROVED = 2
+# A search gives up on clusters of one kind once candidates with this many leaves in all have brought no gain.
+_PATIENCE_LEAVES = 12
 
 
 def cheapest_in_one_cluster(
-    model: CostModel, demand: Demand, feasible_sites: list[FeasibleSite]
+    federation: Federation, demand: Demand, preferred_first: Iterable[Selected]
 ) -> tuple[Variant, WorkerMap]:
-    """Scores the sites' candidates, improves the best few, and returns the cheapest."""
-    candidates = [candidate for feasible in feasible_sites for candidate in candidates_in(feasible)]
-    scored = _score_candidates(model, demand, candidates)
-    best, chosen = _best_candidate(scored)
-    if demand.model:
-        for start, candidate in sorted(scored, key=lambda entry: entry[0].seconds)[:_MAX_STARTS_IMPROVED]:
-            variant, site, capacity, _ = candidate.feasible
-            if is_worth_improving(variant, [site], start):
-                improved = improve(model, demand, variant, [(site, capacity)], start)
-                if improved.seconds * (1 + _MIN_GAIN) < best.seconds:
-                    best, chosen = improved, candidate
-    return chosen.feasible[0], best.mapping
+    """Prices candidates in the order of preference. A later one must be cheaper by a margin."""
+    federation.load.refresh()
+    comparison = _Comparison(federation, demand)
+    for candidate in comparison.candidates(preferred_first):
+        comparison.consider(candidate)
+    best = comparison.finish()
+    return best.draft.variant, best.mapping()
+
+
+class _Comparison:
+    def __init__(self, federation: Federation, demand: Demand) -> None:
+        self._federation, self._demand = federation, demand
+        self._best: tuple[Priced, Candidate] | None = None
+        self._has_all_layouts = False  # whether the best has been tried in them all
+        # For each kind of site: the layout that suits it, and how many more leaves may be tried in vain.
+        self._layouts: dict[object, Layout] = {}
+        self._patience: dict[object, int] = {}
+
+    def _is_open(self, kind: object) -> bool:
+        return self._patience.get(kind, 1) > 0
+
+    def candidates(self, preferred_first: Iterable[Selected]) -> Iterator[Candidate]:
+        """Yields each site's first choices, and then its other domains, while they are worth a try."""
+        tried = []
+        for feasible, made in preferred_first:
+            if self._is_open(kind := feasible[1].kind):
+                tried.append((feasible, selection := made or candidates.plain_choice(feasible)))
+                yield from self._while_open(
+                    kind, candidates.first_choices(self._federation, feasible, selection)
+                )
+                if self._is_open(kind) and self._best and self._best[0].meets_neighbours:
+                    yield from candidates.on_quiet_leaves(feasible, selection)
+        for feasible, selection in tried:
+            yield from self._while_open(feasible[1].kind, candidates.alternatives(feasible, selection))
+
+    def _while_open(self, kind: object, each: Iterator[Candidate]) -> Iterator[Candidate]:
+        while self._is_open(kind) and (candidate := next(each, None)):
+            yield candidate
+
+    def consider(self, candidate: Candidate) -> None:
+        site, draft = candidate.feasible[1], self._draft(candidate, None)
+        suited = self._layouts.get(site.kind)
+        if (layout := next(filter(draft.allows, [suited] if suited else _layouts_for(draft)), None)) is None:
+            return
+        priced = in_layout(draft, layout)
+        if not suited:
+            priced = in_best_layout(priced, _layouts_for(draft))
+            self._layouts[site.kind] = priced.layout
+        if self._best is None or priced.beats(self._best[0]):
+            self._best, self._has_all_layouts = (priced, candidate), not suited
+            self._patience[site.kind] = _PATIENCE_LEAVES
+        else:
+            self._patience[site.kind] = (
+                self._patience.get(site.kind, _PATIENCE_LEAVES) - draft.embedding.leaves
+            )
+        if site.has_equal_nodes and priced.is_unlimited and len(draft.embedding.hosts.alone) < 2:
+            self._patience[site.kind] = 0
+
+    def finish(self) -> Priced:
+        assert self._best is not None, "the plain choice meets the bounds in every layout"
+        best, candidate = self._best
+        if not self._demand.model:
+            return best
+        _, site, capacity, _ = candidate.feasible
+        if not self._has_all_layouts:
+            best = in_best_layout(best, _layouts_for(best.draft))
+        if best.is_unlimited and site.has_equal_nodes and not best.draft.embedding.hosts.shared:
+            return best
+        if callable(candidate.select):
+            best = _refitted(best, partial(self._draft, candidate))
+        return improve(self._federation, self._demand, [(site, capacity)], None, best)
+
+    def _draft(self, candidate: Candidate, layout: Layout | None) -> Draft:
+        """Orders the nodes so as to suit any layout, or to keep one layout's groups whole."""
+        variant, _, capacity, _ = candidate.feasible
+        if not callable(candidate.select):
+            bounds = Bounds(self._federation, self._demand, variant)
+            return draft_of(self._federation, variant, capacity.shape, candidate.select, None, bounds or None)
+        units = (layout or variant.layout).units
+        kept = units if layout or len(variant.layouts) == 1 else variant.bound_units
+        nodes = nodes_in_order(variant, candidate.select(units), kept)
+        return draft_of(self._federation, variant, capacity.shape, nodes, None)
+
+
+def _layouts_for(draft: Draft) -> Sequence[Layout]:
+    variant = draft.variant
+    if draft.embedding.leaves == 1:
+        return variant.layouts
+    return narrowest_first(variant.traffic, variant.layouts, variant.workers // draft.embedding.leaves)
+
+
+def _refitted(best: Priced, draft_for: Callable[[Layout], Draft]) -> Priced:
+    """Tries the winner again, with its layout's groups kept whole in each domain."""
+    if not best.layout.units:
+        return best
+    refitted = in_layout(draft_for(best.layout), best.layout)
+    return refitted if refitted.beats(best) else best
 
 
 def cheapest_across(
-    model: CostModel, demand: Demand, variant: Variant, map_with: Callable[[Layout], WorkerMap], chain: Chain
+    federation: Federation,
+    demand: Demand,
+    variant: Variant,
+    held_mbps: dict[Link, int],
+    select: Select,
+    chain: Chain,
 ) -> tuple[WorkerMap, int]:
     """Returns the cheapest mapping onto a span, and the Mb/s to reserve between its neighbours."""
-    starts = [score(model, variant, map_with(layout)) for layout in variant.layouts if not model.is_exhausted]
-    best = starts[_best_layout(variant, dict(enumerate(starts)))]
-    if demand.model and chain and is_worth_improving(variant, [site for site, _ in chain], best):
-        for start in sorted(starts, key=attrgetter("cost"))[:_MAX_STARTS_IMPROVED]:
-            improved = improve(model, demand, variant, chain, start)
-            if improved.seconds * (1 + _MIN_GAIN) < best.seconds:
-                best = improved
-    if demand.spine_mbps or not demand.model or variant.traffic is None:
-        return best.mapping, variant.spine_mbps
+    federation.load.refresh()
+    spine, layouts = SpineShare(federation, held_mbps), variant.spanning_layouts
+
+    def draft_for(layout: Layout, kept: tuple[int, ...] | None = None) -> Draft:
+        parts = select(layout.units)
+        nodes = nodes_in_order(variant, parts, layout.units if kept is None else kept)
+        return draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine)
+
+    first = draft_for(layouts[0], variant.bound_units if demand.model else None)
+    best = in_best_layout(in_layout(first, layouts[0]), layouts)
+    if demand.model:
+        if best.layout is not layouts[0]:
+            best = _refitted(best, draft_for)
+        best = improve(federation, demand, chain, spine, best)
+    if demand.spine_mbps or not demand.model:
+        return best.mapping(), variant.spine_mbps
     # The free slots may have forced a worse cut. Then the job reserves more, as far as any is free.
-    held_mbps = model.held_mbps
     spare_mbps = min(link.free_mbps // (mbps // variant.spine_mbps) for link, mbps in held_mbps.items())
-    needed_mbps = variant.traffic.mbps_to_reserve(best.spine_bytes)
+    needed_mbps = variant.traffic.mbps_to_reserve(max(map(best.cost.bytes_on, spine.channels.values())))
     mbps = max(variant.spine_mbps, min(needed_mbps, spare_mbps))
     has_ports = have_ports(scaled(held_mbps, variant, mbps), as_built=False)
-    return best.mapping, mbps if has_ports else variant.spine_mbps
+    return best.mapping(), mbps if has_ports else variant.spine_mbps
 
 
 def scaled(held_mbps: dict[Link, int], variant: Variant, mbps: int) -> dict[Link, int]:
     """Returns the variant's reservations scaled to `mbps` between neighbours."""
     return {link: held // variant.spine_mbps * mbps for link, held in held_mbps.items()}
-
-
-def _best_candidate(scored: list[tuple[Scored, Candidate]]) -> tuple[Scored, Candidate]:
-    """Picks, of the nearly cheapest, the fewest domains, then the narrowest groups, then the best fit."""
-    limit_s = min(cost.seconds for cost, _ in scored) * (1 + _MIN_GAIN)
-    close = [entry for entry in scored if entry[0].seconds <= limit_s]
-    alike = [entry for entry in close if entry[1].rank[:-1] == close[0][1].rank[:-1]]
-    if len(alike) == 1:
-        return alike[0]
-    return min(alike, key=lambda entry: _widest_spread(entry[1].feasible[0], entry[0]))
-
-
-def _best_layout(variant: Variant, costs: dict[int, Scored]) -> int:
-    """Picks, of the nearly cheapest, the layout whose groups touch the fewest leaves."""
-    limit_s = min(scored.seconds for scored in costs.values()) * (1 + _MIN_GAIN)
-    close = [number for number, scored in costs.items() if scored.seconds <= limit_s]
-    if len(close) == 1:
-        return close[0]
-    return min(close, key=lambda number: (_widest_spread(variant, costs[number]), costs[number].cost))
-
-
-def _widest_spread(variant: Variant, scored: Scored) -> int:
-    """Returns the most leaves that one group touches."""
-    leaves = [node.leaf for node in scored.mapping[0]]
-    flows = variant.traffic.flows if variant.traffic else ()
-    groups = [group for flow in flows for group in flow.groups]
-    return max(map(len, locations_of_groups(groups, leaves)), default=1)
-
-
-def _score_candidates(
-    model: CostModel, demand: Demand, candidates: list[Candidate]
-) -> list[tuple[Scored, Candidate]]:
-    """Scores each candidate in its best layout, by rank. After half of `MAX_WORK`, tries one layout."""
-    scored: list[tuple[Scored, Candidate]] = []
-    best_layouts: dict[int, int] = {}  # by the number of workers, which decides what layouts there are
-    for candidate in sorted(candidates, key=lambda c: (c.rank[:-2], not c.goes_first, c.rank)):
-        variant, costs = candidate.feasible[0], {}
-        bounds = None if candidate.meets_bounds else Bounds(model.federation, demand, variant)
-        only_best = 2 * model.work > MAX_WORK and variant.workers in best_layouts
-        for number in [best_layouts[variant.workers]] if only_best else range(len(variant.layouts)):
-            if not model.is_exhausted:
-                mapping = candidate.map_workers(variant.layouts[number])
-                if bounds is None or bounds.are_met_by(mapping[0]):
-                    costs[number] = score(model, variant, mapping)
-        if costs:
-            number = _best_layout(variant, costs)
-            best_layouts.setdefault(variant.workers, number)
-            scored.append((costs[number], candidate))
-        if model.is_exhausted:
-            break
-    return sorted(scored, key=lambda entry: entry[1].rank)

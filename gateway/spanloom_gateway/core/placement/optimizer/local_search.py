@@ -5,84 +5,61 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import combinations, islice
 
-from msgspec import Struct
-
+from spanloom_gateway.core.cost.embedding import SpineShare
 from spanloom_gateway.core.demand import Demand
-from spanloom_gateway.core.placement.cost.model import CostModel
-from spanloom_gateway.core.placement.mapping import Chain, WorkerMap, devices_for
-from spanloom_gateway.core.placement.variants import Bounds, Site, Variant, workers_are_independent
+from spanloom_gateway.core.grid import layout_of
+from spanloom_gateway.core.placement.mapping import Chain
+from spanloom_gateway.core.placement.optimizer.pricing import Priced, draft_of, in_layout
+from spanloom_gateway.core.placement.variants import Bounds, Site, workers_are_independent
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.capacity import CapacityIndex
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
-from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT, accepts
+from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT
 
-_MAX_WORKERS = 12
-_MAX_TRIES = 400
-_MAX_TRIES_WITHOUT_GAIN = 150
+_MAX_WORKERS = 7
+_MAX_TRIES = 200
+_MAX_TRIES_WITHOUT_GAIN = 80
 _MAX_OTHER_LEAVES = 4
 _MAX_SPARE_NODES = 64
 
 
-class Scored(Struct, frozen=True):
-    """A placement with its estimated cost."""
-
-    mapping: WorkerMap
-    seconds: float
-    pressure: float
-    spine_bytes: float
-
-    @property
-    def cost(self) -> tuple[float, float]:
-        """The sort key. It is rounded, so that floating-point noise never counts as a gain."""
-        return round(self.seconds, 9), round(self.pressure, 9)
-
-
-def score(model: CostModel, variant: Variant, mapping: WorkerMap) -> Scored:
-    assert variant.traffic is not None, "only a job with traffic is scored"
-    timings = model.time(variant.traffic.flows, *mapping)
-    return Scored(
-        mapping,
-        sum([timing.seconds for timing in timings]),
-        sum([timing.pressure for timing in timings]),
-        sum([timing.spine_bytes for timing in timings]),
-    )
-
-
-def is_worth_improving(variant: Variant, sites: list[Site], start: Scored) -> bool:
-    if variant.workers > _MAX_WORKERS or not all(map(workers_are_independent, sites)):
-        return False
-    cluster = sites[0].cluster
-    kinds = [kind for kind in cluster.types if accepts(sites[0].shape, kind)]
-    if len(sites) > 1 or len(kinds) > 1 or variant.whole_node is None or cluster.routing.network.torus:
-        return True
-    # Whole nodes that are all alike differ only in the links between their leaves.
-    has_uneven_links = kinds[0].in_nvlink_domain or cluster.inventory.network is not None
-    return has_uneven_links and len({node.leaf for node in start.mapping[0]}) > 1
-
-
-def improve(model: CostModel, demand: Demand, variant: Variant, parts: Chain, start: Scored) -> Scored:
-    """Runs a best-first search over swaps and moves, and returns the cheapest placement found."""
-    bounds, first = Bounds(model.federation, demand, variant), start.mapping[0]
+def improve(
+    federation: Federation, demand: Demand, parts: Chain, spine: SpineShare | None, start: Priced
+) -> Priced:
+    """Runs a best-first search over swaps and moves. Returns the start unless it finds a gain."""
+    variant = start.draft.variant
+    if variant.workers > _MAX_WORKERS or not (
+        parts and all(workers_are_independent(site) for site, _ in parts)
+    ):
+        return start
+    bounds, first = Bounds(federation, demand, variant), start.mapping()[0]
+    as_ranked, shape = layout_of(start.cost.traffic.axes), parts[0][1].shape
     usable = {node: slots for site, capacity in parts for node, slots in _usable_nodes(site, capacity, first)}
-    classes = {node: _equivalence_class(model.federation, node) for node in usable}
+    classes = {node: _equivalence_class(federation, node) for node in usable}
     tried = {_pattern(classes, first)}
-    best, unexplored, last_gain = start, [(start.cost, 0, first)], 0
-    while unexplored and len(tried) - last_gain < _MAX_TRIES_WITHOUT_GAIN:
+    best, least = start, _rank(start)
+    unexplored, last_gain = [(least, 0, first)], 0
+    while unexplored and len(tried) - last_gain < _MAX_TRIES_WITHOUT_GAIN and len(tried) < _MAX_TRIES:
         before, origin = best, heappop(unexplored)[2]
         for steps in (_single_steps, _joint_moves):
             for nodes in steps(origin, usable) if best is before else ():
+                if len(tried) >= _MAX_TRIES:
+                    break
                 if (pattern := _pattern(classes, nodes)) in tried:
                     continue
-                if len(tried) > _MAX_TRIES or model.is_exhausted:
-                    return best
                 tried.add(pattern)
                 if bounds.are_met_by(nodes):
-                    scored = score(model, variant, (nodes, devices_for(variant, parts[0][1].shape, nodes)))
-                    heappush(unexplored, (scored.cost, len(tried), nodes))
-                    if scored.cost < best.cost:
-                        best, last_gain = scored, len(tried)
-    return best
+                    priced = in_layout(draft_of(federation, variant, shape, nodes, spine), as_ranked)
+                    heappush(unexplored, (rank := _rank(priced), len(tried), nodes))
+                    if rank < least:
+                        best, least, last_gain = priced, rank, len(tried)
+    return best if best.beats(start) else start
+
+
+def _rank(priced: Priced) -> tuple[float, float]:
+    """Returns the sort key. It is rounded, so that floating-point noise never counts as a gain."""
+    return round(priced.price_s, 9), float(f"{priced.cost.pressure():.9g}")
 
 
 def _usable_nodes(site: Site, capacity: CapacityIndex, used: Sequence[Node]) -> Iterator[tuple[Node, int]]:
@@ -106,7 +83,7 @@ def _usable_nodes(site: Site, capacity: CapacityIndex, used: Sequence[Node]) -> 
 
 def _equivalence_class(federation: Federation, node: Node) -> object:
     """Returns a key that is equal for nodes that could replace each other at no cost."""
-    return node.leaf, node.availability, federation.clusters[node.cluster].routing.positions.get(node.name)
+    return node if federation.clusters[node.cluster].routing.torus else (node.leaf, node.availability)
 
 
 def _pattern(classes: dict[Node, object], nodes: Sequence[Node]) -> tuple[object, ...]:

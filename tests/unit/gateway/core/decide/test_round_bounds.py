@@ -4,14 +4,11 @@ import random
 from unittest.mock import patch
 
 import pytest
-from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Change, Schedule, Submit
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.decide.preemption import eviction
 from spanloom_gateway.core.decide.scheduler import region as region_policy
-from spanloom_gateway.core.placement.cost.model import MAX_WORK
-from spanloom_gateway.core.placement.search import find_placement
 from spanloom_gateway.core.state.floors import Protection
 from spanloom_schemas.log.decisions import GangPlaced, GangReleased
 from spanloom_schemas.log.observations import CheckpointSaved, PartEnded
@@ -56,17 +53,6 @@ def test_a_round_moves_a_bounded_number_of_gangs_on():
     assert [type(event) for event in decide(world.state, Schedule(), 0, world.memory)] == [GangReleased] * 128
     advance(world, 0)
     assert [attempt.job for attempt in world.state.attempts] == ["next"]
-
-
-def test_a_round_ends_once_it_has_weighed_many_placements():
-    world = RecordedWorld(region(a=[8]))
-    for at in range(8):
-        queue(world, f"j{at}", 8)
-
-    def laborious(federation, demand):
-        return replace(find_placement(federation, demand), work=MAX_WORK // 5)
-
-    assert placements(decide(world.state, Schedule(), 0, world.memory, laborious)) == 3
 
 
 def crowded(rest=GUEST, **odd_one):

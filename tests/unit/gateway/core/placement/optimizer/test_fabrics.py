@@ -3,14 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import Schedule, Submit
-from spanloom_gateway.core.decide.admission import resolve
-from spanloom_gateway.core.decide.dispatch import decide
-from spanloom_gateway.core.placement.cost.model import MAX_WORK
-from spanloom_gateway.core.placement.options import options_for
 from spanloom_schemas.spec.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
 from tests.support.fabrics import HEAVY_ACTIVATIONS, HEAVY_GRADIENTS, analyse, occupy, search, with_network
-from tests.support.regions import ACTOR, RecordedWorld, entry, hall, job, profile, rack, region
+from tests.support.regions import RecordedWorld, hall, job, profile, rack, region
 
 GRID = {"tensor": 8, "pipeline": 4}
 
@@ -54,22 +49,6 @@ def test_expert_groups_fill_nvlink_domains():
 def test_thin_uplinks_carry_the_dimension_with_less_traffic(model, kept):
     world = RecordedWorld(region(a=with_network(hall("a", 4, 4, 4, 4), oversubscription={"rack": 7})))
     assert spread(world, job("j", 128, parallelism=GRID, model=model), "rack")[kept] == 1
-
-
-def test_of_places_with_as_many_racks_the_narrowest_groups_beat_the_tightest_fit():
-    tight, even = (rack(size, block="b0") for size in (5, 5, 3, 3)), [rack(4, block="b1")] * 5
-    world = RecordedWorld(region(a=[*tight, *even]))
-    found = spread(world, job("j", 128, parallelism=GRID, model=HEAVY_GRADIENTS), "rack")
-    assert found == {"tensor": 1, "data": 2, "pipeline": 2}
-
-
-@pytest.mark.parametrize(("workers", "layouts"), [(16, 24), (2048, 3)])
-def test_a_large_gang_is_compared_in_fewer_layouts(workers, layouts):
-    state = RecordedWorld(region(a=[32] * 64)).state
-    shape = {"tensor": 8, "context": 2, "expert": 2, "pipeline": 2}
-    demand = resolve(state, job("j", 8 * workers, parallelism=shape, model=HEAVY_GRADIENTS)).demand
-    (variant,) = options_for(state.federation, demand).local
-    assert len(variant.layouts) == layouts
 
 
 def test_where_both_dimensions_are_heavy_each_rack_holds_a_tile():
@@ -230,33 +209,12 @@ def thin_hall(racks):
     return with_network(inventory, oversubscription={"rack": 4, "block": 2})
 
 
-@pytest.mark.parametrize(("gpus", "gpus_per_worker"), [(64, 4), (1024, 8), (16_384, 8)])
-def test_comparing_costs_stops_at_its_allowance_of_work(gpus, gpus_per_worker):
-    world = RecordedWorld(region(a=thin_hall(160)))
-    shape = {"tensor": 2, "context": 4, "expert": 2, "pipeline": 2}
-    spec = job("j", gpus, gpus_per_worker=gpus_per_worker, parallelism=shape, model=HEAVY_GRADIENTS)
-    assert MAX_WORK / 4 < search(world, spec).work < 1.1 * MAX_WORK
-
-
-def test_a_gang_too_large_to_compare_still_gets_a_layout_that_spares_the_uplinks():
+def test_a_very_large_gang_gets_a_layout_that_spares_the_uplinks():
     world = RecordedWorld(region(a=thin_hall(256)))
     keys = {"parallelism": {"tensor": 8, "pipeline": 16}, "model": HEAVY_GRADIENTS | {"global_batch": 4096}}
     times_s = []
     for bounds in ({}, {"pipeline": "rack"}, {"data": "block"}):
         spec = job("j", 32_768, groups_within=bounds, **keys)
         choice = search(world, spec)
-        assert choice.work == 0
         times_s.append(analyse(world, spec, choice).estimate.communication_s)
     assert times_s[0] < 0.9 * min(times_s[1:])
-
-
-def test_a_round_ends_once_comparing_has_taken_its_share_and_the_next_goes_on():
-    world = RecordedWorld(region(a=thin_hall(64)))
-    for name in "abcdef":
-        world.command(Submit(ACTOR, name, job(name, 1024, parallelism=GRID, model=HEAVY_GRADIENTS)))
-    first_round = decide(world.state, Schedule(), 0)
-    assert 0 < len(first_round) < 6
-    for name in "abcdef":
-        world.workload.add(name, entry(name, 1024))
-    world.run_until(0)
-    assert {world.job(name).state for name in "abcdef"} == {"running"}

@@ -1,10 +1,11 @@
 """A job's ranks seen as a grid of workers, and the order in which that grid is laid on the nodes."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from math import gcd, prod
-from operator import itemgetter
+from operator import itemgetter, mul
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -15,12 +16,16 @@ from spanloom_schemas.spec.job import Dimension
 _Location = TypeVar("_Location")
 
 
-class Axis(Struct, frozen=True):
+class Axis(Struct, frozen=True, cache_hash=True):
     """A direction of the grid. It covers several dimensions if a worker straddles them."""
 
     dimensions: frozenset[Dimension]
     size: int
     stride: int  # between neighbours' worker indices
+
+    @property
+    def is_straddled(self) -> bool:
+        return len(self.dimensions) > 1
 
 
 class GroupPattern(Struct, frozen=True):
@@ -28,15 +33,28 @@ class GroupPattern(Struct, frozen=True):
 
     pattern: tuple[int, ...]  # a group's workers in rank order, as offsets; each holds as many ranks
     starts: tuple[int, ...]  # the first worker of each group
-    copies: int  # how many groups share each start
 
 
-class Layout(Struct, frozen=True):
+class Layout(Struct, frozen=True, eq=False, dict=True):
     """An order of the axes, from the innermost, whose groups are kept closest together."""
 
     axes: tuple[Axis, ...]
     units: tuple[int, ...]  # workers in a group of the first axis, of the first two, ...; all but the whole
-    reorder: Callable[[Sequence[Any]], Sequence[Any]] | None  # to rank order, if that differs
+
+    @cached_property
+    def reorder(self) -> Callable[[Sequence[Any]], Sequence[Any]] | None:
+        """A function from this order to rank order, if that differs."""
+        in_rank_order = sorted(
+            zip(self.axes, (1, *self.units), strict=False), key=lambda each: each[0].stride
+        )
+        if all(axis.stride == apart for axis, apart in in_rank_order):
+            return None
+        positions = [0]
+        for axis, apart in in_rank_order:
+            positions = [
+                position + offset for offset in range(0, axis.size * apart, apart) for position in positions
+            ]
+        return itemgetter(*positions)
 
     def workers_joined_by(self, dimension: Dimension) -> int:
         """Returns how many consecutive workers of the layout hold whole groups of this dimension."""
@@ -69,7 +87,7 @@ def axes_of(sizes: Sizes, ranks_per_worker: int) -> list[Axis]:
 
 
 def lay_out(axes: Sequence[Axis], innermost_first: Sequence[Dimension]) -> Layout:
-    return layout_of(sorted(axes, key=lambda axis: min(map(innermost_first.index, axis.dimensions))))
+    return layout_of(tuple(sorted(axes, key=lambda axis: min(map(innermost_first.index, axis.dimensions)))))
 
 
 @lru_cache(maxsize=64)
@@ -77,12 +95,11 @@ def worker_groups(
     sizes: Sizes, dimensions: tuple[Dimension, ...], ranks_per_worker: int
 ) -> tuple[GroupPattern, ...]:
     """Returns the groups of ranks that differ only in these dimensions, if they cross workers."""
-    offsets, firsts, stride, copies = [0], [0], 1, 1
+    offsets, firsts, stride = [0], [0], 1
     for dimension, size in sizes:
         # The innermost ranks, which always share a worker, count as one.
         shared = gcd(size, ranks_per_worker) if stride == 1 else 1
         size, ranks_per_worker = size // shared, ranks_per_worker // shared
-        copies *= 1 if dimension in dimensions else shared
         if size > 1:
             ranks = offsets if dimension in dimensions else firsts
             ranks[:] = [rank + step for step in range(0, size * stride, stride) for rank in ranks]
@@ -90,11 +107,11 @@ def worker_groups(
     starts: dict[int, list[int]] = defaultdict(list)  # by the first rank's index in its worker
     for rank in firsts:
         starts[rank % ranks_per_worker].append(rank // ranks_per_worker)
-    alike = Counter(
+    alike = dict.fromkeys(
         (tuple([(local_rank + offset) // ranks_per_worker for offset in offsets]), tuple(workers))
         for local_rank, workers in starts.items()
     )
-    return tuple(GroupPattern(*key, copies * count) for key, count in alike.items() if key[0][-1])
+    return tuple(GroupPattern(*key) for key in alike if key[0][-1])
 
 
 def locations_of_groups(
@@ -107,15 +124,7 @@ def locations_of_groups(
             yield {locations[start + offset] for offset in offsets}
 
 
-def layout_of(ordered: Sequence[Axis]) -> Layout:
+@lru_cache(maxsize=1024)
+def layout_of(ordered: tuple[Axis, ...]) -> Layout:
     """Returns the layout with the axes in this order, the innermost first."""
-    strides = {axis: prod(inner.size for inner in ordered[:index]) for index, axis in enumerate(ordered)}
-    units = tuple(strides[axis] for axis in ordered[1:])
-    in_rank_order = sorted(ordered, key=lambda axis: axis.stride)
-    if list(ordered) == in_rank_order:
-        return Layout(tuple(ordered), units, None)
-    positions = [0]
-    for axis in in_rank_order:
-        offsets = range(0, axis.size * strides[axis], strides[axis])
-        positions = [position + offset for offset in offsets for position in positions]
-    return Layout(tuple(ordered), units, itemgetter(*positions))
+    return Layout(ordered, tuple(accumulate([axis.size for axis in ordered[:-1]], mul)))

@@ -5,9 +5,14 @@ from math import log2
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.embedding import embed
+from spanloom_gateway.core.cost.gangs import PlacedCost
+from spanloom_gateway.core.cost.model import cost_in
+from spanloom_gateway.core.cost.patterns import pattern_of
+from spanloom_gateway.core.cost.traffic import Traffic, flow_of, traffic_of
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.placement.cost.model import CostModel
-from spanloom_gateway.core.placement.cost.traffic import flow_of, traffic_of
+from spanloom_gateway.core.grid import axes_of
+from spanloom_gateway.core.placement.diagnosis.analysis import estimate_of
 from spanloom_schemas.spec.hardware import Inventory, NodeGroup
 from tests.support.fabrics import search, with_network
 from tests.support.regions import RecordedWorld, job, profile, region
@@ -30,8 +35,14 @@ def timing(collective, size, nodes, gpus=1, kind=None, paths=None, **network):
     inventory = with_network(Inventory(("rack",), {"kind": kind or machine()}, groups), **network)
     world = RecordedWorld(region(a=inventory))
     choice = search(world, job("j", nodes * gpus, gpus_per_worker=gpus, per_worker={"cpus": 64}))
-    flow = flow_of((("data", nodes * gpus),), gpus, ("data",), collective, size, 1)
-    return CostModel(world.state.federation, {}).time([flow], choice.nodes, choice.devices)[0]
+    alone = only_flow((("data", nodes * gpus),), gpus, "data", collective, size)
+    cost = cost_in(alone, alone.axes, embed(world.state.federation, choice.nodes, choice.devices, None))
+    return estimate_of(PlacedCost(cost, choice.nodes, None)).traffic[0]
+
+
+def only_flow(sizes, gpus, dimension, collective, size):
+    flow = flow_of(sizes, gpus, (dimension,), collective, size, 1)
+    return Traffic((flow,), tuple(axes_of(sizes, gpus)), flow.ranks * flow.groups)
 
 
 @pytest.mark.parametrize("n", [3, 8, 32])
@@ -74,7 +85,7 @@ def test_with_sharp_each_node_sends_its_buffer_once():
 
 def test_a_ring_inside_an_island_is_limited_by_nvlink():
     found = timing("all-reduce", GIB, 1, gpus=8)
-    assert found.bottleneck.name == "NVLink"
+    assert found.bottleneck == "NVLink"
     assert found.seconds == pytest.approx(LAUNCH_S + 14 * (1e-6 + GIB / 8 / NVLINK_BYTES_PER_S))
 
 
@@ -82,7 +93,7 @@ def test_an_oversubscribed_uplink_slows_what_crosses_it():
     full, thin = (
         timing(GATHER, GIB, 4, gpus=8, paths="xxyy", oversubscription={"rack": ratio}) for ratio in (1, 6)
     )
-    assert thin.bottleneck.name == "the uplinks of rack x in a"
+    assert thin.bottleneck == "the uplinks of rack x in a"
     assert thin.seconds / full.seconds == pytest.approx(3, rel=0.01)  # two nodes' NICs over six
 
 
@@ -145,5 +156,5 @@ def test_each_zero_stage_gathers_and_scatters_more_often(zero, calls):
 
 def test_groups_that_straddle_the_same_workers_each_add_their_load():
     # Three pipelines of four ranks lie across three workers of four, and each enters the second and third.
-    flow = flow_of((("context", 3), ("pipeline", 4)), 4, ("pipeline",), "send", GIB, 1)
-    assert flow.outputs == 6
+    alone = only_flow((("context", 3), ("pipeline", 4)), 4, "pipeline", "send", GIB)
+    assert pattern_of(alone.flows[0], alone.axes).total == 6

@@ -1,0 +1,223 @@
+"""Counts a flow's transfers between sets of workers, without visiting workers or transfers.
+
+Workers are numbered in the order of a layout, and a set of them is a bit mask. On a grid, all transfers
+go one of a few distances, so those of one distance are counted with one shift of the mask.
+"""
+
+from collections import Counter, defaultdict
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+
+from msgspec import Struct
+
+from spanloom_gateway.core.cost.traffic import Flow
+from spanloom_gateway.core.grid import Axis
+
+# A distance, how many transfers go that far from each of some workers, and the mask of those workers.
+Shift = tuple[int, int, int]
+_Pairs = dict[tuple[int, int], int]  # transfers between two workers of the block
+
+_MAX_DISTANCES = 16  # along one axis of an all-to-all; in a longer one, each stands for those nearest to it
+
+
+class Pattern:
+    """The transfers of one call of a flow that go from one worker to another."""
+
+    __slots__ = ("_both_ways", "_received", "_sent", "shifts", "total")
+
+    def __init__(self, shifts: list[Shift], sent: dict[int, int], received: dict[int, int]) -> None:
+        """`sent` has the workers by their number of transfers, as has `received` unless it is the same."""
+        self.shifts, self._sent, self._received = shifts, sent, received
+        self.total = sum([count * sources.bit_count() for _, count, sources in shifts])
+        both_ways: dict[tuple[int, int], int] = defaultdict(int)
+        for distance, count, sources in shifts:
+            both_ways[abs(distance), sources if distance > 0 else sources >> -distance] += count
+        self._both_ways = sorted([(distance, count, lower) for (distance, lower), count in both_ways.items()])
+
+    def leaving(self, domains: list[int], width: int) -> list[int]:
+        """Returns the transfers out of each set or into it, whichever is more. None spans over `width`."""
+        totals = _totals(self._sent, domains)
+        if self._received:
+            totals = [*map(max, totals, _totals(self._received, domains))]
+        for distance, count, lower in self._both_ways:
+            if distance >= width:
+                break
+            totals = [
+                total - count * (mask >> distance & mask & lower).bit_count()
+                for total, mask in zip(totals, domains, strict=True)
+            ]
+        return totals
+
+    def inside(self, domains: list[int], width: int) -> int:
+        """Returns the transfers that stay in one of these sets."""
+        return sum(
+            [
+                count * (mask >> distance & mask & lower).bit_count()
+                for distance, count, lower in self._both_ways
+                if distance < width
+                for mask in domains
+            ]
+        )
+
+    def between(self, senders: int, receivers: int) -> int:
+        return sum(
+            [
+                count * (moved(senders & sources, distance) & receivers).bit_count()
+                for distance, count, sources in self.shifts
+            ]
+        )
+
+    def busiest(self, workers: int) -> tuple[int, int]:
+        """Returns the most transfers that one of these workers sends or receives, and those that do."""
+        busiest = 0, workers
+        for by_total in (self._sent, self._received):
+            for total, mask in by_total.items():
+                if total > busiest[0] and mask & workers:
+                    busiest = total, mask & workers
+        return busiest
+
+
+def moved(workers: int, distance: int) -> int:
+    return workers << distance if distance > 0 else workers >> -distance
+
+
+def _totals(by_total: dict[int, int], domains: list[int]) -> list[int]:
+    if len(by_total) == 1:
+        ((total, own),) = by_total.items()
+        return [total * (mask & own).bit_count() for mask in domains]
+    rows = [[total * (mask & own).bit_count() for mask in domains] for total, own in by_total.items()]
+    return [*map(sum, zip([0] * len(domains), *rows, strict=True))]
+
+
+def _by_total(counts: list[tuple[int, int]], everyone: int) -> dict[int, int]:
+    """Adds up counts that each apply to a set of workers. Returns the workers with each total but zero."""
+    by_total = {0: everyone}
+    for count, workers in counts:
+        before, by_total = by_total, {}
+        for total, mask in before.items():
+            for key, part in ((total + count, mask & workers), (total, mask & ~workers)):
+                if part:
+                    by_total[key] = by_total.get(key, 0) | part
+    by_total.pop(0, None)
+    return by_total
+
+
+class _Line(Struct, frozen=True):
+    """An axis as a layout numbers it."""
+
+    size: int
+    stride: int
+    starts: int  # a mask of the first worker of each run through the axis
+
+    def slab(self, start: int, end: int) -> int:
+        """Returns the workers whose coordinate on the axis is in this range."""
+        return (self.starts << end * self.stride) - (self.starts << start * self.stride)
+
+
+@lru_cache(maxsize=256)
+def _line(size: int, stride: int, workers: int) -> _Line:
+    period = size * stride
+    return _Line(size, stride, int("1".zfill(period) * (workers // period), 2))
+
+
+def lower_half(axis: Axis, in_rank_order: tuple[Axis, ...]) -> int:
+    """Returns the workers, numbered in rank order, that are in the lower half of an axis."""
+    return _line(axis.size, axis.stride, prod([each.size for each in in_rank_order])).slab(0, axis.size // 2)
+
+
+@lru_cache(maxsize=4096)
+def pattern_of(flow: Flow, axes: tuple[Axis, ...]) -> Pattern:
+    """Returns the flow's pattern, for workers numbered along these axes, the innermost first."""
+    workers, stride = prod([axis.size for axis in axes]), 1
+    block, lines = _line(1, workers, workers), {}
+    for axis in axes:
+        if axis.is_straddled:
+            block = _line(axis.size, stride, workers)
+        elif not axis.dimensions.isdisjoint(flow.dimensions):
+            lines[axis.stride] = _line(axis.size, stride, workers)
+        stride *= axis.size
+    return _pattern(flow, block, tuple([lines[in_ranks] for in_ranks in sorted(lines)]), workers)
+
+
+@lru_cache(maxsize=4096)  # many layouts number one flow's axes alike
+def _pattern(flow: Flow, block: _Line, lines: tuple[_Line, ...], workers: int) -> Pattern:
+    """`lines` are the flow's own axes outside the block, in rank order."""
+    everyone = (1 << workers) - 1
+    if flow.collective == "all-to-all":
+        return _all_to_all(flow, block, lines, everyone)
+    inside: _Pairs = defaultdict(int)
+    onward: _Pairs = defaultdict(int)
+    for path, groups in flow.paths.items():
+        onward[path[-1], path[0]] += groups
+        for pair in pairwise(dict.fromkeys(path)):
+            inside[pair] += groups
+    # A group goes on to its next block as an odometer does: an axis steps when those before it start again.
+    moves, at_end, back = [], everyone, 0
+    for line in lines:
+        last = line.slab(line.size - 1, line.size)
+        moves.append((line.stride - back, 1, at_end & ~last))
+        at_end, back = at_end & last, back + (line.size - 1) * line.stride
+    if flow.collective != "send":
+        moves.append((-back, 1, at_end))
+    shifts = _combined(block, inside, [(0, 1, everyone)]) + _combined(block, onward, moves)
+    sent = _by_total([(count, sources) for _, count, sources in shifts], everyone)
+    if flow.collective != "send":  # in a ring, a worker receives as much as it sends
+        return Pattern(shifts, sent, {})
+    return Pattern(
+        shifts, sent, _by_total([(count, moved(own, far)) for far, count, own in shifts], everyone)
+    )
+
+
+def _combined(block: _Line, pairs: _Pairs, moves: list[Shift]) -> list[Shift]:
+    """Returns the transfers that go between a pair of workers of a block while making a move of blocks."""
+    alike: dict[tuple[int, int], int] = defaultdict(int)
+    for (source, target), count in pairs.items():
+        alike[(target - source) * block.stride, count] |= block.slab(source, source + 1)
+    return [
+        (near + far, count * times, sources & movers)
+        for (near, count), sources in alike.items()
+        for far, times, movers in moves
+        if near + far
+    ]
+
+
+def _all_to_all(flow: Flow, block: _Line, lines: tuple[_Line, ...], everyone: int) -> Pattern:
+    pairs: _Pairs = defaultdict(int)
+    totals: dict[int, int] = defaultdict(int)
+    for path, groups in flow.paths.items():
+        ranks = list(Counter(path).items())
+        for worker, own in ranks:
+            totals[worker] += groups * own * (flow.ranks - own)
+        for distance, times in _distances(len(ranks)):
+            ends = zip(ranks[max(-distance, 0) :], ranks[max(distance, 0) :], strict=False)
+            for (source, senders), (target, receivers) in ends:
+                pairs[source, target] += groups * times * senders * receivers
+    sent = _by_total([(total, block.slab(worker, worker + 1)) for worker, total in totals.items()], everyone)
+    return Pattern(_combined(block, pairs, _all_moves(lines, everyone)), sent, {})
+
+
+def _all_moves(lines: tuple[_Line, ...], everyone: int) -> list[Shift]:
+    moves = [(0, 1, everyone)]
+    for line in lines:
+        along = [
+            (distance * line.stride, times, line.slab(max(-distance, 0), line.size - max(distance, 0)))
+            for distance, times in _distances(line.size)
+        ]
+        moves = [
+            (near + far, count * times, sources & movers)
+            for near, count, sources in moves
+            for far, times, movers in along
+        ]
+    return moves
+
+
+def _distances(size: int) -> list[tuple[int, int]]:
+    """Returns the distances between points on a line, each with how many it stands for."""
+    step = -(-(size - 1) // _MAX_DISTANCES) | 1
+    whole = size - (size - 1) % step
+    ahead = [(first + step // 2, step) for first in range(1, whole, step)]
+    if whole < size:  # the rest, weighted so that the number of pairs stays right
+        left = size - whole
+        ahead.append((size - (left + 1) // 2, left) if left % 2 else (size - left // 2, left + 1))
+    return [(0, 1), *ahead, *((-distance, times) for distance, times in ahead)]

@@ -1,0 +1,121 @@
+"""What a gang's flows put on the links of a torus. Each node is a domain there, so arrays do the work."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from spanloom_gateway.core.cost.links import Bottleneck, Demands
+from spanloom_gateway.core.cost.patterns import Pattern
+from spanloom_gateway.core.topology.routing import FULL
+from spanloom_gateway.core.topology.torus import Integers, TorusLinks
+
+_Floats = NDArray[np.float64]
+_NEARLY = 0.9  # a link this near to being a flow's slowest counts as limiting it
+_WORKERS_SAMPLED = 97
+
+
+class OnTorus:
+    """The workers of a gang that lie on one torus."""
+
+    def __init__(self, links: TorusLinks, nodes: Sequence[str | None]) -> None:
+        """`nodes` has each worker's node, or None if that is in another cluster."""
+        self.links = links
+        positions = links.positions
+        self._positions = np.array([positions.get(name or "", -1) for name in nodes])
+        self._is_whole = bool(self._positions.min() >= 0)
+        self._mean_hops: dict[int, list[float]] = {}
+
+    def use(self, pattern: Pattern) -> "TorusUse | None":
+        sources, targets, counts = _transfers(pattern)
+        sources, targets = self._positions[sources], self._positions[targets]
+        if not self._is_whole:
+            here = (sources >= 0) & (targets >= 0)
+            sources, targets, counts = sources[here], targets[here], counts[here]
+        return TorusUse(self.links, sources, targets, counts) if (sources != targets).any() else None
+
+    def least_fill(self, pattern: Pattern) -> float:
+        """Returns the flow's fill if no two pairs of workers shared a link."""
+        return max([count for _, count, _ in pattern.shifts]) / self.links.torus.link_gbps
+
+    def mean_fill(self, pattern: Pattern) -> float:
+        """Returns the flow's fill on its busiest axis, if every node's links took an equal share."""
+        hops = [
+            [count * sources.bit_count() * along for along in self._hops_between(abs(distance))]
+            for distance, count, sources in pattern.shifts
+        ]
+        return max(map(sum, zip(*hops, strict=True))) / len(self._positions) / self.links.torus.link_gbps
+
+    def _hops_between(self, distance: int) -> list[float]:
+        """Returns the mean hops along each axis between workers whose numbers are this far apart."""
+        if distance not in self._mean_hops:
+            step = (len(self._positions) - distance) // _WORKERS_SAMPLED | 1
+            ends = self._positions[:-distance:step], self._positions[distance::step]
+            sources, targets = (self.links.coordinates.take(end, axis=1) for end in ends)
+            totals = abs(self.links.steps(targets - sources)).sum(axis=1).tolist()
+            self._mean_hops[distance] = [total / len(ends[0]) for total in totals]
+        return self._mean_hops[distance]
+
+
+class TorusUse:
+    """The link of every hop of one flow, and its fill. It reads as a `ChannelUse` does."""
+
+    def __init__(self, links: TorusLinks, sources: Integers, targets: Integers, counts: Integers) -> None:
+        self._all = links
+        self._links, hops = links.routes(sources, targets)
+        weights = np.concatenate([counts] * len(hops)).repeat(hops.ravel())
+        self._fills: _Floats = np.bincount(self._links, weights)[self._links] / links.torus.link_gbps
+        self._loads = links.loads[self._links]
+        self._stretched: _Floats = self._fills * (1 + self._loads / FULL)
+        self.fill = float(self._stretched.max())
+        further = np.maximum(hops.sum(axis=0) - 1, 0)  # past each transfer's first
+        self.further_hops, self.longest = int(further @ counts), int(further.max())
+
+    def idle_fill(self) -> float:
+        return float(self._fills.max())
+
+    def bottleneck(self, *, shared: bool) -> Bottleneck | None:
+        fills = self._stretched * (self._loads > 0) if shared else self._fills
+        hop, gbps = fills.argmax(), self._all.torus.link_gbps
+        if not fills[hop]:
+            return None
+        return Bottleneck(
+            float(fills[hop]), self._all.name(int(self._links[hop])), gbps, int(self._loads[hop]) / FULL
+        )
+
+    def pressure(self) -> float:
+        by_link: dict[int, float] = dict(zip(self._links.tolist(), self._stretched.tolist(), strict=True))
+        return sum([fill * fill * fill for fill in by_link.values()])
+
+    def harm(self, demands: Demands) -> float:
+        """Counts only the link where it is worst, and there only the gangs that the link already limits."""
+        return demands.share * float((self._fills * self._all.exposures[self._links]).max()) / FULL
+
+    def load(self, demands: Demands, gpus: int) -> "TorusLoad":
+        links, first = np.unique(self._links, return_index=True)
+        fills = self._fills[first]
+        loads = np.rint(fills * (demands.share * FULL)).astype(np.int64)
+        return TorusLoad(self._all, links, loads, loads * gpus * (fills >= _NEARLY * demands.limit))
+
+
+class TorusLoad(Struct, frozen=True, eq=False):
+    torus: TorusLinks
+    links: Integers
+    loads: Integers
+    exposures: Integers
+
+    def add(self, times: int) -> None:
+        self.torus.loads[self.links] += self.loads * times
+        self.torus.exposures[self.links] += self.exposures * times
+
+
+@lru_cache(maxsize=64)
+def _transfers(pattern: Pattern) -> tuple[Integers, Integers, Integers]:
+    """Lists each pair of workers between which the flow has transfers, and how many."""
+    distances, counts, masks = zip(*pattern.shifts, strict=True)
+    size = max(masks).bit_length() // 8 + 1
+    packed = np.frombuffer(b"".join([mask.to_bytes(size, "little") for mask in masks]), np.uint8)
+    shifts, sources = np.divmod(np.unpackbits(packed, bitorder="little").nonzero()[0], 8 * size)
+    return sources, sources + np.array(distances)[shifts], np.array(counts)[shifts]
