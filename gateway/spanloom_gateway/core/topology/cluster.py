@@ -137,7 +137,9 @@ class Cluster:
         """Updates the newest indexes while the gateway is idle, so the next search need not."""
         if self._changed:
             self._mark_stale()
-        (self._partial if self._has_hidden else self._whole).refresh_newest()
+        self._whole.refresh_newest()
+        if self._has_hidden:
+            self._partial.refresh_newest()
         self._has_hidden = False
 
     def _mark_stale(self) -> None:

@@ -36,13 +36,15 @@ class Backfill:
         if not self.holders:
             return find(self._job)
         known = self.places()
-        found = self._find_outside(known, find)
+        found = outside = self._find_outside(known, find)
         if not isinstance(found, Nomination):
             return None if known else found
-        if not all(map(self._reserver.has_place, self.holders)):
-            places = self.places(may_choose=True)
-            if any(_is_in(place, found.booking) for place in places):
-                found = self._find_outside(places, find)
+        if any(names for place in known for names in place.nodes.values()):
+            # With its nodes hidden, a place's racks look fuller than they are, and best fit is drawn to them.
+            found = find(self._in_other_clusters(known))
+        places = self.places(may_choose=True)
+        if not isinstance(found, Nomination) or any(_is_in(place, found.booking) for place in places):
+            found = outside if places == known else self._find_outside(places, find)
         if not isinstance(found, Nomination):
             return None
         self.ceiling = self._ceiling_in_the_way(found.booking)
@@ -78,17 +80,19 @@ class Backfill:
         return places
 
     def _find_outside(self, places: list[Place], find: Callable[[Job], _Found]) -> _Found:
-        job, whole, named = self._job, [], dict[str, tuple[str, ...]]()
+        named: dict[str, tuple[str, ...]] = {}
         for place in places:
             for cluster, names in place.nodes.items():
-                if names is None:
-                    whole.append(cluster)
-                else:
+                if names:
                     named[cluster] = named.get(cluster, ()) + names
-        if whole:
-            job = replace(job, demand=_without_clusters(job.demand, tuple(whole)))
         with self._tx.avoiding(named):
-            return find(job)
+            return find(self._in_other_clusters(places))
+
+    def _in_other_clusters(self, places: list[Place]) -> Job:
+        """Returns the job, kept out of the clusters that are reserved whole."""
+        job = self._job
+        whole = [cluster for place in places for cluster, names in place.nodes.items() if names is None]
+        return replace(job, demand=_without_clusters(job.demand, tuple(whole))) if whole else job
 
     def _ceiling_in_the_way(self, booking: Booking) -> AtCeiling | None:
         """Returns a ceiling under which a holder waits for what the booking would take."""

@@ -105,9 +105,6 @@ class Reserver:
     def _is_under(self, job: Job, tenant: str) -> bool:
         return any(account.path == tenant for account in self._tx.state.accounts[job.tenant].lineage)
 
-    def has_place(self, holder: Job) -> bool:
-        return holder in self._places
-
     def place_of(self, holder: Job, keys: list[ReservationKey], *, may_choose: bool) -> Place | None:
         """Returns where the holder will run, which is chosen when a job could first be in its way."""
         tx = self._tx
