@@ -67,12 +67,13 @@ def least_price_s(world, spec):
         *candidates.alternatives(feasible, plain),
     ):
         for layout in variant.layouts:
-            orders = {(*candidate.select,)} if not callable(candidate.select) else set()
-            for units in () if orders else {variant.layout.units, layout.units}:
-                parts = candidate.select(units)
-                orders |= {(*nodes_in_order(variant, parts, kept),) for kept in (variant.bound_units, units)}
-            drafts = (draft_of(federation, variant, capacity.shape, nodes, None) for nodes in orders)
-            prices_s += [in_layout(draft, layout).price_s for draft in drafts]
+            kept = () if candidate.nodes else {variant.kept_units, layout.units}
+            for nodes in [nodes_in_order(variant, candidate.parts, units) for units in kept] or [
+                candidate.nodes
+            ]:
+                prices_s.append(
+                    in_layout(draft_of(federation, variant, capacity.shape, nodes, None), layout).price_s
+                )
     return min(prices_s)
 
 

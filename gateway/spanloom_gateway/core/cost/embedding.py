@@ -32,13 +32,22 @@ class Embedding(Struct, frozen=True):
     tiers: list[Tier]
     meshes: list[Mesh]
     tori: "list[OnTorus]"
-    spans: bool  # clusters or switched groups
+    on_spine: list[Mesh]  # those of `meshes` that join clusters or switched groups
     has_sharp: bool
     leaves: int
     is_sample: bool = False
 
     def sample(self) -> "Embedding":
         """Returns the part that is likeliest to hold a flow's bottleneck, or this itself if it is small."""
+        if self.on_spine:
+            return replace(
+                self,
+                hosts=self.hosts.sample(2 * _DOMAINS_SAMPLED),
+                tiers=[],
+                meshes=self.on_spine,
+                tori=[],
+                is_sample=True,
+            )
         if self.leaves + len(self.hosts.shared) <= _FEW_DOMAINS and not self.tori:
             return self
         return replace(
@@ -94,17 +103,16 @@ def embed(
         start = end
     first = federation.clusters[nodes[0].cluster]
     has_sharp = spine is None and first.routing.network.sharp
-    found = Embedding(
-        hosts_of(nodes, devices), [], [], [], spine is not None, has_sharp, sum(map(len, by_cluster.values()))
-    )
+    found = Embedding(hosts_of(nodes, devices), [], [], [], [], has_sharp, sum(map(len, by_cluster.values())))
     for name, own in by_cluster.items():
         cluster = federation.clusters[name]
         _add_cluster(found, cluster, own, nodes, is_alone=len(by_cluster) == 1)
         if spine and name in federation.spine.switched_clusters:
-            found.meshes.append(_mesh_of_groups(own, nodes, partial(spine.between_groups, name)))
+            found.on_spine.append(_mesh_of_groups(own, nodes, partial(spine.between_groups, name)))
     if spine and len(by_cluster) > 1:
         clusters = {name: sum(own.values()) for name, own in by_cluster.items()}
-        found.meshes.append(Mesh(clusters, lambda at: nodes[at].cluster, spine.route, [*clusters]))
+        found.on_spine.append(Mesh(clusters, lambda at: nodes[at].cluster, spine.route, [*clusters]))
+    found.meshes.extend(found.on_spine)
     return found
 
 

@@ -1,6 +1,5 @@
 """The domains that a gang touches at each level of the network, and the transfers that leave them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import permutations
 
@@ -8,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.cost.links import slowness_of
-from spanloom_gateway.core.cost.patterns import Pattern, moved
+from spanloom_gateway.core.cost.patterns import Pattern
 from spanloom_gateway.core.topology.bits import members, width_of
 from spanloom_gateway.core.topology.routing import Channel, Route
 
@@ -97,26 +96,27 @@ class Mesh(Struct, frozen=True):
 
     def add_transfers(self, pattern: Pattern, counts: dict[Channel, int]) -> tuple[float, float]:
         """Adds to each channel's count. Returns the transfers' total latency, and the greatest."""
-        domains, domain_of = self.domains, self.domain_of
-        everyone = sum(domains.values())
-        pairs: dict[tuple[str, str], int] = defaultdict(int)
+        domains, domain_of, everyone = self.domains, self.domain_of, sum(self.domains.values())
+        pairs: dict[tuple[str, str], int] = {}
         for sender in self.senders:
             own = domains[sender]
             others = everyone ^ own
             for distance, count, sources in pattern.shifts:
-                targets = moved(own & sources, distance) & others
+                targets = (
+                    (own & sources) << distance if distance > 0 else (own & sources) >> -distance
+                ) & others
                 while targets:
-                    receiver = domain_of(targets.bit_length() - 1)
-                    reached = targets & domains[receiver]
-                    pairs[sender, receiver] += count * reached.bit_count()
+                    pair = sender, domain_of(targets.bit_length() - 1)
+                    reached = targets & domains[pair[1]]
+                    pairs[pair] = pairs.get(pair, 0) + count * reached.bit_count()
                     targets ^= reached
         total_s = longest_s = 0.0
         for pair, count in pairs.items():
             route = self.route(*pair)
             for channel in route.channels:
                 counts[channel] = counts.get(channel, 0) + count
-            total_s += count * route.latency_s
-            longest_s = max(longest_s, route.latency_s)
+            if route.latency_s:
+                total_s, longest_s = total_s + count * route.latency_s, max(longest_s, route.latency_s)
         return total_s * len(domains) / len(self.senders), longest_s
 
     def sample(self, count: int) -> "Mesh":

@@ -68,7 +68,8 @@ class TorusUse:
         weights = np.concatenate([counts] * len(hops)).repeat(hops.ravel())
         self._fills: _Floats = np.bincount(self._links, weights)[self._links] / links.torus.link_gbps
         self._loads = links.loads[self._links]
-        self._stretched: _Floats = self._fills * (1 + self._loads / FULL)
+        self._is_shared = bool(self._loads.any())
+        self._stretched: _Floats = self._fills * (1 + self._loads / FULL) if self._is_shared else self._fills
         self.fill = float(self._stretched.max())
         further = np.maximum(hops.sum(axis=0) - 1, 0)  # past each transfer's first
         self.further_hops, self.longest = int(further @ counts), int(further.max())
@@ -91,6 +92,8 @@ class TorusUse:
 
     def harm(self, demands: Demands) -> float:
         """Counts only the link where it is worst, and there only the gangs that the link already limits."""
+        if not self._is_shared:
+            return 0
         return demands.share * float((self._fills * self._all.exposures[self._links]).max()) / FULL
 
     def load(self, demands: Demands, gpus: int) -> "TorusLoad":

@@ -294,7 +294,7 @@ def _across_clusters(query: _Query) -> Choice | Miss:
         if (in_groups := group_links(federation, mapped[0], mbps)) is not None:
             return Choice(variant.model, *mapped, scaled(span.mbps, variant, mbps) | in_groups, mbps)
     mapped, mbps = _in_spanning_layout(variant, select_parts), variant.spine_mbps
-    in_groups = group_links(federation, mapped[0], mbps) if federation.spine.switched_clusters else {}
+    in_groups = group_links(federation, mapped[0], mbps)
     if in_groups is None and (joined := mapping.map_in_joinable_groups(federation, variant, chain)):
         mapped, in_groups = joined, group_links(federation, joined[0], mbps)
     return _SPINE_FULL if in_groups is None else Choice(variant.model, *mapped, span.mbps | in_groups, mbps)

@@ -64,9 +64,9 @@ class Variant(Struct, frozen=True, dict=True):
         return traffic_of(self.demand.model, self.demand.sizes, self.sites[0].shape.gpus)
 
     @cached_property
-    def bound_units(self) -> tuple[int, ...]:
-        """The units whose groups must be whole to keep the job's bounds, in any of its layouts."""
-        return self.layout.units[: self._bound_axes()]
+    def kept_units(self) -> tuple[int, ...]:
+        """The units that all its layouts share. Domains keep their groups whole."""
+        return self.layout.units[: self._bound_axes()] if len(self.layouts) > 1 else self.layout.units
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:

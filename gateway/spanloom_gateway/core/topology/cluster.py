@@ -43,6 +43,7 @@ class Cluster:
         self.name = name
         self.inventory = inventory
         self.tree = build_tree(inventory)
+        self.routing = Routing(name, inventory)
         self.nodes: dict[str, Node] = previous.nodes if previous else {}  # all that were ever reported
         self.degraded_nodes: set[Node] = previous.degraded_nodes if previous else set()  # unhealthy or closed
         self.nodes_with_dead_nics: set[Node] = previous.nodes_with_dead_nics if previous else set()
@@ -60,10 +61,6 @@ class Cluster:
     def rack_tree(self) -> DomainTree:
         """The tree with racks kept whole, for jobs bound to a level that NVLink domains cross."""
         return with_whole_racks(self.inventory, self.tree)
-
-    @cached_property
-    def routing(self) -> Routing:
-        return Routing(self.name, self.inventory)
 
     def _attach_nodes(self) -> None:
         for node in self.nodes.values():

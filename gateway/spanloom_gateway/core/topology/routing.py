@@ -68,6 +68,7 @@ class Routing:
         self.nic_gbps = Counter[Path]()  # of each domain
         self.torus: TorusLinks | None = None
         self._cluster = cluster
+        self._global_routes: dict[tuple[str, str], Route] = {}
         self._rails = max((profile.wiring.gpus for profile in inventory.profiles.values()), default=0)
         for group in inventory.groups:
             profile = inventory.profiles[group.profile]
@@ -92,10 +93,13 @@ class Routing:
 
     def global_route(self, one: str, other: str) -> Route:
         """Returns the links from one group of a dragonfly to another."""
-        if (one, other) not in self.global_links:
+        if (route := self._global_routes.get((one, other))) is None:
             name = f"the global links from {one} to {other} in {self._cluster}"
-            self.global_links[one, other] = Channel(name, self._global_gbps(one, other), self.levels[0])
-        return Route((self.global_links[one, other],), 0)
+            link = self.global_links[one, other] = Channel(
+                name, self._global_gbps(one, other), self.levels[0]
+            )
+            route = self._global_routes[one, other] = Route((link,), 0)
+        return route
 
     def spare_gbps(self, one: str, others: list[str]) -> list[float]:
         """Returns the bandwidth that a new gang would get from one group to each of the others."""

@@ -2,13 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import accumulate, compress, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.placement.mapping import Parts, Select, select_in_groups
+from spanloom_gateway.core.placement.mapping import Parts, select_in_groups
 from spanloom_gateway.core.placement.optimizer.boxes import free_boxes
 from spanloom_gateway.core.placement.selection import domains
 from spanloom_gateway.core.placement.selection.domains import Selection
@@ -32,7 +31,8 @@ Selected = tuple[FeasibleSite, Selection | None]  # with its plain choice, if th
 
 class Candidate(Struct, frozen=True):
     feasible: FeasibleSite
-    select: Select | Sequence[Node]  # or the nodes themselves, which may break the job's bounds
+    parts: Parts
+    nodes: Sequence[Node] = ()  # in place of `parts`, in an order that may break the job's bounds
 
 
 def plain_choice(feasible: FeasibleSite) -> Selection:
@@ -48,7 +48,7 @@ def first_choices(
     network = site.cluster.routing.network
     if network.torus and workers_are_independent(site):
         boxes = free_boxes(federation, site.cluster, capacity, variant.workers)
-        yield from (Candidate(feasible, nodes) for nodes in islice(boxes, _MAX_BOXES))
+        yield from (Candidate(feasible, [], nodes) for nodes in islice(boxes, _MAX_BOXES))
     if network.rails and variant.whole_node is None:
         yield from _on_rails(feasible)
     yield _like(feasible, selection)
@@ -57,13 +57,14 @@ def first_choices(
 
 
 def alternatives(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
-    """Yields the other domains that hold the gang."""
+    """Yields the other domains that hold the gang. The roomiest differs most from the plain choice."""
     variant, site, capacity, depth = feasible
     dragonfly = site.cluster.routing.network.dragonfly
     if dragonfly and not dragonfly.pairs:
         yield from _group_chains(feasible)
     first = capacity.tree.domain_at(depth, selection.leaves[0][0])
-    for domain in dict.fromkeys(domains.holders_of(capacity.domains_by_slots[depth], variant.workers)):
+    *tightest, roomiest = domains.holders_of(capacity.domains_by_slots[depth], variant.workers)
+    for domain in dict.fromkeys([roomiest, *tightest]):
         if domain != first:
             yield _like(
                 feasible, domains.select_in(capacity, depth, domain, variant.workers, variant.layout.units)
@@ -71,16 +72,8 @@ def alternatives(feasible: FeasibleSite, selection: Selection) -> Iterator[Candi
 
 
 def _like(feasible: FeasibleSite, selection: Selection) -> Candidate:
-    """Returns the candidate in the same domain as a selection that was made for the default layout."""
-    (variant, site, _, _), capacity, depth = feasible, selection.capacity, selection.depth
-
-    def select(units: tuple[int, ...]) -> Parts:
-        if units == variant.layout.units or selection.only_node is not None:
-            return [(site, selection)]
-        domain = capacity.tree.domain_at(depth, selection.leaves[0][0])
-        return [(site, domains.select_in(capacity, depth, domain, variant.workers, units))]
-
-    return Candidate((variant, site, capacity, depth), select)
+    variant, site, _, _ = feasible
+    return Candidate((variant, site, selection.capacity, selection.depth), [(site, selection)])
 
 
 def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
@@ -102,7 +95,7 @@ def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Ca
             left -= share
     shares.sort(key=lambda each: (capacity.tree.ancestors[each[0]], each[0]))
     if dict(shares).keys() != dict(selection.leaves).keys():
-        yield Candidate(feasible, lambda _: [(site, replace(selection, leaves=shares))])
+        yield _like(feasible, replace(selection, leaves=shares))
 
 
 def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
@@ -148,4 +141,4 @@ def _group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
             spare = routing.spare_gbps(paths[chain[-1]][0], [paths[group][0] for group in joinable])
             chain.append(joinable[spare.index(max(spare))])
             rest.remove(chain[-1])
-        yield Candidate(feasible, partial(select_in_groups, variant, site, capacity, chain))
+        yield Candidate(feasible, select_in_groups(variant, site, capacity, chain, variant.layout.units))

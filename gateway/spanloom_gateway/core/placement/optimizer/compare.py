@@ -1,7 +1,6 @@
 """Chooses among placements by their price: what a gang would suffer there, and make others suffer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
 from spanloom_gateway.core.cost.embedding import SpineShare
 from spanloom_gateway.core.demand import Demand
@@ -24,6 +23,7 @@ from spanloom_gateway.core.topology.spine import Link, have_ports
 
 # A search gives up on clusters of one kind once candidates with this many leaves in all have brought no gain.
 _PATIENCE_LEAVES = 12
+_FEW_WORKERS = 16
 
 
 def cheapest_in_one_cluster(
@@ -59,8 +59,12 @@ class _Comparison:
                 yield from self._while_open(
                     kind, candidates.first_choices(self._federation, feasible, selection)
                 )
-                if self._is_open(kind) and self._best and self._best[0].meets_neighbours:
+                if not (self._is_open(kind) and self._best):
+                    continue
+                if self._best[0].meets_neighbours:
                     yield from candidates.on_quiet_leaves(feasible, selection)
+                elif _is_typical(self._best[0]):
+                    self._patience[kind] = 0
         for feasible, selection in tried:
             yield from self._while_open(feasible[1].kind, candidates.alternatives(feasible, selection))
 
@@ -69,7 +73,7 @@ class _Comparison:
             yield candidate
 
     def consider(self, candidate: Candidate) -> None:
-        site, draft = candidate.feasible[1], self._draft(candidate, None)
+        site, draft = candidate.feasible[1], self._draft(candidate)
         suited = self._layouts.get(site.kind)
         if (layout := next(filter(draft.allows, [suited] if suited else _layouts_for(draft)), None)) is None:
             return
@@ -97,20 +101,20 @@ class _Comparison:
             best = in_best_layout(best, _layouts_for(best.draft))
         if best.is_unlimited and site.has_equal_nodes and not best.draft.embedding.hosts.shared:
             return best
-        if callable(candidate.select):
-            best = _refitted(best, partial(self._draft, candidate))
         return improve(self._federation, self._demand, [(site, capacity)], None, best)
 
-    def _draft(self, candidate: Candidate, layout: Layout | None) -> Draft:
-        """Orders the nodes so as to suit any layout, or to keep one layout's groups whole."""
+    def _draft(self, candidate: Candidate) -> Draft:
         variant, _, capacity, _ = candidate.feasible
-        if not callable(candidate.select):
+        if candidate.nodes:
             bounds = Bounds(self._federation, self._demand, variant)
-            return draft_of(self._federation, variant, capacity.shape, candidate.select, None, bounds or None)
-        units = (layout or variant.layout).units
-        kept = units if layout or len(variant.layouts) == 1 else variant.bound_units
-        nodes = nodes_in_order(variant, candidate.select(units), kept)
+            return draft_of(self._federation, variant, capacity.shape, candidate.nodes, None, bounds)
+        nodes = nodes_in_order(variant, candidate.parts, variant.kept_units)
         return draft_of(self._federation, variant, capacity.shape, nodes, None)
+
+
+def _is_typical(priced: Priced) -> bool:
+    """Whether the gang is so large that it would fare alike in any idle domains of a switched network."""
+    return priced.draft.variant.workers > _FEW_WORKERS and not priced.draft.embedding.tori
 
 
 def _layouts_for(draft: Draft) -> Sequence[Layout]:
@@ -118,14 +122,6 @@ def _layouts_for(draft: Draft) -> Sequence[Layout]:
     if draft.embedding.leaves == 1:
         return variant.layouts
     return narrowest_first(variant.traffic, variant.layouts, variant.workers // draft.embedding.leaves)
-
-
-def _refitted(best: Priced, draft_for: Callable[[Layout], Draft]) -> Priced:
-    """Tries the winner again, with its layout's groups kept whole in each domain."""
-    if not best.layout.units:
-        return best
-    refitted = in_layout(draft_for(best.layout), best.layout)
-    return refitted if refitted.beats(best) else best
 
 
 def cheapest_across(
@@ -140,16 +136,16 @@ def cheapest_across(
     federation.load.refresh()
     spine, layouts = SpineShare(federation, held_mbps), variant.spanning_layouts
 
-    def draft_for(layout: Layout, kept: tuple[int, ...] | None = None) -> Draft:
+    def priced_in(layout: Layout, kept: tuple[int, ...]) -> Priced:
         parts = select(layout.units)
-        nodes = nodes_in_order(variant, parts, layout.units if kept is None else kept)
-        return draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine)
+        nodes = nodes_in_order(variant, parts, kept)
+        return in_layout(draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine), layout)
 
-    first = draft_for(layouts[0], variant.bound_units if demand.model else None)
-    best = in_best_layout(in_layout(first, layouts[0]), layouts)
+    best = in_best_layout(priced_in(layouts[0], variant.kept_units), layouts)
+    if best.layout is not layouts[0]:  # the parts were cut to suit another
+        recut = priced_in(best.layout, best.layout.units)
+        best = recut if recut.beats(best) else best
     if demand.model:
-        if best.layout is not layouts[0]:
-            best = _refitted(best, draft_for)
         best = improve(federation, demand, chain, spine, best)
     if demand.spine_mbps or not demand.model:
         return best.mapping(), variant.spine_mbps

@@ -86,7 +86,7 @@ def in_best_layout(first: Priced, layouts: Sequence[Layout]) -> Priced:
     """Returns the cheapest layout of the same nodes. Of those that cost about the same, the first wins."""
     draft, embedding, best = first.draft, first.draft.embedding, first
     # Where hosts are shared or the spine adds latency, layouts differ even if no link limits them.
-    can_settle = not (embedding.hosts.shared or embedding.spans)
+    can_settle = not (embedding.hosts.shared or embedding.on_spine)
     if len(layouts) == 1 or (can_settle and first.is_unlimited):
         return first
     bounds, others = _FlowBounds(first), [layout for layout in layouts if layout is not first.layout]
