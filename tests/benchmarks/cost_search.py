@@ -63,6 +63,7 @@ def least_price_s(world, spec):
     plain, prices_s = candidates.plain_choice(feasible), []
     for candidate in (
         *candidates.first_choices(federation, feasible, plain),
+        *candidates.group_chains(feasible),
         *candidates.on_quiet_leaves(feasible, plain),
         *candidates.alternatives(feasible, plain),
     ):

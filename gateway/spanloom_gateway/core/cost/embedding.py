@@ -45,7 +45,6 @@ class Embedding(Struct, frozen=True):
                 hosts=self.hosts.sample(2 * _DOMAINS_SAMPLED),
                 tiers=[],
                 meshes=self.on_spine,
-                tori=[],
                 is_sample=True,
             )
         if self.leaves + len(self.hosts.shared) <= _FEW_DOMAINS and not self.tori:

@@ -52,16 +52,11 @@ def first_choices(
     if network.rails and variant.whole_node is None:
         yield from _on_rails(feasible)
     yield _like(feasible, selection)
-    if network.dragonfly and network.dragonfly.pairs:
-        yield from _group_chains(feasible)
 
 
 def alternatives(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
     """Yields the other domains that hold the gang. The roomiest differs most from the plain choice."""
-    variant, site, capacity, depth = feasible
-    dragonfly = site.cluster.routing.network.dragonfly
-    if dragonfly and not dragonfly.pairs:
-        yield from _group_chains(feasible)
+    variant, _, capacity, depth = feasible
     first = capacity.tree.domain_at(depth, selection.leaves[0][0])
     *tightest, roomiest = domains.holders_of(capacity.domains_by_slots[depth], variant.workers)
     for domain in dict.fromkeys([roomiest, *tightest]):
@@ -119,10 +114,10 @@ def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
         yield _like(feasible, selection)
 
 
-def _group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
+def group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
     """Yields chains of the fewest groups, each followed by the one with the most spare bandwidth to it."""
     variant, site, capacity, depth = feasible
-    if depth or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1:
+    if depth or not site.cluster.routing.network.dragonfly or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1:
         return
     slots, paths, routing = capacity.slots[1], capacity.tree.levels[1].paths, site.cluster.routing
     largest_first = sorted(compress(range(len(slots)), slots), key=slots.__getitem__, reverse=True)

@@ -17,7 +17,7 @@ from spanloom_gateway.core.placement.optimizer.pricing import (
     in_best_layout,
     in_layout,
 )
-from spanloom_gateway.core.placement.variants import Bounds, Variant
+from spanloom_gateway.core.placement.variants import Bounds, Site, Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link, have_ports
 
@@ -61,10 +61,11 @@ class _Comparison:
                 )
                 if not (self._is_open(kind) and self._best):
                     continue
+                if _is_typical(self._best[0], feasible[1]):
+                    self._patience[kind] = 0
+                yield from self._while_open(kind, candidates.group_chains(feasible))
                 if self._best[0].meets_neighbours:
                     yield from candidates.on_quiet_leaves(feasible, selection)
-                elif _is_typical(self._best[0]):
-                    self._patience[kind] = 0
         for feasible, selection in tried:
             yield from self._while_open(feasible[1].kind, candidates.alternatives(feasible, selection))
 
@@ -112,9 +113,17 @@ class _Comparison:
         return draft_of(self._federation, variant, capacity.shape, nodes, None)
 
 
-def _is_typical(priced: Priced) -> bool:
-    """Whether the gang is so large that it would fare alike in any idle domains of a switched network."""
-    return priced.draft.variant.workers > _FEW_WORKERS and not priced.draft.embedding.tori
+def _is_typical(priced: Priced, site: Site) -> bool:
+    """Whether a gang would fare alike in any of the site's domains.
+
+    That needs a large gang, equal links, no neighbours, and no delay from cuts through groups that other
+    domains might hold whole.
+    """
+    network = site.cluster.routing.network
+    if priced.draft.variant.workers <= _FEW_WORKERS or network.torus or (network.dragonfly and network.dragonfly.pairs):
+        return False
+    slowest = max(priced.cost.flows, key=lambda own: own.seconds - own.unlimited_s()).flow
+    return not (priced.meets_neighbours or priced.layout.axes[-1].dimensions.isdisjoint(slowest.dimensions))
 
 
 def _layouts_for(draft: Draft) -> Sequence[Layout]:
