@@ -39,19 +39,20 @@ class Choice(Struct, frozen=True):
 
     def as_placement(self) -> Placement:
         nodes, devices = self.nodes, self.devices
-        numbers = {pinned: number for number, pinned in enumerate(dict.fromkeys(devices))}
-        by_cluster: dict[str, list[int]] = defaultdict(list)
-        for worker, node in enumerate(nodes):
-            by_cluster[node.cluster].append(worker)
-        parts = [
-            PlacedPart(
-                cluster,
-                workers,
-                [nodes[worker].name for worker in workers],
-                [numbers[devices[worker]] for worker in workers] if len(numbers) > 1 else [0] * len(workers),
-            )
-            for cluster, workers in by_cluster.items()
-        ]
+        distinct = devices[:1] if devices.count(devices[0]) == len(devices) else dict.fromkeys(devices)
+        numbers = {pinned: number for number, pinned in enumerate(distinct)}
+        names = [node.name for node in nodes]
+        pins = [numbers[pinned] for pinned in devices] if len(numbers) > 1 else [0] * len(nodes)
+        if self.spine:
+            by_cluster: dict[str, list[int]] = defaultdict(list)
+            for worker, node in enumerate(nodes):
+                by_cluster[node.cluster].append(worker)
+            parts = [
+                PlacedPart(cluster, workers, [names[at] for at in workers], [pins[at] for at in workers])
+                for cluster, workers in by_cluster.items()
+            ]
+        else:
+            parts = [PlacedPart(nodes[0].cluster, [*range(len(nodes))], names, pins)]
         holds = tuple(SpineHold(link.between, from_milli(mbps)) for link, mbps in self.spine.items())
         gbps = from_milli(self.spine_mbps)
         return Placement(self.model, list(numbers), parts, holds, gbps, sole_tenant=self.sole_tenant)

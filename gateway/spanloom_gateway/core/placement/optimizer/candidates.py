@@ -117,7 +117,11 @@ def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
 def group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
     """Yields chains of the fewest groups, each followed by the one with the most spare bandwidth to it."""
     variant, site, capacity, depth = feasible
-    if depth or not site.cluster.routing.network.dragonfly or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1:
+    if (
+        depth
+        or not site.cluster.routing.network.dragonfly
+        or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1
+    ):
         return
     slots, paths, routing = capacity.slots[1], capacity.tree.levels[1].paths, site.cluster.routing
     largest_first = sorted(compress(range(len(slots)), slots), key=slots.__getitem__, reverse=True)

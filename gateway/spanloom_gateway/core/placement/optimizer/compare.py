@@ -120,7 +120,11 @@ def _is_typical(priced: Priced, site: Site) -> bool:
     domains might hold whole.
     """
     network = site.cluster.routing.network
-    if priced.draft.variant.workers <= _FEW_WORKERS or network.torus or (network.dragonfly and network.dragonfly.pairs):
+    if (
+        priced.draft.variant.workers <= _FEW_WORKERS
+        or network.torus
+        or (network.dragonfly and network.dragonfly.pairs)
+    ):
         return False
     slowest = max(priced.cost.flows, key=lambda own: own.seconds - own.unlimited_s()).flow
     return not (priced.meets_neighbours or priced.layout.axes[-1].dimensions.isdisjoint(slowest.dimensions))
