@@ -63,12 +63,42 @@ class ClosedNodes(Struct, frozen=True):
         return f"{', '.join(self.first)}{others}: Takes no new work: {self.reason}."
 
 
+LinkKind = Literal["uplink", "rail", "global", "torus"]
+
+
+class LevelLoad(Struct, frozen=True):
+    """The modelled load on one level's links. At 1 a link is always busy, and above that gangs queue."""
+
+    kind: LinkKind
+    level: str
+    links: int
+    max_load: float
+    mean_load: float
+
+
+class LoadedLink(Struct, frozen=True):
+    """A domain's uplinks, or the global links from one group of a dragonfly to another."""
+
+    kind: LinkKind
+    level: str
+    path: tuple[str, ...]  # of the domain, from the widest level
+    to: tuple[str, ...] | None  # of the group that global links lead to
+    gbps: float
+    load: float
+
+
+class NetworkView(Struct, frozen=True):
+    levels: list[LevelLoad]  # those whose links can fill before the NICs do
+    loaded: list[LoadedLink]
+
+
 class ClusterView(Struct, frozen=True):
     name: str
     state: Literal["ready", "silent", "unreported"]
     levels: tuple[str, ...]
     pools: list[PoolView]
     closed: tuple[ClosedNodes, ...] = ()
+    network: NetworkView | None = None  # None: it declares none
 
 
 class LinkView(Struct, frozen=True):
@@ -76,6 +106,8 @@ class LinkView(Struct, frozen=True):
     gbps: float
     reserved_gbps: float
     latency_us: float
+    load_gbps: tuple[float, float] = (0, 0)  # what gangs are modelled to send from each end, on average
+    outside_gbps: float = 0  # reported traffic from outside Spanloom, which `gbps` leaves out
 
 
 class RegionView(Struct, frozen=True):

@@ -5,11 +5,13 @@ from collections import Counter
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.closures import closed_nodes
 from spanloom_gateway.core.queries.jobs import count_jobs
+from spanloom_gateway.core.queries.link_load import network_view
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import CLOSED, OPEN, NodeType
+from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.api.region import (
     CircuitView,
     ClusterView,
@@ -28,6 +30,7 @@ from spanloom_schemas.values import from_milli
 
 
 def region_view(state: RegionState, reader: Reader = AUDITOR) -> RegionView:
+    state.federation.load.refresh()
     clusters = [
         ClusterView(
             name,
@@ -35,19 +38,32 @@ def region_view(state: RegionState, reader: Reader = AUDITOR) -> RegionView:
             cluster.inventory.levels,
             _pools(cluster, name in state.silent),
             tuple(closed_nodes(state, name)),
+            network_view(state.federation, cluster),
         )
         if (cluster := state.clusters.get(name))
         else ClusterView(name, "unreported", (), [])
         for name in state.config.clusters
     ]
     spine = [
-        LinkView(between, from_milli(link.joined_mbps), from_milli(link.reserved_mbps), link.latency_us)
+        _link_view(link)
         for between, link in sorted(state.federation.spine.links.items())
         if (link.reserved_mbps if link.switch else link.built_mbps)
         and set(between) <= set(state.config.clusters)
     ]
     return RegionView(
         state.config.name, clusters, spine, count_jobs(state), fabric=_fabric_view(state, reader)
+    )
+
+
+def _link_view(link: Link) -> LinkView:
+    one, other = link.between
+    return LinkView(
+        link.between,
+        from_milli(link.joined_mbps),
+        from_milli(link.reserved_mbps),
+        link.latency_us,
+        (from_milli(link.load_mbps[one]), from_milli(link.load_mbps[other])),
+        from_milli(link.outside_mbps),
     )
 
 

@@ -36,6 +36,7 @@ class Link:
         self.between = between
         self.built_mbps = 0
         self.working_mbps = 0  # the current capacity, less traffic from outside Spanloom
+        self.outside_mbps = 0
         self.reserved_mbps = 0
         self.load_mbps = dict.fromkeys(
             between, 0
@@ -151,7 +152,7 @@ class Spine:
     def _update_rates(self, link: Link) -> None:
         if link.switch:
             link.built_mbps = link.working_mbps = min(ports.count for ports in link.ports) * link.port_mbps
-            link.latency_us, link.stale = link.switch.latency_us, False
+            link.latency_us, link.stale, link.outside_mbps = link.switch.latency_us, False, 0
             return
         ends = [
             self.reports[end].get(peer, SpineLink(peer, 0))
@@ -170,7 +171,8 @@ class Spine:
                 for end in ends
             ]
         capacity_mbps = min(to_milli(_working_gbps(end, end.gbps)) for end in ends)
-        link.working_mbps = max(capacity_mbps - max(to_milli(end.outside_gbps) for end in ends), 0)
+        link.outside_mbps = max(to_milli(end.outside_gbps) for end in ends)
+        link.working_mbps = max(capacity_mbps - link.outside_mbps, 0)
         link.built_mbps = max(capacity_mbps, min(to_milli(end.gbps) for end in ends))
         link.latency_us = max(end.latency_us for end in ends)
         link.stale = any(end.stale for end in ends)

@@ -34,13 +34,14 @@ _Labels = tuple[str, ...]
 
 
 def region_gauges(state: RegionState) -> Iterator[Metric]:
-    """Yields the gauges of jobs, pools and the spine. Anyone may read them, so they name no tenant."""
+    """Yields the gauges of jobs, pools and links. Anyone may read them, so they name no tenant."""
     region = region_view(state)
     jobs = {(name,): region.jobs.get(name, 0) for name in _LIVE_STATES}
     yield _gauge("jobs", "Jobs, by state.", ["state"], jobs.items())
     ready = {(cluster.name,): cluster.state == "ready" for cluster in region.clusters}
     yield _gauge("cluster_ready", "1 if it takes new work.", ["cluster"], ready.items())
     yield from _pool_gauges(state, region)
+    yield from _load_gauges(region)
     yield from _spine_gauges(region)
     yield from region_gpu_time(state)
 
@@ -94,13 +95,35 @@ def _count_gpus(state: RegionState) -> tuple[Mapping[_Labels, int], Mapping[_Lab
     return used, scattered
 
 
+def _load_gauges(region: RegionView) -> Iterator[Metric]:
+    levels = {
+        (cluster.name, level.kind, level.level): level
+        for cluster in region.clusters
+        for level in (cluster.network.levels if cluster.network else ())
+    }
+    for field, help_text in (
+        ("max_load", "The modelled load on the level's busiest link; 1 is always busy."),
+        ("mean_load", "The mean modelled load on the level's links."),
+    ):
+        loads = ((key, getattr(level, field)) for key, level in levels.items())
+        yield _gauge(f"link_{field}_ratio", help_text, ["cluster", "kind", "level"], loads)
+
+
 def _spine_gauges(region: RegionView) -> Iterator[Metric]:
     for name, field, help_text in (
         ("capacity", "gbps", "What the link can carry for Spanloom now, in each direction."),
         ("reserved", "reserved_gbps", "What runs hold on the link."),
+        ("outside", "outside_gbps", "Reported traffic from outside Spanloom."),
     ):
         rates = ((link.between, getattr(link, field) * _BYTES_PER_GIGABIT) for link in region.spine)
         yield _gauge(f"spine_{name}_bytes_per_second", help_text, ["cluster", "peer"], rates)
+    sent = (
+        (ends, gbps * _BYTES_PER_GIGABIT)
+        for link in region.spine
+        for ends, gbps in zip((link.between, link.between[::-1]), link.load_gbps, strict=True)
+    )
+    help_text = "What runs are modelled to send from the cluster to its peer."
+    yield _gauge("spine_modelled_bytes_per_second", help_text, ["cluster", "peer"], sent)
 
 
 def _flattened(tenants: list[TenantView]) -> Iterator[TenantView]:

@@ -37,8 +37,15 @@ def region(tmp_path_factory):
     """Two halls of 16 GPUs. A job has been evicted, one spans, one breaks a node, and two wait."""
     user, port = User(tmp_path_factory.mktemp("home")), free_port()
     tenants = [{"name": "secret-lab", "floor": {"gpus": 8}, "ceiling": {"gpus": 32}}]
+    network = {"torus": {"shape": [2], "link_gbps": 400}}
+    clusters = [cluster | {"network": network} for cluster in TWO_HALLS["clusters"]]
     try:
-        user.up(user.write("region.json", TWO_HALLS | {"tenants": tenants}), "--data", "data", port=port)
+        user.up(
+            user.write("region.json", TWO_HALLS | {"tenants": tenants, "clusters": clusters}),
+            "--data",
+            "data",
+            port=port,
+        )
         client = Client(f"http://127.0.0.1:{port}", (user.home / "data/admin.token").read_text())
         for job in (
             {"name": "victim", "gpus": 32, "checkpoint_grace_s": 0},
@@ -69,6 +76,8 @@ def test_the_metrics_tell_what_happened(region):
     assert samples["spanloom_longest_wait_seconds", "critical"] == 0
     assert samples["spanloom_spine_capacity_bytes_per_second", "a", "b"] == 800e9 / 8
     assert samples["spanloom_spine_reserved_bytes_per_second", "a", "b"] == 200e9 / 8
+    assert 0 < samples["spanloom_spine_modelled_bytes_per_second", "b", "a"] <= 200e9 / 8
+    assert total("link_max_load_ratio") >= total("link_mean_load_ratio") > 0
     held = [
         samples[f"spanloom_tenant_{name}", "gpus", "secret-lab"] for name in ("used", "floor", "borrowed")
     ]
