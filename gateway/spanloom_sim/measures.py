@@ -1,16 +1,20 @@
 """Computes the figures in a simulation's summary."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from math import ceil
 from time import perf_counter_ns
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.placement.search import Choice, Miss, find_placement
 from spanloom_gateway.core.topology.federation import Federation
-from spanloom_schemas.api.gpu_time import GpuHours, GpuTimeReport
+from spanloom_schemas.api.gpu_time import GpuTime, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord, RunRecord
-from spanloom_schemas.api.simulation import Summary, Timing
+from spanloom_schemas.api.simulation import SimulatedHours, SimulationResult, Summary, Timing
+from spanloom_sim.speeds import ModelledSpeeds
 
 
 class TimedSearch:
@@ -37,18 +41,61 @@ class TimedSearch:
 def summarise(
     records: list[JobRecord], search: TimedSearch, gpu_time: GpuTimeReport, gpus: int, until_s: float
 ) -> Summary:
-    total = gpu_time.total
     ends_s = (until_s if run.end_s is None else run.end_s for _, run in booked_runs(records))
     offered = gpus * max(ends_s, default=0)
     return Summary(
         jobs=dict(Counter(record.state for record in records)),
         gpu_use=round(gpu_seconds(records, until_s) / offered, 4) if offered else 0,
-        gpu_hours=GpuHours(total.kept, total.redone, total.overhead, total.idle_while_jobs_wait),
+        gpu_hours=_hours_of(gpu_time.total),
         gpu_time=gpu_time,
         wait_s=timing(waits_s(records)),
         placement_us=timing(search.placed_us),
         spanning_us=timing(search.spanning_us),
         failed_search_us=timing(search.failed_us),
+    )
+
+
+def _hours_of(time: GpuTime) -> SimulatedHours:
+    return SimulatedHours(time.kept, time.redone, time.overhead, time.idle_while_jobs_wait, time.slowed)
+
+
+def with_speeds(result: SimulationResult, speeds: ModelledSpeeds, until_s: float) -> SimulationResult:
+    """Adds each run's speed, and takes what slow runs lost out of the work that was kept."""
+    runs = {(attempt.job, attempt.number): run for attempt, run in speeds.runs.items()}
+
+    def with_speed(job: str, run: RunRecord) -> RunRecord:
+        modelled = runs.get((job, run.attempt))
+        return replace(run, speed=round(modelled.mean_speed(until_s), 4)) if modelled else run
+
+    saved, unsaved = defaultdict[str, float](float), defaultdict[str, float](float)  # by tenant; "" is all
+    for tenant, saved_gpu_s, unsaved_gpu_s in speeds.losses(until_s):
+        names = tenant.split("/")
+        for path in ("/".join(names[:depth]) for depth in range(len(names) + 1)):
+            saved[path] += saved_gpu_s / 3600
+            unsaved[path] += unsaved_gpu_s / 3600
+    report, mean_speed = result.summary.gpu_time, speeds.mean_speed(until_s)
+    total = _less_slowed(report.total, saved[""], unsaved[""])
+    tenants = {path: _less_slowed(time, saved[path], unsaved[path]) for path, time in report.tenants.items()}
+    return SimulationResult(
+        [replace(job, runs=[with_speed(job.id, run) for run in job.runs]) for job in result.jobs],
+        replace(
+            result.summary,
+            gpu_hours=_hours_of(total),
+            gpu_time=replace(report, total=total, tenants=tenants),
+            speed=UNSET if mean_speed is None else round(mean_speed, 4),
+        ),
+    )
+
+
+def _less_slowed(time: GpuTime, saved_hours: float, unsaved_hours: float) -> GpuTime:
+    slowed = min(saved_hours + unsaved_hours, time.kept)
+    whole = time.kept + time.redone + time.overhead + time.idle_while_jobs_wait
+    return replace(
+        time,
+        kept=round(time.kept - slowed, 6),
+        slowed=round(slowed, 6),
+        unsaved=round(max(time.unsaved - unsaved_hours, 0), 6),
+        goodput=round((time.kept - slowed) / whole, 4) if slowed else time.goodput,
     )
 
 

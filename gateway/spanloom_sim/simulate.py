@@ -22,7 +22,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.spec.region import DEFAULT_TENANT, Region
 from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
-from spanloom_sim.measures import TimedSearch, summarise
+from spanloom_sim.measures import TimedSearch, summarise, with_speeds
 from spanloom_sim.world import ACTOR, World
 
 _NOT_SUBMITTED = Reason("not_submitted", "the scenario ends before the job arrives")
@@ -44,7 +44,7 @@ def _gateway_gc_threshold() -> Iterator[None]:
 def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: None) -> SimulationResult:
     """Plays a scenario and returns its jobs' records and a summary. `on_time` is told the virtual time."""
     search = TimedSearch()
-    world = World(scenario.region, search)
+    world = World(scenario.region, search, scenario.speed)
     # The log shows the restarts only of jobs that poll or report.
     world.state.ledger.restart_s = lambda job: world.workload.restart_s(job.id)
     player = ScenarioPlayer(world, scenario)
@@ -52,7 +52,8 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
     records = player.records()
     gpus = world.state.federation.gpus_by_model().total()
     gpu_time = _final_gpu_time(world.state, scenario.until_s)
-    return SimulationResult(records, summarise(records, search, gpu_time, gpus, scenario.until_s))
+    result = SimulationResult(records, summarise(records, search, gpu_time, gpus, scenario.until_s))
+    return with_speeds(result, world.speeds, scenario.until_s) if world.speeds else result
 
 
 def _final_gpu_time(state: RegionState, until_s: float) -> GpuTimeReport:

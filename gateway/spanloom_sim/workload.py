@@ -14,22 +14,33 @@ from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.scenario import ScenarioJob
 from spanloom_schemas.wire.assignments import Part
 from spanloom_sim.clock import Clock
+from spanloom_sim.pace import Pace
+from spanloom_sim.speeds import ModelledSpeeds
 
 _PROGRAM = ("simulated",)
 
 
 class _Run(Struct):
-    working_from_s: float
-    speed: float  # as a fraction of the job's full size
+    pace: Pace
+    size: float  # as a fraction of the job's full size
+    work_s: float | None  # that was left when it began
     edges: list[Reconciler]
     saving: bool = False
     saved_s: float = 0  # the part of its work in this run that is saved
+    finish_timer: int | None = None
+    save_timer: int | None = None
 
 
 class Workload:
     """The backend of every simulated edge. `report` receives the effects of finishes and checkpoints."""
 
-    def __init__(self, clock: Clock, report: Callable[[Reconciler, Effects], None]) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        report: Callable[[Reconciler, Effects], None],
+        speeds: ModelledSpeeds | None = None,
+    ) -> None:
+        self._speeds = speeds
         self._clock = clock
         self._report = report
         self._entries: dict[str, ScenarioJob] = {}
@@ -64,7 +75,7 @@ class Workload:
     def execute(self, edge: Reconciler, instruction: Instruction) -> Effects:
         """Carries out an edge's instruction at once, and returns the edge's resulting effects."""
         if isinstance(instruction, Stop):
-            self._runs.pop(instruction.attempt, None)
+            self._end(instruction.attempt, has_finished=False)
             return edge.ended(instruction.attempt, "stopped")
         part = instruction.part
         if isinstance(instruction, Vet):
@@ -80,35 +91,57 @@ class Workload:
             effects += edge.ready(part.attempt, Endpoint(placed.nodes[0], serving.ports))
         run = self._runs.get(part.attempt)
         if isinstance(instruction, Start) and run and self._entry(part.attempt.job).checkpoint_s is not None:
-            if run.working_from_s <= self._clock.now_s:
+            if run.pace.from_s <= self._clock.now_s:
                 return effects + edge.polled(part.attempt)
-            self._clock.at(run.working_from_s, lambda: self._report(edge, edge.polled(part.attempt)))
+            self._clock.at(run.pace.from_s, lambda: self._report(edge, edge.polled(part.attempt)))
         return effects
 
     def _begin(self, part: Part) -> _Run:
         job, gang = part.attempt.job, part.gang
         entry = self._entry(job)
         restart_s = entry.restart_s if job in self._saved_work_s else 0
-        speed = gang.gpus / entry.job.gpus if entry.job.gpus else 1
-        run = self._runs[part.attempt] = _Run(self._clock.now_s + restart_s, speed, [])
+        size = gang.gpus / entry.job.gpus if entry.job.gpus else 1
         done_s = self._saved_work_s.setdefault(job, 0)
-        if entry.runs_s is not None:
-            left_s = max(entry.runs_s - done_s, 0) / speed
-            self._clock.at(run.working_from_s + left_s, partial(self._finish, part.attempt))
+        work_s = None if entry.runs_s is None else max(entry.runs_s - done_s, 0)
+        run = self._runs[part.attempt] = _Run(Pace(self._clock.now_s + restart_s), size, work_s, [])
+        if self._speeds:
+            self._speeds.begin(part.attempt, run.pace)
+        self._plan_finish(part.attempt, run)
         self._plan_save(part.attempt, run)
         return run
+
+    def set_speed(self, attempt: AttemptId, speed: float) -> None:
+        """Changes a run's speed from now on, which moves its finish and its next save."""
+        run = self._runs[attempt]
+        if run.saving:
+            return
+        run.pace.set_speed(speed, self._clock.now_s)
+        for timer in (run.finish_timer, run.save_timer):
+            if timer is not None:
+                self._clock.cancel(timer)
+        self._plan_finish(attempt, run)
+        self._plan_save(attempt, run)
+
+    def _plan_finish(self, attempt: AttemptId, run: _Run) -> None:
+        if run.work_s is not None:
+            finish_s = run.pace.time_of(run.work_s / run.size)
+            run.finish_timer = self._clock.at(finish_s, partial(self._finish, attempt))
 
     def _plan_save(self, attempt: AttemptId, run: _Run) -> None:
         if every_s := self._entry(attempt.job).checkpoint_every_s:
             work_s = run.saved_s + every_s
-            self._clock.at(
-                run.working_from_s + work_s / run.speed, partial(self._save, attempt, work_s, False)
-            )
+            save_s = run.pace.time_of(work_s / run.size)
+            run.save_timer = self._clock.at(save_s, partial(self._save, attempt, work_s, False))
+
+    def _end(self, attempt: AttemptId, *, has_finished: bool) -> None:
+        if (run := self._runs.pop(attempt, None)) and self._speeds:
+            run.pace.stop(self._clock.now_s)
+            self._speeds.end(attempt, self._clock.now_s, has_finished=has_finished)
 
     def _finish(self, attempt: AttemptId) -> None:
         run = self._runs.get(attempt)
         if run is not None and not run.saving:
-            del self._runs[attempt]
+            self._end(attempt, has_finished=True)
             for edge in run.edges:
                 self._report(edge, edge.ended(attempt, "finished"))
 
@@ -117,7 +150,8 @@ class Workload:
         run, checkpoint_s = self._runs.get(attempt), self._entry(attempt.job).checkpoint_s
         if run is not None and not run.saving and checkpoint_s is not None:
             run.saving = True
-            work_s = max(self._clock.now_s - run.working_from_s, 0) * run.speed
+            run.pace.stop(self._clock.now_s)
+            work_s = run.pace.progress_s(self._clock.now_s) * run.size
             self._clock.at(self._clock.now_s + checkpoint_s, partial(self._save, attempt, work_s, True))
 
     def _save(self, attempt: AttemptId, work_s: float, is_final: bool) -> None:
@@ -125,6 +159,8 @@ class Workload:
         if (run := self._runs.get(attempt)) and is_final == run.saving:
             self._saved_work_s[attempt.job] += work_s - run.saved_s
             run.saved_s, edge = work_s, run.edges[0]
+            if self._speeds:
+                self._speeds.saved(attempt, self._clock.now_s)
             self._report(edge, edge.saved(attempt, f"{attempt.job}/{attempt.number}", None, is_final))
             if not is_final:
                 self._plan_save(attempt, run)

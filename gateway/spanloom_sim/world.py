@@ -21,7 +21,9 @@ from spanloom_schemas.log.decisions import Decision, LogOpened
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.scenario import Speed
 from spanloom_sim.clock import Clock
+from spanloom_sim.speeds import ModelledSpeeds
 from spanloom_sim.workload import Workload
 
 ACTOR = "simulator"
@@ -30,11 +32,12 @@ ACTOR = "simulator"
 class World:
     """A simulated region, which starts with its configuration and hardware recorded."""
 
-    def __init__(self, region: Region, search: Search = find_placement) -> None:
+    def __init__(self, region: Region, search: Search = find_placement, speed: Speed = "fixed") -> None:
         self.state = RegionState()
         self.memory = LeaderMemory()
         self.clock = Clock()
-        self.workload = Workload(self.clock, self._run_effects)
+        self.speeds = ModelledSpeeds(self.state) if speed == "modelled" else None
+        self.workload = Workload(self.clock, self._run_effects, self.speeds)
         self._switches = ModelledSwitches()
         self._switches_wake_s: float | None = None
         self._search = search
@@ -77,6 +80,8 @@ class World:
             self._deliver_assignments()
             if self.command(Schedule()) or self._apply_fabric():
                 continue
+            if self.speeds:
+                self.speeds.update(self.workload.set_speed)
             next_s = earliest(self.memory.next_round_s, self.clock.next_s())
             if next_s is None or next_s > until_s:
                 return

@@ -45,6 +45,8 @@ def _describe_losses(time: GpuTime) -> Iterator[str]:
         yield f"{part} an upper bound: a job that reports no checkpoints may have saved unseen."
     if time.overhead:
         yield f"GPU-hours of saving and restarting: {_by_cause(time.overhead_by)}."
+    if time.slowed:
+        yield f"GPU-hours lost to slow and shared links: {number(time.slowed)}."
     if time.unused_in_slices:
         yield f"GPU-hours in slices with no job on them: {number(time.unused_in_slices)}."
 

@@ -21,7 +21,7 @@ from spanloom_schemas.errors import (
 from spanloom_schemas.parsing.documents import resolve_document
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import Region
-from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob, Speed
 from spanloom_schemas.values import Amount, Document
 
 # For the key that gives an event its kind: the keys that it needs, and those that it may have.
@@ -41,6 +41,7 @@ class ScenarioFile(Document, frozen=True):
     until_s: Amount
     jobs: tuple[ScenarioJob, ...] = ()
     events: tuple[ScenarioEvent, ...] = ()
+    speed: Speed = "fixed"
 
 
 def load_scenario(path: Path) -> Scenario:
@@ -66,7 +67,7 @@ def _resolve(file: ScenarioFile, folder: Path) -> Scenario:
             if event.every_s is not None:
                 _check_repeats(file.until_s / event.every_s, "every_s")
             events.append(_resolve_event(event, region, nodes, jobs))
-    return Scenario(region, file.until_s, file.jobs, tuple(events))
+    return Scenario(region, file.until_s, file.jobs, tuple(events), file.speed)
 
 
 def _check_job(job: JobSpec, jobs: Mapping[str, JobSpec], until_s: float) -> None:

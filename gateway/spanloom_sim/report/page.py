@@ -6,6 +6,8 @@ from html import escape
 from importlib.resources import files
 from statistics import fmean
 
+from msgspec import UNSET
+
 from spanloom_schemas.api.gpu_time import GpuTime, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.simulation import SimulationResult
@@ -42,6 +44,8 @@ def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> st
         "99th percentile wait": _duration(summary.wait_s.p99),
         "preemptions": f"{preemptions(outcome.jobs):,}",
     }
+    if summary.speed is not UNSET:
+        figures["mean modelled speed"] = f"{summary.speed:.1%}"
     region = f"Region {scenario.region.config.name}, {series.gpus:,} GPUs"
     return _PAGE.format(
         title=escape(title),
@@ -113,12 +117,19 @@ def _tenant_table(series: Series, records: Sequence[JobRecord]) -> str:
 
 
 def _gpu_time(report: GpuTimeReport) -> Iterator[tuple[str, str, str]]:
-    headings = ("Tenant", "Goodput", "Kept", "Redone", "Saving and restarting", "Idle while jobs wait")
+    headings = ["Tenant", "Goodput", "Kept", "Redone", "Saving and restarting", "Idle while jobs wait"]
+    if report.total.slowed is not UNSET:
+        headings.append("Slowed by links")
     rows = (
-        (name, _goodput(time), *_hours(time.kept, time.redone, time.overhead, time.idle_while_jobs_wait))
+        (
+            name,
+            _goodput(time),
+            *_hours(time.kept, time.redone, time.overhead, time.idle_while_jobs_wait),
+            *_slowed(time),
+        )
         for name, time in (("All tenants", report.total), *report.tenants.items())
     )
-    note = "Where the GPU hours went. Goodput is the share of all four that became work which was kept."
+    note = "Where the GPU hours went. Goodput is the share of them all that became work which was kept."
     yield "Goodput", note, _table(headings, rows)
     redone, overhead = report.total.redone_by, report.total.overhead_by
     if causes := redone | overhead:
@@ -131,6 +142,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = ["".join(f"<th>{heading}" for heading in headings)]
     lines += ("".join(f"<td>{escape(cell)}" for cell in row) for row in rows)
     return f"<table>{''.join(f'<tr>{line}' for line in lines)}</table>"
+
+
+def _slowed(time: GpuTime) -> list[str]:
+    return [] if time.slowed is UNSET else _hours(time.slowed)
 
 
 def _goodput(time: GpuTime) -> str:

@@ -1,6 +1,6 @@
 """Where GPU time went, and what a stop would cost. Amounts are GPU-hours."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from spanloom_schemas.log.gpu_time import Cause
 
@@ -19,6 +19,8 @@ class GpuTime(GpuHours, frozen=True):
     unused_in_slices: float  # held with no job on it, and in none of the four
     redone_by: dict[Cause, float]
     overhead_by: dict[Cause, float]
+    # Lost to slow and shared links, and a fifth part of the sum. Only `speed: modelled` gives it.
+    slowed: float | UnsetType = UNSET
 
 
 class GpuTimeReport(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from spanloom_schemas.api.gpu_time import GpuTime, StopCost
 from spanloom_schemas.log.gang import EndedBy, SpineHold
@@ -72,6 +72,7 @@ class RunRecord(Struct, frozen=True):
     workers: list[Worker]
     spine: tuple[SpineHold, ...]
     failed_worker: int | None = None  # the index of the one whose failure ended the run
+    speed: float | UnsetType = UNSET  # its mean, in a simulation with `speed: modelled`; 1 is full speed
 
 
 class JobRecord(Struct, frozen=True, rename={"job_class": "class"}):

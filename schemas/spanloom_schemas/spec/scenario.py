@@ -1,11 +1,15 @@
 """A simulator's scenario: a region, the jobs that arrive in it, and the events that happen to it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from spanloom_schemas.spec.hardware import Health
 from spanloom_schemas.spec.job import JobSpec, ReplicaCount
 from spanloom_schemas.spec.region import Region
 from spanloom_schemas.values import Amount, Count, Document, Name, PositiveAmount, PositiveCount
+
+Speed = Literal["fixed", "modelled"]  # whether a job with a `model` is slowed by its links
 
 
 class ScenarioJob(Document, frozen=True):
@@ -44,3 +48,4 @@ class Scenario(Struct, frozen=True):
     until_s: float
     jobs: tuple[ScenarioJob, ...]
     events: tuple[ScenarioEvent, ...] = ()
+    speed: Speed = "fixed"

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 from click.core import ParameterSource
+from msgspec import UNSET
 
 from spanloom.cli.display import clusters_of
 from spanloom.cli.gpu_time import show_gpu_time
@@ -136,6 +137,8 @@ def _show_outcome(outcome: SimulationResult) -> None:
         echo(f"... and {len(outcome.jobs) - _MAX_JOB_ROWS:,} more, which --json lists.")
     summary = outcome.summary
     echo("", f"Jobs: {state_counts(summary.jobs)}. GPU use: {summary.gpu_use:.1%}.")
+    if summary.speed is not UNSET:
+        echo(f"Jobs with a model ran at {summary.speed:.1%} of their speed on a perfect fabric.")
     show_gpu_time(summary.gpu_time)
     echo("")
     timings = {
