@@ -6,6 +6,7 @@ from tests.benchmarks import (
     hostile,
     kube_scheduler,
     memory,
+    neighbours,
     overload,
     replay,
     scaling,
@@ -18,6 +19,7 @@ from tests.benchmarks import (
 MEASURES = {
     "churn": churn.measure,
     "spanning": spanning.measure,
+    "neighbours": neighbours.measure,
     "slurm": slurm.measure,
     "kube-scheduler": kube_scheduler.measure,
     "submissions": submissions.measure,
