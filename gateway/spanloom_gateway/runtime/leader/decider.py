@@ -102,7 +102,7 @@ class Decider:
 
     async def run(self) -> None:
         """Decides for one term of leadership. Raises DeposedError."""
-        memory, self._failed_rounds = LeaderMemory(), 0
+        memory, self._failed_rounds, with_round = LeaderMemory(), 0, True
         try:
             while True:
                 await self._log.connection.wait_until_up()
@@ -111,8 +111,10 @@ class Decider:
                 self._writer.check_fence()
                 if memory.is_winding_down != self._log.reserve.is_released:
                     memory = LeaderMemory(is_winding_down=self._log.reserve.is_released)
-                await self._commit(memory)
+                was_forked = await self._commit(memory, with_round=with_round)
                 await asyncio.sleep(0)  # the answers go out before the next round holds the thread
+                # A fork takes only one command, so those that waited for it go before the next round.
+                with_round = not (was_forked and self._waiting)
                 if not self._waiting:
                     self._log.fold.state.federation.refresh_indexes()
                     due_s = memory.next_round_s
@@ -124,12 +126,17 @@ class Decider:
             self._taken.clear()
             self._waiting.clear()
 
-    async def _commit(self, memory: LeaderMemory) -> None:
+    async def _commit(self, memory: LeaderMemory, *, with_round: bool) -> bool:
+        """Decides and writes one record, and returns whether that took a fork."""
         # Nothing is applied between deciding and writing, so the record states truly what was read.
-        state, search = self._log.fold.state, self._metrics.timed_search
+        state, search, fits = self._log.fold.state, self._metrics.timed_search, self._writer.fits
         last_round = memory.round_version, memory.next_round_s
-        decide = partial(next_record, state, memory, now_s=time.time(), fits=self._writer.fits, search=search)
-        if (proposal := self._rounds.begin(state, memory, decide, self._take())) is None:
+        decide = partial(
+            next_record, state, memory, now_s=time.time(), fits=fits, search=search, with_round=with_round
+        )
+        proposal = self._rounds.begin(state, memory, decide, self._take())
+        was_forked = proposal is None
+        if proposal is None:
             with self._log.paused():
                 proposal = await self._rounds.finish(state, memory)
         while len(self._taken) > len(proposal.outcomes):
@@ -147,6 +154,7 @@ class Decider:
             if not request.answer.done():
                 request.answer.set_result(None)
         self._taken.clear()
+        return was_forked
 
     def _report_faults(self, proposal: Proposal, *, has_round: bool) -> None:
         for job, error in proposal.job_errors.items():
