@@ -71,6 +71,8 @@ def merge_slice_workers(kind: str, workers: list[Worker]) -> list[Worker]:
 def why_waiting_in(slice_: Slice, job: Job) -> Reason:
     """Returns why a job in the slice is not running."""
     name, backing = slice_.job.spec.name, slice_.backing
+    if slice_.job.outcome:
+        return Reason("slice_ended", f"slice {name} has ended, so this job is about to be cancelled")
     if reason := why_never_in(slice_, job.spec, job.demand):
         return reason
     if backing is None or not slice_.is_open:

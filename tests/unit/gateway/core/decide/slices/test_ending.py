@@ -35,7 +35,8 @@ def test_the_running_jobs_end_at_once_and_the_waiting_ones_over_some_rounds(expi
     assert [world.state.jobs[name].outcome for name in ("few", "many-3", "many-4")] == ["cancelled"] * 2 + [
         None
     ]
-    assert why(world.state, "many-4").job.state == "queued"
+    waiting = why(world.state, "many-4").job
+    assert (waiting.state, waiting.reason.code) == ("queued", "slice_ended")
     world.run_until(3600)
     check(world.state)
     assert outcomes(world) == {("cancelled", "slice_ended")}
