@@ -93,11 +93,16 @@ def by_best_fit(federation, demand):
     found = find_any_placement(federation, demand)
     if isinstance(found, Miss):
         return found
+    return replace(found, nodes=best_fit(_free_nodes(federation.clusters["a"]), len(found.nodes)))
+
+
+def _free_nodes(cluster):
+    """By rack. Backfill hides the place that a waiting job has reserved, from every search alike."""
     racks = defaultdict(list)
-    for node in federation.clusters["a"].nodes.values():
-        if not node.held and ("a", node.name) not in demand.excluded_nodes:
+    for node in cluster.nodes.values():
+        if not (node.held or node.excluded or cluster.is_hidden(node)):
             racks[node.leaf.path].append(node)
-    return replace(found, nodes=best_fit(racks, len(found.nodes)))
+    return racks
 
 
 def ignoring_loads(federation, demand):
