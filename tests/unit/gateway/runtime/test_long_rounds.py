@@ -2,6 +2,7 @@ import asyncio
 import os
 import random
 import signal
+from itertools import count
 from unittest.mock import patch
 
 import msgspec
@@ -9,14 +10,16 @@ import pytest
 
 from spanloom_gateway.core import effort
 from spanloom_gateway.core.commands import Cancel, RefusedError, Submit
+from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.snapshot import save
 from spanloom_gateway.runtime.leader.long_rounds import LongRounds
 from spanloom_schemas.log.decisions import GangStopped
 from spanloom_schemas.spec.region import Policy, Tenant
 from spanloom_sim import world as simulator
+from tests.support.fabrics import HEAVY_GRADIENTS, with_network
 from tests.support.invariants import check
-from tests.support.regions import ACTOR, RecordedWorld, job, region
+from tests.support.regions import ACTOR, RecordedWorld, hall, job, region
 from tests.support.stories import advance
 
 TENANTS = (Tenant("owner", floor={"gpus": 32}), Tenant("one"), Tenant("two"))
@@ -108,3 +111,32 @@ def test_a_gateway_that_cannot_fork_decides_by_itself(monkeypatch):
     monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 0)
     with patch("os.fork", side_effect=OSError("no memory")):
         assert len(decide(rounds, world).events) == 33
+
+
+@pytest.mark.parametrize(
+    "network", [{"oversubscription": {"rack": 4}}, {"torus": {"shape": [4, 4], "link_gbps": 100}}]
+)
+def test_a_round_may_be_abandoned_at_any_step_on_a_loaded_network(network, monkeypatch):
+    def busy_world():
+        world = RecordedWorld(region(a=with_network(hall("a", 4, 4, 4, 4), **network), tenants=TENANTS))
+        world.submit("old", 40, array=2, tenant="one", checkpoint_s=5, model=HEAVY_GRADIENTS)
+        keys = {"model": HEAVY_GRADIENTS, "parallelism": {"tensor": 8, "pipeline": 2}}
+        world.command(Submit(ACTOR, "first", job("first", 32, tenant="two", priority=1, **keys)))
+        world.command(Submit(ACTOR, "claim", job("claim", 32, tenant="owner", **keys)))
+        return world
+
+    def events(world):
+        return next_record(world.state, LeaderMemory(), [], 0, fits=None).events
+
+    expected = events(busy_world())
+    for steps in count():
+        world = busy_world()
+        monkeypatch.setattr(effort, "MAX_INLINE_STEPS", steps)
+        try:
+            with effort.Limit():
+                events(world)
+            break
+        except effort.TooLong:
+            assert events(world) == expected
+            check(world.state)
+    assert steps > 10
