@@ -88,7 +88,7 @@ def _find(federation: Federation, demand: Demand, optimize: bool) -> Choice | Mi
     if not demand.excluded_nodes:
         return search(federation, options, demand, optimize)
     named = (federation.clusters[cluster].nodes.get(name) for cluster, name in demand.excluded_nodes)
-    excluded = [node for node in named if node is not None]
+    excluded = [node for node in named if node is not None and not node.excluded]
     for node in excluded:
         node.set_excluded(True)
     try:

@@ -65,8 +65,17 @@ class Variant(Struct, frozen=True, dict=True):
 
     @cached_property
     def kept_units(self) -> tuple[int, ...]:
-        """The units that all its layouts share. Domains keep their groups whole."""
-        return self.layout.units[: self._bound_axes()] if len(self.layouts) > 1 else self.layout.units
+        """The units whose groups domains keep whole before a layout is chosen.
+
+        Bounds need that. Expert groups gain most by it, since every cut through one is crossed by many ranks.
+        """
+        if len(self.layouts) == 1:
+            return self.layout.units
+        kept = (
+            max(self.layout.units[: self._bound_axes()], default=1),
+            self.layout.workers_joined_by("expert"),
+        )
+        return tuple(unit for unit in self.layout.units if unit <= max(kept))
 
     @cached_property
     def layouts(self) -> tuple[Layout, ...]:

@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.decide.admission import resolve
+from spanloom_gateway.core.placement.search import find_placement
 from spanloom_schemas.spec.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
 from tests.support.fabrics import HEAVY_ACTIVATIONS, HEAVY_GRADIENTS, analyse, occupy, search, with_network
 from tests.support.regions import RecordedWorld, hall, job, profile, rack, region
@@ -218,3 +220,20 @@ def test_a_very_large_gang_gets_a_layout_that_spares_the_uplinks():
         choice = search(world, spec)
         times_s.append(analyse(world, spec, choice).estimate.communication_s)
     assert times_s[0] < 0.9 * min(times_s[1:])
+
+
+def test_expert_groups_stay_whole_after_a_rack_that_is_part_used():
+    world = RecordedWorld(region(a=with_network(hall("a", 2, 4, 4, 2), oversubscription={"rack": 3})))
+    model = HEAVY_ACTIVATIONS | {"expert_parameters": 10**8}
+    choice = search(world, job("j", 96, parallelism={"expert": 32, "pipeline": 3}, model=model))
+    groups = [{name[:2] for name in names(choice)[first : first + 4]} for first in (0, 4, 8)]
+    assert sorted(map(len, groups)) == [1, 1, 2]
+
+
+def test_a_search_leaves_alone_an_excluded_node_that_was_already_hidden():
+    state = RecordedWorld(region(a=[2])).state
+    hidden = state.clusters["a"].nodes["a0-0"]
+    hidden.set_excluded(True)
+    demand = replace(resolve(state, job("j", 8)).demand, excluded_nodes=(("a", "a0-0"),))
+    assert names(find_placement(state.federation, demand)) == ["a0-1"]
+    assert hidden.excluded
