@@ -8,6 +8,13 @@ from tests.support.exact import judge
 
 
 @pytest.mark.parametrize(
+    "seed", [282, 402, 634], ids=["off its first rails", "on whole islands", "two on one node"]
+)
+def test_the_best_placement_is_found_where_it_is_unlike_the_first_choice(seed):
+    assert judge(seed).network_gap < 0.005
+
+
+@pytest.mark.parametrize(
     ("cases", "min_feasible"), [(140, 90), pytest.param(770, 500, marks=pytest.mark.slow)]
 )
 def test_small_placements_are_found_whenever_they_exist_and_cost_nearly_the_least(cases, min_feasible):

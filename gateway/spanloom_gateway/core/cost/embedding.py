@@ -106,7 +106,7 @@ def embed(
     for name, own in by_cluster.items():
         cluster = federation.clusters[name]
         _add_cluster(found, cluster, own, nodes, is_alone=len(by_cluster) == 1)
-        if spine and name in federation.spine.switched_clusters:
+        if spine and name in federation.spine.switched_clusters and cluster.inventory.levels:
             found.on_spine.append(_mesh_of_groups(own, nodes, partial(spine.between_groups, name)))
     if spine and len(by_cluster) > 1:
         clusters = {name: sum(own.values()) for name, own in by_cluster.items()}

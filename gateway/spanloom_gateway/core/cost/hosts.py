@@ -32,6 +32,10 @@ class _Wiring(Struct, frozen=True, eq=False):
     port: Channel
 
 
+# Consecutive workers that are wired alike on one node. A mask for each would take the square of their number.
+_Run = tuple[Node, _Wiring, int, int]
+
+
 class HostUse(Struct, frozen=True):
     """What one call of a flow asks of the hosts."""
 
@@ -101,12 +105,12 @@ def hosts_of(nodes: Sequence[Node], devices: Sequence[Devices]) -> Hosts:
     fills_nodes = first.gpus == kind.all_gpus and not kind.in_nvlink_domain
     if fills_nodes and devices.count(devices[0]) == [node.type for node in nodes].count(kind) == workers:
         return Hosts(first.port, first.island_ranks, {first.gpus: everyone}, {first.nic_gbps: everyone})
-    by_host: dict[object, list[tuple[Node, _Wiring, int]]] = defaultdict(list)
+    by_host: dict[object, list[_Run]] = defaultdict(list)
     start, wirings = 0, set()
     for (node, pinned), run in groupby(zip(nodes, devices, strict=True)):
         end, wiring = start + len([*run]), _wiring(node.type, pinned)
         domain = node.leaf and node.leaf.nvlink_domain
-        by_host[(node.cluster, domain) if domain else node].append((node, wiring, (1 << end) - (1 << start)))
+        by_host[(node.cluster, domain) if domain else node].append((node, wiring, start, end))
         wirings.add(wiring)
         start = end
     rails: dict[int, int] = defaultdict(int)
@@ -127,18 +131,19 @@ def hosts_of(nodes: Sequence[Node], devices: Sequence[Devices]) -> Hosts:
     return Hosts(port, island_ranks, rails, alone, shared, shared_gbps, islands, width_of(shared))
 
 
-def _pooled(runs: list[tuple[Node, _Wiring, int]]) -> tuple[int, int, float, list[int]]:
+def _pooled(runs: list[_Run]) -> tuple[int, int, float, list[int]]:
     """Returns a host's workers, their GPU indices, their NICs' Gb/s, and the workers of each island."""
     if len(runs) == 1:
-        _, wiring, members = runs[0]
+        _, wiring, start, end = runs[0]
+        members = (1 << end) - (1 << start)
         return members, wiring.gpus, wiring.nic_gbps, [members]
     gpus = 0
     nics: dict[Node, int] = {}
     islands: dict[int, int] = {}
-    for node, wiring, members in runs:
+    for node, wiring, start, end in runs:
         gpus |= wiring.gpus
         nics[node] = nics.get(node, 0) | wiring.nics
-        islands[wiring.island] = islands.get(wiring.island, 0) | members
+        islands[wiring.island] = islands.get(wiring.island, 0) | (1 << end - start) - 1 << start
     gbps = sum([network_gbps(node.type.profile, own.bit_count()) for node, own in nics.items()])
     return sum(islands.values()), gpus, max(gbps, MIN_GBPS), [*islands.values()]
 

@@ -24,10 +24,11 @@ _MAX_DISTANCES = 16  # along one axis of an all-to-all; in a longer one, each st
 class Pattern:
     """The transfers of one call of a flow that go from one worker to another."""
 
-    __slots__ = ("_both_ways", "_received", "_sent", "shifts", "total")
+    __slots__ = ("_both_ways", "_received", "_sent", "key", "shifts", "total")
 
-    def __init__(self, shifts: list[Shift], sent: dict[int, int], received: dict[int, int]) -> None:
+    def __init__(self, key: str, shifts: list[Shift], sent: dict[int, int], received: dict[int, int]) -> None:
         """`sent` has the workers by their number of transfers, as has `received` unless it is the same."""
+        self.key = key  # equal for equal patterns of one job, which a cache may have made twice
         self.shifts, self._sent, self._received = shifts, sent, received
         self.total = sum([count * sources.bit_count() for _, count, sources in shifts])
         both_ways: dict[tuple[int, int], int] = defaultdict(int)
@@ -144,8 +145,9 @@ def pattern_of(flow: Flow, axes: tuple[Axis, ...]) -> Pattern:
 def _pattern(flow: Flow, block: _Line, lines: tuple[_Line, ...], workers: int) -> Pattern:
     """`lines` are the flow's own axes outside the block, in rank order."""
     everyone = (1 << workers) - 1
+    key = f"{flow.dimensions} {[(line.size, line.stride) for line in (block, *lines)]}"
     if flow.collective == "all-to-all":
-        return _all_to_all(flow, block, lines, everyone)
+        return Pattern(key, *_all_to_all(flow, block, lines, everyone), {})
     inside: _Pairs = defaultdict(int)
     onward: _Pairs = defaultdict(int)
     for path, groups in flow.paths.items():
@@ -163,10 +165,9 @@ def _pattern(flow: Flow, block: _Line, lines: tuple[_Line, ...], workers: int) -
     shifts = _combined(block, inside, [(0, 1, everyone)]) + _combined(block, onward, moves)
     sent = _by_total([(count, sources) for _, count, sources in shifts], everyone)
     if flow.collective != "send":  # in a ring, a worker receives as much as it sends
-        return Pattern(shifts, sent, {})
-    return Pattern(
-        shifts, sent, _by_total([(count, moved(own, far)) for far, count, own in shifts], everyone)
-    )
+        return Pattern(key, shifts, sent, {})
+    received = _by_total([(count, moved(own, far)) for far, count, own in shifts], everyone)
+    return Pattern(key, shifts, sent, received)
 
 
 def _combined(block: _Line, pairs: _Pairs, moves: list[Shift]) -> list[Shift]:
@@ -182,7 +183,10 @@ def _combined(block: _Line, pairs: _Pairs, moves: list[Shift]) -> list[Shift]:
     ]
 
 
-def _all_to_all(flow: Flow, block: _Line, lines: tuple[_Line, ...], everyone: int) -> Pattern:
+def _all_to_all(
+    flow: Flow, block: _Line, lines: tuple[_Line, ...], everyone: int
+) -> tuple[list[Shift], dict[int, int]]:
+    """Returns the shifts, and the workers by their number of transfers."""
     pairs: _Pairs = defaultdict(int)
     totals: dict[int, int] = defaultdict(int)
     for path, groups in flow.paths.items():
@@ -194,7 +198,7 @@ def _all_to_all(flow: Flow, block: _Line, lines: tuple[_Line, ...], everyone: in
             for (source, senders), (target, receivers) in ends:
                 pairs[source, target] += groups * times * senders * receivers
     sent = _by_total([(total, block.slab(worker, worker + 1)) for worker, total in totals.items()], everyone)
-    return Pattern(_combined(block, pairs, _all_moves(lines, everyone)), sent, {})
+    return _combined(block, pairs, _all_moves(lines, everyone)), sent
 
 
 def _all_moves(lines: tuple[_Line, ...], everyone: int) -> list[Shift]:

@@ -5,16 +5,15 @@ from functools import lru_cache
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from spanloom_gateway.core.cost.links import Bottleneck, Demands
 from spanloom_gateway.core.cost.patterns import Pattern
 from spanloom_gateway.core.topology.routing import FULL
-from spanloom_gateway.core.topology.torus import Integers, TorusLinks
+from spanloom_gateway.core.topology.torus import Floats, Integers, TorusLinks
 
-_Floats = NDArray[np.float64]
 _NEARLY = 0.9  # a link this near to being a flow's slowest counts as limiting it
 _WORKERS_SAMPLED = 97
+_MAX_ROUTES = 2**17  # of one flow; only a wide all-to-all has more
 
 
 class OnTorus:
@@ -25,6 +24,7 @@ class OnTorus:
         self.links = links
         positions = links.positions
         self._positions = np.array([positions.get(name or "", -1) for name in nodes])
+        self._workers = max(int(np.count_nonzero(self._positions >= 0)), 1)
         self._is_whole = bool(self._positions.min() >= 0)
         self._mean_hops: dict[int, list[float]] = {}
 
@@ -46,7 +46,7 @@ class OnTorus:
             [count * sources.bit_count() * along for along in self._hops_between(abs(distance))]
             for distance, count, sources in pattern.shifts
         ]
-        return max(map(sum, zip(*hops, strict=True))) / len(self._positions) / self.links.torus.link_gbps
+        return max(map(sum, zip(*hops, strict=True))) / self._workers / self.links.torus.link_gbps
 
     def _hops_between(self, distance: int) -> list[float]:
         """Returns the mean hops along each axis between workers whose numbers are this far apart."""
@@ -54,24 +54,26 @@ class OnTorus:
             step = (len(self._positions) - distance) // _WORKERS_SAMPLED | 1
             ends = self._positions[:-distance:step], self._positions[distance::step]
             sources, targets = (self.links.coordinates.take(end, axis=1) for end in ends)
-            totals = abs(self.links.steps(targets - sources)).sum(axis=1).tolist()
+            hops = abs(self.links.steps(targets - sources))
+            if not self._is_whole:
+                hops *= np.minimum(*ends) >= 0
+            totals = hops.sum(axis=1).tolist()
             self._mean_hops[distance] = [total / len(ends[0]) for total in totals]
         return self._mean_hops[distance]
 
 
 class TorusUse:
-    """The link of every hop of one flow, and its fill. It reads as a `ChannelUse` does."""
+    """The links that one flow crosses, and their fills. It reads as a `ChannelUse` does."""
 
     def __init__(self, links: TorusLinks, sources: Integers, targets: Integers, counts: Integers) -> None:
         self._all = links
-        self._links, hops = links.routes(sources, targets)
-        weights = np.concatenate([counts] * len(hops)).repeat(hops.ravel())
-        self._fills: _Floats = np.bincount(self._links, weights)[self._links] / links.torus.link_gbps
+        self._links, transfers, hops = links.routes(sources, targets, counts)
+        self._fills: Floats = transfers / links.torus.link_gbps
         self._loads = links.loads[self._links]
         self._is_shared = bool(self._loads.any())
-        self._stretched: _Floats = self._fills * (1 + self._loads / FULL) if self._is_shared else self._fills
+        self._stretched: Floats = self._fills * (1 + self._loads / FULL) if self._is_shared else self._fills
         self.fill = float(self._stretched.max())
-        further = np.maximum(hops.sum(axis=0) - 1, 0)  # past each transfer's first
+        further = np.maximum(hops - 1, 0)  # past each transfer's first
         self.further_hops, self.longest = int(further @ counts), int(further.max())
 
     def idle_fill(self) -> float:
@@ -116,9 +118,17 @@ class TorusLoad(Struct, frozen=True, eq=False):
 
 @lru_cache(maxsize=64)
 def _transfers(pattern: Pattern) -> tuple[Integers, Integers, Integers]:
-    """Lists each pair of workers between which the flow has transfers, and how many."""
+    """Lists each pair of workers between which the flow has transfers, and how many.
+
+    If there are too many pairs, evenly spaced ones stand for the rest.
+    """
     distances, counts, masks = zip(*pattern.shifts, strict=True)
-    size = max(masks).bit_length() // 8 + 1
-    packed = np.frombuffer(b"".join([mask.to_bytes(size, "little") for mask in masks]), np.uint8)
-    shifts, sources = np.divmod(np.unpackbits(packed, bitorder="little").nonzero()[0], 8 * size)
-    return sources, sources + np.array(distances)[shifts], np.array(counts)[shifts]
+    step = -(-sum(map(int.bit_count, masks)) // _MAX_ROUTES) | 1
+    by_shift = [_members(mask)[index % step :: step].copy() for index, mask in enumerate(masks)]
+    sources, sizes = np.concatenate(by_shift), [*map(len, by_shift)]
+    return sources, sources + np.repeat(distances, sizes), np.repeat(counts, sizes) * step
+
+
+def _members(mask: int) -> Integers:
+    packed = np.frombuffer(mask.to_bytes(mask.bit_length() // 8 + 1, "little"), np.uint8)
+    return np.unpackbits(packed, bitorder="little").view(np.bool_).nonzero()[0]

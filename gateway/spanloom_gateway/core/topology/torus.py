@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from spanloom_schemas.spec.hardware import Inventory, Torus
 
 Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 class TorusLinks:
@@ -41,16 +42,29 @@ class TorusLinks:
             return np.where(2 * abs(ahead) > self._sides, ahead - np.sign(ahead) * self._sides, ahead)
         return ahead
 
-    def routes(self, sources: Integers, targets: Integers) -> tuple[Integers, Integers]:
-        """Returns the links of the dimension-ordered routes, and each route's hops along each axis."""
+    def routes(
+        self, sources: Integers, targets: Integers, counts: Integers
+    ) -> tuple[Integers, Floats, Integers]:
+        """Follows dimension-ordered routes, which each carry a count of transfers.
+
+        Returns their links, of which some may repeat, all the transfers on each, and each route's hops.
+        """
         start = self.coordinates.take(sources, axis=1)
         steps = self.steps(self.coordinates.take(targets, axis=1) - start)
         first = np.where(steps < 0, 2 * self.size + self._sides - 1 - start, start)
         first += self._ring_by_source.take(sources, axis=1) + self._ring_by_target.take(targets, axis=1)
         hops = abs(steps)
-        counts = hops.ravel()
-        ends = counts.cumsum()
-        return self._links[(first.ravel() + counts - ends).repeat(counts) + np.arange(ends[-1])], hops
+        first, lengths, weights = first.ravel(), hops.ravel(), np.concatenate([counts] * len(hops))
+        ends, places = lengths.cumsum(), len(self._links)
+        if ends[-1] < places:
+            links = self._links[(first + lengths - ends).repeat(lengths) + np.arange(ends[-1])]
+            transfers = np.bincount(links, weights.repeat(lengths))
+            return links, transfers[links].astype(float, copy=False), hops.sum(axis=0)
+        # With so many hops, it is less work to mark the ends of each run, and add up along the rings.
+        marks = np.bincount(first, weights, places) - np.bincount(first + lengths, weights, places)
+        transfers = np.bincount(self._links, marks.cumsum())
+        links = transfers.nonzero()[0]
+        return links, transfers[links].astype(float, copy=False), hops.sum(axis=0)
 
     def name(self, link: int) -> str:
         shape = self.torus.shape

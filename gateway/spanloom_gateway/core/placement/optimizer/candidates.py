@@ -67,8 +67,30 @@ def alternatives(feasible: FeasibleSite, selection: Selection) -> Iterator[Candi
 
 
 def _like(feasible: FeasibleSite, selection: Selection) -> Candidate:
+    return Candidate(feasible, [(feasible[1], selection)])
+
+
+def on_whole_islands(feasible: FeasibleSite) -> Iterator[Candidate]:
+    """Yields the plain choice among the nodes on which one island holds a whole worker."""
+    _, site, capacity, _ = feasible
+    shape = capacity.shape
+    if shape.gpus > shape.island_gpus and not shape.gpus % shape.island_gpus:
+        matching = site.cluster.capacity(replace(shape, island_gpus=shape.gpus))
+        if matching.total < capacity.total and (selection := _select(feasible, matching)):
+            yield _like(feasible, selection)
+
+
+def _select(feasible: FeasibleSite, matching: CapacityIndex) -> Selection | None:
+    """Returns the plain choice among some of a site's nodes, if they hold the gang within its bounds."""
     variant, site, _, _ = feasible
-    return Candidate((variant, site, selection.capacity, selection.depth), [(site, selection)])
+    if matching.total < variant.workers:
+        return None
+    depth = domains.lowest_depth_holding(matching, variant.workers)
+    return (
+        domains.select(matching, variant.workers, depth, variant.layout.units)
+        if depth >= site.min_depth
+        else None
+    )
 
 
 def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
@@ -104,12 +126,8 @@ def _on_rails(feasible: FeasibleSite) -> Iterator[Candidate]:
         for first in range(0, kind.gpus, gpus)
     )
     for rails in islice(rail_sets, _MAX_RAIL_SETS):
-        matching = site.cluster.capacity(replace(capacity.shape, rails=rails))
-        if (
-            matching.total >= workers
-            and (depth := domains.lowest_depth_holding(matching, workers)) >= site.min_depth
-        ):
-            found.append(domains.select(matching, workers, depth, variant.layout.units))
+        if selection := _select(feasible, site.cluster.capacity(replace(capacity.shape, rails=rails))):
+            found.append(selection)
     for selection in sorted(found, key=lambda each: domains.rank_of(each, workers))[: _MAX_RAIL_SETS // 4]:
         yield _like(feasible, selection)
 
@@ -119,7 +137,7 @@ def group_chains(feasible: FeasibleSite) -> Iterator[Candidate]:
     variant, site, capacity, depth = feasible
     if (
         depth
-        or not site.cluster.routing.network.dragonfly
+        or not (site.cluster.routing.network.dragonfly and site.cluster.inventory.levels)
         or capacity.tree.depth_of(site.cluster.inventory.levels[0]) != 1
     ):
         return

@@ -59,6 +59,8 @@ class _Comparison:
                 yield from self._while_open(
                     kind, candidates.first_choices(self._federation, feasible, selection)
                 )
+                if self._demand.model and not feasible[1].has_equal_nodes:
+                    yield from candidates.on_whole_islands(feasible)
                 if not (self._is_open(kind) and self._best):
                     continue
                 if _is_typical(self._best[0], feasible[1]):
@@ -100,7 +102,8 @@ class _Comparison:
         _, site, capacity, _ = candidate.feasible
         if not self._has_all_layouts:
             best = in_best_layout(best, _layouts_for(best.draft))
-        if best.is_unlimited and site.has_equal_nodes and not best.draft.embedding.hosts.shared:
+        could_share_hosts = best.draft.embedding.hosts.shared or capacity.max_per_node() > 1
+        if best.is_unlimited and site.has_equal_nodes and not could_share_hosts:
             return best
         return improve(self._federation, self._demand, [(site, capacity)], None, best)
 
@@ -110,7 +113,7 @@ class _Comparison:
             bounds = Bounds(self._federation, self._demand, variant)
             return draft_of(self._federation, variant, capacity.shape, candidate.nodes, None, bounds)
         nodes = nodes_in_order(variant, candidate.parts, variant.kept_units)
-        return draft_of(self._federation, variant, capacity.shape, nodes, None)
+        return draft_of(self._federation, variant, candidate.parts[0][1].capacity.shape, nodes, None)
 
 
 def _is_typical(priced: Priced, site: Site) -> bool:

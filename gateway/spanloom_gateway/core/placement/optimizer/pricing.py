@@ -10,7 +10,7 @@ from spanloom_gateway.core import effort
 from spanloom_gateway.core.cost.embedding import Embedding, SpineShare, embed
 from spanloom_gateway.core.cost.flows import FlowCost
 from spanloom_gateway.core.cost.model import Cost, cost_in
-from spanloom_gateway.core.cost.patterns import Pattern, pattern_of
+from spanloom_gateway.core.cost.patterns import pattern_of
 from spanloom_gateway.core.grid import Layout
 from spanloom_gateway.core.placement.mapping import WorkerMap, devices_for
 from spanloom_gateway.core.placement.variants import Bounds, Variant
@@ -120,10 +120,11 @@ class _FlowBounds:
         self._traffic, self._embedding = first.cost.traffic, first.draft.embedding
         self._limit_s = first.price_s / (1 + MIN_GAIN)
         known = first.cost.flows
-        self.exact: dict[Pattern, FlowCost] = {pattern_of(own.flow, first.layout.axes): own for own in known}
-        self._least_s = {pattern: own.seconds for pattern, own in self.exact.items()}
+        self.exact = {pattern_of(own.flow, first.layout.axes).key: own for own in known}
+        self._least_s = {key: own.seconds for key, own in self.exact.items()}
         has_same_hosts = not self._embedding.hosts.shared
-        self._fixed_s = sum([own.seconds for own in known if not own.flow.leaves_workers])
+        self._fixed = {own.flow: own for own in known if not own.flow.leaves_workers}  # alike in every layout
+        self._fixed_s = sum([own.seconds for own in self._fixed.values()])
         self._floors = [
             (own.flow, own.unlimited_s() if has_same_hosts else 0)
             for own in sorted(known, key=lambda own: -own.flow.step_bytes * own.flow.ranks)
@@ -137,10 +138,10 @@ class _FlowBounds:
         for layout in layouts:
             total_s = self._floor_s
             for flow, floor_s in self._floors:
-                if (pattern := pattern_of(flow, layout.axes)) not in self._least_s:
+                if (pattern := pattern_of(flow, layout.axes)).key not in self._least_s:
                     effort.spend(1)
-                    self._least_s[pattern] = FlowCost(flow, pattern, sample).seconds
-                total_s += self._least_s[pattern] - floor_s
+                    self._least_s[pattern.key] = FlowCost(flow, pattern, sample).seconds
+                total_s += self._least_s[pattern.key] - floor_s
                 if total_s >= self._limit_s:
                     break
             else:
@@ -152,19 +153,22 @@ class _FlowBounds:
         """Returns the layout's cost, or None as soon as it is known to reach the limit."""
         patterns = [pattern_of(flow, layout.axes) for flow, _ in self._floors]
         least = [
-            self._least_s.get(own, floor_s) for own, (_, floor_s) in zip(patterns, self._floors, strict=True)
+            self._least_s.get(own.key, floor_s)
+            for own, (_, floor_s) in zip(patterns, self._floors, strict=True)
         ]
         total_s = self._fixed_s + sum(least)
         for pattern, (flow, _), least_s in zip(patterns, self._floors, least, strict=True):
             if total_s >= limit_s:
                 return None
-            if pattern not in self.exact:
+            if (key := pattern.key) not in self.exact:
                 effort.spend(1 + len(self._embedding.tori) * 8 + self._embedding.leaves // 16)
-                self.exact[pattern] = FlowCost(flow, pattern, self._embedding)
-                self._least_s[pattern] = self.exact[pattern].seconds
-            total_s += self._least_s[pattern] - least_s
+                self.exact[key] = FlowCost(flow, pattern, self._embedding)
+                self._least_s[key] = self.exact[key].seconds
+            total_s += self._least_s[key] - least_s
         if total_s >= limit_s:
             return None
-        return Cost(
-            self._traffic, [self.exact[pattern_of(flow, layout.axes)] for flow in self._traffic.flows]
-        )
+        flows = [
+            self._fixed.get(flow) or self.exact[pattern_of(flow, layout.axes).key]
+            for flow in self._traffic.flows
+        ]
+        return Cost(self._traffic, flows)
