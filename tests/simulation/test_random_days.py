@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.queries.jobs import job_page
@@ -20,7 +21,7 @@ from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 from spanloom_sim.simulate import ScenarioPlayer
 from tests.support.invariants import check, fingerprint
 from tests.support.placement_rules import check_placement
-from tests.support.random_regions import random_health, random_job, random_region
+from tests.support.random_regions import random_health, random_job, random_network, random_region
 from tests.support.regions import RecordedWorld
 
 
@@ -28,6 +29,12 @@ def play_day(seed):
     """Every fault is mended in the end, so every job that was taken must end."""
     rng = random.Random(seed)
     where = random_region(rng)
+    if seed % 2:
+        hardware = {
+            name: replace(own, inventory=random_network(rng, own.inventory))
+            for name, own in where.hardware.items()
+        }
+        where = replace(where, hardware=hardware)
     entries = tuple(
         ScenarioJob(
             random_job(rng, f"j{number}", where, time_limit_s=rng.choice([None, 100])),

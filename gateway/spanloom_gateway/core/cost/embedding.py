@@ -13,7 +13,7 @@ from spanloom_gateway.core.cost.tiers import Mesh, Tier, tier_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Leaf, Node
-from spanloom_gateway.core.topology.routing import FULL, Channel, Route
+from spanloom_gateway.core.topology.routing import FULL, Channel, Route, Routing
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.region import group_end
@@ -131,19 +131,44 @@ def _add_cluster(
     for leaf, workers in leaves.items() if levels else ():
         uplink = routing.uplink(leaf.path)
         domains[uplink] = domains.get(uplink, 0) | workers
+    wide_hosts = _across_leaves(leaves) if found.hosts.shared else []
     for depth in range(len(levels) - 1, -1, -1):
         rails = found.hosts.rails if depth >= rails_depth else None
         if is_alone and len(domains) == 1 and not (rails and len(rails) > 1):
             return
         has_global_links = bool(network.dragonfly and not depth)
         can_limit = routing.ratios[depth] > 1 and not has_global_links
-        found.tiers.append(tier_of(len(levels) - depth, domains, can_limit, rails))
+        tier = tier_of(len(levels) - depth, domains, can_limit, rails)
+        found.tiers.append(
+            replace(tier, bypasses=_bypasses(wide_hosts, domains, routing, depth)) if wide_hosts else tier
+        )
         if has_global_links and len(domains) > 1:
             found.meshes.append(_mesh_of_groups(leaves, nodes, routing.global_route))
         below, domains = domains, {}
         for uplink, workers in below.items():
             if uplink.parent:
                 domains[uplink.parent] = domains.get(uplink.parent, 0) | workers
+
+
+def _across_leaves(leaves: dict[Leaf, int]) -> list[dict[Leaf, int]]:
+    """Returns the workers by leaf of each NVLink domain in which the gang has several leaves."""
+    by_host: dict[str, dict[Leaf, int]] = {}
+    for leaf, workers in leaves.items():
+        if leaf.nvlink_domain:
+            by_host.setdefault(leaf.nvlink_domain, {})[leaf] = workers
+    return [own for own in by_host.values() if len(own) > 1]
+
+
+def _bypasses(
+    hosts: list[dict[Leaf, int]], domains: dict[Channel, int], routing: Routing, depth: int
+) -> dict[int, list[int]]:
+    """Returns the hosts that reach out of each domain at this depth. Both are given by their workers."""
+    found: dict[int, list[int]] = {}
+    for leaves in hosts:
+        paths, workers = dict.fromkeys([leaf.path[: depth + 1] for leaf in leaves]), sum(leaves.values())
+        for path in paths if len(paths) > 1 else ():
+            found.setdefault(domains[routing.uplink(path)], []).append(workers)
+    return found
 
 
 def _mesh_of_groups(

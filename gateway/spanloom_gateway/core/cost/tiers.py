@@ -1,6 +1,6 @@
 """The domains that a gang touches at each level of the network, and the transfers that leave them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import permutations
 
 from msgspec import Struct
@@ -25,10 +25,17 @@ class Tier(Struct, frozen=True):
     # If only some rails are used, `uplinks` lists those, and this gives each one's domain and share of it.
     lanes: Sequence[tuple[int, float]] = ()
     scale: float = 1  # how many domains each of these stands for
+    # By domain, the workers of each NVLink domain that reaches out of it. Their traffic takes no uplink.
+    bypasses: Mapping[int, list[int]] | None = None
 
     def transfers(self, pattern: Pattern) -> tuple[float, Sequence[float]]:
         """Returns the transfers that leave domains in all, and those on each of `uplinks`."""
         counts = pattern.leaving(self.domains, self.width)
+        if self.bypasses:
+            counts = [
+                _leaving_on_nics(pattern, mask, hosts) if (hosts := self.bypasses.get(mask)) else count
+                for count, mask in zip(counts, self.domains, strict=True)
+            ]
         for one, other in self.detours:
             counts = [
                 count + pattern.between(mask & one, mask & other)
@@ -61,6 +68,13 @@ class Tier(Struct, frozen=True):
             lanes=[(domain, lanes[at][1]) for domain, at in enumerate(kept) if self.lanes],
             scale=len(self.domains) / len(domains),
         )
+
+
+def _leaving_on_nics(pattern: Pattern, domain: int, hosts: list[int]) -> int:
+    """Returns the transfers out of a domain or into it, whichever is more, that none of these hosts holds."""
+    ends = [(domain & ~sum(hosts), ~domain), *[(domain & host, ~(domain | host)) for host in hosts]]
+    out = sum([pattern.between(inside, outside) for inside, outside in ends])
+    return max(out, sum([pattern.between(outside, inside) for inside, outside in ends]))
 
 
 def tier_of(height: int, domains: dict[Channel, int], can_limit: bool, rails: dict[int, int] | None) -> Tier:

@@ -29,6 +29,7 @@ NETWORKS = {
     "torus": {"torus": {"shape": [3, 4, 6], "link_gbps": 200}},
     "mesh": {"torus": {"shape": [8, 9], "link_gbps": 200, "wrap": False}},
     "nvlink": {"oversubscription": {"rack": 4}},
+    "nvlink across racks": {"oversubscription": {"rack": 16}},
     "spanning": {"oversubscription": {"rack": 4}},
 }
 
@@ -84,9 +85,10 @@ def test_a_long_all_to_all_is_sampled_with_little_error(experts):
 @pytest.mark.parametrize("fabric", NETWORKS)
 def test_each_flow_takes_what_the_reference_says(fabric):
     def inventory(name):
-        kind = "tray" if fabric == "nvlink" else "hgx"
+        kind = "tray" if "nvlink" in fabric else "hgx"
+        joined = 2 if fabric == "nvlink across racks" else 1
         racks = (
-            rack(6, kind, block=f"b{at // 3}", nvlink=f"n{at}" if kind == "tray" else None)
+            rack(6, kind, block=f"b{at // 3}", nvlink=f"n{at // joined}" if kind == "tray" else None)
             for at in range(12)
         )
         return with_network(hall(name, *racks), **NETWORKS[fabric])
