@@ -223,7 +223,7 @@ def test_a_very_large_gang_gets_a_layout_that_spares_the_uplinks():
 
 
 def test_expert_groups_stay_whole_after_a_rack_that_is_part_used():
-    world = RecordedWorld(region(a=with_network(hall("a", 2, 4, 4, 2), oversubscription={"rack": 3})))
+    world = RecordedWorld(region(a=with_network(hall("a", 5, 4, 3), oversubscription={"rack": 3})))
     model = HEAVY_ACTIVATIONS | {"expert_parameters": 10**8}
     choice = search(world, job("j", 96, parallelism={"expert": 32, "pipeline": 3}, model=model))
     groups = [{name[:2] for name in names(choice)[first : first + 4]} for first in (0, 4, 8)]
