@@ -64,7 +64,8 @@ def least_price_s(world, spec):
     for candidate in (
         *candidates.first_choices(federation, feasible, plain),
         *candidates.group_chains(feasible),
-        *candidates.on_quiet_leaves(feasible, plain),
+        *candidates.on_quiet_leaves(feasible, plain, anywhere=False),
+        *candidates.on_quiet_leaves(feasible, plain, anywhere=True),
         *candidates.alternatives(feasible, plain),
     ):
         for layout in variant.layouts:

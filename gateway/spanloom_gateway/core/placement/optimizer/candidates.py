@@ -93,16 +93,28 @@ def _select(feasible: FeasibleSite, matching: CapacityIndex) -> Selection | None
     )
 
 
-def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Candidate]:
-    """Yields the leaves with the least load on their uplinks, under the same parents as the selection's."""
+def on_quiet_leaves(feasible: FeasibleSite, selection: Selection, *, anywhere: bool) -> Iterator[Candidate]:
+    """Yields the leaves with the least load on their uplinks, and of those the roomiest.
+
+    They lie under the same parents as the selection's, or else anywhere in its domain.
+    """
     variant, site, capacity, depth = feasible
-    levels, cluster, slots = capacity.tree.levels, site.cluster, capacity.slots[-1]
-    if depth >= len(levels) - 1 or not cluster.inventory.levels or max(capacity.shape.multiples[:-2]) > 1:
+    tree, cluster, slots = capacity.tree, site.cluster, capacity.slots[-1]
+    if (
+        depth >= len(tree.levels) - 1 - anywhere
+        or not cluster.inventory.levels
+        or max(capacity.shape.multiples[:-2]) > 1
+    ):
         return
-    parents = {levels[-1].parents[leaf] for leaf, _ in selection.leaves}
+    if anywhere and cluster.routing.network.dragonfly:  # there a gang takes the fewest groups
+        return
+    top = depth if anywhere else len(tree.levels) - 2
+    below = list({tree.domain_at(top, leaf) for leaf, _ in selection.leaves})
+    for level in tree.levels[top:-1]:
+        below = members(sum(map(level.children.__getitem__, below)))
     by_load = sorted(
         (cluster.routing.uplink(cluster.leaves[leaf].path).load // _LOAD_STEP, -slots[leaf], leaf)
-        for leaf in members(sum(map(levels[-2].children.__getitem__, parents)))
+        for leaf in below
         if slots[leaf]
     )
     shares, left = [], variant.workers
@@ -110,8 +122,8 @@ def on_quiet_leaves(feasible: FeasibleSite, selection: Selection) -> Iterator[Ca
         if left:
             shares.append((leaf, share := min(slots[leaf], left)))
             left -= share
-    shares.sort(key=lambda each: (capacity.tree.ancestors[each[0]], each[0]))
-    if dict(shares).keys() != dict(selection.leaves).keys():
+    shares.sort(key=lambda each: (tree.ancestors[each[0]], each[0]))
+    if dict(shares) != dict(selection.leaves):
         yield _like(feasible, replace(selection, leaves=shares))
 
 

@@ -65,9 +65,12 @@ class _Comparison:
                     continue
                 if _is_typical(self._best[0], feasible[1]):
                     self._patience[kind] = 0
+                    continue
                 yield from self._while_open(kind, candidates.group_chains(feasible))
                 if self._best[0].meets_neighbours:
-                    yield from candidates.on_quiet_leaves(feasible, selection)
+                    yield from candidates.on_quiet_leaves(feasible, selection, anywhere=False)
+                if self._best[0].cost.has_full_uplinks:
+                    yield from candidates.on_quiet_leaves(feasible, selection, anywhere=True)
         for feasible, selection in tried:
             yield from self._while_open(feasible[1].kind, candidates.alternatives(feasible, selection))
 
