@@ -70,6 +70,9 @@ def test_a_snapshot_and_the_tail_give_the_same_records(folder):
     if folder.name == "format-1":  # its snapshots lack what has been learnt of how jobs save
         for job in (*resumed.state.jobs.by_age, *replayed.state.jobs.by_age):
             job.saving = Saving(job.saving.answers)
+            for run in job.runs:
+                run.saved_path, run.saved_step, run.redone_s, run.overhead_s = None, None, None, 0
+                run.is_unreported = False
     lacking = {} if snapshot.state.ledger else {"gpu_time": None}
     assert fingerprint(resumed.state) | lacking == fingerprint(replayed.state) | lacking
     assert resumed.state.tokens == replayed.state.tokens

@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, describe_gpu_time
 from spanloom.cli.output import count, echo, print_table
 from spanloom.client.watch import has_ended
+from spanloom_schemas.api.console import JobSummary
 from spanloom_schemas.api.gpu_time import StopCost
 from spanloom_schemas.api.jobs import HIDDEN_ID, JobRecord, Plan, Why, Worker
+from spanloom_schemas.api.timeline import ending_of
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.log.gang import SpineHold
 
@@ -38,20 +40,21 @@ def show_why(why: Why) -> None:
         among = f"those that wait in slice {job.slice}" if job.slice else "its tenant's waiting jobs"
         echo(f"It is number {why.place_in_line:,} among {among}.")
     if why.latest_start_s is not None:
-        echo(f"Going by the time limits of running jobs, it has room by {_date(why.latest_start_s)}.")
+        echo(f"Going by the time limits of running jobs, it has room by {date(why.latest_start_s)}.")
     if why.stop_expected_s is not None:
-        echo(f"Expect it to be stopped at about {_date(why.stop_expected_s)}.")
+        echo(f"Expect it to be stopped at about {date(why.stop_expected_s)}.")
     if job.runs:
         run = job.runs[-1]
         if run.ended_by:
-            echo(f"Its last run, attempt {run.attempt}, is over ({run.ended_by}). This is what it had:")
+            ending = ending_of(run.ended_by, run.reason)
+            echo(f"Its last run, attempt {run.attempt}, is over ({ending}). This is what it had:")
         _show_gang(run.workers, run.spine)
     _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
     if why.gpu_time and (account := describe_gpu_time(why.gpu_time)):
         echo("", *account)
 
 
-def headline(job: JobRecord) -> str:
+def headline(job: JobRecord | JobSummary) -> str:
     return f"{job.name} ({job.id}): {job.state}"
 
 
@@ -81,7 +84,7 @@ def _describe_victims(ids: Sequence[str]) -> str:
     return ", as well as ".join(parts)
 
 
-def _date(at_s: float) -> str:
+def date(at_s: float) -> str:
     return f"{datetime.fromtimestamp(min(at_s, _LAST_DATE_S), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 

@@ -5,6 +5,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Jobs": {
         "jobs.submit": ("submit", "plan"),
         "jobs.manage": ("jobs", "why", "cancel", "suspend", "resume"),
+        "jobs.show": ("show",),
         "jobs.wait": ("wait", "logs"),
     },
     "Services and slices": {"jobs.services": ("scale", "update", "endpoints"), "jobs.slices": ("slice",)},
@@ -42,6 +43,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "plan": ("job.yaml", "--gpus 512 --within block", "jobset.yaml --region region.yaml"),
     "jobs": ("", "--tenant research/llm --state queued"),
     "why": ("pretrain", "3f9c --json"),
+    "show": ("pretrain", "3f9c --all"),
     "cancel": ("pretrain", "3f9c sweep-7"),
     "suspend": ("pretrain",),
     "resume": ("pretrain",),

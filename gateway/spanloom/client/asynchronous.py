@@ -28,6 +28,7 @@ from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
+from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.access import is_loopback
 
 
@@ -80,6 +81,9 @@ class AsyncClient:
 
     async def why(self, job: JobOrId) -> Why:
         return await self._send(routes.why(job))
+
+    async def timeline(self, job: JobOrId) -> Timeline:
+        return await self._send(routes.timeline(job))
 
     async def change(self, job: JobOrId, **changes: Unpack[Changes]) -> JobRecord:
         return await self._send(routes.change(job, changes))

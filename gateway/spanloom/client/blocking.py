@@ -29,6 +29,7 @@ from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
+from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.access import is_loopback
 
 
@@ -85,6 +86,10 @@ class Client:
     def why(self, job: JobOrId) -> Why:
         """Returns why the job waits, or why it was placed where it is."""
         return self._send(routes.why(job))
+
+    def timeline(self, job: JobOrId) -> Timeline:
+        """Returns the job's runs in brief, with why each ended and what was lost."""
+        return self._send(routes.timeline(job))
 
     def change(self, job: JobOrId, **changes: Unpack[Changes]) -> JobRecord:
         """Changes a job. Returns once the change is in the log, which is before it takes effect."""

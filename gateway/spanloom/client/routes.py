@@ -10,6 +10,7 @@ from spanloom.client.request import Request, T
 from spanloom_schemas.api.console import Position
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
+from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.job import JobSpec
 
@@ -88,6 +89,10 @@ def cancel(job: JobOrId) -> Request[JobRecord]:
 
 def why(job: JobOrId) -> Request[Why]:
     return Request("GET", f"{job_path(job)}/why", Why)
+
+
+def timeline(job: JobOrId) -> Request[Timeline]:
+    return Request("GET", f"{job_path(job)}/timeline", Timeline)
 
 
 def endpoints(service: JobOrId) -> Request[Endpoints]:

@@ -1,6 +1,7 @@
 """Says what an event did to a job. The words name no other job and nothing private, and give no reason."""
 
 from spanloom_gateway.fold.fold import Event
+from spanloom_schemas.api.timeline import ending_of
 from spanloom_schemas.log import decisions, fabric, observations
 from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.spec.job import JobSpec
@@ -59,9 +60,10 @@ def _of_job(event: Event) -> str | None:
         case decisions.GangAborted():
             return f"attempt {event.attempt.number} is given up"
         case decisions.GangStopped():
-            return f"asked to stop ({event.ended_by})"
+            return f"asked to stop ({ending_of(event.ended_by, event.reason)})"
         case decisions.GangReleased():
-            return f"the run is over ({event.ended_by})"
+            # This event is the same for a suspension and a cancel, and the one before has said which.
+            return "the run is over" + ("" if event.ended_by == "cancelled" else f" ({event.ended_by})")
     return None
 
 

@@ -13,6 +13,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.replay import Replay, read_whole_log, until_time
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.region import RegionView, TenantView
+from spanloom_schemas.api.timeline import Ending, ending_of
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
 from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
 from spanloom_schemas.log.gang import EndedBy
@@ -66,6 +67,7 @@ class GpuAllocation(Struct):
     ran: bool = False
     ended_by: EndedBy | None = None
     slice: str | None = None  # the id of the slice that it ran in, which holds the GPU too
+    ending: Ending | None = None  # `ended_by`, with a suspension told apart from a cancel
 
     def covers(self, sequence: int | None, time_s: float | None) -> bool:
         if sequence is not None:
@@ -117,6 +119,7 @@ def _new_allocation(attempt: Attempt, cluster: str, sequence: int, at_s: float) 
 def _advance(allocation: GpuAllocation, attempt: Attempt, sequence: int, decided_s: float | None) -> None:
     if attempt.run is not None:
         allocation.ran, allocation.ended_by = True, attempt.run.ended_by
+        allocation.ending = attempt.run.ended_by and ending_of(attempt.run.ended_by, attempt.run.reason)
     if allocation.cluster not in attempt.footprint.nodes:
         allocation.to_sequence = allocation.to_sequence or sequence
         allocation.to_s = decided_s if allocation.to_s is None else allocation.to_s

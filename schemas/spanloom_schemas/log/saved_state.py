@@ -51,6 +51,11 @@ class SavedRun(Message, frozen=True):
     exit_codes: dict[int, int]
     seen: dict[int, ObservedWorker]
     failed_worker: int | None = None
+    saved_path: str | None = None
+    saved_step: int | None = None
+    redone_s: float | None = None
+    overhead_s: float = 0
+    is_unreported: bool = False
 
 
 class Saving(Struct, omit_defaults=True, gc=False):

@@ -132,7 +132,7 @@ def gpu(log: Path, node: str, index: int, cluster: str | None, at: LogPosition |
                 *(format_time(holding.from_s), format_time(holding.to_s)),
                 f"{holding.from_sequence}-{holding.to_sequence or ''}",
                 *(holding.job, holding.name, holding.tenant, holding.submitted_by),
-                holding.ended_by or ("aborted" if holding.to_sequence and not holding.ran else None),
+                holding.ending or ("aborted" if holding.to_sequence and not holding.ran else None),
             )
             for holding in found
         )

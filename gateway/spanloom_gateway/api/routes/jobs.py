@@ -20,10 +20,12 @@ from spanloom_gateway.core.queries import explain
 from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.services import endpoints
+from spanloom_gateway.core.queries.timeline import timeline
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.access import WARNING_HEADER
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Why
+from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.values import Count, Document, PositiveCount
 from spanloom_schemas.wire.assignments import LogRequest
@@ -161,6 +163,12 @@ async def _change(call: Call) -> web.Response:
 async def _cancel(call: Call) -> web.Response:
     """Cancel a job."""
     return _reply_with(call, await execute(call, Cancel(call.actor, call.job_id)))
+
+
+@ROUTES.add("GET", "/v1/jobs/{id}/timeline", Timeline, needs="any", filtered=True)
+async def _timeline(call: Call) -> web.Response:
+    """List a job's runs, with why each ended and what was lost."""
+    return reply(await explain_job(call, timeline))
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/why", Why, needs="any", filtered=True)

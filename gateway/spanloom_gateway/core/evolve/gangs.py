@@ -267,6 +267,8 @@ def checkpoint_polled(state: RegionState, attempt: Attempt, event: CheckpointPol
 
 
 def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSaved) -> None:
+    if attempt.run is not None and (event.path is not None or event.step is not None):
+        attempt.run.saved_path, attempt.run.saved_step = event.path, event.step
     if attempt.run is not None and event.path is not None:
         attempt.job.resume_from = event.path
     if attempt.phase is Phase.COMMITTED:

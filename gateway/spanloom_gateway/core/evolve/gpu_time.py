@@ -23,7 +23,8 @@ _CAUSES: dict[EndedBy | None, Cause] = {
 
 def run_began(state: RegionState, attempt: Attempt) -> None:
     job = attempt.job
-    if _can_lose_work(job):
+    if attempt.run and _can_lose_work(job):
+        attempt.run.redone_s = 0
         job.gpu_time.settled_s = state.ledger.now_s
         job.gpu_time.restarts_after = _cause(job.runs[-2]) if len(job.runs) > 1 else None
     _count_gpus(state, attempt, attempt.gpus)
@@ -115,9 +116,16 @@ def _settle(state: RegionState, attempt: Attempt, until_s: float) -> tuple[float
 def _lose(
     state: RegionState, attempt: Attempt, until_s: float, kind: Literal["redone", "overhead"], cause: Cause
 ) -> None:
+    own, run = attempt.job.gpu_time, attempt.run
+    from_s = own.settled_s or 0
     amount, accounts = _settle(state, attempt, until_s)
+    assert run is not None
+    if kind == "redone":
+        run.redone_s, run.is_unreported = (own.settled_s or 0) - from_s, reports_nothing(attempt)
+    else:
+        run.overhead_s += (own.settled_s or 0) - from_s
     for account in accounts if amount else ():
         losses = account.redone if kind == "redone" else account.overhead
         losses[cause] = losses.get(cause, 0) + amount
-        if kind == "redone" and reports_nothing(attempt):
+        if kind == "redone" and run.is_unreported:
             account.unreported += amount

@@ -52,6 +52,11 @@ class Run(Struct, eq=False):
     exit_codes: dict[int, int] = field(default_factory=dict)
     seen: dict[int, ObservedWorker] = field(default_factory=dict)
     failed_worker: int | None = None
+    saved_path: str | None = None  # of its last checkpoint, like the next
+    saved_step: int | None = None
+    redone_s: float | None = None  # None if it has no work to lose
+    overhead_s: float = 0
+    is_unreported: bool = False  # `redone_s` is only an upper bound
 
 
 class Attempt(Struct, eq=False):

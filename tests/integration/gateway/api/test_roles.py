@@ -36,6 +36,7 @@ EVERYBODY = {
     "GET /v1/jobs/{id}/detail",
     "GET /v1/jobs/{id}/endpoints",
     "GET /v1/jobs/{id}/story",
+    "GET /v1/jobs/{id}/timeline",
     "GET /v1/position",
     "GET /v1/roster",
     "GET /v1/slices",

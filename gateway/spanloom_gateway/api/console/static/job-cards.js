@@ -60,6 +60,8 @@ export function runsCard({ runs }, nowS) {
     const size = gpus ? count(gpus, `${run.model} GPU`) : count(run.workers.length, "worker");
     const evictor = run.preempted_by &&
       run.preempted_by !== HIDDEN && [" by ", jobLink(run.preempted_by, run.preempted_by)];
+    const isSuspended = run.ended_by === "cancelled" && run.reason?.code === "suspended";
+    const ending = isSuspended ? "suspended" : run.ended_by;
     return h(
       "div",
       { class: "item" },
@@ -73,7 +75,7 @@ export function runsCard({ runs }, nowS) {
         "small",
         {},
         `Attempt ${run.attempt}, from ${moment(run.start_s)}`,
-        run.ended_by && ` · ${run.ended_by.replace("_", " ")}`,
+        run.ended_by && ` · ${ending.replace("_", " ")}`,
         evictor,
       ),
     );
