@@ -66,6 +66,8 @@ TENANTS = (Tenant("lab"), Tenant("owner", floor={"gpus": 16}))
 def finish(core):
     core.run("done", 32, tenant="lab", command=["train"], env={"KEY": "private"})
     core.hear(RendezvousFound("a", core.attempt("done").id, Rendezvous("worker-0", 29500)))
+    core.submit("dependant", 8, tenant="lab", after=["done"])
+    core.cancel("dependant")
     core.end("done", "finished")
     core.run("crashes", 8, tenant="lab")
     attempt = core.attempt("crashes")

@@ -37,6 +37,8 @@ def workload_of(lines: Iterable[bytes]) -> Workload:
     state = replay.state
     # An array's jobs and a service's replicas are made again by their parents.
     jobs = [job for job in state.jobs.by_age if not (job.membership.array or job.membership.replica)]
+    # These never ran, and the failure that ended them is not played.
+    jobs = [job for job in jobs if not (job.dependencies and job.dependencies.failure)]
     if not jobs:
         raise InputError("it holds no submission to play")
     start_s = min(job.submission.at_s for job in jobs)
@@ -90,7 +92,13 @@ def _playable_spec(job: Job) -> JobSpec:
     # A service with ports is refused unless it has a program, which a redacted log may not show.
     command = spec.command or (("redacted",) if spec.ports else None)
     return replace(
-        spec, name=job.id, tenant=job.tenant, slice=job.submission.slice, schedule=None, command=command
+        spec,
+        name=job.id,
+        tenant=job.tenant,
+        slice=job.submission.slice,
+        after=job.submission.after,
+        schedule=None,
+        command=command,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from spanloom_gateway.core.evolve import accounting, gangs, gpu_time, jobs, slices
+from spanloom_gateway.core.evolve import accounting, dependencies, gangs, gpu_time, jobs, slices
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.exclusive import gang_charge
@@ -127,6 +127,7 @@ def _save_job(job: Job) -> SavedJob:
         back_off=retries.back_off,
         as_service=as_service(job),
         as_replica=membership.replica,
+        dependencies=None if membership.array else job.dependencies,
         saving=job.saving,
         gpu_time=job.gpu_time,
         **_fields(job, _JOB_FIELDS),
@@ -229,6 +230,8 @@ def _restore_job(state: RegionState, saved: SavedJob) -> None:
     job.placements = Placements(saved.attempts, saved.last_gpus, saved.last_serial)
     job.saving = copy(saved.saving) if saved.saving else Saving()
     job.retries = Retries(saved.back_off, saved.setbacks, saved.retries_used)
+    own = saved.dependencies
+    dependencies.attach(state, job, own and replace(own, awaited=list(own.awaited)))
     if saved.as_service is not None:
         job.kind = ServiceKind(saved.as_service)
         jobs.measure(state, job)

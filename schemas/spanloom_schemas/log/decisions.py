@@ -100,6 +100,7 @@ class JobSubmitted(_Decision, frozen=True, tag="job.submitted.v1"):
     request_key: str | None = None
     seal: str | None = None  # set by the codec: the salted digest of the spec's private fields
     slice: str | None = None  # the job id of the slice that the spec names
+    after: tuple[str, ...] = ()  # the ids of the jobs that the spec names, less those that had succeeded
 
 
 class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):

@@ -29,6 +29,8 @@ ADDED: dict[int, set[str]] = {
         "JobSpec.checkpoint_on_request",
         "JobSpec.checkpoint_every_s",
         "JobSpec.worker_sets",
+        "JobSpec.after",
+        "JobSubmitted.after",
         "Role.gpus_per_worker",
         "Role.per_worker",
         "Role.ends_job",

@@ -2,7 +2,7 @@
 
 A cause exists for each reason whose words can name another tenant's job. The scheduler fills it in whole. For
 a member, the gateway's queries rebuild it with None in place of what that member may not see. No other stored
-reason may name, or quote a reason that names, a job other than its own, its slice or its replicas.
+reason may name, or quote a reason that names, a job of another tenant.
 """
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from msgspec import Struct
 from spanloom_schemas.values import Message
 
 EVICTION_CODES = ("preempted", "shrunk", "moved_for_floor", "defragmented")
+DEPENDENCY_FAILED = "dependency_failed"
 
 
 class Reason(Message, frozen=True):

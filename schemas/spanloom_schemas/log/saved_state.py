@@ -68,6 +68,14 @@ class Saving(Struct, omit_defaults=True, gc=False):
     restart_s: float | None = None
 
 
+class Dependencies(Struct, omit_defaults=True, gc=False):
+    """What has become of the jobs in a job's `after`."""
+
+    awaited: list[str]  # the ids of those that have yet to succeed
+    failure: Reason | None = None  # for the first that never will
+    met_s: float = 0  # when the last one succeeded
+
+
 class SavedJob(Message, frozen=True):
     submission: JobSubmitted
     runs: list[SavedRun]
@@ -87,6 +95,7 @@ class SavedJob(Message, frozen=True):
     resume_from: str | None
     as_service: Service | None = None
     as_replica: Replica | None = None
+    dependencies: Dependencies | None = None
     saving: Saving | None = None
     gpu_time: JobTimeAccount | None = None
 

@@ -170,6 +170,7 @@ class JobSpec(Document, frozen=True):
     checkpoint_on_request: bool = False
     checkpoint_every_s: PositiveAmount | None = None
     checkpoint_grace_s: Amount | None = None  # None: 600 if it saves on request, and otherwise 60
+    after: tuple[Name, ...] = ()  # the names or ids of its tenant's jobs that must succeed first
     time_limit_s: PositiveAmount | None = None
     retries: Count = 0
     start_timeout_s: PositiveAmount | None = None  # the gateway fills in START_TIMEOUT_S

@@ -47,6 +47,7 @@ _OPTIONS: dict[str, tuple[str, _Tree]] = {
     "within": ("--within", {"metavar": "LEVEL", "help": "Keep it inside one node, rack, cluster and so on."}),
     "slice": ("--slice", {"metavar": "NAME", "help": "Run on this slice's GPUs."}),
     "array": ("--array", {"type": int, "help": "This many copies, told apart by $SPANLOOM_ARRAY_INDEX."}),
+    "after": ("--after", {"multiple": True, "metavar": "JOB", "help": "Wait until this job has succeeded."}),
     "time_limit_s": ("--time-limit-s", {"type": float, "help": "For each run."}),
     "retries": ("--retries", {"type": int, "help": "Restarts after its own failures."}),
     "image": ("--image", {"help": "The container image."}),

@@ -3,9 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from spanloom.cli.display import show_plan, show_why
 from spanloom.cli.jobs.arguments import JobArguments, TrailingCommand, job_arguments, leaf_tenants
@@ -16,7 +18,7 @@ from spanloom.client import Client, RefusalError, UnavailableError, connect, is_
 from spanloom.client.routes import new_key
 from spanloom.errors import CommandError
 from spanloom_schemas.api.jobs import JobRecord, Plan
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, first_few
 from spanloom_schemas.spec.job import JobSpec
 
 
@@ -39,13 +41,18 @@ def submit(
         raise click.BadParameter("expected one word of printable ASCII", param_hint="--idempotency-key")
     specs = arguments.specs(lambda: leaf_tenants(connect().tenants().tenants))
     client, jobs = connect(), []
-    for index, spec in enumerate(specs):
+    ids: dict[int, str] = {}
+    for index, (at, earlier) in enumerate(_in_order(specs, arguments.source).items()):
+        # By id, or another submission of the same file could come between.
+        after = tuple(ids[earlier[name]] if name in earlier else name for name in specs[at].after)
+        spec = replace(specs[at], after=after)
         source = f"{arguments.source}: {spec.name}" if len(specs) > 1 else arguments.source
         try:
             job = _send(client, spec, f"{key}-{index}" if index else key, source)
         except UnavailableError as error:
             advice = f"It may have been recorded. To try again safely, add --idempotency-key {key}"
             raise CommandError(f"{source}: {error}\n{advice}") from error
+        ids[at] = job.id
         why = await_decision(client, job, is_settled)
         jobs.append(why.job)
         if not as_json:
@@ -58,6 +65,25 @@ def submit(
             print_json(why.job)
     if wait or follow:
         wait_and_exit(client, jobs, follow, as_json)
+
+
+def _in_order(specs: list[JobSpec], source: str) -> dict[int, dict[str, int]]:
+    """Returns the jobs' positions, each after its dependencies, with those that are in the file by name."""
+    last = {spec.name: at for at, spec in enumerate(specs)}
+    above: dict[str, int] = {}
+    needs: dict[int, dict[str, int]] = {}
+    for at, spec in enumerate(specs):
+        found = {name: above.get(name, last.get(name, at)) for name in spec.after}
+        needs[at] = {name: other for name, other in found.items() if other != at}
+        above[spec.name] = at
+    if all(other < at for at, named in needs.items() for other in named.values()):
+        return needs  # the file's order decides the jobs' age
+    sorter = TopologicalSorter({at: named.values() for at, named in needs.items()})
+    try:
+        return {at: needs[at] for at in sorter.static_order()}
+    except CycleError as error:
+        cycle = first_few([specs[at].name for at in error.args[1][1:]])
+        raise InputError(f"{cycle} wait for each other", place="after", source=source) from None
 
 
 def _send(client: Client, spec: JobSpec, key: str, source: str) -> JobRecord:

@@ -23,7 +23,13 @@ _GPUS_IN_SCRIPT = re.compile(
     r"""(?:\b\w*GPUS_PER_NODE=|--nproc[-_]per[-_]node[= ]+)["']?(?:\$\{\w+:[-=])?([^\s"'};]*)"""
 )
 # These ask for what a gang does anyway.
-_NO_EFFECT = {("requeue", ""), ("export", "ALL"), ("wait-all-nodes", "1"), ("parsable", "")}
+_NO_EFFECT = {
+    ("requeue", ""),
+    ("export", "ALL"),
+    ("wait-all-nodes", "1"),
+    ("parsable", ""),
+    ("kill-on-invalid-dep", "yes"),
+}
 _INSTEAD = {
     name: instead
     for names, instead in {
@@ -35,7 +41,7 @@ _INSTEAD = {
         "switches segment contiguous": "the narrowest domain with room is used; `--within` sets a bound",
         "exclusive": "the job has only what it asks for, and may share its nodes",
         "signal": "a job gets SIGTERM, and then its checkpoint grace",
-        "dependency begin hold": "the job may start at once",
+        "begin hold": "the job may start at once",
         "export get-user-env": "your shell's variables are not sent; give each with --env",
         "no-requeue": "a job that is preempted waits again",
         "mail-type mail-user": "no mail is sent",
@@ -140,6 +146,7 @@ def _job(options: _Options, text: str, file_name: str) -> JobSpec:
         "accelerator": {"models": [shape.model] if shape.model else None},
         "time_limit_s": time_limit.seconds() if time_limit else None,
         "array": len(indices) or None,
+        "after": _after(options),
         "image": _image(options),
         "env": {f"SLURM_{key}": str(value) for key, value in variables.items() if value},
         "command": _command(options, text, commands, shape, indices),
@@ -273,6 +280,20 @@ def _array(options: _Options) -> list[int]:
     if "%" in directive.value:
         options.notes.append(Note(directive.place, "as many of its jobs run at once as there is room for"))
     return directive.indices()
+
+
+def _after(options: _Options) -> list[str]:
+    """Reads `afterok:A:B,afterok:C`. Other kinds are refused, since the job would start too early."""
+    if not (directive := options.take("dependency")):
+        return []
+    jobs: list[str] = []
+    for condition in directive.value.split(","):
+        if not re.fullmatch(r"afterok(:[\w.-]+)+", condition):
+            raise directive.error(
+                f"only afterok:JOB is read, with a name or an id, and not {quote(condition)}"
+            )
+        jobs += condition.split(":")[1:]
+    return jobs
 
 
 def _image(options: _Options) -> str | None:

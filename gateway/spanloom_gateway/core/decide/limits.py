@@ -25,6 +25,7 @@ _MAX_VARIABLES = 2048
 _MAX_LENGTHS = {
     **dict.fromkeys(("sizes", "clusters", "storage", "roles", "per_cluster", "worker_sets"), 1024),
     "accelerator.models": 1024,
+    "after": 256,
     "command": 16_384,
     "env": _MAX_VARIABLES,
 }

@@ -6,6 +6,7 @@ from math import inf
 from spanloom_gateway.core.decide.circuits import plan_fabric
 from spanloom_gateway.core.decide.claims import advance_claims
 from spanloom_gateway.core.decide.containment import failure
+from spanloom_gateway.core.decide.dependencies import DependantLifecycle
 from spanloom_gateway.core.decide.lifecycle import Lifecycle
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.preemption.fair_share import next_min_run_end_s
@@ -103,6 +104,8 @@ def _advance_gangs(tx: Transaction, memory: LeaderMemory) -> tuple[list[Decision
 
 
 def _lifecycle(job: Job) -> type[Lifecycle]:
+    if job.dependencies and job.dependencies.awaited:
+        return DependantLifecycle
     if job.membership.slice:
         return HostedLifecycle
     if job.membership.replica:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.demand import Demand, demand_of
 from spanloom_gateway.core.elasticity import sizes_of
-from spanloom_gateway.core.evolve import gangs
+from spanloom_gateway.core.evolve import dependencies, gangs
 from spanloom_gateway.core.state.arrays import Array, array_of, as_array
 from spanloom_gateway.core.state.job import Job, JobOutcome, Membership
 from spanloom_gateway.core.state.queue import Queue, age
@@ -27,7 +27,7 @@ from spanloom_schemas.log.decisions import (
     ReservationLapsed,
     SliceJobsCancelled,
 )
-from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.log.reasons import DEPENDENCY_FAILED, Reason
 from spanloom_schemas.log.services import Service
 from spanloom_schemas.spec.job import JobSpec
 
@@ -59,6 +59,9 @@ def submitted(state: RegionState, event: JobSubmitted) -> None:
 def admit(state: RegionState, event: JobSubmitted, membership: Membership) -> Job:
     job = new_job(state, event, state.jobs.submissions, membership)
     state.jobs.submissions += 1
+    if event.after:
+        own = None if membership.array else dependencies.of_submission(state, event)
+        dependencies.attach(state, job, own)
     join_parents(job)
     state.reindex(job)
     return job
@@ -197,6 +200,8 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
         job.outcome, job.reason = outcome, reason
         state.jobs.finish(job)
         state.vetting.forget(job)
+        if state.jobs.dependants:
+            dependencies.ended(state, job)
         _end_members(state, job)
         _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):
@@ -227,6 +232,8 @@ def _end_each(state: RegionState, job: Job, members: list[Job]) -> None:
         match job.kind:
             case ServiceKind():
                 _cancel(state, member, _SERVICE_ENDED)
+            case Array() if job.reason and job.reason.code == DEPENDENCY_FAILED:
+                end(state, member, "failed", job.reason)
             case Array() if job.reason != _SLICE_ENDED:  # or else the slice ends each copy itself
                 _cancel(state, member, job.reason or _SLICE_ENDED)
             case Slice() if job.outcome == "cancelled":

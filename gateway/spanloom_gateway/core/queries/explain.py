@@ -106,9 +106,10 @@ def why(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float 
 
 def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
     last = job.attempt or (job.runs[-1] if job.outcome and job.runs else None)
+    is_dependant = job.dependencies and job.dependencies.awaited
     if last:
         explanation, analysis = _why_there(state, job, last.placement)
-    elif job.outcome or job.suspended or slice_of(job) or as_array(job) or as_service(job):
+    elif job.outcome or job.suspended or is_dependant or slice_of(job) or as_array(job) or as_service(job):
         explanation, analysis = [], Analysis()
     else:
         explanation, analysis = _why_not(state, job)

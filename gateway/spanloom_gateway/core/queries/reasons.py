@@ -63,6 +63,11 @@ class Reasons:
 
     def _of_waiting(self, job: Job, reader: Reader) -> Reason:
         state = self._state
+        if job.dependencies and (awaited := job.dependencies.awaited):
+            if job.dependencies.failure:
+                return job.dependencies.failure
+            names = first_few([state.jobs[job_id].spec.name for job_id in awaited])
+            return Reason("awaiting_dependency", f"it starts after {names}, which must succeed first")
         if job.runs_unknown:
             return Reason("running_unknown", "an edge still runs an attempt that the restored log has lost")
         if unconfirmed := ", ".join(sorted(state.contact.unconfirmed)):

@@ -18,7 +18,7 @@ from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
 from spanloom_schemas.log.gpu_time import JobTimeAccount
 from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused, WorkerFailed
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.log.saved_state import Saving
+from spanloom_schemas.log.saved_state import Dependencies, Saving
 from spanloom_schemas.log.services import Replica
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import CLASSES
@@ -249,6 +249,7 @@ class Job(Struct, eq=False):
     successor: Attempt | None = None  # a claim that takes over when `attempt` is released
     runs: list[Run] = field(default_factory=list)
     resume_from: str | None = None
+    dependencies: Dependencies | None = None  # an array's copies share its own
     placements: Placements = field(default_factory=Placements)
     retries: Retries = field(default_factory=Retries)
     saving: Saving = field(default_factory=Saving)
@@ -291,7 +292,9 @@ class Job(Struct, eq=False):
 
     @property
     def waiting_since_s(self) -> float:
-        return (self.runs[-1].end_s or 0) if self.runs else self.submission.at_s
+        if self.runs:
+            return self.runs[-1].end_s or 0
+        return self.dependencies.met_s if self.dependencies else self.submission.at_s
 
     @property
     def is_waiting(self) -> bool:
@@ -303,12 +306,15 @@ class Job(Struct, eq=False):
             and self.attempt is None
             and not (self.suspended or is_paused or self.runs_unknown)
             and self.kind.can_queue
+            and not (self.dependencies and self.dependencies.awaited)
         )
 
     def due_s(self) -> float | None:
         """Returns when the gateway must next act on it: 0 for at once, None if only an event can say."""
         attempt, back_off = self.attempt, self.retries.back_off
         if attempt is None:
+            if self.dependencies and self.dependencies.failure and self.outcome is None:
+                return None if self.membership.array else 0  # copies end with their array
             return self.kind.due_s(back_off.until_s if back_off and self.outcome is None else None)
         if attempt.give_up is not None:
             return earliest(attempt.next_step_s(), attempt.give_up[0])

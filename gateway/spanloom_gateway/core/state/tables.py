@@ -45,6 +45,9 @@ class JobTable(dict[str, Job]):
         self.unqueued: dict[Job, bool] = {}  # neither waiting nor over; True if it simply runs
         self.request_keys: dict[tuple[str, str], str] = {}  # job ids, by actor and idempotency key
         self.preempted_peers: set[str] = set()  # ids of those that have done so since the last outside event
+        self.dependants: dict[str, dict[Job, None]] = {}  # by the id of the job that they await
+        self._newest: dict[tuple[str, str, str | None], Job] = {}  # by tenant, name and perhaps submitter
+        self._named = 0  # how many of `by_age` that covers
         self._finished_weight = 0
         self._children = Counter[Job]()  # how many of the jobs are in each slice and array
 
@@ -56,6 +59,14 @@ class JobTable(dict[str, Job]):
         self.unfinished[job.tenant] += job.kind.name != "array"
         if (key := job.submission.request_key) is not None:
             self.request_keys[job.submission.actor, key] = job.id
+
+    def newest_named(self, tenant: str, name: str, actor: str) -> Job | None:
+        """Returns the actor's newest job of this name, or else the tenant's. Only a look-up indexes names."""
+        for job in self.by_age[self._named :]:
+            for submitter in (job.submission.actor, None):
+                self._newest[job.tenant, job.spec.name, submitter] = job
+        self._named = len(self.by_age)
+        return self._newest.get((tenant, name, actor)) or self._newest.get((tenant, name, None))
 
     def set_size(self, job: Job, size_bytes: int) -> None:
         """Counts an unfinished job's memory against its tenant."""
@@ -89,6 +100,7 @@ class JobTable(dict[str, Job]):
             if key is not None and self.request_keys.get((actor, key)) == job.id:
                 del self.request_keys[actor, key]
         self.by_age = list(self.values())
+        self._newest, self._named = {}, 0
 
     def _oldest_of_largest_tenants(self, weight: int) -> dict[Job, None]:
         """Always takes from the tenant with the most, so that none can push out another's jobs and keys."""

@@ -92,6 +92,9 @@ def test_the_other_options_carry_over_or_are_named():
         ("--gres=gpu:a100:1,gpu:v100:1", "of one model"),
         ("--array=0-999999999", "at most 1,024"),
         ("hetjob", "heterogeneous"),
+        ("--dependency=afterany:1", "only afterok:JOB is read"),
+        ("-d afterok:1?afterok:2", "only afterok:JOB is read"),
+        ("-d afterok:$FIRST", "is a placeholder"),
         ("", "a script with no #SBATCH options"),
     ],
 )
@@ -172,3 +175,11 @@ def test_a_task_has_time_to_save_after_sigterm(tmp_path):
         process.send_signal(signal.SIGTERM)
         process.wait(timeout=60)
     assert (tmp_path / "saved").exists()
+
+
+def test_afterok_becomes_after():
+    assert spec_of("--dependency=afterok:prepare:4f2a,afterok:sweep-3").after == (
+        "prepare",
+        "4f2a",
+        "sweep-3",
+    )

@@ -5,6 +5,7 @@ from spanloom_gateway.core.decide import limits
 from spanloom_gateway.core.decide.admission import ResolvedJob, resolve, why_never
 from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.decide.containment import failure
+from spanloom_gateway.core.decide.dependencies import awaited_ids
 from spanloom_gateway.core.decide.services import rules as service_rules
 from spanloom_gateway.core.decide.slices import rules as slice_rules
 from spanloom_gateway.core.state.region import RegionState
@@ -50,8 +51,11 @@ def submit(state: RegionState, command: Submit, now_s: float) -> list[Decision]:
     if reason := why_never_admitted(state, spec, resolved, slice_):
         raise RefusedError(reason.code, reason.message)
     slice_id = slice_.job.id if slice_ else None
+    after = awaited_ids(state, spec, tenant, command.actor) if spec.after else ()
     return [
-        JobSubmitted(now_s, command.actor, command.job, spec, tenant, resolved.vendor, key, slice=slice_id)
+        JobSubmitted(
+            now_s, command.actor, command.job, spec, tenant, resolved.vendor, key, slice=slice_id, after=after
+        )
     ]
 
 

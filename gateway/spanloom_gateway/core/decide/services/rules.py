@@ -21,6 +21,7 @@ _ONLY_FOR_SERVICES = ("replicas", "ports", "readiness", "schedule", "rollout")
 _NOT_FOR_SERVICES = {
     "slice": "a service cannot have this",
     "array": "a service cannot have this",
+    "after": "a service cannot have this",
     "min_gpus": "a service grows and shrinks by whole replicas",
     "sizes": "a service grows and shrinks by whole replicas",
 }
@@ -33,7 +34,7 @@ def check_spec(spec: JobSpec) -> None:
                 raise invalid_job(key, "only a service has this; add `kind: service`")
         return
     for key, cause in _NOT_FOR_SERVICES.items():
-        if getattr(spec, key) is not None:
+        if getattr(spec, key) not in (None, ()):
             raise invalid_job(key, cause)
     _check_ports(spec)
     if spec.schedule is not None:

@@ -20,7 +20,7 @@ _DEFAULTS = JobSpec("", 0)
 _ONLY_FOR_SLICES = ("lifetime_s", "idle_timeout_s")
 _NOT_FOR_SLICES = (
     *("slice", "array", "workers", "sizes", "parallelism", "groups_within", "model", "local_nics"),
-    *("time_limit_s", "lost_after_s", "image", "command", "env", "template", "roles", "per_cluster"),
+    *("after", "time_limit_s", "lost_after_s", "image", "command", "env", "template", "roles", "per_cluster"),
 )
 
 
