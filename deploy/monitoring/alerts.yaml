@@ -84,6 +84,12 @@ groups:
         annotations:
           summary: A job of {{ $labels.job }} was failed for a fault in Spanloom.
           description: Its reason is `internal_error`, and the leader's log has the traceback.
+      - alert: SpanloomWebhooksLost
+        expr: sum by (job) (increase(spanloom_webhook_messages_total{outcome!="delivered"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A webhook of {{ $labels.job }} is losing messages.
+          description: If its receiver fails, the leader's log says which and why. If not, the receiver is too slow.
       - alert: SpanloomObservationsSetAside
         # Not `increase`: a gateway that starts counts the old ones again as it reads the log.
         expr: |

@@ -19,8 +19,9 @@ from spanloom.client import is_header_safe
 from spanloom.errors import CommandError
 from spanloom.settings import LOG_LEVEL_VARIABLE
 from spanloom_schemas.errors import InputError
-from spanloom_schemas.parsing.documents import read_text
+from spanloom_schemas.parsing.documents import load_document, read_text
 from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.webhooks import Webhook, WebhooksFile, without_secrets
 
 if TYPE_CHECKING:
     from spanloom_gateway.api.server import GatewaySettings
@@ -77,6 +78,13 @@ def read_admin_token(path: Path) -> str:
             source=str(path),
         )
     return token
+
+
+def read_webhooks(path: Path) -> tuple[Webhook, ...]:
+    try:
+        return load_document(path, WebhooksFile).webhooks
+    except InputError as error:
+        raise InputError(without_secrets(str(error))) from None
 
 
 async def until_signalled(service: Awaitable[None]) -> None:

@@ -36,6 +36,9 @@ mostRequestsPerS: 4000
 # More variables for the gateways, as a container's `env`: OTEL_EXPORTER_OTLP_ENDPOINT, for one.
 env: []
 
+# A Secret whose `webhooks.yaml` is the file of `spanloom gateway --webhooks`. Restart the gateways after a change.
+webhooksSecret: ""
+
 fabricDriver:
   # Your controller of optical switches and partition keys.
   url: ""

@@ -9,8 +9,9 @@ import msgspec
 from spanloom.cli.group import ErrorReportingGroup
 from spanloom.daemon import log_to_stderr, read_admin_token, serve_edge, serve_gateway
 from spanloom.local.data_folder import DataFolder
-from spanloom.local.region import DRIVER_VARIABLE
+from spanloom.local.region import DRIVER_VARIABLE, WEBHOOKS_VARIABLE
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 
@@ -39,6 +40,7 @@ def gateway(data: Path, port: int, source: str) -> None:
         wait_for_edges=True,
         local_edges=folder,
         fabric_driver=msgspec.json.decode(os.environ[DRIVER_VARIABLE], type=DriverAddress | None),
+        webhooks=msgspec.json.decode(os.environ[WEBHOOKS_VARIABLE], type=tuple[Webhook, ...]),
     )
     serve_gateway(settings, source)
 

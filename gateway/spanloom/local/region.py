@@ -26,9 +26,11 @@ from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import ClusterHardware
 from spanloom_schemas.spec.region import Region
 from spanloom_schemas.spec.region_merge import merge_edits
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 DRIVER_VARIABLE = "_SPANLOOM_FABRIC_DRIVER"  # passes the fabric driver's address to the gateway
+WEBHOOKS_VARIABLE = "_SPANLOOM_WEBHOOKS"
 
 _NATS_PORT = 4222
 _CONNECT_TIMEOUT_S = 5
@@ -56,6 +58,7 @@ def run_region(
     nats_url: str | None,
     max_processes: int,
     fabric_driver: DriverAddress | None,
+    webhooks: tuple[Webhook, ...],
     on_ready: Callable[[Region, str], None],
 ) -> None:
     """Runs the region, and returns once a signal has stopped everything.
@@ -82,9 +85,10 @@ def run_region(
 
         # The URL goes in the environment, because anyone can read a process's arguments.
         env = {NATS_URL_VARIABLE: _start_nats(supervisor, binary, data) if binary else str(nats_url)}
+        for_gateway = {DRIVER_VARIABLE: fabric_driver, WEBHOOKS_VARIABLE: webhooks}
         supervisor.start_stage(
             {"gateway": _child_command("gateway", data.path, port, "--", source or data.path)},
-            env | {DRIVER_VARIABLE: msgspec.json.encode(fabric_driver).decode()},
+            env | {name: msgspec.json.encode(value).decode() for name, value in for_gateway.items()},
         )
         # An edge reports its hardware at once, and nothing of a region that is refused may reach the log.
         client = CommandClient(address.url, address.token)

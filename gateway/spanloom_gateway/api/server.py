@@ -23,6 +23,7 @@ from spanloom_gateway.runtime.log.live import Retention
 from spanloom_gateway.runtime.process.errors import GatewayError
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 from spanloom_schemas.spec.region import RegionConfig
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.tracing import open_tracer
 
@@ -45,6 +46,7 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     wait_for_edges: bool = False  # it is ready only once every cluster has reported
     local_edges: LocalEdges | None = None
     fabric_driver: DriverAddress | None = None
+    webhooks: tuple[Webhook, ...] = ()
 
 
 @functools.cache
@@ -84,6 +86,7 @@ async def run_gateway(settings: GatewaySettings) -> None:
             local_edges,
             wait_for_edges=settings.wait_for_edges,
             fabric_driver=settings.fabric_driver,
+            webhooks=settings.webhooks,
         )
         job_faults = JobFaults(gateway)
         runner = web.AppRunner(

@@ -28,9 +28,11 @@ from spanloom_gateway.runtime.process.tasks import run_until_first_done
 from spanloom_gateway.runtime.process.watchdog import watch_event_loop
 from spanloom_gateway.runtime.telemetry.jobs import JobTelemetry
 from spanloom_gateway.runtime.telemetry.metrics import HealthCollector, Metrics
+from spanloom_gateway.runtime.webhooks.notifier import Notifier
 from spanloom_schemas.api.failover import EdgeView, Finalised, GatewayView, Processes
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.reasons import Reason
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 from spanloom_schemas.wire.subjects import Subjects
@@ -49,6 +51,7 @@ class Gateway:
         *,
         wait_for_edges: bool,
         fabric_driver: DriverAddress | None,
+        webhooks: tuple[Webhook, ...],
     ) -> None:
         self.log = Log(Connection(), Subjects(file.config.name), retention)
         self.metrics = Metrics(self.log.fold)
@@ -71,6 +74,7 @@ class Gateway:
         self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
         self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).observe)
+        self._notifier = Notifier(webhooks, self.log.fold, writer, self.metrics.registry)
         self._unavailable_reason: str | None = "the gateway is waiting for NATS"
 
     async def run(self, nats_url: str, replicas: int) -> None:
@@ -81,7 +85,7 @@ class Gateway:
             last_sequence = await self.log.open(replicas)
             self._unavailable_reason = "the gateway is still reading the log"
             loops = (self.log.run(), self._peers.run(), self._participate(last_sequence), watch_event_loop())
-            await run_until_first_done(*loops)
+            await run_until_first_done(*loops, self._notifier.run())
         finally:
             self._unavailable_reason = "the gateway is stopping"
             await connection.close()
@@ -181,6 +185,7 @@ class Gateway:
     async def _start_serving(self) -> None:
         await self._leadership.wait_until_settled()
         await self._file.apply_if_newest(self.log, self._peers, self._leadership)
+        self._notifier.warn_of_unknown_tenants()
         self._unavailable_reason = None
         await asyncio.Event().wait()
 

@@ -22,6 +22,7 @@ HEALTHY = {
     'append_seconds_bucket{le="+Inf"}': "0+60x120",
     "decide_errors_total{}": "0x120",
     "job_faults_total{}": "0x120",
+    'webhook_messages_total{outcome="delivered"}': "0+1x120",
     'trouble{cause="cannot_write"}': "0x119 1",  # as while NATS elects a leader
     "store_used_bytes{}": "50x120",
     "store_limit_bytes{}": "100x120",
@@ -51,6 +52,7 @@ TROUBLES = [
     ("StoreFilling", "store_used_bytes{}", "80x120"),
     ("ArchiveBehind", "archive_lag_records{}", "0+100x120"),
     ("JobFaults", "job_faults_total{}", "0x110 1x10"),
+    ("WebhooksLost", 'webhook_messages_total{outcome="refused"}', "0x110 1x10"),
     ("LogLagging", "log_lag_records{}", "0+10x120"),
     ("SlowWrites", 'append_seconds_bucket{le="1"}', "0+30x120"),
     ("DecisionFaults", "decide_errors_total{}", "0x110 1x10"),

@@ -140,6 +140,15 @@ def test_the_gateways_get_their_variables_and_their_fabric_driver():
     assert {"name": "fabric", "secret": {"secretName": "fabric"}} in pod["volumes"]
 
 
+def test_the_gateways_read_their_webhooks_from_a_secret():
+    deployment = render(CHART, {"region": TWO_HALLS, "webhooksSecret": "hooks"})[GATEWAYS]
+    pod = deployment["spec"]["template"]["spec"]
+    assert "--webhooks=/etc/spanloom-webhooks/webhooks.yaml" in arguments_of(deployment, {})
+    assert {"name": "webhooks", "secret": {"secretName": "hooks"}} in pod["volumes"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+    assert mounts["webhooks"] == "/etc/spanloom-webhooks"
+
+
 def test_a_job_spans_two_edges_through_three_servers_with_tls_and_accounts(user, tmp_path):
     objects = render(CHART, {"region": TWO_HALLS, "nats": {"tls": {"secret": "tls", "privateCa": True}}})
     user.env["SSL_CERT_FILE"] = str(certificate(tmp_path))

@@ -114,6 +114,9 @@ spec:
             {{- if .Values.fabricDriver.tokenSecret }}
             - --fabric-token-file=/etc/spanloom-fabric/token
             {{- end }}
+            {{- if .Values.webhooksSecret }}
+            - --webhooks=/etc/spanloom-webhooks/webhooks.yaml
+            {{- end }}
             - --json
           env:
             - name: NATS_PASSWORD
@@ -149,6 +152,9 @@ spec:
             {{- if .Values.fabricDriver.tokenSecret }}
             - {name: fabric, mountPath: /etc/spanloom-fabric, readOnly: true}
             {{- end }}
+            {{- if .Values.webhooksSecret }}
+            - {name: webhooks, mountPath: /etc/spanloom-webhooks, readOnly: true}
+            {{- end }}
             {{- if $privateCa }}
             - {name: nats-ca, mountPath: /etc/nats, readOnly: true}
             {{- end }}
@@ -169,6 +175,10 @@ spec:
         {{- end }}
         {{- with .Values.fabricDriver.tokenSecret }}
         - name: fabric
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.webhooksSecret }}
+        - name: webhooks
           secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- if $privateCa }}

@@ -123,3 +123,16 @@ def fabric_options(command: Callable[..., None]) -> Callable[..., None]:
         command(fabric_driver=DriverAddress(fabric_driver, token) if fabric_driver else None, **rest)
 
     return wrapper
+
+
+def webhooks_option(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds `--webhooks`, and passes on the file's entries as `webhooks`."""
+
+    @click.option("--webhooks", type=Path, metavar="FILE", help="Where to send news of each tenant's jobs.")
+    @functools.wraps(command)
+    def wrapper(*, webhooks: Path | None, **rest: Any) -> None:
+        from spanloom.daemon import read_webhooks
+
+        command(webhooks=read_webhooks(webhooks) if webhooks else (), **rest)
+
+    return wrapper

@@ -11,7 +11,12 @@ import click
 import platformdirs
 from msgspec.structs import replace
 
-from spanloom.cli.admin.gateway_options import access_options, fabric_options, retention_options
+from spanloom.cli.admin.gateway_options import (
+    access_options,
+    fabric_options,
+    retention_options,
+    webhooks_option,
+)
 from spanloom.cli.options import (
     json_logs_option,
     json_option,
@@ -23,6 +28,7 @@ from spanloom.cli.output import count, echo, print_json
 from spanloom.settings import DEFAULT_PORT, LOOPBACK
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.region import Region
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.fabric_driver import DriverAddress
 
 
@@ -33,6 +39,7 @@ from spanloom_schemas.wire.fabric_driver import DriverAddress
 @nats_option(required=False)
 @max_processes_option
 @fabric_options
+@webhooks_option
 @json_option
 def up(
     region_file: Path | None,
@@ -41,6 +48,7 @@ def up(
     nats_url: str | None,
     max_processes: int | None,
     fabric_driver: DriverAddress | None,
+    webhooks: tuple[Webhook, ...],
     as_json: bool,
 ) -> None:
     """Run a whole region on this machine.
@@ -72,6 +80,7 @@ def up(
         nats_url=nats_url,
         max_processes=limit,
         fabric_driver=fabric_driver,
+        webhooks=webhooks,
         on_ready=welcome,
     )
 
@@ -85,6 +94,7 @@ def up(
 @access_options
 @retention_options
 @fabric_options
+@webhooks_option
 @json_logs_option
 def gateway(region_file: Path, as_json: bool, no_archive: bool, **options: Any) -> None:
     """Run one of a region's gateways. The first decides, and the others stand by."""
