@@ -5,6 +5,7 @@ import csv
 import re
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,7 +28,8 @@ from spanloom.client import connect
 if TYPE_CHECKING:
     from spanloom_schemas.log.chain import Head
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Where commas are decimal points, a spreadsheet also begins a cell at each semicolon or tab.
+_FORMULA_START = re.compile(r"""(?:^|(?<=[;\t\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 
 
 def _parse_head(text: str) -> "Head":
@@ -167,9 +169,17 @@ def job(log: Path, name: str, as_json: bool) -> None:
 @log_argument
 @click.option("--from", "from_s", type=unix_time, metavar="TIME", help="Instead of the log's start.")
 @click.option("--to", "to_s", type=unix_time, metavar="TIME", help="Instead of its last decision.")
+@click.option(
+    "--by",
+    "keys",
+    type=click.Choice(("tenant", "user", "job", "cluster", "model", "day")),
+    multiple=True,
+    help="Only GPU-hours, in a row for each of these. Repeat it to combine them.",
+)
 @json_option
-def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) -> None:
+def usage(log: Path, from_s: float | None, to_s: float | None, keys: tuple[str, ...], as_json: bool) -> None:
     """Write GPU-hours by tenant and model, and what became of them, as CSV."""
+    from spanloom_gateway.audit.breakdown import Breakdown, breakdown
     from spanloom_gateway.audit.usage import Usage
     from spanloom_gateway.audit.usage import usage as count_up
 
@@ -177,8 +187,8 @@ def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) ->
     if to_s is not None and to_s < from_s:
         raise click.UsageError("--to is before --from")
     with log_lines(log) as lines:
-        report = count_up(lines, from_s, to_s, time.time())
-    rows = report.rows
+        window = (from_s, to_s, time.time())
+        report = breakdown(lines, keys, *window) if keys else count_up(lines, *window)
     if report.is_open:
         ending = f"Warning: jobs still run at the log's last decision, at {format_time(report.log_ends_s)}."
         if to_s is None:
@@ -186,14 +196,15 @@ def usage(log: Path, from_s: float | None, to_s: float | None, as_json: bool) ->
         else:
             until = format_time(report.counted_to_s)
             warn(f"{ending} They count until {until}, which is right if the log was read after that.")
-    if as_json:
-        print_json({"usage": rows, "gpu_time": report.gpu_time})
-        return
-    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(Usage.__struct_fields__)
-    writer.writerows(
-        (_escape_formula(row.tenant), _escape_formula(row.model), *astuple(row)[2:]) for row in rows
-    )
+    if isinstance(report, Breakdown):
+        if as_json:
+            print_json({"usage": [dict(zip(report.columns, row, strict=True)) for row in report.rows]})
+        else:
+            _print_csv(report.columns, report.rows)
+    elif as_json:
+        print_json({"usage": report.rows, "gpu_time": report.gpu_time})
+    else:
+        _print_csv(Usage.__struct_fields__, map(astuple, report.rows))
 
 
 @audit.command()
@@ -224,6 +235,12 @@ def whatif(log: Path, region: Path | None, tenants: Path | None, as_json: bool) 
     echo("", f"GPU use over {duration(comparison.span_s)}: {uses}.")
 
 
+def _print_csv(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(columns)
+    writer.writerows([_escape_formula(v) if isinstance(v, str) else v for v in row] for row in rows)
+
+
 def _escape_formula(text: str) -> str:
-    """Prefixes an apostrophe to text that a spreadsheet would run as a formula, even if it is quoted."""
-    return printable(f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text)
+    """Puts an apostrophe before text that a spreadsheet would run as a formula, even if it is quoted."""
+    return _FORMULA_START.sub("'", printable(text))
