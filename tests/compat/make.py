@@ -16,6 +16,7 @@ from spanloom_gateway.core.commands import (
     DeclareLost,
     Drain,
     IssueToken,
+    RenewToken,
     ReportFabric,
     RevokeToken,
     SetSilent,
@@ -51,7 +52,7 @@ from spanloom_schemas.log.observations import (
 )
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.access import Grant, Renewal
 from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.compat.vocabulary import vocabulary
 from tests.support.played_log import PlayedLog
@@ -79,7 +80,7 @@ def refuse(core):
     core.submit("refused", 8, tenant="lab")
     attempt = core.attempt("refused")
     core.hear(PartRefused(attempt.clusters[0], attempt.id, Reason("busy", "the node is busy")))
-    core.change("refused", suspended=True, priority=3)
+    core.change("refused", suspended=True, priority=3, time_limit_s=7200)
     for attempt in list(core.state.attempts.values()):
         core.end("refused", "stopped", attempt.clusters)
     core.wait(600)
@@ -129,7 +130,8 @@ def lose(core):
 
 def operate(core):
     for token in ("kept", "revoked"):
-        core.do(IssueToken(ACTOR, token, "ada", (Grant("auditor"),), "0" * 64))
+        core.do(IssueToken(ACTOR, token, "ada", (Grant("auditor"),), "0" * 64, 900, Renewal(900, 9000)))
+    core.do(RenewToken(ACTOR, "kept", 86400))
     core.do(RevokeToken(ACTOR, "revoked"))
     core.record(WriterStarted(core.now_s, "gateway"), FormatFinalised(core.now_s, ACTOR, FORMAT_VERSION))
     core.record(WriterResumed(core.now_s))

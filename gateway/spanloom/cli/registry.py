@@ -4,7 +4,7 @@
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Jobs": {
         "jobs.submit": ("submit", "plan"),
-        "jobs.manage": ("jobs", "why", "cancel", "suspend", "resume"),
+        "jobs.manage": ("jobs", "why", "change", "resubmit", "cancel", "suspend", "resume"),
         "jobs.show": ("show",),
         "jobs.wait": ("wait", "logs"),
     },
@@ -41,9 +41,11 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
         "pytorchjob.yaml --tenant research/llm --wait",
     ),
     "plan": ("job.yaml", "--gpus 512 --within block", "jobset.yaml --region region.yaml"),
-    "jobs": ("", "--tenant research/llm --state queued"),
+    "jobs": ("", "--mine", "--tenant research/llm --state queued"),
     "why": ("pretrain", "3f9c --json"),
     "show": ("pretrain", "3f9c --all"),
+    "change": ("pretrain --priority 10", "pretrain --time-limit-s 172800"),
+    "resubmit": ("pretrain", "3f9c --time-limit-s 172800"),
     "cancel": ("pretrain", "3f9c sweep-7"),
     "suspend": ("pretrain",),
     "resume": ("pretrain",),
@@ -89,6 +91,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "restore": ("--data ./west", "./archive --nats-url nats://127.0.0.1:4222 --replicas 3"),
     "token create": ("research-ci --member research/llm --days 90", "compliance --auditor"),
     "token list": ("",),
+    "token renew": ("", "5be1c07a93d4 --days 30"),
     "token revoke": ("5be1c07a93d4",),
     "whoami": ("",),
     "enrol": ("region.yaml hall-b --server tls://nats.example.org:4222 --out credentials",),
@@ -98,6 +101,6 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "audit state": ("log.jsonl --at 2030-01-29T09:00Z",),
     "audit gpu": ("log.jsonl a003 2 --at 2030-01-29T09:00Z",),
     "audit job": ("log.jsonl pretrain",),
-    "audit usage": ("log.jsonl --from 2030-01-01 --to 2030-02-01",),
+    "audit usage": ("log.jsonl --from 2030-01-01 --to 2030-02-01", "log.jsonl --by user --by day"),
     "audit whatif": ("log.jsonl --region larger.yaml",),
 }

@@ -25,7 +25,7 @@ from spanloom.client.request import (
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError
-from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -63,6 +63,16 @@ class AsyncClient:
 
     async def submit(self, spec: Spec, *, key: str | None = None) -> JobRecord:
         return await self._send(routes.submit(spec, key))
+
+    async def resubmit(
+        self,
+        job: JobOrId,
+        *,
+        priority: int | None = None,
+        time_limit_s: float | None = None,
+        key: str | None = None,
+    ) -> JobRecord:
+        return await self._send(routes.resubmit(job, priority, time_limit_s, key))
 
     async def plan(self, spec: Spec) -> Plan:
         return await self._send(routes.plan(spec))
@@ -126,6 +136,9 @@ class AsyncClient:
 
     async def tenants(self) -> TenantTree:
         return await self._send(routes.TENANTS)
+
+    async def renew_token(self) -> TokenView:
+        return await self._send(routes.RENEWAL)
 
     async def sequence(self) -> int:
         return (await self._send(routes.POSITION)).sequence

@@ -26,7 +26,7 @@ from spanloom.client.request import (
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError
-from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -66,6 +66,17 @@ class Client:
     def submit(self, spec: Spec, *, key: str | None = None) -> JobRecord:
         """Submits a job, and returns its record once it is in the log. The same key makes the same job."""
         return self._send(routes.submit(spec, key))
+
+    def resubmit(
+        self,
+        job: JobOrId,
+        *,
+        priority: int | None = None,
+        time_limit_s: float | None = None,
+        key: str | None = None,
+    ) -> JobRecord:
+        """Submits a job that has ended again, and returns the new job's record."""
+        return self._send(routes.resubmit(job, priority, time_limit_s, key))
 
     def plan(self, spec: Spec) -> Plan:
         """Returns where the job would be placed now, and changes nothing."""
@@ -136,6 +147,10 @@ class Client:
 
     def tenants(self) -> TenantTree:
         return self._send(routes.TENANTS)
+
+    def renew_token(self) -> TokenView:
+        """Renews this client's token, as far as the admin who issued it allowed."""
+        return self._send(routes.RENEWAL)
 
     def sequence(self) -> int:
         """Returns the log's newest sequence, from which `events` can follow on."""

@@ -7,6 +7,7 @@ from typing import TypedDict
 
 from spanloom.client.address import is_header_safe
 from spanloom.client.request import Request, T
+from spanloom_schemas.api.access import TokenView
 from spanloom_schemas.api.console import Position
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
@@ -21,6 +22,7 @@ JobOrId = JobRecord | str
 class Filters(TypedDict, total=False):
     name: str | None
     tenant: str | None
+    submitted_by: str | None
     state: JobState | None
     array: str | None  # an id
     slice: str | None  # an id
@@ -31,6 +33,7 @@ class Changes(TypedDict, total=False):
 
     priority: int
     suspended: bool
+    time_limit_s: float  # 0 removes the limit
     gpus: int  # of a slice
     replicas: int  # this and the keys below apply to a service
     schedule: Mapping[str, object]
@@ -46,6 +49,7 @@ class Changes(TypedDict, total=False):
 REGION = Request("GET", "/v1/region", RegionView)
 TENANTS = Request("GET", "/v1/tenants", TenantTree)
 SLICES = Request("GET", "/v1/slices", SliceList)
+RENEWAL = Request("POST", "/v1/identity/renewals", TokenView)
 POSITION = Request("GET", "/v1/position", Position)
 
 _PAGE_JOBS = 500
@@ -55,6 +59,14 @@ _KEY_BYTES = 16
 def submit(spec: Spec, key: str | None) -> Request[JobRecord]:
     key = new_key() if key is None else _checked_key(key)
     return Request("POST", "/v1/jobs", JobRecord, _body(spec), key=key)
+
+
+def resubmit(
+    job: JobOrId, priority: int | None, time_limit_s: float | None, key: str | None
+) -> Request[JobRecord]:
+    key = new_key() if key is None else _checked_key(key)
+    body = {"priority": priority, "time_limit_s": time_limit_s}
+    return Request("POST", f"{job_path(job)}/resubmissions", JobRecord, body, key=key)
 
 
 def any_route(

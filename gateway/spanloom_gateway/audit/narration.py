@@ -47,7 +47,9 @@ def _of_job(event: Event) -> str | None:
             suspension = {None: "", True: "suspended", False: "resumed"}[event.suspended]
             priority = "" if event.priority is None else f"given priority {event.priority}"
             size = "" if event.gpus is None else f"resized to {event.gpus} GPUs"
-            return " and ".join(filter(None, (suspension, priority, size)))
+            limit = f"a time limit of {event.time_limit_s:,.0f} s" if event.time_limit_s else "no time limit"
+            limit = "" if event.time_limit_s is None else f"given {limit}"
+            return " and ".join(filter(None, (suspension, priority, size, limit)))
         case decisions.JobBackedOff():
             return f"backs off for {event.until_s - event.at_s:.0f} s"
         case decisions.ClusterRuledOut():

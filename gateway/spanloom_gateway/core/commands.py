@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from spanloom_schemas.log.reasons import Reason
-from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.access import Grant, Renewal
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.spec.region import RegionConfig
 
@@ -72,6 +72,15 @@ class IssueToken(Struct, frozen=True):
     grants: tuple[Grant, ...]
     digest: str
     expires_s: float | None = None
+    renewal: Renewal | None = None
+
+
+class RenewToken(Struct, frozen=True):
+    """An admin says how long the token lasts from now. With no `lasts_s`, its holder renews it."""
+
+    actor: str
+    token: str
+    lasts_s: float | None = None
 
 
 class RevokeToken(Struct, frozen=True):
@@ -111,6 +120,7 @@ Command = (
     | Drain
     | DeclareLost
     | IssueToken
+    | RenewToken
     | RevokeToken
     | Finalise
     | SetSilent

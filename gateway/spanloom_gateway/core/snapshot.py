@@ -113,6 +113,7 @@ def _restriction(node: Node) -> Restriction:
 
 def _save_job(job: Job) -> SavedJob:
     membership, placements, retries = job.membership, job.placements, job.retries
+    limit_s = job.spec.time_limit_s
     return SavedJob(
         submission=job.submission,
         runs=[SavedRun(**_fields(run, _RUN_FIELDS)) for run in job.runs],
@@ -130,6 +131,7 @@ def _save_job(job: Job) -> SavedJob:
         dependencies=None if membership.array else job.dependencies,
         saving=job.saving,
         gpu_time=job.gpu_time,
+        time_limit_s=None if limit_s == job.submission.spec.time_limit_s else limit_s or 0,
         **_fields(job, _JOB_FIELDS),
     )
 
@@ -235,6 +237,8 @@ def _restore_job(state: RegionState, saved: SavedJob) -> None:
     if saved.as_service is not None:
         job.kind = ServiceKind(saved.as_service)
         jobs.measure(state, job)
+    if saved.time_limit_s is not None:
+        jobs.set_time_limit(job, saved.time_limit_s)
     if saved.gpus != job.spec.gpus:
         jobs.resize(job, saved.gpus)
     if job.outcome is None:

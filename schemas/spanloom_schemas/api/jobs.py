@@ -9,6 +9,7 @@ from spanloom_schemas.log.gang import EndedBy, SpineHold
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import Schedule
 from spanloom_schemas.spec.region import JobClass
+from spanloom_schemas.values import Amount, Document, Priority
 
 HIDDEN_ID = "hidden"  # stands for the id of a job that the reader may not see
 
@@ -93,6 +94,14 @@ class JobRecord(Struct, frozen=True, rename={"job_class": "class"}):
     kind: Literal["job", "slice", "service", "array"] = "job"
     slice: str | None = None  # the name of the one that it runs in
     array: str | None = None  # the id of the one that it belongs to
+    time_limit_s: float | None = None  # for each run, as last set
+
+
+class Resubmission(Document, frozen=True):
+    """What is to differ when a job is submitted again."""
+
+    priority: Priority | None = None
+    time_limit_s: Amount | None = None  # 0 removes the limit
 
 
 class JobPage(Struct, frozen=True):

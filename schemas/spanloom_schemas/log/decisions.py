@@ -6,7 +6,7 @@ from spanloom_schemas.log.fabric import FabricEvent
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
-from spanloom_schemas.spec.access import Grant
+from spanloom_schemas.spec.access import Grant, Renewal
 from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule, WorkerSet
 from spanloom_schemas.spec.region import RegionConfig
@@ -56,6 +56,13 @@ class TokenIssued(_Decision, frozen=True, tag="token.issued.v1"):
     grants: tuple[Grant, ...]
     digest: str  # of its secret
     expires_s: float | None = None
+    renewal: Renewal | None = None  # None: only an admin may renew it
+
+
+class TokenRenewed(_Decision, frozen=True, tag="token.renewed.v1"):
+    actor: str
+    token: str
+    expires_s: float
 
 
 class TokenRevoked(_Decision, frozen=True, tag="token.revoked.v1"):
@@ -109,6 +116,7 @@ class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):
     priority: int | None = None
     suspended: bool | None = None
     gpus: int | None = None  # of a slice
+    time_limit_s: float | None = None  # 0 removes the limit
 
 
 class JobCancelled(_Decision, frozen=True, tag="job.cancelled.v1"):
@@ -310,6 +318,7 @@ Decision = (
     | LogRestored
     | FormatFinalised
     | TokenIssued
+    | TokenRenewed
     | TokenRevoked
     | ClusterLost
     | PartGivenUp

@@ -35,6 +35,10 @@ ADDED: dict[int, set[str]] = {
         "Role.per_worker",
         "Role.ends_job",
         "Policy.unsaved_protection_s",
+        "JobChange.time_limit_s",
+        "JobChanged.time_limit_s",
+        "TokenIssued.renewal",
+        "token.renewed.v1",
     },
 }
 

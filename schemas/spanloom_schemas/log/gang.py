@@ -60,6 +60,13 @@ class Place(Message, frozen=True):
     nodes: dict[str, tuple[str, ...] | None]  # by cluster; None: all of its nodes
     start_by_s: float | None = None  # if time limits tell when they will be free
 
+    def overlaps(self, placement: Placement) -> bool:
+        for part in placement.parts:
+            names = self.nodes.get(part.cluster, ())
+            if names is None or not set(names).isdisjoint(part.nodes):
+                return True
+        return False
+
 
 class Rendezvous(Message, frozen=True):
     """Where the other workers reach worker 0."""

@@ -193,8 +193,7 @@ def _seal(event: Sealed) -> tuple[Sealed, bytes | None]:
             return event, None
         values = _PrivateChange(secrets.token_hex(16), event.change)
     else:
-        spec = event.spec
-        values = _PrivateSpec("", spec.command, spec.env, spec.template, spec.roles, spec.per_cluster)
+        values = _PrivateSpec("", *event.spec.private_values)
         if values == _NOTHING_PRIVATE:
             return event, None
         public, values = _with_private(event, _PrivateSpec("")), replace(values, salt=secrets.token_hex(16))

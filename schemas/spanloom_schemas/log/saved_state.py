@@ -98,6 +98,7 @@ class SavedJob(Message, frozen=True):
     dependencies: Dependencies | None = None
     saving: Saving | None = None
     gpu_time: JobTimeAccount | None = None
+    time_limit_s: float | None = None  # if it has been changed; 0 is none
 
 
 class SavedAttempt(Message, frozen=True):

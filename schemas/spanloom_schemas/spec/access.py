@@ -22,6 +22,13 @@ class GroupGrant(Grant, frozen=True, kw_only=True):
             raise ValueError("a member needs a tenant, and no other role takes one")
 
 
+class Renewal(Document, frozen=True):
+    """How far an admin has let a token's holder renew it."""
+
+    lasts_s: float  # from each renewal
+    until_s: float  # when it expires at the latest
+
+
 class OidcConfig(Document, frozen=True):
     """The file of `spanloom gateway --oidc`."""
 

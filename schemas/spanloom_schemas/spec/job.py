@@ -193,6 +193,11 @@ class JobSpec(Document, frozen=True):
     worker_sets: tuple[WorkerSet, ...] = ()  # the gateway fills in each role's, since `roles` are private
 
     @property
+    def private_values(self) -> tuple[Any, ...]:
+        """The values that the log seals."""
+        return self.command, self.env, self.template, self.roles, self.per_cluster
+
+    @property
     def start_within_s(self) -> float:
         """A stored job's start timeout. Log format 1 left it out where it was 900."""
         return self.start_timeout_s or 900
@@ -203,6 +208,7 @@ class JobChange(Document, frozen=True):
 
     priority: Priority | None = None
     suspended: bool | None = None
+    time_limit_s: Amount | None = None  # 0 removes the limit
     gpus: PositiveCount | None = None  # of a slice
     # The rest are a service's. From `image` on, they make a new revision.
     replicas: ReplicaCount | None = None

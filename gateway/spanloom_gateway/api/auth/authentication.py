@@ -94,6 +94,12 @@ class Authenticator:
         return _caller(issued.holder, issued.grants)
 
 
+def api_token_id(authorization: str) -> str | None:
+    """Returns the id in a header that has been accepted, or None for an OIDC token or a plain admin token."""
+    token = _bearer_token(authorization)
+    return _id_of(token) if token.startswith(_PREFIX) else None
+
+
 def _bearer_token(authorization: str) -> str:
     scheme, _, token = authorization.partition(" ")
     if scheme.lower() != "bearer" or not token.strip():

@@ -34,6 +34,7 @@ class SummaryQuery(HoldingsQuery, frozen=True):
     stage: Stage | None = None
     state: JobState | None = None
     tenant: str | None = None
+    submitted_by: str | None = None
     parent: str | None = None  # the id of a slice, an array or a service
     text: str = ""  # part of a name, or the start of an id
     order: Order = "oldest"
@@ -59,6 +60,7 @@ def summary_page(query: SummaryQuery, state: RegionState, reader: Reader = AUDIT
             and (query.parent is None or (parent is not None and belongs_to(job, parent)))
             and (query.tenant is None or is_within(job.tenant, query.tenant))
             and reader.sees(job.tenant)
+            and query.submitted_by in (None, job.submission.actor)
         )
         return summary_of(state, job, reader, reasons) if is_wanted else None
 

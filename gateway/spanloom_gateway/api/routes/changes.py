@@ -12,12 +12,13 @@ _BYTES_PER_JOB = 512
 _DECIDER = Service("decider", places=128)  # about one record's worth
 
 
-async def execute(call: Call, command: Submit | Change | Cancel) -> Job:
+async def execute(call: Call, command: Submit | Change | Cancel, unsent_bytes: int = 0) -> Job:
     """Returns the command's job once the command is applied, and it is the caller's turn to be answered.
 
     The state may have forgotten the job by then. For a repeated key, it is the first job with that key.
+    `unsent_bytes` is what the command holds beyond the request's body.
     """
-    size = 0 if isinstance(command, Cancel) else len(await call.request.read())
+    size = 0 if isinstance(command, Cancel) else len(await call.request.read()) + unsent_bytes
     call.meter.count_log_bytes(size)
     state = call.gateway.state
     job = state.jobs.get(command.job)

@@ -19,12 +19,13 @@ from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.queries import explain
 from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
 from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.queries.resubmission import spec_to_resubmit
 from spanloom_gateway.core.queries.services import endpoints
 from spanloom_gateway.core.queries.timeline import timeline
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.access import WARNING_HEADER
-from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Why
+from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Resubmission, Why
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.values import Count, Document, PositiveCount
@@ -44,6 +45,7 @@ ROUTES = RouteTable()
 class JobsQuery(Document, frozen=True):
     name: str | None = None
     tenant: str | None = None
+    submitted_by: str | None = None
     state: JobState | None = None
     array: str | None = None  # an id, like the next
     slice: str | None = None
@@ -70,18 +72,39 @@ class LogsQuery(Document, frozen=True):
 async def _submit(call: Call) -> web.Response:
     """Submit a job. The answer comes once it is in the log."""
     spec = await call.body(JobSpec)
-    job, state = await submit_spec(call, spec), call.gateway.state
+    return _with_warnings(_created(call, await submit_spec(call, spec)), spec)
+
+
+@ROUTES.add(
+    "POST",
+    "/v1/jobs/{id}/resubmissions",
+    JobRecord,
+    status=HTTPStatus.CREATED,
+    body=Resubmission,
+    headers=REQUEST_KEY,
+    needs="member",
+    filtered=True,
+)
+async def _resubmit(call: Call) -> web.Response:
+    """Submit a job that has ended again, as a new job."""
+    asked = await call.body(Resubmission) if call.request.body_exists else Resubmission()
+    spec = spec_to_resubmit(call.gateway.state.job(call.job_id), asked, call.actor, call.reader)
+    return _created(call, await submit_spec(call, spec, len(msgspec.json.encode(spec))))
+
+
+def _created(call: Call, job: Job) -> web.Response:
+    state = call.gateway.state
     reasons = _reasons_at(state, call.gateway.log.fold.sequence)
     response = reply(record_of(state, job, call.reader, reasons), HTTPStatus.CREATED)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return _with_warnings(response, spec)
+    return response
 
 
-async def submit_spec(call: Call, spec: JobSpec) -> Job:
+async def submit_spec(call: Call, spec: JobSpec, unsent_bytes: int = 0) -> Job:
     """Submits a job, and returns it. If the request repeats a REQUEST_KEY, that is the first job."""
     key, state = call.header(_KEY_HEADER, _RequestKey), call.gateway.state
     spec, job_id = call.caller.with_tenant(state, spec), _new_id(state)
-    job = await execute(call, Submit(call.actor, job_id, spec, key))
+    job = await execute(call, Submit(call.actor, job_id, spec, key), unsent_bytes)
     if not call.reader.sees(job.tenant):  # the holder has another token, with other grants
         raise RefusedError("key_reused", f"this {_KEY_HEADER} was used for a different job")
     if job.id != job_id and job.submission.spec not in (spec, completed(state, spec)):
@@ -128,6 +151,7 @@ async def _list(call: Call) -> web.Response:
                 call.reader,
                 name=query.name,
                 tenant=query.tenant,
+                submitted_by=query.submitted_by,
                 job_state=query.state,
                 array=query.array,
                 slice=query.slice,
@@ -153,7 +177,7 @@ async def _read(call: Call) -> web.Response:
 
 @ROUTES.add("PATCH", "/v1/jobs/{id}", JobRecord, body=JobChange, needs="member", filtered=True)
 async def _change(call: Call) -> web.Response:
-    """Reprioritise, suspend or resume; resize a slice; scale or update a service."""
+    """Change a priority or a time limit; suspend or resume; resize a slice; scale or update a service."""
     change = await call.body(JobChange)
     job = await execute(call, Change(call.actor, call.job_id, change))
     return _with_warnings(_reply_with(call, job), change)

@@ -23,6 +23,7 @@ _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.SetSilent: region.set_silent,
     commands.DeclareLost: region.declare_lost,
     commands.IssueToken: region.issue_token,
+    commands.RenewToken: region.renew_token,
     commands.RevokeToken: region.revoke_token,
     commands.Finalise: region.finalise,
     commands.ReportFabric: circuits.report_fabric,

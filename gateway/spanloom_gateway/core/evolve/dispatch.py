@@ -19,6 +19,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.RegionConfigured: region.configured,
     decisions.FormatFinalised: region.format_finalised,
     decisions.TokenIssued: lambda state, event: state.tokens.update({event.token: event}),
+    decisions.TokenRenewed: region.token_renewed,
     decisions.TokenRevoked: lambda state, event: state.tokens.pop(event.token, None),
     decisions.NodesDrained: region.nodes_drained,
     observations.InventoryReported: region.inventory_reported,

@@ -141,9 +141,15 @@ def _change(state: RegionState, job: Job, event: JobChanged) -> None:
         job.priority = event.priority
         for attempt in active:
             state.tenancy.add_gang(attempt)
+    if event.time_limit_s is not None:
+        set_time_limit(job, event.time_limit_s)
     if event.suspended is not None:
         job.suspended = event.suspended
     state.reindex(job)
+
+
+def set_time_limit(job: Job, limit_s: float) -> None:
+    job.spec = replace(job.spec, time_limit_s=limit_s or None)
 
 
 def resize(job: Job, gpus: int) -> None:

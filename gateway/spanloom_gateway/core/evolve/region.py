@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from spanloom_gateway.core.evolve import fabric, jobs
 from spanloom_gateway.core.evolve.accounting import check_hardware
 from spanloom_gateway.core.state.queue import Queue
@@ -10,7 +12,13 @@ from spanloom_gateway.core.state.resources import healthy_capacity
 from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.log.decisions import FormatFinalised, LogOpened, NodesDrained, RegionConfigured
+from spanloom_schemas.log.decisions import (
+    FormatFinalised,
+    LogOpened,
+    NodesDrained,
+    RegionConfigured,
+    TokenRenewed,
+)
 from spanloom_schemas.log.observations import (
     HealthChanged,
     InventoryReported,
@@ -120,3 +128,8 @@ def _nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]
         allocation = attempt.footprint.nodes.get(cluster.name)
         if allocation is not None and not nodes.isdisjoint(allocation.nodes):
             check_hardware(state, attempt)
+
+
+def token_renewed(state: RegionState, event: TokenRenewed) -> None:
+    if token := state.tokens.get(event.token):  # or else it was revoked earlier in the same record
+        state.tokens[event.token] = replace(token, expires_s=event.expires_s)

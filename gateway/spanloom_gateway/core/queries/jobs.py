@@ -129,6 +129,7 @@ def job_page(
     *,
     name: str | None = None,
     tenant: str | None = None,
+    submitted_by: str | None = None,
     job_state: str | None = None,
     array: str | None = None,
     slice: str | None = None,
@@ -154,6 +155,7 @@ def job_page(
             name in (None, job.spec.name)
             and (tenant is None or is_within(job.tenant, tenant))
             and reader.sees(job.tenant)
+            and submitted_by in (None, job.submission.actor)
             and (array is None or job.array_id == array)
             and slice in (None, job.submission.slice)
             and (job_state is None or job_state == state_of(job))
@@ -227,6 +229,7 @@ def record_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) ->
         kind=job.kind.name,
         slice=job.slice_name,
         array=job.array_id,
+        time_limit_s=job.spec.time_limit_s,
     )
 
 

@@ -22,6 +22,7 @@ from tests.support.up import REPOSITORY
 # Stated apart from the routes, so that opening one takes two edits. All others are for admins only.
 EVERYBODY = {
     "GET /v1/identity",
+    "POST /v1/identity/renewals",
     "GET /v1/jobs",
     "GET /v1/jobs/{id}",
     "GET /v1/jobs/{id}/why",
@@ -45,6 +46,7 @@ EVERYBODY = {
 MEMBERS = {
     "POST /v1/jobs",
     "POST /v1/plans",
+    "POST /v1/jobs/{id}/resubmissions",
     "PATCH /v1/jobs/{id}",
     "DELETE /v1/jobs/{id}",
     "GET /v1/jobs/{id}/logs",

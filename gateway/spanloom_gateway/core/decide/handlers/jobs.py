@@ -6,6 +6,7 @@ from spanloom_gateway.core.decide.admission import ResolvedJob, resolve, why_nev
 from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.dependencies import awaited_ids
+from spanloom_gateway.core.decide.handlers.time_limits import check_time_limit
 from spanloom_gateway.core.decide.services import rules as service_rules
 from spanloom_gateway.core.decide.slices import rules as slice_rules
 from spanloom_gateway.core.state.region import RegionState
@@ -65,13 +66,17 @@ def change(state: RegionState, command: Change, now_s: float) -> list[Decision]:
         raise RefusedError("conflict", f"job {job.spec.name} has already ended: {job.outcome}")
     if asked.gpus is not None:
         slice_rules.check_resize(state, job, asked.gpus)
-    if asked.priority not in (None, job.priority) or (job.suspended and asked.suspended is False):
+    if asked.time_limit_s is not None:
+        check_time_limit(state, job, asked.time_limit_s, now_s)
+    is_refiled = asked.priority not in (None, job.priority) or (job.is_waiting and asked.time_limit_s)
+    if is_refiled or (job.suspended and asked.suspended is False):
         limits.check_buckets(state, state.accounts[job.tenant])
     events = service_rules.change_service(state, job, command, now_s)
-    if asked.priority is None and asked.suspended is None and asked.gpus is None:
+    settings = (asked.priority, asked.suspended, asked.gpus, asked.time_limit_s)
+    if all(setting is None for setting in settings):
         return events
     # Recorded even if it changes nothing now: an earlier command of the same record may have.
-    return [*events, JobChanged(now_s, command.actor, job.id, asked.priority, asked.suspended, asked.gpus)]
+    return [*events, JobChanged(now_s, command.actor, job.id, *settings)]
 
 
 def cancel(state: RegionState, command: Cancel, now_s: float) -> list[Decision]:

@@ -10,6 +10,7 @@ from spanloom_gateway.core.commands import (
     Finalise,
     IssueToken,
     RefusedError,
+    RenewToken,
     RevokeToken,
     SetSilent,
 )
@@ -26,6 +27,7 @@ from spanloom_schemas.log.decisions import (
     NodesDrained,
     RegionConfigured,
     TokenIssued,
+    TokenRenewed,
     TokenRevoked,
 )
 
@@ -110,6 +112,20 @@ def issue_token(state: RegionState, command: IssueToken, now_s: float) -> list[D
                 f"grants: {describe_unknown('tenant', grant.tenant, filter(None, state.accounts))}",
             )
     return [TokenIssued(now_s, **asdict(command))]
+
+
+def renew_token(state: RegionState, command: RenewToken, now_s: float) -> list[Decision]:
+    if (token := state.tokens.get(command.token)) is None:
+        raise RefusedError("not_found", f"there is no token {command.token!r}")
+    if command.lasts_s is not None:
+        return [TokenRenewed(now_s, command.actor, command.token, now_s + command.lasts_s)]
+    if token.expires_s is None:
+        raise RefusedError("conflict", "this token does not expire")
+    if token.renewal is None or not now_s < token.expires_s < token.renewal.until_s:
+        further = " any further" if token.renewal else ""
+        raise RefusedError("conflict", f"only an admin can renew this token{further}")
+    expires_s = min(now_s + token.renewal.lasts_s, token.renewal.until_s)
+    return [TokenRenewed(now_s, command.actor, command.token, max(expires_s, token.expires_s))]
 
 
 def revoke_token(state: RegionState, command: RevokeToken, now_s: float) -> list[Decision]:

@@ -43,7 +43,9 @@ class Backfill:
             # With its nodes hidden, a place's racks look fuller than they are, and best fit is drawn to them.
             found = find(self._in_other_clusters(known))
         places = self.places(may_choose=True)
-        if not isinstance(found, Nomination) or any(_is_in(place, found.booking) for place in places):
+        if not isinstance(found, Nomination) or any(
+            place.overlaps(found.booking.placement) for place in places
+        ):
             found = outside if places == known else self._find_outside(places, find)
         if not isinstance(found, Nomination):
             return None
@@ -118,11 +120,3 @@ def _without_clusters(demand: Demand, clusters: tuple[str, ...]) -> Demand:
 def _ends_before(state: RegionState, job: Job, place: Place, now_s: float) -> bool:
     limit_s = job.spec.time_limit_s
     return bool(limit_s and now_s + limit_s + state.grace_s(job) <= (place.start_by_s or 0))
-
-
-def _is_in(place: Place, booking: Booking) -> bool:
-    for part in booking.placement.parts:
-        names = place.nodes.get(part.cluster, ())
-        if names is None or not set(names).isdisjoint(part.nodes):
-            return True
-    return False
