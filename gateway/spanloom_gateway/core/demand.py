@@ -51,6 +51,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
         SetDemand, ...
     ] = ()  # if its workers differ; `gpus_per_worker` and `host` are then the largest
     # Temporary limits on the search. They do not change whether the job must or may span.
+    avoids_suspects: bool = False
     excluded_clusters: tuple[str, ...] = ()
     excluded_nodes: tuple[tuple[str, str], ...] = ()
     excluded_variants: tuple[tuple[str, int], ...] = ()  # (model, workers)

@@ -22,6 +22,7 @@ IMPLIED_LEVELS = ("island", "node", "cluster", "region")
 
 Vendor = Literal["nvidia", "amd"]
 Machine = Literal["bare_metal", "virtual"]
+Standing = Literal["trusted", "suspect", "closed"]  # what a node's history of failures has earned it
 Health = Literal["healthy", "throttled", "faulty", "down"]
 GpuCount = Annotated[int, Meta(ge=0, le=MAX_GPUS_PER_NODE)]
 

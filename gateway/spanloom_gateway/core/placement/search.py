@@ -67,7 +67,14 @@ _NEVER_FITS, _NO_ROOM, _SPINE_FULL = Miss("never_fits"), Miss("no_room"), Miss("
 
 
 def find_placement(federation: Federation, demand: Demand) -> Choice | Miss:
-    """Returns the best placement for the demand on what is free now, or the cause of there being none."""
+    """Returns the best placement for the demand on what is free now, or the cause of there being none.
+
+    A wide job gets suspect nodes only if it has no room without them.
+    """
+    if federation.wide_gpus and demand.gpus >= federation.wide_gpus:
+        found = _find(federation, replace(demand, avoids_suspects=True), optimize=True)
+        if isinstance(found, Choice):
+            return found
     return _find(federation, demand, optimize=True)
 
 

@@ -125,6 +125,7 @@ def variant_of(
         local_nics=demand.local_nics,
         machine=demand.machine,
         sole_tenant=demand.sole_tenant,
+        avoids_suspects=demand.avoids_suspects,
     )
     multiples = [(level, layout.workers_joined_by(dimension)) for dimension, level in bounds]
     found = (_site(cluster, shape, multiples, demand.within, workers) for cluster in clusters)

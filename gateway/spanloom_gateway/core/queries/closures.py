@@ -23,4 +23,6 @@ def describe_closed(state: RegionState, clusters: Iterable[str]) -> list[str]:
 
 
 def _why_closed(node: Node) -> str:
+    if node.standing == "closed":
+        return "jobs keep failing there"
     return node.closed or ("it is drained" if node.drained else f"it is {node.health}")

@@ -70,7 +70,7 @@ def _holding_of(job: Job, reader: Reader) -> Holding | None:
 
 
 def _troubles(node: Node) -> Iterator[Trouble]:
-    if node.closed is not None:
+    if node.closed is not None or node.standing == "closed":
         yield Trouble(node.name, "closed", None)
     if node.drained:
         yield Trouble(node.name, "drained", None)

@@ -10,7 +10,7 @@ from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.cluster import Cluster
-from spanloom_gateway.core.topology.node import CLOSED, OPEN, NodeType
+from spanloom_gateway.core.topology.node import CLOSED, OPEN, SUSPECT, NodeType
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.api.region import (
     CircuitView,
@@ -98,7 +98,7 @@ def _count_islands(cluster: Cluster, model: str) -> tuple[int, int]:
         for (kind, free, _, _, _, condition, _), nodes in leaf.nodes_by_availability.items():
             if kind.profile.model != model or not kind.has_islands:
                 continue
-            healthy = free if condition == OPEN else 0
+            healthy = free if condition in (OPEN, SUSPECT) else 0
             if name := leaf.nvlink_domain:
                 domains[name] = domains.get(name, True) and healthy == kind.all_gpus
                 continue

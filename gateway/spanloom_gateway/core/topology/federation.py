@@ -28,6 +28,7 @@ class Federation:
         self.spine = Spine()
         self.load = NetworkLoad()
         self.silent: set[str] = set()
+        self.wide_gpus: int | None = None  # the size from which jobs avoid suspect nodes, while there are any
         self.booked_gpus = Counter[tuple[str, str]]()  # by cluster and model
         self.built_gpus = self.built_nodes = 0
         self.health_changes = 0  # a version, for caches that depend on health or silence

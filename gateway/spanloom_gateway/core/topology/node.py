@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.topology.bits import lowest, mask_of, members, toggle
 from spanloom_schemas.log.observations import Restriction
-from spanloom_schemas.spec.hardware import Distance, Health, Nic, NodeGroup, Profile
+from spanloom_schemas.spec.hardware import Distance, Health, Nic, NodeGroup, Profile, Standing
 from spanloom_schemas.values import to_milli
 
 # A node's condition: whether it takes new work.
 OPEN: Final = 0
 THROTTLED: Final = 1
 CLOSED: Final = 2
+SUSPECT: Final = 3  # open, except to a wide job that fits elsewhere
 
 # Whose work a node holds: one of these, or the tenant's path if the work is exclusive.
 Occupancy = str | None
@@ -122,6 +123,7 @@ class Node:
     missing: int = 0  # how many GPUs its device plugin has withdrawn
     closed: str | None = None  # why its edge keeps new work off it
     drained: bool = False
+    standing: Standing = "trusted"
     excluded: bool = False
     condition: int = OPEN
     availability: Availability = field(init=False)
@@ -192,6 +194,10 @@ class Node:
         self.drained = drained
         self._update_condition()
 
+    def set_standing(self, standing: Standing) -> None:
+        self.standing = standing
+        self._update_condition()
+
     def set_excluded(self, excluded: bool) -> None:
         """Hides the node from searches, or shows it again. The caller must undo this."""
         self.excluded = excluded
@@ -227,7 +233,8 @@ class Node:
     @property
     def is_closed(self) -> bool:
         """Whether it takes no new work, for a better reason than that one search excludes it."""
-        return self.drained or self.closed is not None or self.health in ("faulty", "down")
+        is_barred = self.drained or self.closed is not None or self.standing == "closed"
+        return is_barred or self.health in ("faulty", "down")
 
     def is_throttled(self, gpus: int) -> bool:
         return self.health == "throttled" or bool(gpus & self.throttled)
@@ -251,8 +258,10 @@ class Node:
     def _update_condition(self) -> None:
         if self.excluded or self.is_closed:
             self.condition = CLOSED
+        elif self.throttled or self.health == "throttled":
+            self.condition = THROTTLED
         else:
-            self.condition = THROTTLED if self.throttled or self.health == "throttled" else OPEN
+            self.condition = SUSPECT if self.standing == "suspect" else OPEN
         self.update_availability()
 
     def update_availability(self) -> None:

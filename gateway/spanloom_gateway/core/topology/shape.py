@@ -11,6 +11,7 @@ from spanloom_gateway.core.topology.node import (
     CLOSED,
     IDLE,
     SHARED,
+    SUSPECT,
     THROTTLED,
     Availability,
     HostResources,
@@ -36,6 +37,7 @@ class WorkerShape(Struct, frozen=True, cache_hash=True):
     whole_racks: bool = False  # counted on the cluster's `rack_tree`
     machine: Machine | None = None
     sole_tenant: str = SHARED
+    avoids_suspects: bool = False
     spares_gpus: bool = False  # a node takes only as many as strand none of its GPUs
 
     def island_gpus_on(self, kind: NodeType) -> int:
@@ -73,6 +75,7 @@ def fit_of(shape: WorkerShape, availability: Availability) -> Fit:
     if (
         condition == CLOSED
         or (condition == THROTTLED and not shape.throttled_too)
+        or (condition == SUSPECT and shape.avoids_suspects)
         or occupancy not in (IDLE, shape.sole_tenant)
         or not accepts(shape, kind)
     ):
