@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
+from spanloom_gateway.core.commands import AddEntry, Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.evolve.gpu_time import restarted
 from spanloom_gateway.core.queries.explain import plan
 from spanloom_gateway.core.queries.gpu_time import gpu_time_report
@@ -17,6 +17,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord, Plan
 from spanloom_schemas.api.simulation import SimulationResult
+from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.observations import HealthChanged, SpineReported
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobChange, JobSpec
@@ -114,6 +115,12 @@ class ScenarioPlayer:
                 links = self._links[cluster]
                 links[peer] = replace(links[peer], working_gbps=event.gbps)
                 self._world.record(SpineReported(cluster, tuple(links.values())))
+        elif event.calendar:
+            try:
+                self._world.command(AddEntry(ACTOR, event.calendar))
+            except RefusedError as refusal:  # the rest of the scenario would answer another question
+                cause = f"at {event.at_s:g} s the calendar refuses {event.calendar.name}: {refusal}"
+                raise InputError(cause, place="events") from None
         elif name := event.cancel or event.scale or event.resize:
             change = JobChange(replicas=event.replicas, gpus=event.gpus)
             with suppress(RefusedError):  # it has ended or has not arrived, or could never have that size

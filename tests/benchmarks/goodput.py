@@ -42,16 +42,21 @@ class Workload:
             import_module, ("goodput", "production", "referee")
         )
 
-    def score(self, scheduler, seed, with_faults):
+    def scenario(self, seed, with_faults):
         region, jobs = self._goodput.scenario(seed)
         events = self._production.node_faults(region) if with_faults else []
-        scenario = {"region": region, "until_s": self._production.UNTIL_S, "jobs": jobs, "events": events}
+        return {"region": region, "until_s": self._production.UNTIL_S, "jobs": jobs, "events": events}
+
+    def score(self, scheduler, seed, with_faults):
+        return self.play(scheduler, self.scenario(seed, with_faults))[1]
+
+    def play(self, scheduler, scenario):
         result, cpu_s = SCHEDULERS[scheduler](scenario)
         schedule = self._referee.Schedule(scenario, result)
         # The models name no GPUs and hold no spine, so the referee cannot judge them.
         if scheduler == "spanloom" and (broken := next(self._referee.faults(schedule), None)):
             raise RuntimeError(f"the schedule breaks a rule: {broken}")
-        return self._goodput.score(schedule) | {"cpu_s": round(cpu_s, 1)}
+        return schedule, self._goodput.score(schedule) | {"cpu_s": round(cpu_s, 1)}
 
 
 def simulated(scenario):

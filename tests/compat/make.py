@@ -12,6 +12,8 @@ import msgspec
 from spanloom_edge.core.inventory import report_hardware
 from spanloom_gateway.audit.reports import state_at
 from spanloom_gateway.core.commands import (
+    AddEntry,
+    CancelEntry,
     Configure,
     DeclareLost,
     Drain,
@@ -53,6 +55,7 @@ from spanloom_schemas.log.observations import (
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.access import Grant, Renewal
+from spanloom_schemas.spec.calendar import EntrySpec, Maintenance, TenantGpus
 from spanloom_schemas.spec.region import KeyRange, Policy, Tenant
 from tests.compat.vocabulary import vocabulary
 from tests.support.played_log import PlayedLog
@@ -140,6 +143,17 @@ def operate(core):
     core.record(NodesRestricted("a", (Restriction("a0-1"),)))
 
 
+def plan_ahead(core):
+    """A booking makes way for maintenance, which begins and is ended early. The booking stays."""
+    later_s = core.now_s + 10**6
+    core.do(
+        AddEntry(ACTOR, EntrySpec("launch", later_s, later_s + 60, TenantGpus("owner", 8, clusters=("a",))))
+    )
+    (node,) = core.state.calendar["launch"].names["a"]
+    core.do(AddEntry(ACTOR, EntrySpec("firmware", core.now_s, later_s + 60, None, Maintenance("a", (node,)))))
+    core.do(CancelEntry(ACTOR, "firmware"))
+
+
 def serve(core):
     """The second revision never becomes ready."""
     schedule = {"windows": [{"start": "0:00", "end": "0:00", "replicas": 1}]}
@@ -201,6 +215,7 @@ def main():
     for scene in (finish, refuse, vet, block, operate):
         scene(core)
     core.do(Drain(ACTOR, "a", False, nodes=("a0-1",)))
+    plan_ahead(core)
     fabric = {"switches": (switch({"c": 1, "d": 1}),), "partition_keys": KeyRange(256, 259)}
     larger = region({"ab": 800}, a=[2], b=[2], c=[2], d=[2], **keys, **fabric)
     core.do(Configure(ACTOR, larger.config))

@@ -243,7 +243,9 @@ def _check_nodes(state):
 
 def _check_room(node):
     throttled = node.health == "throttled" or node.throttled
-    closed = node.health in ("faulty", "down") or node.drained or node.closed is not None
+    closed = (
+        node.health in ("faulty", "down") or node.drained or node.in_maintenance or node.closed is not None
+    )
     condition = CLOSED if closed else THROTTLED if throttled else OPEN
     free = node.type.all_gpus & ~node.held & ~node.faulty & ~node.foreign & ~node.unknown
     kept = max(free.bit_count() - max(node.missing - node.faulty.bit_count(), 0), 0)

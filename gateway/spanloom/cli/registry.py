@@ -12,6 +12,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "The region": {
         "region.status": ("status", "tenants", "apply"),
         "region.health": ("health", "inject", "repair"),
+        "region.calendar": ("calendar",),
         "region.drain": ("drain", "undrain", "drained"),
     },
     "Without a server": {
@@ -67,6 +68,12 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "drain": ("hall-a 'a[000-003]'", "hall-a --domain b0/r3 --wait-s 900"),
     "undrain": ("hall-a --all",),
     "drained": ("hall-a",),
+    "calendar book": (
+        "launch --tenant research/llm --gpus 4096 --from '2030-01-31 09:00 Europe/Berlin' --for 3d",
+    ),
+    "calendar maintain": ("firmware hall-a --domain b0/r3 --from +12h --for 90m",),
+    "calendar list": ("",),
+    "calendar cancel": ("launch",),
     "simulate": ("scenario.yaml --report report.html", "jobs.csv --region region.yaml --gpus-column num_gpu"),
     "inspect": ("topo.txt", "pytorchjob.yaml --json"),
     "schema": ("job > job.schema.json",),

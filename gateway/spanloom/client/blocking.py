@@ -27,6 +27,7 @@ from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
+from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -141,6 +142,17 @@ class Client:
     def endpoints(self, service: JobOrId) -> list[ReadyEndpoint]:
         """Returns the addresses of the service's ready replicas."""
         return self._send(routes.endpoints(service)).endpoints
+
+    def calendar(self) -> list[CalendarEntry]:
+        """Returns the bookings and maintenance that have not ended, the earliest first."""
+        return self._send(routes.CALENDAR).entries
+
+    def add_entry(self, entry: routes.Entry) -> CalendarEntry:
+        """Books GPUs for a tenant, or plans maintenance. It is refused if it could not be kept."""
+        return self._send(routes.add_entry(entry))
+
+    def cancel_entry(self, name: str) -> CalendarEntry:
+        return self._send(routes.cancel_entry(name))
 
     def region(self) -> RegionView:
         return self._send(routes.REGION)

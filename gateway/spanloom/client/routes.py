@@ -8,14 +8,17 @@ from typing import TypedDict
 from spanloom.client.address import is_header_safe
 from spanloom.client.request import Request, T
 from spanloom_schemas.api.access import TokenView
+from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
 from spanloom_schemas.api.console import Position
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.errors import InputError
+from spanloom_schemas.spec.calendar import EntrySpec
 from spanloom_schemas.spec.job import JobSpec
 
 Spec = JobSpec | Mapping[str, object]  # a mapping has the keys of a job file
+Entry = EntrySpec | Mapping[str, object]
 JobOrId = JobRecord | str
 
 
@@ -50,6 +53,7 @@ REGION = Request("GET", "/v1/region", RegionView)
 TENANTS = Request("GET", "/v1/tenants", TenantTree)
 SLICES = Request("GET", "/v1/slices", SliceList)
 RENEWAL = Request("POST", "/v1/identity/renewals", TokenView)
+CALENDAR = Request("GET", "/v1/calendar", CalendarView)
 POSITION = Request("GET", "/v1/position", Position)
 
 _PAGE_JOBS = 500
@@ -117,6 +121,16 @@ def output(job: JobRecord, worker: int, attempt: int | None, offset: int) -> Req
         attempt = job.runs[-1].attempt
     query = {"worker": worker, "attempt": attempt, "offset": offset}
     return Request("GET", f"{job_path(job)}/logs", bytes, query=query)
+
+
+def add_entry(entry: Entry) -> Request[CalendarEntry]:
+    """The same entry is only ever added once, so the key serves only to let the request be sent again."""
+    body = dict(entry) if isinstance(entry, Mapping) else entry
+    return Request("POST", "/v1/calendar", CalendarEntry, body, key=new_key())
+
+
+def cancel_entry(name: str) -> Request[CalendarEntry]:
+    return Request("DELETE", f"/v1/calendar/{segment(name)}", CalendarEntry)
 
 
 def events(since: int) -> Request[bytes]:

@@ -31,6 +31,7 @@ _EVENT_KEYS = {
     "cancel": ((), ()),
     "scale": (("replicas",), ()),
     "resize": (("gpus",), ()),
+    "calendar": ((), ()),
 }
 _MAX_REPEATS = 100_000
 _DAY_S = 86400
@@ -105,6 +106,8 @@ def _resolve_event(
     if event.node is not None:
         check_known("node", event.node, nodes, "node")
         return replace(event, cluster=_cluster_of(event, nodes[event.node]))
+    if event.calendar is not None and event.every_s is not None:
+        raise InputError("does not go with `calendar`, whose times are fixed", place="every_s")
     if event.spine is not None:
         _check_link(*event.spine, region)
     if event.cancel is not None:

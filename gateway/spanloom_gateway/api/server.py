@@ -13,7 +13,18 @@ from spanloom_gateway.api.http.openapi import describe
 from spanloom_gateway.api.http.problems import MAX_BODY_BYTES
 from spanloom_gateway.api.http.routing import JSON, Call, Route, needs_token
 from spanloom_gateway.api.middleware import Middleware
-from spanloom_gateway.api.routes import as_of, events, gateways, jobs, log, offload, region, slices, tokens
+from spanloom_gateway.api.routes import (
+    as_of,
+    calendar,
+    events,
+    gateways,
+    jobs,
+    log,
+    offload,
+    region,
+    slices,
+    tokens,
+)
 from spanloom_gateway.core import faults
 from spanloom_gateway.runtime.config.changes import LocalEdges
 from spanloom_gateway.runtime.config.region_file import RegionFile
@@ -66,6 +77,7 @@ ROUTES: tuple[Route, ...] = (
     *log.ROUTES,
     *events.ROUTES,
     *gateways.ROUTES,
+    *calendar.ROUTES,
     *tokens.ROUTES,
     *console.ROUTES,
     Route("GET", "/openapi.json", _openapi, JSON),

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from spanloom_gateway.core.queries.calendar import calendar_view
 from spanloom_gateway.core.queries.jobs import job_page
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.replay import Replay, read_whole_log, until_time
+from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.region import RegionView, TenantView
 from spanloom_schemas.api.timeline import Ending, ending_of
@@ -28,6 +30,7 @@ class AuditState(Struct, frozen=True):
     region: RegionView | None  # None before the region is configured
     tenants: list[TenantView]
     set_aside: list[int]  # the sequences of the latest malformed observations
+    calendar: list[CalendarEntry]
 
 
 def state_at(
@@ -48,6 +51,7 @@ def state_at(
         region=region_view(state) if state.config.name else None,
         tenants=tenant_tree(state).tenants if state.config.name else [],
         set_aside=list(fold.set_aside.latest),
+        calendar=calendar_view(state, state.now_s).entries,
     )
 
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.access import Grant, Renewal
+from spanloom_schemas.spec.calendar import EntrySpec
 from spanloom_schemas.spec.job import JobChange, JobSpec
 from spanloom_schemas.spec.region import RegionConfig
 
@@ -58,6 +59,18 @@ class Drain(Struct, frozen=True):
     drained: bool
     domain: tuple[str, ...] = ()  # a path from the widest level, such as ("b0", "r3")
     nodes: tuple[str, ...] = ()
+
+
+class AddEntry(Struct, frozen=True):
+    """Puts a booking or maintenance in the calendar."""
+
+    actor: str
+    spec: EntrySpec
+
+
+class CancelEntry(Struct, frozen=True):
+    actor: str
+    name: str
 
 
 class DeclareLost(Struct, frozen=True):
@@ -118,6 +131,8 @@ Command = (
     | Cancel
     | Fail
     | Drain
+    | AddEntry
+    | CancelEntry
     | DeclareLost
     | IssueToken
     | RenewToken

@@ -17,11 +17,12 @@ from spanloom_gateway.core.state.slices import as_slice
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.node import Node, node_type
-from spanloom_schemas.log.decisions import JobReserved, NodesDrained, RegionConfigured
+from spanloom_schemas.log.decisions import EntryBegan, JobReserved, NodesDrained, RegionConfigured
 from spanloom_schemas.log.observations import InventoryReported, NodesRestricted, Restriction
 from spanloom_schemas.log.saved_state import (
     SavedAttempt,
     SavedCluster,
+    SavedEntry,
     SavedHistory,
     SavedJob,
     SavedReservation,
@@ -88,6 +89,10 @@ def save(state: RegionState) -> SavedState:
         recent_starts_s=attempts.recent_starts_s,
         vetting=state.vetting.save(),
         ledger=state.ledger.save(),
+        calendar=[
+            SavedEntry(replace(entry.added, nodes=entry.names), entry.has_begun)
+            for entry in state.calendar.values()
+        ],
         took_a_turn=sorted(state.jobs.preempted_peers),
     )
 
@@ -200,6 +205,11 @@ def _restore_hardware(state: RegionState, saved: SavedState) -> None:
         evolve(state, verdict)
     for nic_verdict in saved.nic_verdicts:
         evolve(state, nic_verdict)
+    for entry in saved.calendar:
+        evolve(state, replace(entry.added, at_s=saved.now_s))
+        state.calendar[entry.added.spec.name].added = entry.added
+        if entry.has_begun:
+            evolve(state, EntryBegan(saved.now_s, entry.added.spec.name))
     federation.chunks = saved.chunks
     state.contact.silent_since_s = saved.silent_since_s
     state.silent.update(saved.silent_since_s)

@@ -7,6 +7,7 @@ from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rend
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.access import Grant, Renewal
+from spanloom_schemas.spec.calendar import EntrySpec
 from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule, WorkerSet
 from spanloom_schemas.spec.region import RegionConfig
@@ -257,6 +258,30 @@ class NodesDrained(_Decision, frozen=True, tag="nodes.drained.v1"):
     drained: bool
 
 
+class EntryAdded(_Decision, frozen=True, tag="calendar.added.v1"):
+    """A booking or maintenance enters the calendar."""
+
+    actor: str
+    spec: EntrySpec
+    nodes: dict[str, tuple[str, ...]]  # by cluster
+
+
+class EntryMoved(_Decision, frozen=True, tag="calendar.moved.v1"):
+    """A booking has these nodes from now on."""
+
+    name: str
+    nodes: dict[str, tuple[str, ...]]
+
+
+class EntryBegan(_Decision, frozen=True, tag="calendar.began.v1"):
+    name: str
+
+
+class EntryEnded(_Decision, frozen=True, tag="calendar.ended.v1"):
+    name: str
+    actor: str | None = None  # who cancelled it
+
+
 class GangPlaced(_Decision, frozen=True, tag="gang.placed.v1"):
     """An attempt is placed. With no `hold_by_s` it only claims GPUs that others are vacating."""
 
@@ -346,6 +371,10 @@ Decision = (
     | ReplicaRetired
     | ReportsDated
     | NodesDrained
+    | EntryAdded
+    | EntryMoved
+    | EntryBegan
+    | EntryEnded
     | GangPlaced
     | ClaimCleared
     | GangCommitted

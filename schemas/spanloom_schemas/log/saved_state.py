@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted, TokenIssued, VettingBegan
+from spanloom_schemas.log.decisions import EntryAdded, JobBackedOff, JobSubmitted, TokenIssued, VettingBegan
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.gpu_time import JobTimeAccount, SavedLedger
@@ -148,6 +148,11 @@ class SavedReservation(Message, frozen=True):
     place: Place | None = None
 
 
+class SavedEntry(Message, frozen=True):
+    added: EntryAdded  # with the nodes that it has now
+    has_begun: bool
+
+
 class SavedHistory(Message, frozen=True):
     running: Amounts
     average: Amounts
@@ -205,3 +210,4 @@ class SavedState(Message, frozen=True):
     nic_verdicts: list[NicHealthChanged] = field(default_factory=list)
     vetting: SavedVetting = field(default_factory=SavedVetting)
     ledger: SavedLedger | None = None
+    calendar: list[SavedEntry] = field(default_factory=list)

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from spanloom_schemas.spec.calendar import EntrySpec
 from spanloom_schemas.spec.hardware import Health
 from spanloom_schemas.spec.job import JobSpec, ReplicaCount
 from spanloom_schemas.spec.region import Region
@@ -24,7 +25,7 @@ class ScenarioJob(Document, frozen=True):
 
 
 class ScenarioEvent(Document, frozen=True):
-    """A timed event. Exactly one of `node`, `spine`, `cancel`, `scale` and `resize` is set."""
+    """A timed event. Exactly one of `node`, `spine`, `cancel`, `scale`, `resize` and `calendar` is set."""
 
     at_s: Amount
     node: Name | None = None
@@ -38,6 +39,7 @@ class ScenarioEvent(Document, frozen=True):
     replicas: ReplicaCount | None = None
     resize: Name | None = None
     gpus: PositiveCount | None = None
+    calendar: EntrySpec | None = None
     every_s: PositiveAmount | None = None  # it happens again at this interval
 
 

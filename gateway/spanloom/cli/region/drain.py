@@ -16,7 +16,7 @@ from spanloom_schemas.hostlist import expand
 
 _POLL_S = 0.5
 
-_node_options = option_group(
+node_options = option_group(
     click.argument("cluster"),
     click.argument("nodes", metavar="[NODES]...", nargs=-1),
     click.option("--domain", metavar="PATH", help="A domain, from the widest level: b0/r3."),
@@ -26,7 +26,7 @@ _node_options = option_group(
 
 
 @click.command()
-@_node_options
+@node_options
 @click.option("--wait-s", type=click.IntRange(min=0), help="Wait this long at most for the jobs to leave.")
 def drain(
     cluster: str, nodes: Sequence[str], domain: str | None, is_whole: bool, as_json: bool, wait_s: int | None
@@ -35,7 +35,7 @@ def drain(
 
     NODES are names or host lists. Preemptible jobs checkpoint and are queued again; others stay.
     """
-    change, client = _change(True, nodes, domain, is_whole), connect()
+    change, client = DrainChange(True, *selection(nodes, domain, is_whole)), connect()
     view = client.call("PATCH", _path(cluster), DrainView, change)
     deadline_s = time.monotonic() + (wait_s or 0)
     while view.jobs and time.monotonic() < deadline_s:
@@ -47,10 +47,10 @@ def drain(
 
 
 @click.command()
-@_node_options
+@node_options
 def undrain(cluster: str, nodes: Sequence[str], domain: str | None, is_whole: bool, as_json: bool) -> None:
     """Let drained nodes take work again."""
-    change = _change(False, nodes, domain, is_whole)
+    change = DrainChange(False, *selection(nodes, domain, is_whole))
     _show(connect().call("PATCH", _path(cluster), DrainView, change), as_json)
 
 
@@ -62,11 +62,14 @@ def drained(cluster: str, as_json: bool) -> None:
     _show(connect().get(_path(cluster), DrainView), as_json)
 
 
-def _change(drained: bool, nodes: Sequence[str], domain: str | None, is_whole: bool) -> DrainChange:
+def selection(
+    nodes: Sequence[str], domain: str | None, is_whole: bool
+) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
+    """Returns the domain's path and the nodes' names. With neither, the whole cluster is meant."""
     if is_whole == bool(nodes or domain) or domain == "":
         raise click.UsageError("give NODES or --domain, or else --all for the whole cluster")
     names = tuple(name for host_list in nodes for name in expand(host_list))
-    return DrainChange(drained, tuple(domain.strip("/").split("/")) if domain else None, names or None)
+    return (tuple(domain.strip("/").split("/")) if domain else None, names or None)
 
 
 def _path(cluster: str) -> str:

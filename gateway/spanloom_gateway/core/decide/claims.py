@@ -112,6 +112,8 @@ def _could_start_sooner(
         return False
     if state.reservations.by_key and cannot_save(job):  # the room may be kept for a holder
         return False
+    if state.calendar and state.entries_closed_to(job, state.now_s):  # or for the calendar
+        return False
     account = state.accounts[job.tenant]
     with Trial(state.tenancy) as trial:
         trial.vacate(claim)

@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom_gateway.core import commands
 from spanloom_gateway.core.decide import circuits
-from spanloom_gateway.core.decide.handlers import jobs, region
+from spanloom_gateway.core.decide.handlers import calendar, jobs, region
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.round import run_round
 from spanloom_gateway.core.placement.search import Search, find_placement
@@ -20,6 +20,8 @@ _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Fail: jobs.fail,
     commands.Configure: region.configure,
     commands.Drain: region.drain,
+    commands.AddEntry: calendar.add,
+    commands.CancelEntry: calendar.cancel,
     commands.SetSilent: region.set_silent,
     commands.DeclareLost: region.declare_lost,
     commands.IssueToken: region.issue_token,

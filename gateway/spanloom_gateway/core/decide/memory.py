@@ -34,6 +34,14 @@ class FailedSearch(Struct, frozen=True):
     pays_at_s: float | None
 
 
+class EntryRest(Struct, frozen=True):
+    """Until when a calendar entry needs no attention, unless its nodes or their health change."""
+
+    inputs: object
+    plan_at_s: float = 0
+    clear_at_s: float = 0
+
+
 class LeaderMemory:
     """The soft state that goes with one `RegionState`. It is all that `decide` writes to."""
 
@@ -57,11 +65,14 @@ class LeaderMemory:
         self.claiming_floor = 0
         self.outranking = 0
         # Searches that failed, and need not be repeated until the state has changed in some way.
-        self.no_room: set[Request | Attempt] = set()  # for waiting jobs, or for a claim anywhere else
+        self.no_room: set[Request | Bucket | Attempt] = (
+            set()
+        )  # in the region, on booked nodes, or for a claim
         self.no_room_outside: dict[Request, list[Place]] = {}  # the places of reservations
         self.has_missed = WeakSet[Request]()
         self.no_victims: dict[tuple[Bucket, bool], FailedSearch] = {}
         self.no_slice_can_grow = False
+        self.calendar_rests: dict[str, EntryRest] = {}  # by name
         self.fabric_planned_at = -1
 
         self._round: tuple[int, float] | None = None

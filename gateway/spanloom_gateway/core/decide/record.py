@@ -7,7 +7,15 @@ from math import inf
 import msgspec
 from msgspec import Struct, field
 
-from spanloom_gateway.core.commands import Command, Configure, RefusedError, Schedule, Submit
+from spanloom_gateway.core.commands import (
+    AddEntry,
+    CancelEntry,
+    Command,
+    Configure,
+    RefusedError,
+    Schedule,
+    Submit,
+)
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.round import next_deadline_s
@@ -35,6 +43,8 @@ _MAX_COMMANDS = 128  # so that applying them, and then answering them, each make
 _RETRY_ROUND_S = 1.0
 _OVERSIZED = Reason("too_large", "its placement is too large for one record of the log; use fewer workers")
 _SCHEDULE = Schedule()
+# Anything else in the same record would be decided on the configuration, or the calendar, before it.
+_ALONE = (Configure, AddEntry, CancelEntry)
 _decoder = msgspec.json.Decoder(list[Decision])
 
 Fits = Callable[[list[Decision]], bool]  # whether the log takes a record of just these events
@@ -69,8 +79,7 @@ def next_record(
     """
     proposal, pending = Proposal(), islice(commands, _MAX_COMMANDS)
     first = next(pending, None)
-    # Anything else in the same record would be decided on the configuration before it.
-    if first and isinstance(first[0], Configure):
+    if first and isinstance(first[0], _ALONE):
         _add_command(proposal, state, *first, now_s, fits)
         if proposal.events:
             return proposal
@@ -78,7 +87,7 @@ def next_record(
     if with_round:
         _add_round(proposal, state, memory, now_s, fits, search)
     for command, trace in chain([first], pending) if first else ():
-        if isinstance(command, Configure) or not _add_command(proposal, state, command, trace, now_s, fits):
+        if isinstance(command, _ALONE) or not _add_command(proposal, state, command, trace, now_s, fits):
             break
         if isinstance(command, Submit) and command.spec.array and proposal.outcomes[-1] is None:
             break  # applying many would hold the thread, and together they could pass their tenant's limits

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from math import inf
 
+from spanloom_gateway.core.decide.calendar.jobs import schedule_entries
+from spanloom_gateway.core.decide.calendar.keeping import keep_calendar
 from spanloom_gateway.core.decide.circuits import plan_fabric
 from spanloom_gateway.core.decide.claims import advance_claims
 from spanloom_gateway.core.decide.containment import failure
@@ -66,7 +68,9 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         _repair_faults(tx, memory, steps)
         is_changing = has_backlog or scaling.defers_queue
         if not (memory.is_winding_down or _defers_queue(tx, memory, steps, is_changing=is_changing)):
-            # 5. Move gangs off bad hardware, shrink slices, and bring services down to their ceilings.
+            # 5. Move gangs off the calendar's nodes and bad hardware, shrink slices, and keep to ceilings.
+            if state.calendar:
+                keep_calendar(tx, memory, repair_slice)
             leave_bad_hardware(tx, repair_slice)
             shrink_slices(tx)
             shed_replicas_over_ceilings(tx)
@@ -117,7 +121,7 @@ def _repair_faults(tx: Transaction, memory: LeaderMemory, steps: list[Decision])
     for event in steps:
         attempt = tx.state.attempts[event.attempt] if isinstance(event, GangStopped) else None
         if attempt and (attempt.fault or attempt.eviction):
-            with tx.containing(attempt.job):
+            with tx.containing(attempt.job), tx.minding_calendar(attempt.job):
                 repair_faulted(tx, attempt, repair_slice)
             memory.leaves_to_assess[tx.state.accounts[attempt.job.tenant]] = None
 
@@ -150,6 +154,8 @@ def _schedule_region(tx: Transaction, memory: LeaderMemory) -> bool:
     """Returns whether every waiting job has had its turn."""
     if not tx.state.queue:
         return True
+    if tx.state.calendar:
+        schedule_entries(tx, memory)
     schedule(tx, policy := RegionPolicy(tx, memory))
     policy.finish()
     return not policy.is_cut_short

@@ -1,8 +1,8 @@
 """One round's placements and stops: the events so far, and their effects tried out on the state."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from math import inf
 from typing import Self
@@ -22,7 +22,7 @@ from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_schemas.log.decisions import Decision, GangAborted, GangPlaced, GangStopped
-from spanloom_schemas.log.gang import AttemptId, EndedBy
+from spanloom_schemas.log.gang import AttemptId, EndedBy, Place
 from spanloom_schemas.log.reasons import Reason
 
 _MAX_WORKERS_PER_ROUND = 3000
@@ -80,6 +80,7 @@ class Transaction:
         self._placed: list[Footprint] = []
         self._stopped: list[Attempt] = []
         self._misses: dict[Demand, Miss] = {}
+        self._hidden: Mapping[str, tuple[str, ...]] = {}
         self._spreads: dict[tuple[str, int], Spread] = {}  # by service and revision
 
     def __enter__(self) -> Self:
@@ -207,16 +208,26 @@ class Transaction:
 
     @contextmanager
     def avoiding(self, nodes: Mapping[str, tuple[str, ...]]) -> Iterator[None]:
-        """Hides these nodes, named by cluster, from searches. Calls do not nest."""
-        clusters, misses, self._misses = self.state.clusters, self._misses, {}
+        """Hides just these nodes, named by cluster, from searches."""
+        before, misses, self._misses = self._hidden, self._misses, {}
         try:
-            for cluster, names in nodes.items():
-                clusters[cluster].hide(names)
+            self._hide(nodes)
             yield
         finally:
             self._misses = misses
-            for cluster in nodes:
-                clusters[cluster].hide(())
+            self._hide(before)
+
+    def _hide(self, nodes: Mapping[str, tuple[str, ...]]) -> None:
+        for cluster in {**self._hidden, **nodes}:
+            self.state.clusters[cluster].hide(nodes.get(cluster, ()))
+        self._hidden = nodes
+
+    def minding_calendar(self, job: Job) -> AbstractContextManager[None]:
+        """Hides just the nodes that the calendar closes to the job."""
+        if not self.state.calendar:
+            return nullcontext()
+        entries = self.state.entries_closed_to(job, self.now_s)
+        return self.avoiding(named_nodes(entry.place for entry in entries))
 
     def set_aside(self, nomination: Nomination) -> None:
         """Keeps the rest of the round off a nomination's nodes and victims."""
@@ -308,6 +319,16 @@ class Transaction:
     def _count_stopped(self) -> None:
         while self._stopped:
             self._trial.count_gang(self._stopped.pop(), -1)
+
+
+def named_nodes(places: Iterable[Place]) -> dict[str, tuple[str, ...]]:
+    """Returns the nodes that the places name, which leaves out the clusters that they take whole."""
+    named: dict[str, tuple[str, ...]] = {}
+    for place in places:
+        for cluster, names in place.nodes.items():
+            if names:
+                named[cluster] = named.get(cluster, ()) + names
+    return named
 
 
 def _count_workers(footprint: Footprint) -> int:

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from spanloom_gateway.core.evolve import fabric, gangs, jobs, recovery, region, saving, services, vetting
+from spanloom_gateway.core.evolve import (
+    calendar,
+    fabric,
+    gangs,
+    jobs,
+    recovery,
+    region,
+    saving,
+    services,
+    vetting,
+)
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log import decisions, observations
 from spanloom_schemas.log.fabric import (
@@ -22,6 +32,10 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.TokenRenewed: region.token_renewed,
     decisions.TokenRevoked: lambda state, event: state.tokens.pop(event.token, None),
     decisions.NodesDrained: region.nodes_drained,
+    decisions.EntryAdded: calendar.added,
+    decisions.EntryMoved: calendar.moved,
+    decisions.EntryBegan: calendar.began,
+    decisions.EntryEnded: calendar.ended,
     observations.InventoryReported: region.inventory_reported,
     observations.SpineReported: region.spine_reported,
     observations.NodesRestricted: region.nodes_restricted,
@@ -104,6 +118,8 @@ _FREES_NOTHING = {
 _OUTSIDE_EVENTS = {
     decisions.RegionConfigured,
     decisions.NodesDrained,
+    decisions.EntryBegan,
+    decisions.EntryEnded,
     decisions.ClusterHeard,
     decisions.JobSubmitted,
     decisions.JobChanged,

@@ -80,7 +80,7 @@ def health_changed(state: RegionState, event: HealthChanged) -> None:
     if event.health != "healthy":
         state.verdicts[event.cluster, event.node, event.gpu] = event
     node.set_health("healthy" if event.health == "unknown" else event.health, event.gpu)
-    _nodes_changed(state, cluster, [node])
+    nodes_changed(state, cluster, [node])
 
 
 def nic_health_changed(state: RegionState, event: NicHealthChanged) -> None:
@@ -94,7 +94,7 @@ def nic_health_changed(state: RegionState, event: NicHealthChanged) -> None:
         state.nic_verdicts[event.cluster, event.node, event.nic] = event
     is_dead = event.health in ("faulty", "down")
     cluster.set_dead_nics(node, node.dead_nics | {event.nic} if is_dead else node.dead_nics - {event.nic})
-    _nodes_changed(state, cluster, [node])
+    nodes_changed(state, cluster, [node])
 
 
 def nodes_restricted(state: RegionState, event: NodesRestricted) -> None:
@@ -102,7 +102,7 @@ def nodes_restricted(state: RegionState, event: NodesRestricted) -> None:
         known = {cluster.nodes[item.node]: item for item in event.restrictions if item.node in cluster.nodes}
         for node, restriction in known.items():
             node.restrict(restriction)
-        _nodes_changed(state, cluster, known)
+        nodes_changed(state, cluster, known)
 
 
 def nodes_drained(state: RegionState, event: NodesDrained) -> None:
@@ -110,10 +110,10 @@ def nodes_drained(state: RegionState, event: NodesDrained) -> None:
     nodes = [cluster.nodes[name] for name in (cluster.nodes if event.nodes is None else event.nodes)]
     for node in nodes:
         node.set_drained(event.drained)
-    _nodes_changed(state, cluster, nodes)
+    nodes_changed(state, cluster, nodes)
 
 
-def _nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:
+def nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:
     """Updates the healthy capacity, and checks the gangs on these nodes."""
     nodes = set(changed)
     state.federation.health_changes += 1

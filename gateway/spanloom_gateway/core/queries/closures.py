@@ -25,4 +25,6 @@ def describe_closed(state: RegionState, clusters: Iterable[str]) -> list[str]:
 def _why_closed(node: Node) -> str:
     if node.standing == "closed":
         return "jobs keep failing there"
+    if node.in_maintenance:
+        return "it is out for maintenance"
     return node.closed or ("it is drained" if node.drained else f"it is {node.health}")

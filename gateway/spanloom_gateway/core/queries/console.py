@@ -72,7 +72,7 @@ def _holding_of(job: Job, reader: Reader) -> Holding | None:
 def _troubles(node: Node) -> Iterator[Trouble]:
     if node.closed is not None or node.standing == "closed":
         yield Trouble(node.name, "closed", None)
-    if node.drained:
+    if node.drained or node.in_maintenance:
         yield Trouble(node.name, "drained", None)
     masks: dict[Condition, int] = {
         "foreign": node.foreign,

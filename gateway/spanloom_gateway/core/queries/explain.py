@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core import effort, faults
 from spanloom_gateway.core.decide.booking import floor_claim
+from spanloom_gateway.core.decide.calendar.jobs import try_own_nodes
 from spanloom_gateway.core.decide.claims import blockers
 from spanloom_gateway.core.decide.handlers.jobs import check_submission, why_never_admitted
 from spanloom_gateway.core.decide.preemption.candidates import Candidates, Right, preemptor_of
@@ -56,7 +57,7 @@ def plan(
     refusal = why_never_admitted(state, spec, resolved, slice_)
     if slice_ is not None:
         return _plan_in_slice(state, slice_, job, refusal)
-    start = None if refusal else dry_run(state, job, now_s)
+    start = None if refusal else try_own_nodes(state, job, now_s) or dry_run(state, job, now_s)
     if not isinstance(start, Nomination):
         return Plan(False, [], (), [], refusal or Reasons(state).of(job, reader), *_why_not(state, job))
     placement = start.booking.placement

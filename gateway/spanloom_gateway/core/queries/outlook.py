@@ -15,6 +15,7 @@ from spanloom_gateway.core.decide.scheduler.nomination import dry_run, in_free_r
 from spanloom_gateway.core.decide.scheduler.reservations import Reserver
 from spanloom_gateway.core.decide.transaction import Nomination, Postponement, Transaction
 from spanloom_gateway.core.placement.search import find_any_placement
+from spanloom_gateway.core.queries.calendar import calendar_stop, own_entries
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save, save_interval_s
@@ -45,18 +46,23 @@ def outlook(state: RegionState, job: Job, now_s: float) -> tuple[list[str], floa
     if state.queue:  # the stops that are coming are looked for among all the gangs
         effort.spend(len(state.attempts))
     if job in state.queue.bucket_of:
-        return list(_prospects(state, job, now_s)), None
+        return [*_prospects(state, job, now_s), *own_entries(state, job)], None
+    stops = sorted(filter(None, (_stop_for_rival(state, job, now_s), calendar_stop(state, job, now_s))))
+    return [sentence for sentence, _ in stops], min((at_s for _, at_s in stops), default=None)
+
+
+def _stop_for_rival(state: RegionState, job: Job, now_s: float) -> tuple[str, float] | None:
     if not (job.attempt and job.attempt.run and job.attempt.is_active and job.spec.preemptible):
-        return [], None
+        return None
     found = (dry_run(state, rival, now_s) for rival in islice(_rivals(state, job), _MAX_RIVALS))
     stops = [stop for stop in found if isinstance(stop, Postponement) and job.attempt in stop.victims]
     if not stops or (at_s := min(stop.pays_at_s for stop in stops)) > now_s + _HORIZON_S:
-        return [], None
+        return None
     when = "just after its next checkpoint, in" if save_interval_s(job) else "in"
-    return [
+    return (
         "A waiting job is due its GPUs. Unless other room comes free, "
         f"it is stopped {when} about {_wait(at_s, now_s)}."
-    ], at_s
+    ), at_s
 
 
 def _rivals(state: RegionState, job: Job) -> Iterator[Job]:
@@ -80,7 +86,7 @@ def _prospects(state: RegionState, job: Job, now_s: float) -> Iterator[str]:
         )
     if job.spec.within is None and len(job.demand.clusters) > 1 and not isinstance(found, Nomination):
         spanning = replace(job, demand=replace(job.demand, within="region"))
-        with Transaction(state, now_s, find_any_placement) as tx:
+        with Transaction(state, now_s, find_any_placement) as tx, tx.minding_calendar(job):
             fits = isinstance(in_free_room(tx, spanning, None), Nomination)
         if fits and not is_held_back(state, spanning):
             yield "It would start now with `within: region`, across clusters."

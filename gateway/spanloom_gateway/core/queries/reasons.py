@@ -17,6 +17,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
 from spanloom_gateway.core.placement.search import Miss, find_any_placement
+from spanloom_gateway.core.queries.calendar import why_kept_out
 from spanloom_gateway.core.queries.outlook import BEHIND_RESERVATION, is_held_back
 from spanloom_gateway.core.queries.services import service_reason
 from spanloom_gateway.core.queries.slices import why_not_growing, why_waiting_in
@@ -81,9 +82,16 @@ class Reasons:
             key = (slice_, job.demand, job.sizes, job.spec.preemptible, cannot_save(job))
             return self._waits.get(key) or self._waits.setdefault(key, why_waiting_in(slice_, job))
         reason = self._of_queued(job)
-        if reason is not _ABOUT_TO_START:
-            return reason
+        return self._despite_room(job) if reason is _ABOUT_TO_START else reason
+
+    def _despite_room(self, job: Job) -> Reason:
+        state, reason = self._state, _ABOUT_TO_START
         bucket = state.queue.bucket_of.get(job)
+        if entries := state.entries_closed_to(job, state.now_s):
+            if (alike := (bucket, *entries)) not in self._waits:
+                self._waits[alike] = why_kept_out(state, job, entries) or reason
+            if self._waits[alike] is not reason:
+                return self._waits[alike]
         if bucket not in self._waits:
             self._waits[bucket] = BEHIND_RESERVATION if is_held_back(state, job) else reason
         return self._waits[bucket]

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.calendar import Calendar, Entry, NodeNames
 from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.gpu_time import Ledger
 from spanloom_gateway.core.state.job import Attempt, Job
@@ -16,6 +17,7 @@ from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.state.vetting import Vetting
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
+from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import TokenIssued
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.observations import HealthChanged, NicHealthChanged, UnknownPartsReported
@@ -64,6 +66,7 @@ class RegionState:
         self.deadlines = Deadlines()
         self.queue = Queue()
         self.reservations = Reservations()
+        self.calendar = Calendar()
         self.vetting = Vetting()
         self.slices = Slices()
         self.services = Services()
@@ -123,6 +126,14 @@ class RegionState:
         """Returns the time that the job gets to checkpoint, which its tenant may cap."""
         account = self.accounts.get(job.tenant, self.tenancy.root)  # an aborted gang may outlive its tenant
         return min(asked_grace_s(job), account.max_grace_s)
+
+    def nodes_named(self, names: NodeNames) -> dict[Node, None]:
+        return {self.clusters[cluster].nodes[name]: None for cluster, own in names.items() for name in own}
+
+    def entries_closed_to(self, job: Job, now_s: float) -> list[Entry]:
+        """Returns the calendar's entries in whose places the job may not start now."""
+        grace_s = self.grace_s(job)
+        return [entry for entry in self.calendar.values() if not entry.admits(job, grace_s, now_s)]
 
     def reindex(self, job: Job) -> None:
         """Brings the queues and indexes up to date with a job that has changed."""

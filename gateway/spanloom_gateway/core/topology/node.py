@@ -124,6 +124,7 @@ class Node:
     closed: str | None = None  # why its edge keeps new work off it
     drained: bool = False
     standing: Standing = "trusted"
+    in_maintenance: bool = False
     excluded: bool = False
     condition: int = OPEN
     availability: Availability = field(init=False)
@@ -198,6 +199,10 @@ class Node:
         self.standing = standing
         self._update_condition()
 
+    def set_in_maintenance(self, in_maintenance: bool) -> None:
+        self.in_maintenance = in_maintenance
+        self._update_condition()
+
     def set_excluded(self, excluded: bool) -> None:
         """Hides the node from searches, or shows it again. The caller must undo this."""
         self.excluded = excluded
@@ -234,7 +239,7 @@ class Node:
     def is_closed(self) -> bool:
         """Whether it takes no new work, for a better reason than that one search excludes it."""
         is_barred = self.drained or self.closed is not None or self.standing == "closed"
-        return is_barred or self.health in ("faulty", "down")
+        return is_barred or self.in_maintenance or self.health in ("faulty", "down")
 
     def is_throttled(self, gpus: int) -> bool:
         return self.health == "throttled" or bool(gpus & self.throttled)

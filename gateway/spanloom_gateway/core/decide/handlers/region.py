@@ -15,6 +15,8 @@ from spanloom_gateway.core.commands import (
     SetSilent,
 )
 from spanloom_gateway.core.decide.circuits import check_switches
+from spanloom_gateway.core.decide.handlers.calendar import check_config
+from spanloom_gateway.core.decide.handlers.nodes import find_nodes
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_schemas.errors import describe_unknown
@@ -33,25 +35,8 @@ from spanloom_schemas.log.decisions import (
 
 
 def drain(state: RegionState, command: Drain, now_s: float) -> list[Decision]:
-    cluster = state.clusters.get(command.cluster)
-    if cluster is None:
-        raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.clusters))
-    for name in command.nodes:
-        if name not in cluster.nodes:
-            raise RefusedError(
-                "not_found", f"in {cluster.name}: {describe_unknown('node', name, cluster.nodes)}"
-            )
-    groups, depth = cluster.inventory.groups, len(command.domain)
-    inside = [
-        name for group in groups if depth and group.path[:depth] == command.domain for name in group.names
-    ]
-    if depth and not inside:
-        known = {"/".join(group.path[:depth]) for group in groups}
-        raise RefusedError(
-            "not_found", f"in {cluster.name}: {describe_unknown('domain', '/'.join(command.domain), known)}"
-        )
-    nodes = tuple(dict.fromkeys((*command.nodes, *inside)))
-    return [NodesDrained(now_s, command.actor, cluster.name, nodes or None, command.drained)]
+    nodes = find_nodes(state, command.cluster, command.nodes, command.domain)
+    return [NodesDrained(now_s, command.actor, command.cluster, nodes or None, command.drained)]
 
 
 def configure(state: RegionState, command: Configure, now_s: float) -> list[Decision]:
@@ -83,6 +68,8 @@ def configure(state: RegionState, command: Configure, now_s: float) -> list[Deci
             "edge says that it runs none, or you have declared it lost",
         )
     check_switches(state, command.config)
+    if state.calendar:
+        check_config(state, command.config)
     return [RegionConfigured(now_s, command.actor, command.config, command.file)]
 
 

@@ -22,7 +22,7 @@ from spanloom_gateway.core.topology.bits import members
 class Right(Enum):
     """Why a gang may be stopped."""
 
-    OWED = auto()  # to a floor, a higher class, or a higher priority in its own tenant
+    OWED = auto()  # to a floor, a booking, a higher class, or a higher priority in its own tenant
     BACKFILL = auto()  # it started past the preemptor's reservation
     REPAIR = auto()  # it is smaller, and the preemptor has lost nodes to a fault
     SURPLUS = auto()  # it is of the same tenant and rank, and runs above its least size
@@ -60,8 +60,11 @@ class Candidates:
         handled: Collection[Job],
         rights: Collection[Right] = frozenset(Right),
         movable: Collection[Attempt] = (),
+        borrowers: Collection[Attempt] = (),
     ) -> None:
+        """`borrowers` run on nodes that the calendar gives to the preemptor's tenant."""
         self.preemptor = preemptor
+        self._borrowers = borrowers
         self.movable = movable
         self._state = state
         self._now_s = now_s
@@ -89,6 +92,7 @@ class Candidates:
             or self._repairs
             or self._takes_surplus
             or self.movable
+            or self._borrowers
         )
 
     @property
@@ -105,7 +109,7 @@ class Candidates:
     @cached_property
     def groups(self) -> list[tuple[GangKey, Collection[Attempt]]]:
         """Groups of gangs that include every candidate."""
-        index, named = self._state.tenancy.gang_index, self._backfill.union(self.movable)
+        index, named = self._state.tenancy.gang_index, self._backfill.union(self.movable, self._borrowers)
         tenants = self._outranked | self._richer | {self.preemptor.job.tenant}
         return [
             (key, found)
@@ -138,7 +142,10 @@ class Candidates:
             if not self._may_include(
                 key
             ):  # a gang that must stay in its cluster frees nothing there by moving
-                count = sum(gang in self._backfill or gang.job.demand.clusters != only_here for gang in gangs)
+                count = sum(
+                    gang in self._backfill or gang in self._borrowers or gang.job.demand.clusters != only_here
+                    for gang in gangs
+                )
             gpus[key.pool] += key.gpus * count
         return gpus
 
@@ -149,6 +156,11 @@ class Candidates:
         if is_out_of_reach or not job.spec.preemptible or gang in self._excluded:
             return None
         is_own, account = job.tenant == preemptor.job.tenant, state.tenancy.accounts[job.tenant]
+        if state.calendar and not is_own:
+            if gang in self._borrowers:
+                return Right.OWED, 0
+            if state.calendar.shelters(gang):
+                return None
         if right := self._right_to(gang, is_own):
             protected = state.tenancy.protection(account).protected_gpus.get(gang) if account.floor else None
             if protected is None or (is_own and right is Right.OWED and preemptor.fits_floor):

@@ -165,7 +165,7 @@ class _Eviction:
         pieces, self._pieces = self._pieces, defaultdict(list)
         is_moved = {gang: own[0].action is Action.MOVE for gang, own in pieces.items()}
         for gang in sorted(pieces, key=lambda gang: (not is_moved[gang], -gang.gpus, gang.job.number)):
-            with blaming(gang.job):
+            with blaming(gang.job), self._tx.minding_calendar(gang.job):
                 stop = self._move(gang) if is_moved[gang] else self._shrink_or_stop(gang, pieces[gang])
             if stop is None:
                 self.stuck = gang

@@ -22,7 +22,7 @@ _OWED = (Right.OWED,)
 def dry_run(state: RegionState, job: Job, now_s: float) -> Nomination | Postponement | None:
     """Returns what a round would do for the job, were no other waiting."""
     claim = floor_claim(state, state.accounts[job.tenant], job)
-    with Transaction(state, now_s, find_placement) as tx:
+    with Transaction(state, now_s, find_placement) as tx, tx.minding_calendar(job):
         for way in [*([claim] if claim else []), *([None] if job.spec.preemptible else [])]:
             found = in_free_room(tx, job, way)
             if nomination := found if isinstance(found, Nomination) else by_preempting(tx, job, way):
@@ -45,12 +45,12 @@ def in_free_room(tx: Transaction, job: Job, claim: FloorClaim | None) -> Nominat
             if isinstance(found, Nomination):
                 return found
     found = tx.find_room(account, least, tx.spread_of(job))
-    if isinstance(found, Nomination) and not (job.spec.preemptible or _is_inside_floor(tx.state, job, found)):
+    if isinstance(found, Nomination) and not (job.spec.preemptible or is_inside_floor(tx.state, job, found)):
         return Miss("no_room")
     return found
 
 
-def _is_inside_floor(state: RegionState, job: Job, nomination: Nomination) -> bool:
+def is_inside_floor(state: RegionState, job: Job, nomination: Nomination) -> bool:
     """Tests the floor again, since the nodes chosen may have more HBM than the least that was checked."""
     booking, protection = nomination.booking, state.tenancy.protection(state.accounts[job.tenant])
     return protection.would_protect(job, booking.footprint.gpus, booking.charge) == booking.footprint.gpus
@@ -68,7 +68,7 @@ def by_preempting(tx: Transaction, job: Job, claim: FloorClaim | None) -> Nomina
         if sized := floor_claim_at(state, account, job, gpus):
             free = tx.find_room(account, sized.demand) if gpus < claim.demand.gpus else None
             found = free if isinstance(free, Nomination) else preempt(tx, job, sized.demand, fits_floor=True)
-            if found is not None and _is_inside_floor(state, job, found):
+            if found is not None and is_inside_floor(state, job, found):
                 return found
     return None
 

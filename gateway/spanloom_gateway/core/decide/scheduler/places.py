@@ -42,10 +42,11 @@ def choose_place(state: RegionState, holder: Job, now_s: float) -> Place:
     demand = resized(holder.demand, holder.sizes[0])
     preemptor = preemptor_of(state, holder, demand, False, now_s)
     ends_s = _EndTimes(state, Candidates(state, preemptor, now_s, ()) if preemptor else None, now_s)
+    closed = {node for entry in state.entries_closed_to(holder, now_s) for node in entry.nodes}
     outlooks = [
         outlook
         for scope in map(_for_all_gpus, scopes_of(state.federation, demand))
-        for nodes in nlargest(_DOMAINS_COMPARED, _domains(scope), key=_free_gpus)
+        for nodes in nlargest(_DOMAINS_COMPARED, _open_parts(_domains(scope), closed), key=_free_gpus)
         if (outlook := _outlook(scope, nodes, ends_s))
     ]
     best = min(
@@ -90,6 +91,10 @@ def _sound_gpus(federation: Federation, asked: tuple[str, tuple[str, ...] | None
     return sum(node.type.gpus - node.faulty.bit_count() for node in nodes if not node.is_closed)
 
 
+def _open_parts(domains: Iterator[list[Node]], closed: set[Node]) -> Iterator[list[Node]]:
+    return ([node for node in nodes if node not in closed] for nodes in domains) if closed else domains
+
+
 def _free_gpus(nodes: list[Node]) -> int:
     return sum([node.availability[1].bit_count() for node in nodes])
 
@@ -107,7 +112,7 @@ def _domains(scope: Scope) -> Iterator[list[Node]]:
             [node]
             for leaf in site.cluster.leaves
             for node in leaf.nodes
-            if (_slots(site, node) >= workers if node in degraded else holds[node.type])
+            if (slots_if_idle(site, node) >= workers if node in degraded else holds[node.type])
         )
     else:
         roomy = (at for at, slots in enumerate(empty.slots) if max(slots) >= _HEADROOM * workers)
@@ -119,12 +124,10 @@ def _domains(scope: Scope) -> Iterator[list[Node]]:
         yield from (nodes for domain, nodes in domains.items() if empty.slots[depth][domain] >= needed)
 
 
-def _slots(site: Site, node: Node) -> int:
+def slots_if_idle(site: Site, node: Node, *, as_built: bool = False) -> int:
     """Returns how many workers the node would hold if it were idle."""
-    availability = (
-        node.availability_if_idle() if node in site.cluster.degraded_nodes else node.type.empty_availability
-    )
-    return _slots_with(site, availability)
+    is_whole = as_built or node not in site.cluster.degraded_nodes
+    return _slots_with(site, node.type.empty_availability if is_whole else node.availability_if_idle())
 
 
 def _slots_with(site: Site, availability: Availability) -> int:
@@ -162,7 +165,7 @@ def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | N
     """Returns None if the domain will never have room. It leaves out nodes that free up too late."""
     on_node, workers, usable, unpinned = ends_s.state.tenancy.gang_index.by_node, scope.variant.workers, [], 0
     for node in nodes:
-        slots, last_s, standing, is_pinned = _slots(scope.sites[node.cluster], node), -inf, 0, False
+        slots, last_s, standing, is_pinned = slots_if_idle(scope.sites[node.cluster], node), -inf, 0, False
         for gang, gpus in on_node.get(node, {}).items():
             if (end_s := ends_s[gang]) == inf:
                 standing += gpus
@@ -196,14 +199,14 @@ def _needed(outlook: _Outlook, ends_s: _EndTimes) -> list[Node]:
         in_the_way = frozenset(gang for gang in on_node.get(node, ()) if ends_s[gang] > ends_s.now_s)
         if any(ends_s[gang] == inf for gang in in_the_way):
             return outlook.nodes
-        freed[in_the_way] += _slots(site, node)
+        freed[in_the_way] += slots_if_idle(site, node)
     totals = 1 << freed.pop(frozenset(), 0)  # a bit for each number of workers that there may be room for
     for slots in freed.values():
         totals |= totals << slots
     enough = totals >> scope.variant.workers
     spare, needed = (enough & -enough).bit_length() - 1, []
     for node in outlook.nodes:
-        if not on_node.get(node) and 0 < (slots := _slots(site, node)) <= spare:
+        if not on_node.get(node) and 0 < (slots := slots_if_idle(site, node)) <= spare:
             spare -= slots
         else:
             needed.append(node)

@@ -49,7 +49,7 @@ class RegionPolicy:
         self._may_defragment = False
         self._only_surge = False
         self._has_evicted = False
-        self._backfill: Backfill | None = None  # of the job being tried, if it cannot save
+        self._backfill: Backfill | None = None  # of the job being tried, if it could be in the way
         self._searches = VictimSearches(tx, memory)
 
     def next_job(self) -> Job | None:
@@ -69,8 +69,10 @@ class RegionPolicy:
     def may_try(self, job: Job) -> bool:
         state, inside_floor = self._tx.state, self._tier.inside_floor
         self._claim = floor_claim(state, state.accounts[job.tenant], job) if inside_floor else None
-        may_be_in_the_way = self._claim is None and state.queue.bucket_of[job].pins_for_s
-        self._backfill = Backfill(self._tx, self._reserver, job) if may_be_in_the_way else None
+        may_pin = self._claim is None and bool(state.queue.bucket_of[job].pins_for_s)
+        self._backfill = None
+        if may_pin or (state.calendar and state.entries_closed_to(job, self._tx.now_s)):
+            self._backfill = Backfill(self._tx, self._reserver, job, is_behind_holders=may_pin)
         return self._claim is not None or (job.spec.preemptible and not inside_floor)
 
     def skip(self, job: Job) -> None:
@@ -104,7 +106,7 @@ class RegionPolicy:
 
     def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> Nomination | None:
         tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
-        keys = self._reserver.keys_for(job, obstacle)
+        keys = [] if self._backfill and self._backfill.is_shut_out else self._reserver.keys_for(job, obstacle)
         is_next = self._reserver.is_next(job, keys)
         may_preempt = (is_next or bucket.account.leaves & tier.preempting) and self._may_have_victims(
             job, bucket.account
@@ -158,7 +160,7 @@ class RegionPolicy:
 
     def _preempt(self, job: Job) -> Nomination | None:
         search = partial(self._out_of_the_way, job, partial(by_preempting, self._tx, claim=self._claim))
-        behind = self._backfill and self._backfill.holders
+        behind = self._backfill and (self._backfill.holders, [each.spec for each in self._backfill.entries])
         return self._searches.run(job, search, fits_floor=self._claim is not None, behind=behind)
 
     def _defragment(self, job: Job) -> Nomination | None:

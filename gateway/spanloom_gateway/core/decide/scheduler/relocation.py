@@ -34,7 +34,7 @@ def repair_faulted(tx: Transaction, attempt: Attempt, repair: Repair) -> None:
         return
     is_held_up = job.suspended or awaited_nodes(state, attempt)  # its next place would stand idle
     is_wanted = state.config.policy.repair_in_place and not is_held_up
-    successor = repair(tx, attempt) or _replacement(tx, attempt) if is_wanted else None
+    successor = repair(tx, attempt) or replacement(tx, attempt) if is_wanted else None
     tx.replace_stopped(attempt, successor)
     if is_wanted and successor is None and job.kind.name == "job":
         claim = floor_claim_at(state, state.accounts[job.tenant], job, attempt.gpus)
@@ -54,9 +54,9 @@ def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
     for attempt in state.attempts.on_drained_nodes:
         if _can_be_moved(tx, attempt):
             reason = Reason("drained", "moved off a node that is being drained")
-            with tx.containing(attempt.job):
+            with tx.containing(attempt.job), tx.minding_calendar(attempt.job):
                 tx.relocate(
-                    Stop(attempt, "migrated", reason, repair(tx, attempt) or _replacement(tx, attempt))
+                    Stop(attempt, "migrated", reason, repair(tx, attempt) or replacement(tx, attempt))
                 )
     for attempt in state.attempts.throttled:
         due_s = may_leave_throttled_at_s(state, attempt)
@@ -66,8 +66,8 @@ def leave_bad_hardware(tx: Transaction, repair: Repair) -> None:
             and _can_be_moved(tx, attempt)
             and _loses_nothing(tx, attempt)
         )
-        with tx.containing(attempt.job):
-            if is_due and (better := repair(tx, attempt) or _replacement(tx, attempt, healthy_only=True)):
+        with tx.containing(attempt.job), tx.minding_calendar(attempt.job):
+            if is_due and (better := repair(tx, attempt) or replacement(tx, attempt, healthy_only=True)):
                 reason = Reason("throttled", "moved off a node that stays throttled")
                 tx.relocate(Stop(attempt, "migrated", reason, better))
 
@@ -127,7 +127,7 @@ def _can_be_moved(tx: Transaction, attempt: Attempt) -> bool:
     return is_free and (attempt.job.spec.preemptible or attempt.run is None)
 
 
-def _replacement(tx: Transaction, attempt: Attempt, *, healthy_only: bool = False) -> Booking | None:
+def replacement(tx: Transaction, attempt: Attempt, *, healthy_only: bool = False) -> Booking | None:
     """Finds a place on the gang's sound nodes and the nearest spares if that works, and else anywhere."""
     state, job = tx.state, attempt.job
     account, demand = state.accounts[job.tenant], resized(job.demand, attempt.gpus)
@@ -174,7 +174,7 @@ def grow_elastic_jobs(tx: Transaction) -> None:
         if tx.is_full:
             return
         is_due = may_grow_at_s(state, attempt) <= tx.now_s and attempt.job not in tx.handled
-        with tx.containing(attempt.job):
+        with tx.containing(attempt.job), tx.minding_calendar(attempt.job):
             if (
                 is_due
                 and state.is_reachable(attempt)

@@ -39,7 +39,7 @@ def grow_slices(tx: Transaction, memory: LeaderMemory) -> None:
     if memory.no_slice_can_grow:
         return
     for slice_, attempt in _resizable(tx):
-        with tx.containing(slice_.job):
+        with tx.containing(slice_.job), tx.minding_calendar(slice_.job):
             if attempt.gpus < slice_.job.spec.gpus and (larger := _larger(tx, slice_, attempt)):
                 tx.relocate(_resize(attempt, larger.booking), larger.victims)
                 return
@@ -50,10 +50,13 @@ def repair_slice(tx: Transaction, attempt: Attempt) -> Booking | None:
     """Returns a slice's sound GPUs, with the nearest spares for the rest or, if it may run smaller, alone."""
     state, job = tx.state, attempt.job
     workers = workers_in(state, attempt.placement) if as_slice(job) else []
+    entries = state.entries_closed_to(job, tx.now_s) if workers else []
+    due = [entry for entry in entries if tx.now_s >= entry.ask_by_s(state.grace_s(job))]
     sound = [
         (node, devices)
         for node, devices in workers
-        if node.can_run(mask_of(devices.gpus)) and not node.drained
+        if node.can_run(mask_of(devices.gpus))
+        and not (node.drained or any(node in each.nodes for each in due))
     ]
     if not sound:
         return None

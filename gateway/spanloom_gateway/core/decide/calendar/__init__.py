@@ -1,0 +1,1 @@
+"""The rules of the calendar: where its entries go, who leaves for them, and who starts in them."""
