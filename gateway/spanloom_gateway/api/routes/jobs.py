@@ -88,7 +88,8 @@ async def _submit(call: Call) -> web.Response:
 async def _resubmit(call: Call) -> web.Response:
     """Submit a job that has ended again, as a new job."""
     asked = await call.body(Resubmission) if call.request.body_exists else Resubmission()
-    spec = spec_to_resubmit(call.gateway.state.job(call.job_id), asked, call.actor, call.reader)
+    state = call.gateway.state
+    spec = spec_to_resubmit(state, state.job(call.job_id), asked, call.actor, call.reader)
     return _created(call, await submit_spec(call, spec, len(msgspec.json.encode(spec))))
 
 

@@ -1,16 +1,21 @@
 """The spec with which a job that has ended is submitted again."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_schemas.api.jobs import Resubmission
 from spanloom_schemas.spec.job import JobSpec
 
 
-def spec_to_resubmit(job: Job, asked: Resubmission, actor: str, reader: Reader) -> JobSpec:
+def spec_to_resubmit(
+    state: RegionState, job: Job, asked: Resubmission, actor: str, reader: Reader
+) -> JobSpec:
     """Returns the job's spec as it last was, with what is asked for. Raises RefusedError."""
     service, name = as_service(job), job.spec.name
     spec = service.spec if service else job.spec
@@ -28,6 +33,17 @@ def spec_to_resubmit(job: Job, asked: Resubmission, actor: str, reader: Reader) 
     return replace(
         spec,
         tenant=job.tenant,
+        after=tuple(_after_again(state, job, actor)),
         priority=job.priority if asked.priority is None else asked.priority,
         time_limit_s=spec.time_limit_s if asked.time_limit_s is None else asked.time_limit_s or None,
     )
+
+
+def _after_again(state: RegionState, job: Job, actor: str) -> Iterator[str]:
+    """A job that did not succeed is named afresh, to find its resubmission. A forgotten success is dropped."""
+    were_met = not (job.dependencies and job.dependencies.awaited)
+    for reference in job.spec.after:
+        if (named := state.jobs.get(reference)) and named.tenant == job.tenant:
+            yield named.spec.name if named.outcome in ("failed", "cancelled") else reference
+        elif not were_met or state.jobs.newest_named(job.tenant, reference, actor):
+            yield reference

@@ -80,18 +80,18 @@ def ended(core, **keys):
 
 def test_a_job_is_resubmitted_as_it_last_was(core):
     job = ended(core, command=["train"], env={"KEY": "private"})
-    spec = spec_to_resubmit(job, Resubmission(), ACTOR, MEMBER)
+    spec = spec_to_resubmit(core.state, job, Resubmission(), ACTOR, MEMBER)
     assert (spec.command, spec.env, spec.priority, spec.time_limit_s) == (("train",), job.spec.env, 4, 60)
-    spec = spec_to_resubmit(job, Resubmission(0, 0), "admin", AUDITOR)
+    spec = spec_to_resubmit(core.state, job, Resubmission(0, 0), "admin", AUDITOR)
     assert (spec.env, spec.priority, spec.time_limit_s) == ({"KEY": "private"}, 0, None)
     with pytest.raises(RefusedError, match=f"only {ACTOR} or an admin"):
-        spec_to_resubmit(job, Resubmission(), "colleague", MEMBER)
+        spec_to_resubmit(core.state, job, Resubmission(), "colleague", MEMBER)
 
 
 def test_a_colleague_may_resubmit_what_has_nothing_private_but_no_single_copy(core):
-    assert spec_to_resubmit(ended(core, array=2), Resubmission(), "colleague", MEMBER).array == 2
+    assert spec_to_resubmit(core.state, ended(core, array=2), Resubmission(), "colleague", MEMBER).array == 2
     with pytest.raises(RefusedError, match="part of an array"):
-        spec_to_resubmit(core.state.job("j-1"), Resubmission(), ACTOR, MEMBER)
+        spec_to_resubmit(core.state, core.state.job("j-1"), Resubmission(), ACTOR, MEMBER)
 
 
 def test_a_service_whose_values_were_updated_is_not_its_submitters_to_copy(core):
@@ -99,7 +99,7 @@ def test_a_service_whose_values_were_updated_is_not_its_submitters_to_copy(core)
     core.change("chat", env={"KEY": "a colleague's"})
     core.cancel("chat")
     with pytest.raises(RefusedError, match="only an admin"):
-        spec_to_resubmit(core.state.job("chat"), Resubmission(), ACTOR, MEMBER)
+        spec_to_resubmit(core.state, core.state.job("chat"), Resubmission(), ACTOR, MEMBER)
 
 
 def issue(core, renewal):

@@ -6,6 +6,9 @@ from spanloom_gateway.core import snapshot
 from spanloom_gateway.core.commands import Cancel, RefusedError, Schedule, Submit
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.queries.explain import why
+from spanloom_gateway.core.queries.resubmission import spec_to_resubmit
+from spanloom_gateway.core.queries.visibility import AUDITOR
+from spanloom_schemas.api.jobs import Resubmission
 from spanloom_schemas.spec.region import Tenant
 from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
@@ -144,3 +147,12 @@ def test_the_simulator_starts_a_job_when_a_whole_array_has_succeeded():
     )
     *_, train, lost = simulate(Scenario(region(a=[2]), 1000, jobs)).jobs
     assert (train.state, train.runs[0].start_s, lost.state) == ("succeeded", 200, "rejected")
+
+
+def test_a_resubmitted_dependant_waits_for_its_resubmitted_dependency(core):
+    core.do(Submit(ACTOR, "old", job("prepare", 8)))
+    core.submit("train", 8, after=["old"])
+    core.cancel("old")
+    core.do(Submit(ACTOR, "new", job("prepare", 8)))
+    spec = spec_to_resubmit(core.state, core.state.jobs["train"], Resubmission(), ACTOR, AUDITOR)
+    assert core.ask(Submit(ACTOR, "again", spec))[0].after == ("new",)
