@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 # The release that the checkpointing example is tested with. `make pins` does not move it.
 TORCH := torch==2.13.0
 
-.PHONY: run quick test bed lint install pins
+.PHONY: run quick test frameworks bed lint install pins
 
 run: install
 	$(BIN)/spanloom up $(ARGS)
@@ -15,6 +15,9 @@ quick: install
 
 test: .venv/torch-installed
 	REQUIRE_TORCH=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
+
+frameworks: .venv/frameworks-installed
+	WITH_FRAMEWORKS=1 $(BIN)/pytest tests/frameworks $(ARGS)
 
 # Needs root.
 bed: install
@@ -34,15 +37,15 @@ install: .venv/installed
 	$(PIP) install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
-# Apart, because it is large and only the tests need it.
-.venv/torch-installed: .venv/installed
-	$(PIP) install --quiet --constraint constraints.txt --editable '.[torch]'
+# Extras are apart, because they are large and only tests need them.
+.venv/%-installed: .venv/installed
+	$(PIP) install --quiet --constraint constraints.txt --editable '.[$*]'
 	@touch $@
 
 # Moves every pin to the newest version that pyproject.toml allows. A suffix such as +cpu names one
 # machine's build, so it is dropped.
 pins:
 	$(PYTHON) -m venv --clear .venv
-	$(PIP) install --quiet --editable '.[dev,torch]' '$(TORCH)'
+	$(PIP) install --quiet --editable '.[dev,frameworks]' '$(TORCH)'
 	$(PIP) list --format freeze --exclude-editable --exclude pip --exclude setuptools > .venv/pins
 	sed 's/+.*//' .venv/pins > constraints.txt
