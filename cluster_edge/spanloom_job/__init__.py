@@ -1,5 +1,6 @@
-"""Lets a job receive a checkpoint request and acknowledge it. It needs only the standard library."""
+"""Lets a job report its steps and answer checkpoint requests. It needs only the standard library."""
 
 from spanloom_job._checkpoints import Checkpoints
+from spanloom_job._steps import step
 
-__all__ = ["Checkpoints"]
+__all__ = ["Checkpoints", "step"]

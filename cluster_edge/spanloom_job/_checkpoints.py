@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Self
 
 from spanloom_job._ranks import Ranks, find_ranks
+from spanloom_job._steps import note_loop
 from spanloom_job._url import Listener, Reporter
 
 _OPERATORS_URL = "/checkpoint/operator."  # only pods that an operator created have this in their URL
@@ -55,6 +56,7 @@ class Checkpoints:
 
         Until the first call a request comes as SIGTERM, so make it once the checkpoint is loaded.
         """
+        note_loop()
         if self._listener:
             self._listener.start()
         if self._ranks and not self._requested:

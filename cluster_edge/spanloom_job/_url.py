@@ -76,8 +76,8 @@ class Reporter:
             self._changed.notify()
         self._thread.join()
         deadline_s = time.monotonic() + _GIVE_UP_AFTER_S
-        while error := self._try(saved | {"final": True}):
-            if _is_refusal(error) or time.monotonic() > deadline_s:
+        while error := post(self._url, saved | {"final": True}):
+            if is_refusal(error) or time.monotonic() > deadline_s:
                 raise OSError(f"could not acknowledge checkpoint {saved['path']}: {error}") from error
             time.sleep(_RETRY_AFTER_S)
 
@@ -93,11 +93,11 @@ class Reporter:
 
     def _send_reports(self) -> None:
         while saved := self._next_report():
-            error = self._try(saved)
-            if error and _is_refusal(error):
+            error = post(self._url, saved)
+            if error and is_refusal(error):
                 _logger.warning("the report of checkpoint %s was refused: %s", saved["path"], error)
             with self._changed:
-                if self._unsent is saved and error and not _is_refusal(error):
+                if self._unsent is saved and error and not is_refusal(error):
                     self._changed.wait(_RETRY_AFTER_S)
                 elif self._unsent is saved:
                     self._unsent = None
@@ -107,12 +107,14 @@ class Reporter:
             self._changed.wait_for(lambda: self._unsent or self._closed)
             return self._unsent
 
-    def _try(self, body: dict[str, object]) -> Exception | None:
-        try:
-            _call(self._url, json.dumps(body).encode(), _ANSWER_WITHIN_S)
-        except _TRANSIENT_ERRORS as error:
-            return error
-        return None
+
+def post(url: str, body: dict[str, object]) -> Exception | None:
+    """Tries once, and returns the error if there is one."""
+    try:
+        _call(url, json.dumps(body).encode(), _ANSWER_WITHIN_S)
+    except _TRANSIENT_ERRORS as error:
+        return error
+    return None
 
 
 def _call(url: str, body: bytes | None, timeout_s: float) -> dict[str, Any]:
@@ -125,6 +127,6 @@ def _call(url: str, body: bytes | None, timeout_s: float) -> dict[str, Any]:
         raise
 
 
-def _is_refusal(error: Exception) -> bool:
+def is_refusal(error: Exception) -> bool:
     """Returns whether a retry is pointless. A 404 is retried: a restarted edge may not know the run yet."""
     return isinstance(error, urllib.error.HTTPError) and error.code in (400, 413)

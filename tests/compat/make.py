@@ -45,6 +45,7 @@ from spanloom_schemas.log.observations import (
     PartEvicted,
     PartRefused,
     PartVetted,
+    ProgressChanged,
     ReadinessChanged,
     RendezvousFound,
     Restriction,
@@ -77,6 +78,14 @@ def finish(core):
     attempt = core.attempt("crashes")
     core.hear(WorkerFailed(attempt.clusters[0], attempt.id, 0, "worker 0 exited with code 1"))
     core.end("crashes", "failed")
+
+
+def hang(core):
+    core.run("hangs", 8, tenant="lab", command=["train"], progress_timeout_s=60)
+    attempt = core.attempt("hangs")
+    core.hear(ProgressChanged(attempt.clusters[0], attempt.id, quiet_s=60))
+    core.end("hangs", "stopped")
+    core.cancel("hangs")
 
 
 def refuse(core):
@@ -212,7 +221,7 @@ def main():
     logging.disable()
     keys = {"tenants": TENANTS, "policy": Policy(min_run_s=0)}
     core = ScriptedCore(region({"ab": 800}, a=[2], b=[2], **keys))
-    for scene in (finish, refuse, vet, block, operate):
+    for scene in (finish, hang, refuse, vet, block, operate):
         scene(core)
     core.do(Drain(ACTOR, "a", False, nodes=("a0-1",)))
     plan_ahead(core)

@@ -72,7 +72,7 @@ def test_a_snapshot_and_the_tail_give_the_same_records(folder):
             job.saving = Saving(job.saving.answers)
             for run in job.runs:
                 run.saved_path, run.saved_step, run.redone_s, run.overhead_s = None, None, None, 0
-                run.is_unreported = False
+                run.is_unreported, run.last_step = False, None
     lacking = {} if snapshot.state.ledger else {"gpu_time": None}
     assert fingerprint(resumed.state) | lacking == fingerprint(replayed.state) | lacking
     assert resumed.state.tokens == replayed.state.tokens

@@ -19,6 +19,7 @@ _PLAIN: dict[type, str] = {
     decisions.ReservationLapsed: "no longer next in line",
     decisions.ClaimCleared: "the GPUs that it claimed are free",
     decisions.GangCommitted: "every edge holds its part, and the run begins",
+    decisions.RunStalled: "the run has stalled",
     decisions.GraceExpired: "its time to checkpoint is over",
     decisions.LogRestored: "the log is restored from its archive, and may have lost what came just before",
     decisions.RolloutHalted: "its rollout is halted",
@@ -35,7 +36,13 @@ _PLAIN: dict[type, str] = {
 
 
 def narrate(event: Event) -> str:
-    words = _PLAIN.get(type(event)) or _of_job(event) or _of_service(event) or _of_cluster(event)
+    words = (
+        _PLAIN.get(type(event))
+        or _of_job(event)
+        or _of_service(event)
+        or _of_part(event)
+        or _of_cluster(event)
+    )
     return words or tag_of(event)
 
 
@@ -88,14 +95,22 @@ def _of_service(event: Event) -> str | None:
     return None
 
 
-def _of_cluster(event: Event) -> str | None:
+def _of_part(event: Event) -> str | None:
     match event:
+        case observations.ProgressChanged():
+            progress = "its part is quiet" if event.quiet_s else "its part shows progress"
+            return progress + (", and its GPUs are idle" if event.idle_s else "")
         case observations.PartEnded():
             return ": ".join(filter(None, (f"its part ended ({event.outcome})", event.message)))
         case observations.WorkerFailed():
             return event.message
         case observations.CheckpointSaved():
             return "saved a checkpoint" + ("" if event.step is None else f" at step {event.step}")
+    return None
+
+
+def _of_cluster(event: Event) -> str | None:
+    match event:
         case observations.ReadinessChanged(endpoint=endpoint):
             return f"it is ready at {endpoint.address}" if endpoint else "it is not ready"
         case fabric.PartitionSet():

@@ -62,6 +62,11 @@ class Worker(Struct, frozen=True, gc=False):
     advisory: bool = False  # the kubelet chose its GPUs
 
 
+class Checkpoint(Struct, frozen=True):
+    path: str | None
+    step: int | None
+
+
 class RunRecord(Struct, frozen=True):
     attempt: int
     start_s: float
@@ -73,6 +78,8 @@ class RunRecord(Struct, frozen=True):
     workers: list[Worker]
     spine: tuple[SpineHold, ...]
     failed_worker: int | None = None  # the index of the one whose failure ended the run
+    last_step: int | None = None  # the highest in the log, which has those of checkpoints, stalls and ends
+    last_checkpoint: Checkpoint | None = None
     speed: float | UnsetType = UNSET  # its mean, in a simulation with `speed: modelled`; 1 is full speed
 
 

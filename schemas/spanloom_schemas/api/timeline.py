@@ -6,20 +6,18 @@ from msgspec import Struct
 
 from spanloom_schemas.api.console import JobSummary
 from spanloom_schemas.api.gpu_time import GpuTime
+from spanloom_schemas.api.jobs import Checkpoint
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.reasons import JobRef, Reason
 
-Ending = Literal[EndedBy, "suspended"]
+Ending = Literal[EndedBy, "suspended", "hung"]
 
 
 def ending_of(ended_by: EndedBy, reason: Reason | None) -> Ending:
     """Returns a run's end as people are told it. The log ends a suspended run as `cancelled`."""
+    if ended_by == "failed" and reason and reason.code == "stalled":
+        return "hung"
     return "suspended" if ended_by == "cancelled" and reason and reason.code == "suspended" else ended_by
-
-
-class Checkpoint(Struct, frozen=True):
-    path: str | None
-    step: int | None
 
 
 class Loss(Struct, frozen=True):

@@ -314,6 +314,13 @@ class GangAborted(_Decision, frozen=True, tag="gang.aborted.v1"):
     preempted_by: str | None = None
 
 
+class RunStalled(_Decision, frozen=True, tag="run.stalled.v1"):
+    """Every part of a run is quiet, or idle. With `progress_timeout_s`, a quiet run is stopped next."""
+
+    attempt: AttemptId
+    reason: Reason  # `stalled` or `gpus_idle`
+
+
 class GangStopped(_Decision, frozen=True, tag="gang.stopped.v1"):
     """The run must end: at once, or after it has had until `save_by_s` to checkpoint."""
 
@@ -379,6 +386,7 @@ Decision = (
     | ClaimCleared
     | GangCommitted
     | GangAborted
+    | RunStalled
     | GangStopped
     | GraceExpired
     | GangReleased

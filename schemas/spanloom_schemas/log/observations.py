@@ -148,6 +148,18 @@ class PartEvicted(_Observation, frozen=True, tag="part.evicted.v1"):
     node: str
 
 
+class ProgressChanged(_Observation, frozen=True, tag="progress.changed.v1"):
+    """A running part has long shown no progress, or its GPUs have long been idle, or that is over.
+
+    One quiet part means nothing, since often only one rank speaks.
+    """
+
+    attempt: AttemptId
+    quiet_s: float | None = None  # it has shown no step, checkpoint or output for at least this long
+    idle_s: float | None = None  # likewise, all its GPUs have been idle
+    step: Count | None = None  # the highest so far
+
+
 class WorkerFailed(_Observation, frozen=True, tag="worker.failed.v1"):
     """A part's first failure, sent at once. Its end follows when the hardware has been judged."""
 
@@ -169,6 +181,7 @@ class PartEnded(_Observation, frozen=True, tag="part.ended.v1"):
     exit_codes: tuple[tuple[int, int], ...] = ()  # (worker, code); a signal is negative
     failed_worker: int | None = None  # the first; others may have died only of being stopped
     traceparent: str = ""
+    step: Count | None = None  # the highest that its workers reported
 
 
 class UnknownPart(Message, frozen=True):
@@ -210,6 +223,7 @@ Observation = (
     | ReadinessChanged
     | AddressesFound
     | PartEvicted
+    | ProgressChanged
     | WorkerFailed
     | PartEnded
     | UnknownPartsReported

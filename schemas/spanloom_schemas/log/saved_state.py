@@ -15,6 +15,7 @@ from spanloom_schemas.log.observations import (
     PartEnded,
     PartRefused,
     PartVetted,
+    ProgressChanged,
     Restriction,
     UnknownPartsReported,
     WorkerFailed,
@@ -53,6 +54,7 @@ class SavedRun(Message, frozen=True):
     failed_worker: int | None = None
     saved_path: str | None = None
     saved_step: int | None = None
+    last_step: int | None = None
     redone_s: float | None = None
     overhead_s: float = 0
     is_unreported: bool = False
@@ -125,6 +127,8 @@ class SavedAttempt(Message, frozen=True):
     asked_s: float | None = None
     is_restarting: bool = False
     crash: WorkerFailed | None = None
+    stalled_parts: tuple[ProgressChanged, ...] = ()
+    stall: Reason | None = None
 
 
 class SavedSlice(Message, frozen=True):

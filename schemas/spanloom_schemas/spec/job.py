@@ -172,7 +172,8 @@ class JobSpec(Document, frozen=True):
     checkpoint_grace_s: Amount | None = None  # None: 600 if it saves on request, and otherwise 60
     after: tuple[Name, ...] = ()  # the names or ids of its tenant's jobs that must succeed first
     time_limit_s: PositiveAmount | None = None
-    retries: Count = 0
+    progress_timeout_s: PositiveAmount | None = None  # this long without progress is a hang
+    retries: Count = 0  # of failures in a row without progress
     start_timeout_s: PositiveAmount | None = None  # the gateway fills in START_TIMEOUT_S
     lost_after_s: PositiveAmount | None = None
     array: Annotated[int, Meta(ge=1, le=MAX_ARRAY_JOBS)] | None = None  # this many copies, for a sweep

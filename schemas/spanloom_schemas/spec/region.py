@@ -43,6 +43,9 @@ class Volume(Document, frozen=True):
     claims: dict[Token, Name]  # by cluster
 
 
+STALLED_AFTER_S = 1800
+
+
 class Policy(Document, frozen=True):
     min_run_s: Amount = 600
     unsaved_protection_s: Amount = 43_200  # how much of a run's unsaved work counts against an optional stop
@@ -55,6 +58,7 @@ class Policy(Document, frozen=True):
     grow_after_s: Amount = 900  # how long a shrunken job runs before it may grow
     defrag_gpus_per_hour: Count = 64  # the GPUs that may be moved to make room for a larger job
     throttled_for_s: Amount = 300  # how long a gang stays on a throttled node before it may move
+    stalled_after_s: PositiveAmount = STALLED_AFTER_S  # without progress, or with idle GPUs, before a flag
     repair_in_place: bool = True  # a gang that loses nodes is placed again at once, keeping the rest
     most_waiting_jobs: PositiveCount = 200_000  # for each tenant
 

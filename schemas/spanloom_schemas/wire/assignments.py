@@ -8,6 +8,7 @@ from msgspec import field
 from spanloom_schemas.log.gang import AttemptId, Devices, PlacedPart, Rendezvous
 from spanloom_schemas.log.packing import FORMAT_VERSION
 from spanloom_schemas.spec.job import START_TIMEOUT_S, Environment, PerWorker, Readiness, Role, WorkerSet
+from spanloom_schemas.spec.region import STALLED_AFTER_S
 from spanloom_schemas.values import Message
 
 HEARTBEAT_INTERVAL_S = 1.0
@@ -67,6 +68,13 @@ class Gang(Message, frozen=True):
     start_timeout_s: float = START_TIMEOUT_S
     workload: str | None = None  # the key under which this edge submitted pods that a controller creates
     worker_sets: tuple[WorkerSet, ...] = ()  # in place of `per_worker`, if its workers differ
+    progress_timeout_s: float | None = None
+    stalled_after_s: float = STALLED_AFTER_S
+
+    @property
+    def quiet_after_s(self) -> float:
+        """How long a part may show no progress before its edge reports that."""
+        return self.progress_timeout_s or self.stalled_after_s
 
     @property
     def gpus(self) -> int:

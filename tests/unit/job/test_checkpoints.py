@@ -183,3 +183,16 @@ def test_ranks_or_workers_with_no_way_to_agree_are_told_so(edge, monkeypatch, na
 def test_a_bad_report_is_refused_even_outside_spanloom(path, step):
     with Checkpoints() as checkpoints, pytest.raises(ValueError, match="a checkpoint's"):
         checkpoints.report(path, step)
+
+
+def test_steps_are_sent_sparingly_and_the_last_one_at_exit(edge):
+    script = "import spanloom_job\nfor step in range(10_001): spanloom_job.step(step)\nraise SystemExit(3)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 3
+    assert edge.saved[-1] == {"step": 10_000}
+    assert len(edge.saved) < 100
+
+
+@pytest.mark.parametrize(("number", "error"), [(-1, ValueError), (10**13, ValueError), (1.5, TypeError)])
+def test_a_bad_step_is_refused_even_outside_spanloom(number, error):
+    with pytest.raises(error):
+        spanloom_job.step(number)

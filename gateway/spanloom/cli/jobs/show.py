@@ -10,8 +10,8 @@ from spanloom.cli.jobs.lookup import find_job
 from spanloom.cli.options import json_option
 from spanloom.cli.output import count, duration, echo, number, print_json
 from spanloom.client import connect
-from spanloom_schemas.api.jobs import HIDDEN_ID
-from spanloom_schemas.api.timeline import Checkpoint, Ending, Loss, RunSummary, Timeline
+from spanloom_schemas.api.jobs import HIDDEN_ID, Checkpoint
+from spanloom_schemas.api.timeline import Ending, Loss, RunSummary, Timeline
 from spanloom_schemas.log.reasons import JobRef
 
 _LATEST_RUNS = 20

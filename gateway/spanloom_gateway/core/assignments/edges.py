@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core import faults
 from spanloom_gateway.core.demand import parallel_sizes
-from spanloom_gateway.core.state.job import Attempt, Job, Phase
+from spanloom_gateway.core.state.job import STALLED, Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice
@@ -20,6 +20,7 @@ from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Program, 
 from spanloom_schemas.wire.submissions import workload_key
 
 _MIN_PROGRAMS_KEPT = 64
+_FAILURES = ("worker_failed", STALLED)
 _STEPS = {
     Phase.HOLDING: Step.HOLD,
     Phase.COMMITTED: Step.RUN,
@@ -246,9 +247,9 @@ def _parts(
 
 
 def _seeks_fault(attempt: Attempt) -> bool:
-    """Returns whether the run was stopped for a crash that is yet to be laid on the job or the hardware."""
+    """Returns whether the run was stopped for a failure that may yet be laid on the hardware."""
     reason = attempt.run.reason if attempt.run else None
-    return bool(reason and reason.code == "worker_failed" and not (attempt.fault or attempt.job.outcome))
+    return bool(reason and reason.code in _FAILURES and not (attempt.fault or attempt.job.outcome))
 
 
 def _seconds_left(attempt: Attempt, now_s: float) -> float | None:
@@ -312,6 +313,8 @@ def _gang(
         lost_after_s=job.spec.lost_after_s,
         grace_s=state.grace_s(job),
         start_timeout_s=job.spec.start_within_s,
+        progress_timeout_s=job.spec.progress_timeout_s,
+        stalled_after_s=state.config.policy.stalled_after_s,
         mounts={
             job.spec.storage[volume.name]: volume.claims[placed.cluster]
             for volume in state.config.storage

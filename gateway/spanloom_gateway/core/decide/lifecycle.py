@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from spanloom_gateway.core.state.faults import fault_behind
-from spanloom_gateway.core.state.job import Attempt, Job, Phase, Run
+from spanloom_gateway.core.state.job import STALLED, Attempt, Job, Phase, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import (
     BackOffEnded,
@@ -19,13 +19,16 @@ from spanloom_schemas.log.decisions import (
     JobFailed,
     JobSucceeded,
     PartGivenUp,
+    RunStalled,
 )
 from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.observations import PartEnded, PartRefused, WorkerFailed
 from spanloom_schemas.log.reasons import Displacement, Reason
+from spanloom_schemas.wire.submissions import workload_key
 
 _FIRST_BACK_OFF_S = 1
 _LONGEST_BACK_OFF_S = 300
+_SHORT_RUN_S = 60
 _SUSPENDED = Reason("suspended", "the job was suspended")
 DISPLACED = Displacement().reason()
 
@@ -48,10 +51,22 @@ class Lifecycle:
         if attempt.run is None:
             return self._commit_or_abort(attempt)
         if attempt.phase is Phase.COMMITTED and not (attempt.all_gone and attempt.first_failure() is None):
-            return [self.stop(attempt)]
+            return self._flag_stall(attempt) or [self.stop(attempt)]
         if not attempt.can_be_released:
             return [GraceExpired(now_s, attempt.id)]
         return self._release(attempt, attempt.run)
+
+    def _flag_stall(self, attempt: Attempt) -> list[Decision]:
+        """Flags a run that has just stalled, and stops it if its job asks for that."""
+        reason = attempt.stall_found()
+        if reason is None or reason == attempt.stall:
+            return []
+        flag = RunStalled(self.now_s, attempt.id, reason)
+        if reason.code != STALLED or self.job.spec.progress_timeout_s is None:
+            return [flag]
+        if attempt.fault or attempt.first_failure():
+            return []
+        return [flag, GangStopped(self.now_s, attempt.id, "failed", reason)]
 
     def _release(self, attempt: Attempt, run: Run) -> list[Decision]:
         is_finished = attempt.first_failure() is None and self.job.outcome is None
@@ -126,11 +141,20 @@ class Lifecycle:
         if run.reason.code == "part_lost" and ended_by == "fault" and not attempt.all_started:
             # No fault is on record to keep it off these nodes, so the same could happen again at once.
             return [back_off(job, run.reason, now_s)]
-        if ended_by == "failed" and job.retries.used < job.spec.retries:
+        if ended_by == "failed" and job.made_progress(run) and not _has_operator(job):
+            # A pause could lose it its GPUs, so only a job that might spin gets one.
+            return [back_off(job, run.reason, now_s)] if now_s - run.start_s < _SHORT_RUN_S else []
+        # A job that sets `progress_timeout_s` has asked for a restart, whatever its `retries`.
+        if ended_by == "failed" and job.retries.used < max(job.spec.retries, run.reason.code == STALLED):
             return [
                 JobBackedOff(now_s, job.id, run.reason, now_s + back_off_s(job.retries.used), uses_retry=True)
             ]
         return [JobFailed(now_s, job.id, run.reason)] if ended_by in ("failed", "time_limit") else []
+
+
+def _has_operator(job: Job) -> bool:
+    """An applied workload that has failed has done so for good, by its operator's own count."""
+    return workload_key(job.submission.actor, job.submission.request_key) is not None
 
 
 def _blame(state: RegionState, attempt: Attempt, report: PartEnded | PartRefused) -> tuple[EndedBy, Reason]:

@@ -25,6 +25,8 @@ def check_job(spec: JobSpec) -> None:
         raise invalid_job(
             "model.expert_parameters", f"they are part of its {spec.model.parameters} `parameters`"
         )
+    if spec.progress_timeout_s is not None and spec.kind != "job":
+        raise invalid_job("progress_timeout_s", f"a {spec.kind} makes no progress of its own")
     if spec.local_nics and not spec.gpus:
         raise invalid_job("local_nics", "a job with no GPUs has no path from a GPU to a NIC")
 

@@ -22,6 +22,7 @@ from spanloom_schemas.log.decisions import (
     GangReleased,
     GangStopped,
     GraceExpired,
+    RunStalled,
 )
 from spanloom_schemas.log.observations import (
     AddressesFound,
@@ -32,6 +33,7 @@ from spanloom_schemas.log.observations import (
     PartHeld,
     PartRefused,
     PartStarted,
+    ProgressChanged,
     RendezvousFound,
     WorkerFailed,
 )
@@ -207,6 +209,8 @@ def released(state: RegionState, attempt: Attempt, event: GangReleased) -> None:
             run.ended_by, run.reason, run.preempted_by = event.ended_by, event.reason, None
         job = attempt.job
         _record_usage(state, job, run, -1)
+        if job.retries.used and job.made_progress(run):
+            job.retries.used = 0
         saving.released(attempt, event.at_s)
         gpu_time.run_ended(state, attempt, run)
         run.end_s, run.charge = event.at_s, {}
@@ -244,6 +248,24 @@ def part_evicted(state: RegionState, attempt: Attempt, event: PartEvicted) -> No
         attempt.eviction = Reason("drained", message)
 
 
+def progress_changed(state: RegionState, attempt: Attempt, event: ProgressChanged) -> None:
+    _note_step(attempt, event.step)
+    others = tuple(part for part in attempt.stalled_parts if part.cluster != event.cluster)
+    attempt.stalled_parts = (*others, event) if event.quiet_s or event.idle_s else others
+    if attempt.stall_found() is None:
+        attempt.stall = None
+
+
+def stalled(state: RegionState, attempt: Attempt, event: RunStalled) -> None:
+    if attempt.stall_found():  # progress may have been logged since the decision was made
+        attempt.stall = event.reason
+
+
+def _note_step(attempt: Attempt, step: int | None) -> None:
+    if step is not None and (run := attempt.run):
+        run.last_step = max(step, run.last_step or 0)
+
+
 def worker_failed(state: RegionState, attempt: Attempt, event: WorkerFailed) -> None:
     if attempt.phase is Phase.COMMITTED and attempt.run and attempt.first_cause() is None:
         attempt.crash, attempt.run.failed_worker = event, event.worker
@@ -255,6 +277,7 @@ def part_gone(state: RegionState, attempt: Attempt, event: PartEnded | PartRefus
         state.vetting.doubt(attempt.job, event.cluster)
     if isinstance(event, PartEnded) and attempt.run is not None:
         attempt.run.exit_codes.update(event.exit_codes)
+        _note_step(attempt, event.step)
         if event.outcome == "failed" and attempt.run.ended_by is None and attempt.first_cause() is event:
             attempt.run.failed_worker = event.failed_worker
         if event.outcome == "finished":
@@ -267,6 +290,7 @@ def checkpoint_polled(state: RegionState, attempt: Attempt, event: CheckpointPol
 
 
 def checkpoint_saved(state: RegionState, attempt: Attempt, event: CheckpointSaved) -> None:
+    _note_step(attempt, event.step)
     if attempt.run is not None and (event.path is not None or event.step is not None):
         attempt.run.saved_path, attempt.run.saved_step = event.path, event.step
     if attempt.run is not None and event.path is not None:

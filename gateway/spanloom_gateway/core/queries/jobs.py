@@ -23,7 +23,16 @@ from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import Slice, as_slice
-from spanloom_schemas.api.jobs import JobPage, JobRecord, JobState, RunRecord, SliceList, SliceView, Worker
+from spanloom_schemas.api.jobs import (
+    Checkpoint,
+    JobPage,
+    JobRecord,
+    JobState,
+    RunRecord,
+    SliceList,
+    SliceView,
+    Worker,
+)
 from spanloom_schemas.errors import describe_unknown
 from spanloom_schemas.log.gang import AttemptId, Placement
 from spanloom_schemas.log.observations import ObservedWorker
@@ -245,4 +254,11 @@ def _run_record(state: RegionState, job: Job, run: Run, reader: Reader) -> RunRe
         workers=merge_slice_workers(job.kind.name, workers_of(run.placement, run)),
         spine=run.placement.spine,
         failed_worker=run.failed_worker if run.ended_by == "failed" else None,
+        last_step=run.last_step,
+        last_checkpoint=last_checkpoint(run),
     )
+
+
+def last_checkpoint(run: Run) -> Checkpoint | None:
+    has_saved = run.saved_path is not None or run.saved_step is not None
+    return Checkpoint(run.saved_path, run.saved_step) if has_saved else None

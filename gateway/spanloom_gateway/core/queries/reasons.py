@@ -183,7 +183,8 @@ def _attempt_reason(state: RegionState, attempt: Attempt, reader: Reader) -> Rea
         )
         return Reason("awaiting_verdict", message)
     if attempt.run:
-        return run_reason(state, attempt.job, attempt.run, reader)
+        flag = None if attempt.is_leaving else attempt.stall
+        return flag or run_reason(state, attempt.job, attempt.run, reader)
     wait = attempt.awaits_fabric
     return visible_reason(state, attempt.job, StoredReason(wait), reader) if wait else None
 

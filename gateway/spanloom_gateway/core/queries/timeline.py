@@ -3,12 +3,13 @@
 from spanloom_gateway.core import effort
 from spanloom_gateway.core.queries.console import summary_of
 from spanloom_gateway.core.queries.gpu_time import gpu_time
+from spanloom_gateway.core.queries.jobs import last_checkpoint
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, job_ref, run_reason
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.jobs import HIDDEN_ID
-from spanloom_schemas.api.timeline import Checkpoint, FailedWorker, Loss, RunSummary, Timeline, ending_of
+from spanloom_schemas.api.timeline import FailedWorker, Loss, RunSummary, Timeline, ending_of
 from spanloom_schemas.log.reasons import JobRef
 
 _HIDDEN = JobRef(HIDDEN_ID)
@@ -34,7 +35,6 @@ def _run_summary(state: RegionState, job: Job, run: Run, reader: Reader) -> RunS
     parts = run.placement.parts
     effort.spend(1 + sum(len(part.workers) for part in parts) // _WORKERS_PER_STEP)
     gpus, evictor = run.placement.gpus, run.preempted_by
-    has_saved = run.saved_path is not None or run.saved_step is not None
     return RunSummary(
         attempt=run.attempt.number,
         start_s=run.start_s,
@@ -46,8 +46,8 @@ def _run_summary(state: RegionState, job: Job, run: Run, reader: Reader) -> RunS
         reason=run_reason(state, job, run, reader),
         evicted_by=(reader.job_ref(job_ref(state, evictor)) or _HIDDEN) if evictor else None,
         failed_worker=_failed_worker(run),
-        last_step=run.saved_step,
-        checkpoint=Checkpoint(run.saved_path, run.saved_step) if has_saved else None,
+        last_step=run.last_step,
+        checkpoint=last_checkpoint(run),
         lost=_loss(run, gpus),
     )
 

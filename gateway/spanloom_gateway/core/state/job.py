@@ -16,7 +16,13 @@ from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_schemas.log.decisions import JobBackedOff, JobSubmitted
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Placement, Rendezvous
 from spanloom_schemas.log.gpu_time import JobTimeAccount
-from spanloom_schemas.log.observations import ObservedWorker, PartEnded, PartRefused, WorkerFailed
+from spanloom_schemas.log.observations import (
+    ObservedWorker,
+    PartEnded,
+    PartRefused,
+    ProgressChanged,
+    WorkerFailed,
+)
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.saved_state import Dependencies, Saving
 from spanloom_schemas.log.services import Replica
@@ -24,6 +30,7 @@ from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import CLASSES
 
 JobOutcome = Literal["succeeded", "failed", "cancelled"]
+STALLED = "stalled"  # the code of a run that shows no progress
 
 
 class Phase(Enum):
@@ -54,6 +61,7 @@ class Run(Struct, eq=False):
     failed_worker: int | None = None
     saved_path: str | None = None  # of its last checkpoint, like the next
     saved_step: int | None = None
+    last_step: int | None = None  # the highest
     redone_s: float | None = None  # None if it has no work to lose
     overhead_s: float = 0
     is_unreported: bool = False  # `redone_s` is only an upper bound
@@ -90,6 +98,8 @@ class Attempt(Struct, eq=False):
     is_displaced: bool = False  # its slice is giving up GPUs that it uses
     addresses: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of its pods, if it is in a slice
     crash: WorkerFailed | None = None  # the first in any cluster
+    stalled_parts: tuple[ProgressChanged, ...] = ()  # those that are quiet or idle
+    stall: Reason | None = None  # what it is flagged for
 
     @property
     def clusters(self) -> list[str]:
@@ -145,6 +155,17 @@ class Attempt(Struct, eq=False):
         ending = self.gone.get(self.crash.cluster)
         return ending if isinstance(ending, PartEnded) and ending.outcome == "failed" else self.crash
 
+    def stall_found(self) -> Reason | None:
+        """Returns why the run counts as stalled, if every part that has yet to finish says the same."""
+        parts = [part for part in self.stalled_parts if part.cluster not in self.gone]
+        if not parts or len(parts) + len(self.gone) < len(self.placement.parts):
+            return None
+        if quiet_s := min(part.quiet_s or 0 for part in parts):
+            return Reason(STALLED, f"it has shown no step, checkpoint or output for {quiet_s:g} s")
+        if idle_s := min(part.idle_s or 0 for part in parts):
+            return Reason("gpus_idle", f"its GPUs have been idle for {idle_s:g} s")
+        return None
+
     def next_step_s(self) -> float | None:
         """Returns when it must be committed, aborted, stopped or released. 0 means at once."""
         if self.gone and self.can_be_released:
@@ -154,6 +175,8 @@ class Attempt(Struct, eq=False):
         if self.job.suspended or self.fault or self.eviction or self.is_displaced:
             return 0
         if self.gone and (self.run is None or self.first_failure()):
+            return 0
+        if self.stalled_parts and self.stall_found() not in (None, self.stall):
             return 0
         if self.run is None:
             return 0 if self.all_held and not self.awaits_fabric else self.deadline_s
@@ -225,7 +248,7 @@ class Placements(Struct, gc=False):
 class Retries(Struct, gc=False):
     back_off: JobBackedOff | None = None
     failed_starts: int = 0  # back-offs since it last finished starting
-    used: int = 0  # of the spec's `retries`
+    used: int = 0  # of the spec's `retries`, since a run last made progress
 
 
 class Job(Struct, eq=False):
@@ -308,6 +331,17 @@ class Job(Struct, eq=False):
             and self.kind.can_queue
             and not (self.dependencies and self.dependencies.awaited)
         )
+
+    def made_progress(self, run: Run) -> bool:
+        """Returns whether a run got further than all before it. Output says nothing of that."""
+        if run.last_step is None and run.saved_path is None:
+            return False
+        others = [other for other in self.runs if other.attempt != run.attempt]
+        if (run.last_step or 0) > max((other.last_step or 0 for other in others), default=0):
+            return True
+        if run.saved_step is not None:
+            return run.saved_step > max((other.saved_step or 0 for other in others), default=0)
+        return run.saved_path is not None and all(other.saved_path != run.saved_path for other in others)
 
     def due_s(self) -> float | None:
         """Returns when the gateway must next act on it: 0 for at once, None if only an event can say."""

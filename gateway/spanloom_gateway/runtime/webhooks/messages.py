@@ -16,13 +16,24 @@ from spanloom_gateway.core.queries.visibility import (
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event
-from spanloom_schemas.log.decisions import GangCommitted, GangStopped, JobCancelled, JobFailed, JobSucceeded
+from spanloom_schemas.log.decisions import (
+    GangCommitted,
+    GangStopped,
+    JobCancelled,
+    JobFailed,
+    JobSucceeded,
+    RunStalled,
+)
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.webhooks import WebhookEvent
 
 _MAX_TEXT_CHARS = 3000  # Slack's limit for a text object
 _MAX_REASON_CHARS = 2000
-_RUN_EVENTS: dict[type[Event], WebhookEvent] = {GangCommitted: "started", GangStopped: "stopping"}
+_RUN_EVENTS: dict[type[Event], WebhookEvent] = {
+    GangCommitted: "started",
+    RunStalled: "stalled",
+    GangStopped: "stopping",
+}
 _ENDINGS = (JobSucceeded, JobFailed, JobCancelled)
 _OUTCOMES: dict[str, WebhookEvent] = {"succeeded": "finished", "failed": "failed", "cancelled": "cancelled"}
 _PHRASES: dict[WebhookEvent, str] = {
