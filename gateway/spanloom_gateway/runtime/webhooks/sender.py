@@ -76,7 +76,12 @@ class Sender:
             timeout=timeout, cookie_jar=aiohttp.DummyCookieJar(), trust_env=True
         ) as session:
             while True:
-                self._count(await self._deliver(session, await self._queue.get()))
+                message = await self._queue.get()
+                try:
+                    self._count(await self._deliver(session, message))
+                except asyncio.CancelledError:  # the metrics go with the process
+                    _logger.warning("%s stops with messages unsent: %d", self.name, self._queue.qsize() + 1)
+                    raise
 
     def _count(self, outcome: str) -> None:
         self._metrics.messages.labels(outcome).inc()

@@ -135,6 +135,12 @@ async def test_neither_a_follower_nor_a_takeover_nor_a_restart_sends_anything_ag
     assert [name for name, _ in heard(receiver)] == ["before", "after", "restarted"]
 
 
+async def test_a_gateway_that_stops_says_how_many_messages_it_loses(nats_server, caplog):
+    async with with_webhooks(nats_server, f"http://127.0.0.1:{free_port()}") as gateway:
+        await submit_and_cancel(gateway, "one", "two")
+    assert "stops with messages unsent: 2" in caplog.text
+
+
 async def test_a_tenant_that_the_region_lacks_is_warned_of(nats_server, caplog):
     gateway = RunningGateway(nats_server.url)
     gateway.settings["webhooks"] = (Webhook("defualt", f"http://127.0.0.1:{free_port()}", KEY),)
