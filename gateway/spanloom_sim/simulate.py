@@ -121,6 +121,8 @@ class ScenarioPlayer:
             except RefusedError as refusal:  # the rest of the scenario would answer another question
                 cause = f"at {event.at_s:g} s the calendar refuses {event.calendar.name}: {refusal}"
                 raise InputError(cause, place="events") from None
+        elif event.hang:
+            self._world.workload.hang(event.hang)
         elif name := event.cancel or event.scale or event.resize:
             change = JobChange(replicas=event.replicas, gpus=event.gpus)
             with suppress(RefusedError):  # it has ended or has not arrived, or could never have that size

@@ -25,7 +25,9 @@ class _Run(Struct):
     size: float  # as a fraction of the job's full size
     work_s: float | None  # that was left when it began
     edges: list[Reconciler]
+    quiet_after_s: float
     saving: bool = False
+    is_hung: bool = False
     saved_s: float = 0  # the part of its work in this run that is saved
     finish_timer: int | None = None
     save_timer: int | None = None
@@ -103,7 +105,8 @@ class Workload:
         size = gang.gpus / entry.job.gpus if entry.job.gpus else 1
         done_s = self._saved_work_s.setdefault(job, 0)
         work_s = None if entry.runs_s is None else max(entry.runs_s - done_s, 0)
-        run = self._runs[part.attempt] = _Run(Pace(self._clock.now_s + restart_s), size, work_s, [])
+        pace = Pace(self._clock.now_s + restart_s)
+        run = self._runs[part.attempt] = _Run(pace, size, work_s, [], gang.quiet_after_s)
         if self._speeds:
             self._speeds.begin(part.attempt, run.pace)
         self._plan_finish(part.attempt, run)
@@ -113,14 +116,34 @@ class Workload:
     def set_speed(self, attempt: AttemptId, speed: float) -> None:
         """Changes a run's speed from now on, which moves its finish and its next save."""
         run = self._runs[attempt]
-        if run.saving:
+        if run.saving or run.is_hung:
             return
         run.pace.set_speed(speed, self._clock.now_s)
+        self._cancel_plans(run)
+        self._plan_finish(attempt, run)
+        self._plan_save(attempt, run)
+
+    def hang(self, job_id: str) -> None:
+        """Ends the progress of the job's present run, if it has one. Nor will the run answer a request."""
+        now_s = self._clock.now_s
+        for attempt, run in self._runs.items():
+            if attempt.job == job_id and not run.is_hung:
+                run.is_hung = True
+                run.pace.stop(now_s)
+                self._cancel_plans(run)
+                # Its steps are seconds of work, so one that hangs at the same point each time is a loop.
+                work_s = self._saved_work_s[job_id] - run.saved_s + run.pace.progress_s(now_s) * run.size
+                run.edges[0].stepped(attempt, int(work_s))
+                self._clock.at(now_s + run.quiet_after_s, partial(self._fall_quiet, attempt, run))
+
+    def _fall_quiet(self, attempt: AttemptId, run: _Run) -> None:
+        for edge in run.edges:
+            self._report(edge, edge.fell_quiet(attempt))
+
+    def _cancel_plans(self, run: _Run) -> None:
         for timer in (run.finish_timer, run.save_timer):
             if timer is not None:
                 self._clock.cancel(timer)
-        self._plan_finish(attempt, run)
-        self._plan_save(attempt, run)
 
     def _plan_finish(self, attempt: AttemptId, run: _Run) -> None:
         if run.work_s is not None:
@@ -156,7 +179,7 @@ class Workload:
 
     def _save(self, attempt: AttemptId, work_s: float, is_final: bool) -> None:
         """Keeps this much of the run's work, and reports that."""
-        if (run := self._runs.get(attempt)) and is_final == run.saving:
+        if (run := self._runs.get(attempt)) and is_final == run.saving and not run.is_hung:
             self._saved_work_s[attempt.job] += work_s - run.saved_s
             run.saved_s, edge = work_s, run.edges[0]
             if self._speeds:

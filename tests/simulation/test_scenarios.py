@@ -92,3 +92,12 @@ def test_the_benchmark_runs_every_job_and_some_of_them_span():
     summary = simulate(churn(2048, jobs=300, seed=1)).summary
     assert summary.jobs == {"succeeded": 300}
     assert summary.spanning_us.count > 0
+
+
+def test_a_hung_run_is_restarted_after_its_timeout_and_without_one_is_only_flagged():
+    timing = {"runs_s": 300, "checkpoint_every_s": 100}
+    entries = entry("timed", 4, progress_timeout_s=60, **timing), entry("untimed", 4, **timing)
+    events = [ScenarioEvent(at_s, hang=name) for at_s in (150, 330) for name in ("timed", "untimed")]
+    jobs = play(ONE_NODE, *entries, events=events, until_s=2000)
+    assert spans(jobs["timed"]) == [(0, 210, "failed"), (210, 390, "failed"), (390, 490, "finished")]
+    assert (spans(jobs["untimed"]), jobs["untimed"].reason.code) == ([(0, None, None)], "stalled")

@@ -42,6 +42,8 @@ def worker_variables(part: Part, row: int, vendor: Vendor | None, checkpoint_url
         variables["MASTER_PORT"] = variables["PET_MASTER_PORT"] = part.rendezvous.port
     if gang.partition_key is not None:
         variables["SPANLOOM_PARTITION_KEY"] = f"{gang.partition_key:#06x}"
+    if gang.progress_timeout_s is not None:
+        variables["SPANLOOM_PROGRESS_TIMEOUT_S"] = gang.progress_timeout_s
     if gang.resume_from is not None:
         variables["SPANLOOM_RESUME_FROM"] = gang.resume_from
     return {name: str(value) for name, value in variables.items()}

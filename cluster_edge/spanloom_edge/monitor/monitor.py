@@ -32,6 +32,7 @@ from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, SpineLink
 from spanloom_schemas.spec.telemetry import Source, Telemetry
+from spanloom_schemas.wire.assignments import Gang
 from spanloom_schemas.wire.monitor import Fault, MonitorReply, MonitorRequest, Target
 
 _log = logging.getLogger(__name__)
@@ -128,6 +129,9 @@ class Monitor:
         peers = self._telemetry.links if len(placed.workers) < gang.workers else {}
         awaited = [(self._spine.freshness, peers), *((each, nodes) for each in self._freshness.values())]
         return None if any(each.is_awaited(names, run.ended_s, now_s) for each, names in awaited) else verdict
+
+    def is_idle(self, gang: Gang, is_advisory: bool) -> bool:
+        return self._health.is_idle(gang, is_advisory, _now_s())
 
     def links(self) -> tuple[SpineLink, ...]:
         """Returns the links as last reported, for a repeated hardware report."""

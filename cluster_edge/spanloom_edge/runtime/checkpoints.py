@@ -1,4 +1,4 @@
-"""Serves the checkpoint URLs, at which a run polls for a request to save and reports what it has saved."""
+"""Serves the checkpoint URLs, at which a run polls for a request to save and reports its progress."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _MAX_WAIT_S = 3600
 _MAX_BODY_BYTES = 64 * 1024
 
 
-class Saved(Document, frozen=True):
+class Report(Document, frozen=True):
     """The body of a POST. The path is later passed in an environment variable, so it cannot hold a NUL."""
 
     path: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=4096)] | None = None
@@ -33,8 +33,8 @@ class Saved(Document, frozen=True):
     final: bool = False
 
     def __post_init__(self) -> None:
-        if self.path is None and not self.final:
-            raise ValueError("give the checkpoint's `path`, or `final: true` to acknowledge with none")
+        if self.path is None and self.step is None and not self.final:
+            raise ValueError("give the checkpoint's `path`, a `step`, or `final: true` to acknowledge")
 
 
 class Channel:
@@ -119,11 +119,7 @@ class CheckpointServer:
                     self._emit(self._core.polled(channel.attempt))
                     await channel.poll(wait_s)
                 elif request.method == "POST":
-                    saved = parse_json(await request.read(), Saved)
-                    channel.saved_path = saved.path or channel.saved_path
-                    self._emit(self._core.saved(channel.attempt, saved.path, saved.step, saved.final))
-                    if saved.final and channel.requested and channel.before_final_answer:
-                        await channel.before_final_answer()
+                    await self._take_report(channel, parse_json(await request.read(), Report))
                 else:
                     raise web.HTTPMethodNotAllowed(request.method, ["GET", "POST"])
             except InputError as error:
@@ -135,6 +131,15 @@ class CheckpointServer:
         if not self.knows_every_run:
             return _problem(503, "the edge is starting: try again")
         return _problem(404, "this is not the checkpoint URL of any live run")
+
+    async def _take_report(self, channel: Channel, report: Report) -> None:
+        if report.step is not None:
+            self._core.stepped(channel.attempt, report.step)
+        if report.path is not None or report.final:
+            channel.saved_path = report.path or channel.saved_path
+            self._emit(self._core.saved(channel.attempt, report.path, report.step, report.final))
+        if report.final and channel.requested and channel.before_final_answer:
+            await channel.before_final_answer()
 
 
 def _wait_s(text: str) -> float:

@@ -57,7 +57,9 @@ class Edge:
         self._failures: asyncio.Queue[Exception] = asyncio.Queue()  # from callbacks, which NATS only logs
         session = uuid.uuid4().hex
         self.monitor = Monitor(cluster, lambda: self._hardware, self.emit)
-        self.core = Reconciler(cluster, hardware.inventory, session[:12], self.monitor.examine)
+        self.core = Reconciler(
+            cluster, hardware.inventory, session[:12], self.monitor.examine, self.monitor.is_idle
+        )
         self._heartbeats = Heartbeats(
             subjects.heartbeats(cluster), session, self.core, self._failures.put_nowait
         )

@@ -29,6 +29,7 @@ _EVENT_KEYS = {
     "node": (("health",), ("gpu", "cluster")),
     "spine": (("gbps",), ()),
     "cancel": ((), ()),
+    "hang": ((), ()),
     "scale": (("replicas",), ()),
     "resize": (("gpus",), ()),
     "calendar": ((), ()),
@@ -112,7 +113,10 @@ def _resolve_event(
         _check_link(*event.spine, region)
     if event.cancel is not None:
         check_known("job", event.cancel, jobs, "cancel")
-    for key, name, kind in (("scale", event.scale, "service"), ("resize", event.resize, "slice")):
+    if event.hang and event.hang in jobs and jobs[event.hang].array:
+        raise InputError("an array has no run of its own", place="hang")
+    for key, kind in (("hang", "job"), ("scale", "service"), ("resize", "slice")):
+        name = getattr(event, key)
         if name is not None and (name not in jobs or jobs[name].kind != kind):
             known = (job.name for job in jobs.values() if job.kind == kind)
             raise InputError(describe_unknown(kind, name, known), place=key)

@@ -25,7 +25,7 @@ class ScenarioJob(Document, frozen=True):
 
 
 class ScenarioEvent(Document, frozen=True):
-    """A timed event. Exactly one of `node`, `spine`, `cancel`, `scale`, `resize` and `calendar` is set."""
+    """A timed event, with exactly one of the keys that give its kind, such as `node` or `cancel`."""
 
     at_s: Amount
     node: Name | None = None
@@ -35,6 +35,7 @@ class ScenarioEvent(Document, frozen=True):
     spine: tuple[Name, Name] | None = None
     gbps: Amount | None = None
     cancel: Name | None = None
+    hang: Name | None = None  # the job's present run makes no more progress
     scale: Name | None = None
     replicas: ReplicaCount | None = None
     resize: Name | None = None

@@ -76,6 +76,17 @@ class ClusterHealth:
                     return Verdict("faulty", (f"node {name} had a fault: {reason}",))
         return HEALTHY
 
+    def is_idle(self, gang: Gang, is_advisory: bool, now_s: float) -> bool:
+        """Returns whether fresh readings show no work on any GPU that the part may be using."""
+        fresh_since_s = now_s - self._stale_after_s
+        for name, at in zip(gang.placed.nodes, gang.placed.devices, strict=True):
+            if (node := self.nodes.get(name)) is None:
+                return False
+            for gpu in range(node.wiring.gpus) if is_advisory else gang.devices[at].gpus:
+                if gpu not in node.devices or node.devices[gpu].idle_at_s < fresh_since_s:
+                    return False
+        return gang.gpus > 0
+
     def inject(
         self, name: str, device: Device, health: Health, actor: str, now_s: float
     ) -> list[HealthEvent]:

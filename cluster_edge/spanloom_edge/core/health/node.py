@@ -48,6 +48,7 @@ class DeviceHealth:
         self.verdict = HEALTHY
         self.injected = HEALTHY
         self.last_reading_s: float | None = None
+        self.idle_at_s = -math.inf  # when a reading last showed it idle, unless one has shown it busy since
         self.last_fault = HEALTHY  # the latest to begin, even if it was too brief for a verdict
         self._rules = rules
         self._debounces: dict[Signal, _Debounce] = {}
@@ -58,6 +59,8 @@ class DeviceHealth:
         """Records a reading and returns the verdict that the evidence now supports, to pass to `settle`."""
         if reading.kernel_xids is None:  # a quiet kernel log must not hide that an exporter has died
             self.last_reading_s = now_s
+        if (utilization := reading.values.get(Signal.UTILIZATION)) is not None:
+            self.idle_at_s = -math.inf if utilization else now_s
         for signal, found in (evaluate(reading, self._rules) | self._rates(source, reading, now_s)).items():
             if found is not HEALTHY or signal in self._debounces:
                 self._debounce(signal, found, now_s)

@@ -21,6 +21,7 @@ class Signal(StrEnum):
     MEMORY_TEMPERATURE = auto()
     THERMAL_MARGIN = auto()  # degrees below the GPU's own slowdown threshold
     PORT_ACTIVE = auto()
+    UTILIZATION = auto()  # in percent; it bears on a run, and on no verdict
     # Counters: only their rates matter.
     CORRECTED_ERRORS = auto()
     PCIE_REPLAYS = auto()

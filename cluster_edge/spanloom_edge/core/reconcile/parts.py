@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from spanloom_edge.core.environment import ports_of
 from spanloom_edge.core.instructions import Effects, RequestCheckpoint, Start, Stop
 from spanloom_edge.core.reconcile.ledger import Booking
+from spanloom_edge.core.reconcile.progress import Progress
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import (
     AddressesFound,
@@ -20,6 +21,7 @@ from spanloom_schemas.log.observations import (
     PartEvicted,
     PartHeld,
     PartStarted,
+    ProgressChanged,
     ReadinessChanged,
 )
 from spanloom_schemas.wire.assignments import HEARTBEAT_INTERVAL_S, Part, Step
@@ -85,7 +87,8 @@ class LivePart(Struct, gc=False):
     is_advisory: bool = False  # something else chose some worker's GPUs
     ending: PartEnded | None = None  # kept back until the hardware's verdict is in
     ended_s: float = math.inf  # the first tick after that
-    last_reports: dict[type, Observation] = field(default_factory=dict)  # readiness, addresses and eviction
+    last_reports: dict[type, Observation] = field(default_factory=dict)  # of the kinds that can change
+    progress: Progress = field(default_factory=Progress)
 
     @property
     def awaits_commit(self) -> bool:
@@ -94,6 +97,12 @@ class LivePart(Struct, gc=False):
     @property
     def runs(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.SAVING)
+
+    @property
+    def should_progress(self) -> bool:
+        gang = self.part.gang
+        has_work = gang.program is not None or gang.workload is not None
+        return self.has_started and self.phase is Phase.RUNNING and has_work and gang.serving is None
 
     def needs_verdict(self, ending: PartEnded) -> bool:
         """Returns whether the job is about to be blamed for a crash. A replica restarts regardless."""
@@ -156,7 +165,13 @@ class LivePart(Struct, gc=False):
         self.has_polled = True
         return [CheckpointPolled(self.cluster, self.part.attempt)]
 
-    def if_new(self, report: ReadinessChanged | AddressesFound | PartEvicted) -> Effects:
+    def stalled(self, is_quiet: bool, is_idle: bool) -> Effects:
+        gang = self.part.gang
+        quiet_s, idle_s = gang.quiet_after_s if is_quiet else None, gang.stalled_after_s if is_idle else None
+        report = ProgressChanged(self.cluster, self.part.attempt, quiet_s, idle_s, self.progress.step)
+        return self.if_new(report)
+
+    def if_new(self, report: ReadinessChanged | AddressesFound | PartEvicted | ProgressChanged) -> Effects:
         if self.last_reports.get(type(report)) == report:
             return []
         self.last_reports[type(report)] = report

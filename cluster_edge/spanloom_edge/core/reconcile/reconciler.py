@@ -33,10 +33,11 @@ from spanloom_schemas.log.observations import (
 )
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import Inventory
-from spanloom_schemas.wire.assignments import Assignments, Part, Step
+from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Step
 
 # This many of the longest node names still fit in one message.
 _MAX_NODES_NAMED = 512
+_GONE = "its edge restarted, and its workers were gone"
 _STOPPING_STALE = Reason("stopping_strays", "the edge is still stopping stale attempts")
 
 
@@ -49,9 +50,13 @@ class Reconciler:
         inventory: Inventory,
         session: str = "",
         examine: Callable[[CrashedRun], Verdict | None] = lambda _: HEALTHY,
+        is_idle: Callable[[Gang, bool], bool] = lambda *_: False,
     ) -> None:
-        """`session` must differ each time that the edge starts. `examine` gives None while it cannot tell."""
-        self._examine = examine
+        """`session` must differ each time that the edge starts. `examine` gives None while it cannot tell.
+
+        `is_idle` takes a gang, and whether something else chose its GPUs.
+        """
+        self._examine, self._is_idle = examine, is_idle
         self._cluster = cluster
         self._session = session
         self._contact = GatewayContact()
@@ -159,7 +164,7 @@ class Reconciler:
     def tick(self, now_s: float) -> Effects:
         """Stops the holds whose lease has expired, and the parts whose `lost_after_s` is up.
 
-        It also ends the crashed parts whose hardware has been judged.
+        It also ends the crashed parts whose hardware has been judged, and reports those that stall.
         """
         self._contact.now_s = now_s
         effects: Effects = []
@@ -169,6 +174,11 @@ class Reconciler:
             lost_after_s = live.part.gang.lost_after_s
             if lost_after_s and live.runs and self._contact.is_cut_off(lost_after_s):
                 effects += live.give_up(CUT_OFF)
+            if live.should_progress:
+                gang = live.part.gang
+                is_idle = self._is_idle(gang, live.is_advisory)
+                if found := live.progress.tick(now_s, is_idle, gang.quiet_after_s, gang.stalled_after_s):
+                    effects += live.stalled(*found)
         for live in [live for live in self._live.values() if live.ending]:
             live.ended_s = min(live.ended_s, now_s)
             effects += self._end_if_judged(live)
@@ -225,7 +235,10 @@ class Reconciler:
             return []
         if live.lost_because:
             outcome, message = "lost", live.lost_because
-        live.ending = PartEnded(self._cluster, attempt, outcome, message, exit_codes, failed_worker)
+        step = live.progress.step
+        live.ending = PartEnded(
+            self._cluster, attempt, outcome, message, exit_codes, failed_worker, step=step
+        )
         live.phase = Phase.STOPPING
         return self._end_if_judged(live)
 
@@ -233,7 +246,27 @@ class Reconciler:
         return live.polled() if (live := self._live.get(attempt)) else []
 
     def saved(self, attempt: AttemptId, path: str | None, step: int | None, final: bool) -> Effects:
+        self.progressed(attempt)
         return [CheckpointSaved(self._cluster, attempt, path, step, final)] if attempt in self._live else []
+
+    def stepped(self, attempt: AttemptId, step: int) -> None:
+        if live := self._live.get(attempt):
+            live.progress.note_step(step)
+
+    def progressed(self, attempt: AttemptId) -> None:
+        """Notes a sign of progress other than a step, such as output."""
+        if live := self._live.get(attempt):
+            live.progress.has_sign = True
+
+    def output_unreadable(self, attempt: AttemptId) -> None:
+        """Gives a part the benefit of the doubt, unless it reports steps, which would show its progress."""
+        if (live := self._live.get(attempt)) and live.progress.step is None:
+            live.progress.has_sign = True
+
+    def fell_quiet(self, attempt: AttemptId) -> Effects:
+        """Reports a part as `tick` would, for a simulator, which times the quiet itself."""
+        live = self._live.get(attempt)
+        return live.stalled(True, False) if live and live.should_progress else []
 
     def ready(self, attempt: AttemptId, endpoint: Endpoint | None) -> Effects:
         return self._if_new(ReadinessChanged(self._cluster, attempt, endpoint))
@@ -288,13 +321,18 @@ class Reconciler:
         newest = self._newest[attempt.job] = max(attempt, self._newest.get(attempt.job, attempt))
         has_orphans = self._orphans.claim(attempt)  # if so, it must be adopted before it can be stopped
         if part.step is Step.STOP and not has_orphans:
-            self._ended[attempt] = PartEnded(self._cluster, attempt, "stopped")
+            # Its peers may have crashed for want of workers that died with the last edge.
+            outcome: PartOutcome = "lost" if part.seeks_fault else "stopped"
+            self._ended[attempt] = PartEnded(
+                self._cluster, attempt, outcome, _GONE if part.seeks_fault else ""
+            )
             return [self._ended[attempt]]
         if attempt < newest and part.step < Step.CHECKPOINT:
             return []
         booking = self._ledger.book(part.gang)
         if part.step is not Step.HOLD:
             live = self._live[attempt] = LivePart(self._cluster, part, booking, Phase.RUNNING, began_s=now_s)
+            live.progress.logged = None
             return [Adopt(part), *live.advance(self._contact)]
         hold = self._session and f"{self._session}.{self._feed.log_changes}"
         self._live[attempt] = LivePart(self._cluster, part, booking, Phase.HOLDING, hold, began_s=now_s)

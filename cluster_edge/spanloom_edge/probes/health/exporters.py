@@ -37,6 +37,7 @@ DCGM_SIGNALS = {
     "DCGM_FI_DEV_PCIE_REPLAY_TOTAL": Signal.PCIE_REPLAYS,
     "DCGM_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL": Signal.NVLINK_ERRORS,
     "DCGM_FI_DEV_NVLINK_CRC_DATA_ERROR_TOTAL": Signal.NVLINK_ERRORS,
+    "DCGM_FI_DEV_GPU_UTIL": Signal.UTILIZATION,
 }
 _DCGM_USED = "|".join(DCGM_SIGNALS)
 
@@ -70,6 +71,7 @@ _AMD_SIGNALS = {
     "edge_temperature": Signal.TEMPERATURE,
     "junction_temperature": Signal.JUNCTION_TEMPERATURE,
     "memory_temperature": Signal.MEMORY_TEMPERATURE,
+    "gfx_activity": Signal.UTILIZATION,
 }
 _AMD_PREFIX = "(?:[a-z]+_)?gpu_"
 _AMD_NAME = re.compile(rf"{_AMD_PREFIX}(\w+)")

@@ -13,7 +13,7 @@ from spanloom_schemas.errors import InputError
 SIGNATURE = re.compile("<nvidia_smi_log>")
 
 _END = "</nvidia_smi_log>"
-_NUMBER = re.compile(r"(-?[0-9]{1,15})(?: C)?")
+_NUMBER = re.compile(r"(-?[0-9]{1,15})(?: [C%])?")
 # By the ends of their tags, which begin with `clocks_event_reason` or `clocks_throttle_reason`.
 _SLOWDOWN_BITS = {
     "hw_slowdown": 0x8,
@@ -81,6 +81,7 @@ def _reading(node: str | None, index: int, gpu: Element) -> Reading:
         Signal.TEMPERATURE: _number(gpu, "temperature/gpu_temp") if margin is None else None,
         Signal.MEMORY_TEMPERATURE: _number(gpu, "temperature/memory_temp"),
         Signal.PCIE_REPLAYS: _number(gpu, "pci/replay_counter"),
+        Signal.UTILIZATION: _number(gpu, "utilization/gpu_util"),
     }
     values: dict[Signal, float] = {signal: value for signal, value in found.items() if value is not None}
     needs_service = _needs_service(gpu)
