@@ -199,7 +199,11 @@ def _reservation_start_s(state: RegionState, job: Job) -> float | None:
     ends_s |= dict.fromkeys(
         evictable, max([state.now_s, *(gang.deadline_s or 0 for gang in state.attempts.leaving)])
     )
-    with Transaction(state, state.now_s, find_any_placement) as tx, tx.once_vacated() as trial:
+    with (
+        Transaction(state, state.now_s, find_any_placement) as tx,
+        tx.minding_calendar(job),
+        tx.once_vacated() as trial,
+    ):
         for gang in sorted(ends_s, key=ends_s.__getitem__):
             trial.vacate(gang)
             if tx.try_book(account, demand):

@@ -44,7 +44,7 @@ def test_each_health_event_gains_its_cluster(load):
 @pytest.mark.parametrize(
     ("event", "message"),
     [
-        ("", "needs exactly one of 'node', 'spine', 'cancel', 'scale' or 'resize'"),
+        ("", "needs exactly one of 'node', 'spine', 'cancel', 'scale', 'resize' or 'calendar'"),
         ("node: one, cancel: train", "but has 'node' and 'cancel'"),
         ("cancel: train, gpu: 0", "gpu: does not go with 'cancel'"),
         ("node: one", "needs 'health'"),

@@ -7,7 +7,9 @@ from spanloom_gateway.core.decide.calendar.planning import (
     gpus_short,
     must_leave,
     names_of,
+    nodes_in_use,
     obstacle_of,
+    sound_gpus,
 )
 from spanloom_gateway.core.decide.memory import EntryRest, LeaderMemory
 from spanloom_gateway.core.decide.scheduler.relocation import Repair, replacement
@@ -50,7 +52,7 @@ def _look_after(tx: Transaction, entry: Entry, rest: EntryRest, repair: Repair) 
         return rest
     gangs = [gang for gang in gangs_on(state, entry.nodes) if must_leave(state, entry, gang, now_s)]
     if now_s >= plan_at_s:
-        is_short = gpus_short(entry) > 0
+        is_short = gpus_short(state, entry, now_s) > 0
         may_move = entry.tenant and (is_short or _has_time_to_avoid(tx, entry, gangs))
         # The state does not show this round's earlier decisions, and one may have taken a spare.
         if may_move and (tx.events or _move(tx, entry, is_short=is_short)):
@@ -87,6 +89,11 @@ def _move(tx: Transaction, entry: Entry, *, is_short: bool) -> bool:
     worst = Obstacle.UNSAVED if is_short and entry.spec.stop_unsaved else Obstacle.LATE
     nodes = Planner(tx.state, entry, others, tx.now_s).choose(worst)
     if nodes is None or (names := names_of(nodes)) == entry.names:
+        return False
+    given_up = nodes_in_use(tx.state, entry).difference(nodes)
+    if any(
+        sound_gpus(entry, node) == node.type.gpus for node in given_up
+    ):  # its jobs would lose their shelter
         return False
     tx.events.append(EntryMoved(tx.now_s, entry.spec.name, names))
     return True

@@ -21,6 +21,8 @@ from spanloom_gateway.core.topology.node import SUSPECT, THROTTLED, Node
 from spanloom_schemas.spec.calendar import TenantGpus
 from spanloom_schemas.spec.job import Accelerator, JobSpec
 
+_SILENCE_S = 600  # after which a cluster is no longer counted on
+
 
 class Obstacle(IntEnum):
     """What keeps a gang from being gone, with all its work, when an entry begins. Higher is worse."""
@@ -74,10 +76,19 @@ def names_of(nodes: Iterable[Node]) -> NodeNames:
     return {cluster: tuple(sorted(own)) for cluster, own in sorted(names.items())}
 
 
-def gpus_short(entry: Entry) -> int:
-    """Returns how many of a tenant's GPUs its nodes now lack."""
+def nodes_in_use(state: RegionState, entry: Entry) -> set[Node]:
+    """Returns the nodes on which an entry's tenant runs, once its time has begun."""
+    on_node = state.tenancy.gang_index.by_node if entry.has_begun else {}
+    return {node for node in entry.nodes for gang in on_node.get(node, ()) if gang.job.tenant == entry.tenant}
+
+
+def gpus_short(state: RegionState, entry: Entry, now_s: float) -> int:
+    """Returns how many of a tenant's GPUs its nodes now lack. Its jobs run on in a silent cluster."""
+    lost = {name for name, since_s in state.contact.silent_since_s.items() if now_s >= since_s + _SILENCE_S}
+    in_use = nodes_in_use(state, entry) if lost else set()
+    heard = (node for node in entry.nodes if node.cluster not in lost or node in in_use)
     wanted = entry.spec.booking.gpus if entry.spec.booking else 0
-    return max(wanted - sum(_sound_gpus(entry, node) for node in entry.nodes), 0)
+    return max(wanted - sum(sound_gpus(entry, node) for node in heard), 0)
 
 
 def _is_back_by_then(entry: Entry, node: Node) -> bool:
@@ -85,7 +96,7 @@ def _is_back_by_then(entry: Entry, node: Node) -> bool:
     return node.in_maintenance and not entry.has_begun
 
 
-def _sound_gpus(entry: Entry, node: Node) -> int:
+def sound_gpus(entry: Entry, node: Node) -> int:
     if _is_back_by_then(entry, node):
         return node.type.gpus
     return 0 if node.is_closed or node.leaf is None else node.availability_if_idle()[1].bit_count()
@@ -132,8 +143,10 @@ class Planner:
 
     def _rank(self, height: float, nodes: list[Node]) -> tuple[float, ...]:
         costs = [self._cost(node) for node in nodes]
+        worst = max(cost.obstacle for cost in costs)
         return (
-            max(cost.obstacle for cost in costs),
+            # Once it has begun, a spare that comes late is better than a move of the whole.
+            Obstacle.NONE if worst is Obstacle.LATE and self._entry.has_begun else worst,
             sum(cost.unsaved_gpu_s for cost in costs),
             sum(cost.is_new for cost in costs) if self._entry.nodes else 0,
             sum(cost.is_degraded for cost in costs),

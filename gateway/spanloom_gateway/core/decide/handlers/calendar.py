@@ -16,6 +16,7 @@ from spanloom_gateway.core.decide.calendar.planning import (
     obstacle_of,
 )
 from spanloom_gateway.core.decide.handlers.nodes import find_nodes
+from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.calendar import Entry
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
@@ -49,7 +50,10 @@ def add(state: RegionState, command: AddEntry, now_s: float) -> list[Decision]:
         moves += _move_aside(state, entry, now_s)
     elif spec.booking:
         entry.nodes = dict.fromkeys(_choose_nodes(state, entry, spec.booking, now_s))
-        _check_floors(state, state.tenancy.root.full_floor, [*state.calendar.values(), entry], [entry])
+        entries = [*state.calendar.values(), entry]
+        if over := _exceeded_ceiling(state.tenancy, entry, entries):
+            raise RefusedError("over_ceiling", f"with its other bookings, {over.path} would pass its ceiling")
+        _check_floors(state, state.tenancy.root.full_floor, entries, [entry])
         _check_way_is_clear(state, entry, now_s)
     return [replace(entry.added, nodes=names_of(entry.nodes)), *moves]
 
@@ -69,8 +73,8 @@ def check_config(state: RegionState, config: RegionConfig) -> None:
             problem = f"tenant {entry.tenant} can neither go nor gain children"
         elif gone := [cluster for cluster in entry.names if cluster not in account.clusters]:
             problem = f"cluster {gone[0]} must stay" + (f" open to {entry.tenant}" if entry.tenant else "")
-        elif entry.spec.booking and (over := account.exceeded_ceiling(_gpus(entry.spec.booking), alone=True)):
-            problem = f"the ceiling of {over[0].path} must allow {entry.spec.booking.gpus:,} GPUs"
+        elif over := _exceeded_ceiling(tenancy, entry, state.calendar.values()):
+            problem = f"the ceiling of {over.path} must cover what is booked"
         else:
             continue
         raise RefusedError("conflict", f"{problem} while {name} is in the calendar")
@@ -80,8 +84,21 @@ def check_config(state: RegionState, config: RegionConfig) -> None:
     _check_floors(state, raised, state.calendar.values(), state.calendar.values())
 
 
-def _gpus(asked: TenantGpus) -> Amounts:
-    return {"gpus": asked.gpus * 1000}
+def _exceeded_ceiling(tenancy: Tenancy, entry: Entry, entries: Collection[Entry]) -> Account | None:
+    """Returns a branch, above the entry's tenant, that would at some time have more than its ceiling."""
+    for branch in tenancy.accounts[entry.tenant].lineage if entry.tenant else ():
+        own = [
+            (each.spec, each.spec.booking.gpus)
+            for each in entries
+            if each.spec.booking
+            and each.overlaps(entry)
+            and branch in tenancy.accounts.get(each.spec.booking.tenant, tenancy.root).lineage
+        ]
+        for first, _ in own if "gpus" in branch.ceiling else ():
+            booked = sum(gpus for spec, gpus in own if spec.from_s <= first.from_s < spec.to_s)
+            if booked * 1000 > branch.ceiling["gpus"]:
+                return branch
+    return None
 
 
 def _check_spec(spec: EntrySpec, now_s: float) -> None:

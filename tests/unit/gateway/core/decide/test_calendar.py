@@ -6,14 +6,24 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import AddEntry, CancelEntry, Configure, RefusedError, Submit
+from spanloom_gateway.core.commands import (
+    AddEntry,
+    CancelEntry,
+    Change,
+    Configure,
+    RefusedError,
+    SetSilent,
+    Submit,
+)
 from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.queries.calendar import calendar_view
 from spanloom_gateway.core.queries.explain import plan, why
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_schemas.log.observations import HealthChanged
 from spanloom_schemas.spec.calendar import EntrySpec
+from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, RecordedWorld, job, region
@@ -242,6 +252,48 @@ def test_a_node_that_fails_before_or_during_it_is_replaced():
     assert calendar_view(world.state, START_S).entries[0].gpus_short == 8
 
 
+def test_a_booking_in_use_takes_a_near_spare_and_never_leaves_its_jobs_behind():
+    world = world_of(3, b=[4])
+    book(world, 16, from_s=0, where={"clusters": ["a", "b"]})
+    kept, lost = sorted(held(world))
+    world.place("filler", 8, clusters=["a"], **SAVES)
+    world.place("own", 8, tenant="guest")
+    assert nodes(world, "own") == {kept}
+    fail(world, lost)
+    assert held(world) == {kept, "a0-2"}
+    fail(world, "a0-2")
+    assert kept in held(world)
+
+
+def test_it_leaves_a_cluster_that_stays_silent():
+    world = world_of(2, b=[2])
+    before = book(world, 16)
+    world.command(SetSilent("a", True))
+    until(world, 599)
+    assert held(world) == before
+    until(world, 1200)
+    assert held(world) == {"b0-0", "b0-1"}
+
+
+def test_bookings_together_keep_to_a_shared_ceiling():
+    team = Tenant("team", ceiling={"gpus": 8}, children=(Tenant("x"), Tenant("y")))
+    world = RecordedWorld(region(a=[2], tenants=(team,)))
+    book(world, 8, tenant="team/x")
+    with pytest.raises(RefusedError, match="team would pass its ceiling"):
+        book(world, 8, "rival", tenant="team/y")
+    book(world, 8, "later", tenant="team/y", from_s=END_S, to_s=2 * END_S)
+
+
+@pytest.mark.parametrize("limit_s", [0, 11 * HOUR_S])
+def test_a_job_that_cannot_save_may_not_extend_its_run_into_an_entry(limit_s):
+    world = world_of(1)
+    book(world, 8)
+    world.place("short", 8, tenant="lab", time_limit_s=HOUR_S)
+    world.command(Change(ACTOR, "short", JobChange(time_limit_s=9 * HOUR_S)))
+    with pytest.raises(RefusedError, match="at most 35,940 s"):
+        world.command(Change(ACTOR, "short", JobChange(time_limit_s=limit_s)))
+
+
 def test_maintenance_empties_its_nodes_and_gives_them_back():
     world = world_of(2)
     world.place("elastic", 16, min_gpus=8, **SAVES)
@@ -324,6 +376,7 @@ def test_in_a_busy_region_the_nodes_are_clear_on_time_and_no_unsaved_work_is_sto
     book(world, 24, from_s=5 * HOUR_S)
     maintain(world, ["a1-3"], from_s=4 * HOUR_S)
     habits = [{}, {"time_limit_s": HOUR_S}, {"checkpoint_s": 30}, {"checkpoint_every_s": 1500}]
+    habits += [{"kind": "slice", "lifetime_s": HOUR_S}, {"kind": "service", "replicas": 1, "checkpoint_s": 5}]
     habits += [{"checkpoint_s": 30, "preemptible": False}, {"checkpoint_s": 30, "min_gpus": 1}]
     for number in range(60):
         keys = {"runs_s": rng.randrange(600, 3 * HOUR_S), "priority": rng.randrange(3), **rng.choice(habits)}
@@ -335,5 +388,5 @@ def test_in_a_busy_region_the_nodes_are_clear_on_time_and_no_unsaved_work_is_sto
     if not calendar_view(world.state, 0).entries[0].gpus_short:
         assert world.place("big", 24, tenant="guest").start_s == 5 * HOUR_S
     for each in world.state.jobs.values():
-        if not (each.spec.checkpoint_on_request or each.spec.checkpoint_every_s):
+        if cannot_save(each):
             assert all(run.reason.code not in ("booked", "maintenance") for run in each.runs if run.reason)
