@@ -100,7 +100,7 @@ class ScenarioPlayer:
         name = entry.job.name
         self._world.workload.add(name, entry)
         try:
-            self._world.command(Submit(ACTOR, name, entry.job))
+            self._world.command(Submit(entry.user or ACTOR, name, entry.job))
         except RefusedError as refusal:
             self._refusals[name] = refusal.reason
 
@@ -110,6 +110,8 @@ class ScenarioPlayer:
             self._world.clock.at(repeat.at_s, partial(self._apply_event, repeat))
         if event.cluster and event.node and event.health:
             self._world.record(HealthChanged(event.cluster, event.node, event.health, event.gpu))
+        elif event.cluster and event.crash:
+            self._world.workload.crash_on(event.cluster, event.crash)
         elif event.spine:
             for cluster, peer in (event.spine, event.spine[::-1]):
                 links = self._links[cluster]
@@ -141,7 +143,7 @@ class ScenarioPlayer:
             state="rejected" if refusal else "queued",
             reason=refusal or _NOT_SUBMITTED,
             submitted_s=entry.at_s,
-            submitted_by=ACTOR,
+            submitted_by=entry.user or ACTOR,
             runs=[],
             kind="array" if spec.array else spec.kind,
         )

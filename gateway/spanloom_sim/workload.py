@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from spanloom_edge.core.instructions import Effects, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.core.reconcile.reconciler import Reconciler
-from spanloom_schemas.log.gang import AttemptId
+from spanloom_schemas.log.gang import AttemptId, PlacedPart
 from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.scenario import ScenarioJob
@@ -54,6 +54,8 @@ class Workload:
         if entry.job.kind != "job":
             checkpoint_s = None if entry.job.kind == "slice" else entry.checkpoint_s
             entry = replace(entry, runs_s=None, checkpoint_s=checkpoint_s, checkpoint_every_s=None)
+        if entry.job.kind == "slice":
+            entry = replace(entry, crashes_after_s=None)
         self._entries[job_id] = entry
 
     def as_submitted(self, job_id: str, spec: JobSpec) -> JobSpec:
@@ -111,6 +113,9 @@ class Workload:
             self._speeds.begin(part.attempt, run.pace)
         self._plan_finish(part.attempt, run)
         self._plan_save(part.attempt, run)
+        if entry.crashes_after_s is not None:
+            crash = partial(self._crash_by_itself, part.attempt, entry.crashing_worker)
+            self._clock.at(self._clock.now_s + entry.crashes_after_s, crash)
         return run
 
     def set_speed(self, attempt: AttemptId, speed: float) -> None:
@@ -167,6 +172,28 @@ class Workload:
             self._end(attempt, has_finished=True)
             for edge in run.edges:
                 self._report(edge, edge.ended(attempt, "finished"))
+
+    def crash_on(self, cluster: str, node: str) -> None:
+        """Fails the first worker that each run has on this node."""
+        for attempt in [each for each in self._runs if self._entry(each.job).job.kind != "slice"]:
+            for edge, placed in self._parts(attempt):
+                if placed.cluster == cluster and node in placed.nodes:
+                    self._crash(attempt, edge, placed.workers[placed.nodes.index(node)])
+
+    def _crash_by_itself(self, attempt: AttemptId, worker: int) -> None:
+        parts = self._parts(attempt)
+        for edge, placed in parts:
+            if (first := worker % sum(len(each.workers) for _, each in parts)) in placed.workers:
+                self._crash(attempt, edge, first)
+
+    def _parts(self, attempt: AttemptId) -> list[tuple[Reconciler, PlacedPart]]:
+        edges = self._runs[attempt].edges if attempt in self._runs else []
+        return [(edge, part.gang.placed) for edge in edges if (part := edge.part(attempt))]
+
+    def _crash(self, attempt: AttemptId, edge: Reconciler, worker: int) -> None:
+        self._end(attempt, has_finished=False)
+        message = f"worker {worker} exited with code 1"
+        self._report(edge, edge.ended(attempt, "failed", message, ((worker, 1),), worker))
 
     def _begin_saving(self, attempt: AttemptId) -> None:
         """Stops the work and starts a checkpoint. A job that cannot checkpoint works on until stopped."""

@@ -22,6 +22,7 @@ from spanloom_gateway.core.commands import (
     ReportFabric,
     RevokeToken,
     SetSilent,
+    Trust,
 )
 from spanloom_gateway.fold.fold import encode_snapshot
 from spanloom_schemas.log.decisions import (
@@ -42,6 +43,7 @@ from spanloom_schemas.log.observations import (
     NicHealthChanged,
     NodesRestricted,
     Observation,
+    PartEnded,
     PartEvicted,
     PartRefused,
     PartVetted,
@@ -74,6 +76,10 @@ def finish(core):
     core.submit("dependant", 8, tenant="lab", after=["done"])
     core.cancel("dependant")
     core.end("done", "finished")
+    core.run("unlucky", 16, tenant="lab")
+    (part,) = core.attempt("unlucky").placement.parts
+    core.hear(PartEnded(part.cluster, core.attempt("unlucky").id, "failed", "it crashed", (), 1))
+    core.do(Trust(ACTOR, part.cluster, part.nodes[0]))
     core.run("crashes", 8, tenant="lab")
     attempt = core.attempt("crashes")
     core.hear(WorkerFailed(attempt.clusters[0], attempt.id, 0, "worker 0 exited with code 1"))

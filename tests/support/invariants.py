@@ -11,7 +11,7 @@ from spanloom_gateway.core.state.resources import gpu_amounts
 from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice, slice_of
-from spanloom_gateway.core.topology.node import CLOSED, OPEN, THROTTLED
+from spanloom_gateway.core.topology.node import CLOSED, OPEN, SUSPECT, THROTTLED
 from spanloom_schemas.spec.region import CLASSES
 from spanloom_schemas.values import to_milli
 from tests.support.loads import link_loads
@@ -58,6 +58,11 @@ def fingerprint(state):
                 sorted(gang.id for gang in each.gangs),
             )
             for path, each in state.accounts.items()
+        },
+        "offenders": {
+            name: (list(each.failures), dict(each.judged))
+            for name, each in state.offenders.items()
+            if each.failures or each.judged
         },
         "vetting": state.vetting.save(),
         "reservations": {
@@ -246,7 +251,8 @@ def _check_room(node):
     closed = (
         node.health in ("faulty", "down") or node.drained or node.in_maintenance or node.closed is not None
     )
-    condition = CLOSED if closed else THROTTLED if throttled else OPEN
+    sound = SUSPECT if node.standing == "suspect" else OPEN
+    condition = CLOSED if closed or node.standing == "closed" else THROTTLED if throttled else sound
     free = node.type.all_gpus & ~node.held & ~node.faulty & ~node.foreign & ~node.unknown
     kept = max(free.bit_count() - max(node.missing - node.faulty.bit_count(), 0), 0)
     free = sum([1 << gpu for gpu in range(node.type.gpus) if free >> gpu & 1][:kept])

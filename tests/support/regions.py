@@ -89,11 +89,7 @@ def job(name, gpus, **keys):
 
 def entry(name, gpus, **keys):
     """A job of a scenario: the keys of `job`, and those that time it."""
-    timing = {
-        key: keys.pop(key)
-        for key in ("at_s", "runs_s", "checkpoint_s", "checkpoint_every_s", "restart_s")
-        if key in keys
-    }
+    timing = {key: keys.pop(key) for key in ScenarioJob.__struct_fields__ if key in keys}
     return ScenarioJob(job(name, gpus, **keys), **timing)
 
 

@@ -11,7 +11,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Services and slices": {"jobs.services": ("scale", "update", "endpoints"), "jobs.slices": ("slice",)},
     "The region": {
         "region.status": ("status", "tenants", "apply"),
-        "region.health": ("health", "inject", "repair"),
+        "region.health": ("health", "inject", "repair", "trust"),
         "region.calendar": ("calendar",),
         "region.drain": ("drain", "undrain", "drained"),
     },
@@ -65,6 +65,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "health": ("",),
     "inject": ("a003 --gpu 2", "--spine hall-a hall-b --gbps 100"),
     "repair": ("a003 --gpu 2",),
+    "trust": ("hall-a a003",),
     "drain": ("hall-a 'a[000-003]'", "hall-a --domain b0/r3 --wait-s 900"),
     "undrain": ("hall-a --all",),
     "drained": ("hall-a",),

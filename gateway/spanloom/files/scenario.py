@@ -27,6 +27,7 @@ from spanloom_schemas.values import Amount, Document
 # For the key that gives an event its kind: the keys that it needs, and those that it may have.
 _EVENT_KEYS = {
     "node": (("health",), ("gpu", "cluster")),
+    "crash": ((), ("cluster",)),
     "spine": (("gbps",), ()),
     "cancel": ((), ()),
     "hang": ((), ()),
@@ -62,7 +63,7 @@ def _resolve(file: ScenarioFile, folder: Path) -> Scenario:
     for index, entry in enumerate(file.jobs):
         with errors_under(f"jobs[{index}].job"):
             _check_job(entry.job, jobs, file.until_s)
-    nodes = _gpus_by_node(region) if any(event.node for event in file.events) else {}
+    nodes = _gpus_by_node(region) if any(event.node or event.crash for event in file.events) else {}
     events = []
     for index, event in enumerate(file.events):
         with errors_under(f"events[{index}]"):
@@ -104,9 +105,10 @@ def _resolve_event(
     event: ScenarioEvent, region: Region, nodes: Mapping[str, Mapping[str, int]], jobs: Mapping[str, JobSpec]
 ) -> ScenarioEvent:
     _check_keys(event)
-    if event.node is not None:
-        check_known("node", event.node, nodes, "node")
-        return replace(event, cluster=_cluster_of(event, nodes[event.node]))
+    if node := event.node or event.crash:
+        key = "node" if event.node else "crash"
+        check_known("node", node, nodes, key)
+        return replace(event, cluster=_cluster_of(event, key, nodes[node]))
     if event.calendar is not None and event.every_s is not None:
         raise InputError("does not go with `calendar`, whose times are fixed", place="every_s")
     if event.spine is not None:
@@ -139,13 +141,15 @@ def _check_keys(event: ScenarioEvent) -> None:
             raise InputError(f"an event with {quote(kind)} needs {quote(key)}")
 
 
-def _cluster_of(event: ScenarioEvent, gpus_by_cluster: Mapping[str, int]) -> str:
+def _cluster_of(event: ScenarioEvent, key: str, gpus_by_cluster: Mapping[str, int]) -> str:
     clusters = join_words(map(quote, gpus_by_cluster), "and")
     if event.cluster is None and len(gpus_by_cluster) > 1:
-        raise InputError(f"{clusters} each have a node of this name; add `cluster`", place="node")
+        raise InputError(f"{clusters} each have a node of this name; add `cluster`", place=key)
     cluster = event.cluster or next(iter(gpus_by_cluster))
     if cluster not in gpus_by_cluster:
-        raise InputError(f"{event.node} is in {clusters}, not in {quote(cluster)}", place="cluster")
+        raise InputError(
+            f"{event.node or event.crash} is in {clusters}, not in {quote(cluster)}", place="cluster"
+        )
     if event.gpu is not None and event.gpu >= gpus_by_cluster[cluster]:
         cause = f"is {event.gpu}, but {event.node} has {gpus_by_cluster[cluster]} GPUs, numbered from 0"
         raise InputError(cause, place="gpu")

@@ -20,6 +20,7 @@ _PLAIN: dict[type, str] = {
     decisions.ClaimCleared: "the GPUs that it claimed are free",
     decisions.GangCommitted: "every edge holds its part, and the run begins",
     decisions.RunStalled: "the run has stalled",
+    decisions.NodeBlamed: "its failure counts against the node on which it began",
     decisions.GraceExpired: "its time to checkpoint is over",
     decisions.LogRestored: "the log is restored from its archive, and may have lost what came just before",
     decisions.RolloutHalted: "its rollout is halted",

@@ -73,6 +73,14 @@ class CancelEntry(Struct, frozen=True):
     name: str
 
 
+class Trust(Struct, frozen=True):
+    """Clears the failures that count against a node."""
+
+    actor: str
+    cluster: str
+    node: str
+
+
 class DeclareLost(Struct, frozen=True):
     actor: str
     cluster: str
@@ -131,6 +139,7 @@ Command = (
     | Cancel
     | Fail
     | Drain
+    | Trust
     | AddEntry
     | CancelEntry
     | DeclareLost

@@ -5,11 +5,12 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from spanloom_gateway.core.evolve import accounting, dependencies, gangs, gpu_time, jobs, slices
+from spanloom_gateway.core.evolve import accounting, dependencies, gangs, gpu_time, jobs, region, slices
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.arrays import as_array
 from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Membership, Phase, Placements, Retries, Run
+from spanloom_gateway.core.state.offenders import Offenders
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
 from spanloom_gateway.core.state.saving import update_unsaved_since
 from spanloom_gateway.core.state.services import ServiceKind, as_service
@@ -59,6 +60,8 @@ def save(state: RegionState) -> SavedState:
         link_reports={cluster: list(links.values()) for cluster, links in federation.spine.reports.items()},
         verdicts=list(state.verdicts.values()),
         nic_verdicts=list(state.nic_verdicts.values()),
+        blamed=[failure for each in state.offenders.values() for failure in each.failures],
+        judged=[event for each in state.offenders.values() for event in each.judged.values()],
         silent_since_s=state.contact.silent_since_s,
         jobs=[_save_job(job) for job in by_age],
         finished=[job.id for job in state.jobs.finished],
@@ -155,6 +158,7 @@ def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionSt
     state = RegionState(max_finished_jobs)
     evolve(state, RegionConfigured(saved.now_s, "", saved.config))
     _restore_hardware(state, saved)
+    _restore_offenders(state, saved)
     state.log = LogIdentity(saved.log_id, saved.incarnation, saved.format)
     state.tokens = {token.token: token for token in saved.tokens}
     for path, stored in saved.histories.items():
@@ -213,6 +217,13 @@ def _restore_hardware(state: RegionState, saved: SavedState) -> None:
     federation.chunks = saved.chunks
     state.contact.silent_since_s = saved.silent_since_s
     state.silent.update(saved.silent_since_s)
+
+
+def _restore_offenders(state: RegionState, saved: SavedState) -> None:
+    for failure in saved.blamed:
+        state.offenders.setdefault(failure.cluster, Offenders()).blame(failure)
+    for judged in saved.judged:
+        region.node_judged(state, judged)
 
 
 def _restore_jobs(state: RegionState, saved: SavedState) -> None:

@@ -1,5 +1,7 @@
 """The events that the gateway records. Tags are pinned by hand: a changed meaning needs a new tag."""
 
+from typing import Literal
+
 from msgspec import field
 
 from spanloom_schemas.log.fabric import FabricEvent
@@ -8,7 +10,7 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Halt
 from spanloom_schemas.spec.access import Grant, Renewal
 from spanloom_schemas.spec.calendar import EntrySpec
-from spanloom_schemas.spec.hardware import Vendor
+from spanloom_schemas.spec.hardware import Standing, Vendor
 from spanloom_schemas.spec.job import Accelerator, JobChange, JobSpec, PerWorker, Rollout, Schedule, WorkerSet
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.values import Message
@@ -282,6 +284,29 @@ class EntryEnded(_Decision, frozen=True, tag="calendar.ended.v1"):
     actor: str | None = None  # who cancelled it
 
 
+class NodeBlamed(_Decision, frozen=True, tag="node.blamed.v1"):
+    """A run's failure counts against the node on which it began."""
+
+    attempt: AttemptId
+    cluster: str
+    node: str
+    cause: Literal["fault", "crash"]
+    tenant: str
+    submitted_by: str
+    name: str  # of the job, or of its array or service
+    worker: int | None = None  # that crashed first, if it had peers on other nodes
+
+
+class NodeJudged(_Decision, frozen=True, tag="node.judged.v1"):
+    """A node's standing is set or confirmed, from the failures that count against it."""
+
+    cluster: str
+    node: str
+    standing: Standing
+    oldest_s: float = 0  # of those failures. It is judged again when that one expires.
+    actor: str | None = None  # an operator, who has thereby cleared its failures
+
+
 class GangPlaced(_Decision, frozen=True, tag="gang.placed.v1"):
     """An attempt is placed. With no `hold_by_s` it only claims GPUs that others are vacating."""
 
@@ -378,6 +403,8 @@ Decision = (
     | ReplicaRetired
     | ReportsDated
     | NodesDrained
+    | NodeBlamed
+    | NodeJudged
     | EntryAdded
     | EntryMoved
     | EntryBegan

@@ -4,7 +4,15 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from spanloom_schemas.log.decisions import EntryAdded, JobBackedOff, JobSubmitted, TokenIssued, VettingBegan
+from spanloom_schemas.log.decisions import (
+    EntryAdded,
+    JobBackedOff,
+    JobSubmitted,
+    NodeBlamed,
+    NodeJudged,
+    TokenIssued,
+    VettingBegan,
+)
 from spanloom_schemas.log.fabric import Circuit, FabricFailed, Partition, PartitionMembers
 from spanloom_schemas.log.gang import AttemptId, EndedBy, Place, Placement, Rendezvous
 from spanloom_schemas.log.gpu_time import JobTimeAccount, SavedLedger
@@ -214,4 +222,6 @@ class SavedState(Message, frozen=True):
     nic_verdicts: list[NicHealthChanged] = field(default_factory=list)
     vetting: SavedVetting = field(default_factory=SavedVetting)
     ledger: SavedLedger | None = None
+    blamed: list[NodeBlamed] = field(default_factory=list)
+    judged: list[NodeJudged] = field(default_factory=list)
     calendar: list[SavedEntry] = field(default_factory=list)

@@ -61,6 +61,9 @@ class Policy(Document, frozen=True):
     stalled_after_s: PositiveAmount = STALLED_AFTER_S  # without progress, or with idle GPUs, before a flag
     repair_in_place: bool = True  # a gang that loses nodes is placed again at once, keeping the rest
     most_waiting_jobs: PositiveCount = 200_000  # for each tenant
+    offender_window_s: Amount = 2_419_200  # how long a failure counts against a node; 0: never
+    wide_gpus: PositiveCount = 64  # jobs of this size or more keep off suspect nodes where they can
+    most_closed_percent: Annotated[float, Meta(ge=0, le=100)] = 2  # of a cluster's nodes, for their failures
 
 
 # InfiniBand's keys have 15 bits. Zero is invalid, and 0x7fff is the default partition.

@@ -22,6 +22,9 @@ class ScenarioJob(Document, frozen=True):
         None  # it saves, at no cost, after each this much work in a run
     )
     restart_s: Amount = 0
+    crashes_after_s: Amount | None = None  # every run fails this long after it starts
+    crashing_worker: Count = 0  # the first to fail then, modulo the run's workers
+    user: Name | None = None  # who submits it
 
 
 class ScenarioEvent(Document, frozen=True):
@@ -32,6 +35,7 @@ class ScenarioEvent(Document, frozen=True):
     cluster: Name | None = None  # needed only where two clusters have a node of that name
     gpu: Count | None = None
     health: Health | None = None
+    crash: Name | None = None  # a node, on which every running worker fails with no sign of a fault
     spine: tuple[Name, Name] | None = None
     gbps: Amount | None = None
     cancel: Name | None = None

@@ -1,4 +1,4 @@
-"""`health`, `inject` and `repair`: show unhealthy hardware, and simulate or clear faults."""
+"""`health`, `inject`, `repair` and `trust`: show unhealthy hardware, and simulate or clear faults."""
 
 import time
 from typing import Any
@@ -8,13 +8,16 @@ import click
 from spanloom.cli.options import json_option, option_group, validate_options
 from spanloom.cli.output import duration, echo, print_json, print_table, state_counts
 from spanloom.client import connect
-from spanloom_schemas.api.health import Accepted, HealthView, LinkHealth
+from spanloom.client.routes import segment
+from spanloom_schemas.api.health import Accepted, HealthView, LinkHealth, Offender
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.wire.monitor import DeviceView, Fault, SourceView, Target
 
 _MAX_ROWS = 100
 _DEVICE_HEADINGS = ("CLUSTER", "NODE", "DEVICE", "HEALTH", "FOR", "JOBS", "MOVED OFF", "WHY")
 _LINK_HEADINGS = ("SPINE LINK", "GBPS", "USABLE", "RESERVED", "LATENCY US", "FOR", "JOBS", "WHY")
+_OFFENDER_HEADINGS = ("CLUSTER", "REPEAT OFFENDER", "STANDING", "FAILURES", "THE LATEST")
+_MAX_FAILURES = 4
 _SOURCE_HEADINGS = ("CLUSTER", "SOURCE", "READS", "FAILED", "FAILING NOW", "OF NO NODE", "LAST ERROR")
 _target_options = option_group(
     click.argument("node", required=False),
@@ -40,6 +43,9 @@ def health(as_json: bool) -> None:
         echo("No node, GPU or NIC is known to be unwell.")
     if len(view.devices) > _MAX_ROWS:
         echo(f"... and {len(view.devices) + view.omitted - _MAX_ROWS:,} more; see --json.")
+    if view.offenders:
+        echo("")
+        print_table(_OFFENDER_HEADINGS, map(_offender_row, view.offenders))
     if view.links:
         echo("")
         print_table(_LINK_HEADINGS, map(_link_row, view.links))
@@ -74,6 +80,19 @@ def repair(as_json: bool, **options: Any) -> None:
     _send("/v1/repairs", validate_options(options, Target), as_json)
 
 
+@click.command()
+@click.argument("cluster")
+@click.argument("node")
+@json_option
+def trust(cluster: str, node: str, as_json: bool) -> None:
+    """Clear the failures that count against a node, so that it takes any job again."""
+    view = connect().call("DELETE", f"/v1/clusters/{segment(cluster)}/offenders/{segment(node)}", Offender)
+    if as_json:
+        print_json(view)
+    else:
+        echo(f"No failure counts against {view.node} in {view.cluster} now.")
+
+
 def _send(path: str, target: Target, as_json: bool) -> None:
     accepted = connect().call("POST", path, Accepted, target)
     if as_json:
@@ -86,6 +105,14 @@ def _device_row(view: DeviceView) -> tuple[object, ...]:
     device = view.nic or ("node" if view.gpu is None else f"GPU {view.gpu}")
     jobs = first_few(view.jobs), first_few(view.moved)
     return view.cluster, view.node, device, view.health, _age(view.since_s), *jobs, "; ".join(view.reasons)
+
+
+def _offender_row(view: Offender) -> tuple[object, ...]:
+    latest = (
+        f"{failure.cause} in {failure.name or 'another job'} {_age(failure.at_s)} ago"
+        for failure in reversed(view.failures[-_MAX_FAILURES:])
+    )
+    return view.cluster, view.node, view.standing, len(view.failures), "; ".join(latest)
 
 
 def _link_row(view: LinkHealth) -> tuple[object, ...]:

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
-from spanloom_gateway.core.commands import Drain, RefusedError
+from spanloom_gateway.core.commands import Drain, RefusedError, Trust
 from spanloom_gateway.core.queries.gpu_time import gpu_time_report
-from spanloom_gateway.core.queries.health import health_view
+from spanloom_gateway.core.queries.health import health_view, offender
 from spanloom_gateway.core.queries.region import drain_view, region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
 from spanloom_schemas.api.gpu_time import GpuTimeReport
-from spanloom_schemas.api.health import Accepted, HealthView
+from spanloom_schemas.api.health import Accepted, HealthView, Offender
 from spanloom_schemas.api.region import ChangeReport, DrainChange, DrainView, RegionView, TenantTree
 from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
 from spanloom_schemas.parsing.documents import parse_json
@@ -102,6 +102,14 @@ async def _health(call: Call) -> web.Response:
         replies = await ask_monitors(call.gateway.log)
         await call.meter.pace()
     return reply(health_view(call.gateway.state, replies, call.reader))
+
+
+@ROUTES.add("DELETE", "/v1/clusters/{cluster}/offenders/{node}", Offender)
+async def _trust(call: Call) -> web.Response:
+    """Clear the failures that count against a node."""
+    cluster, node = call.request.match_info["cluster"], call.request.match_info["node"]
+    await call.gateway.execute(Trust(call.actor, cluster, node))
+    return reply(offender(call.gateway.state, cluster, node, call.reader))
 
 
 @ROUTES.add("POST", "/v1/faults", Accepted, status=HTTPStatus.ACCEPTED, body=Fault)

@@ -20,6 +20,7 @@ _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Fail: jobs.fail,
     commands.Configure: region.configure,
     commands.Drain: region.drain,
+    commands.Trust: region.trust,
     commands.AddEntry: calendar.add,
     commands.CancelEntry: calendar.cancel,
     commands.SetSilent: region.set_silent,

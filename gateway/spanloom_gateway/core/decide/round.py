@@ -11,6 +11,7 @@ from spanloom_gateway.core.decide.containment import failure
 from spanloom_gateway.core.decide.dependencies import DependantLifecycle
 from spanloom_gateway.core.decide.lifecycle import Lifecycle
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.offenders import judge_nodes, next_review_s
 from spanloom_gateway.core.decide.preemption.fair_share import next_min_run_end_s
 from spanloom_gateway.core.decide.scheduler.loop import schedule
 from spanloom_gateway.core.decide.scheduler.region import RegionPolicy, next_defrag_chance_s
@@ -58,8 +59,9 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         # 1. Commit, abort, stop or release each gang whose edges have answered or whose deadline has passed.
         steps, has_backlog = _advance_gangs(tx, memory)
         steps += close_questions(tx)
+        judgements = judge_nodes(state, steps, now_s)
         if state.contact.unconfirmed:  # after a restore, any job may be running already
-            return steps + _failures(tx, memory)
+            return steps + judgements + _failures(tx, memory)
         # 2. Ask for the circuits and partitions that gangs need.
         steps += plan_fabric(state, memory, now_s)
         # 3. Add and retire services' replicas.
@@ -82,7 +84,8 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
             # 8. Start the jobs that wait in slices.
             schedule_slices(tx, memory)
         memory.wake_s, memory.awaits_saves_from_s = tx.wake_s, tx.awaits_saves_from_s
-        return steps + tx.events + scaling.events + _failures(tx, memory) + empty_ended_slice(state, now_s)
+        events = steps + tx.events + scaling.events + judgements
+        return events + _failures(tx, memory) + empty_ended_slice(state, now_s)
 
 
 def _failures(tx: Transaction, memory: LeaderMemory) -> list[Decision]:
@@ -172,6 +175,8 @@ def next_deadline_s(state: RegionState, memory: LeaderMemory, now_s: float) -> f
 
 def _timers_s(state: RegionState, memory: LeaderMemory, now_s: float) -> Iterator[float | None]:
     yield memory.wake_s
+    if state.offenders:
+        yield next_review_s(state)
     for attempt in state.attempts.shrunk:
         yield may_grow_at_s(state, attempt)
     for attempt in state.attempts.throttled:

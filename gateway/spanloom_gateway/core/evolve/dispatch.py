@@ -32,6 +32,8 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.TokenRenewed: region.token_renewed,
     decisions.TokenRevoked: lambda state, event: state.tokens.pop(event.token, None),
     decisions.NodesDrained: region.nodes_drained,
+    decisions.NodeBlamed: region.node_blamed,
+    decisions.NodeJudged: region.node_judged,
     decisions.EntryAdded: calendar.added,
     decisions.EntryMoved: calendar.moved,
     decisions.EntryBegan: calendar.began,
@@ -100,6 +102,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
 }
 # After any other event, a search that failed may succeed.
 _FREES_NOTHING = {
+    decisions.NodeBlamed,
     decisions.SliceJobsCancelled,
     decisions.JobSubmitted,
     decisions.JobReserved,
@@ -122,6 +125,7 @@ _FREES_NOTHING = {
 _OUTSIDE_EVENTS = {
     decisions.RegionConfigured,
     decisions.NodesDrained,
+    decisions.NodeJudged,
     decisions.EntryBegan,
     decisions.EntryEnded,
     decisions.ClusterHeard,

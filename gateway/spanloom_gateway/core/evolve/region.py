@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve import fabric, jobs
 from spanloom_gateway.core.evolve.accounting import check_hardware
+from spanloom_gateway.core.state.offenders import Offenders
 from spanloom_gateway.core.state.queue import Queue
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
 from spanloom_gateway.core.state.resources import healthy_capacity
@@ -15,6 +16,8 @@ from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import (
     FormatFinalised,
     LogOpened,
+    NodeBlamed,
+    NodeJudged,
     NodesDrained,
     RegionConfigured,
     TokenRenewed,
@@ -56,6 +59,7 @@ def configured(state: RegionState, event: RegionConfigured) -> None:
         if job.outcome is None:
             jobs.renew_demand(state, job)
     fabric.configured(state)
+    _note_suspects(state)
 
 
 def inventory_reported(state: RegionState, event: InventoryReported) -> None:
@@ -111,6 +115,29 @@ def nodes_drained(state: RegionState, event: NodesDrained) -> None:
     for node in nodes:
         node.set_drained(event.drained)
     nodes_changed(state, cluster, nodes)
+
+
+def node_blamed(state: RegionState, event: NodeBlamed) -> None:
+    offenders = state.offenders.setdefault(event.cluster, Offenders())
+    offenders.expire(event.at_s - state.config.policy.offender_window_s)
+    offenders.blame(event)
+
+
+def node_judged(state: RegionState, event: NodeJudged) -> None:
+    """Gangs on a node that is closed run on, as they do under a cordon."""
+    cluster, offenders = state.clusters[event.cluster], state.offenders.setdefault(event.cluster, Offenders())
+    if event.actor is not None:
+        offenders.clear(event.node)
+    offenders.judge(event)
+    if (node := cluster.nodes[event.node]).standing != event.standing:
+        node.set_standing(event.standing)
+        nodes_changed(state, cluster, [node])
+        _note_suspects(state)
+
+
+def _note_suspects(state: RegionState) -> None:
+    has_any = any(len(each.judged) > each.closed for each in state.offenders.values())
+    state.federation.wide_gpus = state.config.policy.wide_gpus if has_any else None
 
 
 def nodes_changed(state: RegionState, cluster: Cluster, changed: Iterable[Node]) -> None:

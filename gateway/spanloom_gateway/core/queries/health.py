@@ -9,7 +9,8 @@ from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.api.health import HealthView, LinkHealth
+from spanloom_schemas.api.health import HealthView, LinkHealth, NodeFailure, Offender
+from spanloom_schemas.log.decisions import NodeBlamed
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.hardware import SpineLink
 from spanloom_schemas.values import from_milli
@@ -61,6 +62,34 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader:
         # A source's error may hold an operator's URL.
         sources=[source for reply in replies.values() for source in reply.sources if reader.sees_all],
         unanswered=[cluster for cluster in state.config.clusters if cluster not in replies],
+        offenders=offenders(state, reader),
+    )
+
+
+def offenders(state: RegionState, reader: Reader) -> list[Offender]:
+    """Returns the closed nodes and then the suspect ones, among those that the region has now."""
+    views = [
+        offender(state, cluster, node, reader)
+        for cluster, each in state.offenders.items()
+        for node in each.judged
+        if cluster in state.config.clusters and state.clusters[cluster].nodes[node].leaf
+    ]
+    return sorted(views, key=lambda view: (view.standing != "closed", view.cluster, view.node))
+
+
+def offender(state: RegionState, cluster: str, node: str, reader: Reader) -> Offender:
+    known, window_s = state.offenders[cluster], state.config.policy.offender_window_s
+    failures = [_failure_view(each, reader) for each in known.against(node, state.now_s - window_s)]
+    if judged := known.judged.get(node):
+        return Offender(cluster, node, judged.standing, judged.oldest_s + window_s, failures)
+    return Offender(cluster, node, "trusted", None, failures)
+
+
+def _failure_view(event: NodeBlamed, reader: Reader) -> NodeFailure:
+    if not reader.sees(event.tenant):
+        return NodeFailure(event.at_s, event.cause)
+    return NodeFailure(
+        event.at_s, event.cause, event.attempt.job, event.name, event.tenant, event.submitted_by, event.worker
     )
 
 

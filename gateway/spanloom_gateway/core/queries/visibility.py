@@ -39,6 +39,7 @@ _HARDWARE_EVENTS = (
     decisions.ClusterHeard,
     decisions.ClusterLost,
     decisions.LogRestored,
+    decisions.NodeJudged,
     decisions.NodesDrained,
     observations.HealthChanged,
     observations.NicHealthChanged,

@@ -8,6 +8,7 @@ from spanloom_gateway.core.state.calendar import Calendar, Entry, NodeNames
 from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.gpu_time import Ledger
 from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.offenders import Offenders
 from spanloom_gateway.core.state.queue import Queue, Reservations
 from spanloom_gateway.core.state.saving import asked_grace_s
 from spanloom_gateway.core.state.services import Services
@@ -57,6 +58,7 @@ class RegionState:
         self.federation = Federation()
         self.verdicts: dict[tuple[str, str, int | None], HealthChanged] = {}  # by cluster, node and GPU
         self.nic_verdicts: dict[tuple[str, str, str], NicHealthChanged] = {}  # by cluster, node and NIC
+        self.offenders: dict[str, Offenders] = {}  # by cluster, from its first failure on
         self.fabric = Fabric()
         self.contact = EdgeContact()
         # The work.

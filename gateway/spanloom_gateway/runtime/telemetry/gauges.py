@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from spanloom_gateway.core.queries.health import offenders
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.queries.visibility import AUDITOR
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.node import CLOSED
 from spanloom_gateway.runtime.telemetry.gpu_time import region_gpu_time, tenant_gpu_time
@@ -40,6 +43,9 @@ def region_gauges(state: RegionState) -> Iterator[Metric]:
     yield _gauge("jobs", "Jobs, by state.", ["state"], jobs.items())
     ready = {(cluster.name,): cluster.state == "ready" for cluster in region.clusters}
     yield _gauge("cluster_ready", "1 if it takes new work.", ["cluster"], ready.items())
+    judged = Counter[_Labels]((view.cluster, view.standing) for view in offenders(state, AUDITOR))
+    nodes = ((key, judged[key]) for key in product(state.config.clusters, ("suspect", "closed")))
+    yield _gauge("offending_nodes", "Nodes on which jobs keep failing.", ["cluster", "standing"], nodes)
     yield from _pool_gauges(state, region)
     yield from _load_gauges(region)
     yield from _spine_gauges(region)

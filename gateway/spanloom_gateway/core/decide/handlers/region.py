@@ -13,6 +13,7 @@ from spanloom_gateway.core.commands import (
     RenewToken,
     RevokeToken,
     SetSilent,
+    Trust,
 )
 from spanloom_gateway.core.decide.circuits import check_switches
 from spanloom_gateway.core.decide.handlers.calendar import check_config
@@ -26,6 +27,7 @@ from spanloom_schemas.log.decisions import (
     ClusterLost,
     Decision,
     FormatFinalised,
+    NodeJudged,
     NodesDrained,
     RegionConfigured,
     TokenIssued,
@@ -37,6 +39,11 @@ from spanloom_schemas.log.decisions import (
 def drain(state: RegionState, command: Drain, now_s: float) -> list[Decision]:
     nodes = find_nodes(state, command.cluster, command.nodes, command.domain)
     return [NodesDrained(now_s, command.actor, command.cluster, nodes or None, command.drained)]
+
+
+def trust(state: RegionState, command: Trust, now_s: float) -> list[Decision]:
+    (node,) = find_nodes(state, command.cluster, (command.node,), ())
+    return [NodeJudged(now_s, command.cluster, node, "trusted", actor=command.actor)]
 
 
 def configure(state: RegionState, command: Configure, now_s: float) -> list[Decision]:
