@@ -1,11 +1,12 @@
 """Prints a job's state, placement and explanation, in a few lines however large the job is."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, describe_gpu_time
-from spanloom.cli.output import count, echo, print_table
+from spanloom.cli.output import count, duration, echo, print_table
 from spanloom.client.watch import has_ended
 from spanloom_schemas.api.console import JobSummary
 from spanloom_schemas.api.gpu_time import StopCost
@@ -39,6 +40,7 @@ def show_why(why: Why) -> None:
     if why.place_in_line is not None:
         among = f"those that wait in slice {job.slice}" if job.slice else "its tenant's waiting jobs"
         echo(f"It is number {why.place_in_line:,} among {among}.")
+    echo(*describe_estimate(why.estimated_start_s))
     if why.latest_start_s is not None:
         echo(f"Going by the time limits of running jobs, it has room by {date(why.latest_start_s)}.")
     if why.stop_expected_s is not None:
@@ -52,6 +54,12 @@ def show_why(why: Why) -> None:
     _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
     if why.gpu_time and (account := describe_gpu_time(why.gpu_time)):
         echo("", *account)
+
+
+def describe_estimate(start_s: float | None) -> list[str]:
+    if start_s is None:
+        return []
+    return [f"Estimated start: {date(start_s)}, in about {duration(start_s - time.time())}. It may change."]
 
 
 def headline(job: JobRecord | JobSummary) -> str:

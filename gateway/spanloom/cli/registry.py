@@ -4,7 +4,7 @@
 SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Jobs": {
         "jobs.submit": ("submit", "plan"),
-        "jobs.manage": ("jobs", "why", "change", "resubmit", "cancel", "suspend", "resume"),
+        "jobs.manage": ("jobs", "queue", "why", "change", "resubmit", "cancel", "suspend", "resume"),
         "jobs.show": ("show",),
         "jobs.wait": ("wait", "logs"),
     },
@@ -43,6 +43,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     ),
     "plan": ("job.yaml", "--gpus 512 --within block", "jobset.yaml --region region.yaml"),
     "jobs": ("", "--mine", "--tenant research/llm --state queued"),
+    "queue": ("", "--limit 10 --json"),
     "why": ("pretrain", "3f9c --json"),
     "show": ("pretrain", "3f9c --all"),
     "change": ("pretrain --priority 10", "pretrain --time-limit-s 172800"),

@@ -27,6 +27,7 @@ from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, h
 from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
+from spanloom_schemas.api.console import QueueView
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -89,6 +90,9 @@ class AsyncClient:
                 yield record
             if (cursor := page.next) is None:
                 return
+
+    async def queue(self, *, limit: int = 100) -> QueueView:
+        return await self._send(routes.queue(limit))
 
     async def why(self, job: JobOrId) -> Why:
         return await self._send(routes.why(job))

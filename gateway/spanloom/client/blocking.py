@@ -28,6 +28,7 @@ from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, h
 from spanloom.errors import ClientError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
+from spanloom_schemas.api.console import QueueView
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -94,6 +95,10 @@ class Client:
             yield from page.jobs
             if (cursor := page.next) is None:
                 return
+
+    def queue(self, *, limit: int = 100) -> QueueView:
+        """Returns the first waiting jobs in the order of their turns, with estimated starts."""
+        return self._send(routes.queue(limit))
 
     def why(self, job: JobOrId) -> Why:
         """Returns why the job waits, or why it was placed where it is."""

@@ -9,7 +9,7 @@ from spanloom.client.address import is_header_safe
 from spanloom.client.request import Request, T
 from spanloom_schemas.api.access import TokenView
 from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
-from spanloom_schemas.api.console import Position
+from spanloom_schemas.api.console import Position, QueueView
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
@@ -89,6 +89,10 @@ def plan(spec: Spec) -> Request[Plan]:
 def page(filters: Filters, cursor: str | None) -> Request[JobPage]:
     query = {**filters, "limit": _PAGE_JOBS, "cursor": cursor}
     return Request("GET", "/v1/jobs", JobPage, query=query)
+
+
+def queue(limit: int) -> Request[QueueView]:
+    return Request("GET", "/v1/queue", QueueView, query={"limit": limit})
 
 
 def read(job: JobOrId) -> Request[JobRecord]:

@@ -16,6 +16,7 @@ from spanloom_gateway.api.middleware import Middleware
 from spanloom_gateway.api.routes import (
     as_of,
     calendar,
+    estimates,
     events,
     gateways,
     jobs,
@@ -124,6 +125,7 @@ def _make_app(gateway: Gateway, access: AccessConfig) -> web.Application:
     middleware = Middleware(gateway, access)
     app = web.Application(middlewares=[middleware.admit], client_max_size=MAX_BODY_BYTES)
     app[offload.FORK_LOCK] = asyncio.Lock()
+    app[estimates.FORECASTER] = estimates.Forecaster()
     app.cleanup_ctx.append(functools.partial(as_of.replayer_context, gateway.log))
     app.cleanup_ctx.append(functools.partial(events.recent_entries_context, gateway.log))
     for route in ROUTES:

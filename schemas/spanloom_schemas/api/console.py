@@ -86,11 +86,19 @@ class JobSummary(Struct, frozen=True, rename={"job_class": "class"}):
     start_s: float | None  # of the latest run, like the two below
     end_s: float | None
     clusters: list[str]
+    estimated_start_s: float | None = (
+        None  # of a waiting job, where one can be given; never at an earlier point
+    )
 
 
 class Roster(Struct, frozen=True):
     jobs: list[JobSummary]
     next: str | None
+
+
+class QueueView(Struct, frozen=True):
+    jobs: list[JobSummary]  # the first, in the order of their turns
+    waiting: int  # how many of the reader's jobs are in the queue
 
 
 class JobDetail(Struct, frozen=True):

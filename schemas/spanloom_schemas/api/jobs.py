@@ -206,3 +206,4 @@ class Why(Struct, frozen=True):
     analysis: Analysis = field(default_factory=Analysis)
     stop_expected_s: float | None = None  # when a waiting job is expected to take its GPUs
     gpu_time: GpuTime | None = None  # with that of the jobs in it, its copies or its replicas
+    estimated_start_s: float | None = None  # of a waiting job, where one can be given

@@ -159,3 +159,20 @@ def test_a_scenario_and_a_plan_need_no_server(user):
     for gpus, fits in ((24, True), (4096, False)):
         file = user.write("plan.json", {"name": "j", "gpus": gpus})
         assert user.json("plan", file, "--region", "region.json")["fits"] is fits
+
+
+def test_a_days_work_from_an_estimate_to_a_resubmission(user):
+    user.submit(name="hog", gpus=32, time_limit_s=7300)
+    user.wait_for("hog", "running")
+    user.submit(name="patient", gpus=8, command=["sh", "-c", "echo $WORD"], env={"WORD": "sealed"})
+    assert "in ~2h" in user.run("jobs", "--mine", "--state", "queued").stdout
+    assert "time limit of 11,000 s" in user.run("change", "hog", "--time-limit-s", 11000).stdout
+    assert "in ~3h" in user.run("queue").stdout
+    for command in ("why", "show"):
+        assert "Estimated start: " in user.run(command, "patient").stdout
+    assert user.run("jobs", "--owner", "nobody").stdout == "No jobs.\n"
+    user.run("cancel", "patient", "hog")
+    again = user.json("resubmit", "patient")["id"]
+    user.run("wait", again)
+    assert user.run("logs", again).stdout == "sealed\n"
+    assert "Finished." in user.run("show", again).stdout

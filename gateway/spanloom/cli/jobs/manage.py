@@ -1,4 +1,4 @@
-"""`jobs`, `why`, `change`, `resubmit`, `cancel`, `suspend` and `resume`: list, explain and change jobs."""
+"""The commands that list, explain and change jobs."""
 
 import time
 from collections.abc import Callable
@@ -61,6 +61,30 @@ def jobs(
         _show_jobs(newest)
     else:
         echo("No jobs.")
+
+
+@click.command()
+@click.option("--limit", type=click.IntRange(1, _PAGE_JOBS), default=_TABLE_JOBS, help="How many to list.")
+@json_option
+def queue(limit: int, as_json: bool) -> None:
+    """List waiting jobs in the order of their turns."""
+    view, now_s = connect().queue(limit=limit), time.time()
+    if as_json:
+        print_json(view)
+        return
+    rows = [
+        (
+            *(job.id, job.name, job.tenant, job.submitted_by, job.gpus, job.job_class, job.priority),
+            *(_estimate(job, now_s), job.reason and job.reason.code),
+        )
+        for job in view.jobs
+    ]
+    if not rows:
+        echo("No jobs are in the queue.")
+        return
+    print_table(("ID", "NAME", "TENANT", "OWNER", "GPUS", "CLASS", "PRIORITY", "EST. START", "REASON"), rows)
+    if view.waiting > len(rows):
+        echo(f"These are the first {len(rows):,} of {view.waiting:,}.")
 
 
 @click.command()
@@ -171,13 +195,23 @@ def _kind(job: JobSummary) -> str:
     return f"{kind} in {job.slice}" if job.slice else kind
 
 
+def _estimate(job: JobSummary, now_s: float) -> str | None:
+    return None if job.estimated_start_s is None else f"in ~{duration(job.estimated_start_s - now_s)}"
+
+
 def _show_jobs(newest: list[JobSummary]) -> None:
     now_s = time.time()
     rows = (
         (
             *(job.id, job.name, _kind(job), job.tenant, job.submitted_by, job.gpus, job.state),
-            *(duration(now_s - job.submitted_s), ", ".join(job.clusters), job.reason and job.reason.code),
+            *(
+                duration(now_s - job.submitted_s),
+                _estimate(job, now_s),
+                ", ".join(job.clusters),
+                job.reason and job.reason.code,
+            ),
         )
         for job in reversed(newest)
     )
-    print_table(("ID", "NAME", "KIND", "TENANT", "OWNER", "GPUS", "STATE", "AGE", "CLUSTERS", "REASON"), rows)
+    headings = ("ID", "NAME", "KIND", "TENANT", "OWNER", "GPUS", "STATE", "AGE", "EST. START", "CLUSTERS")
+    print_table((*headings, "REASON"), rows)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from spanloom.cli.display import date, headline
+from spanloom.cli.display import date, describe_estimate, headline
 from spanloom.cli.gpu_time import describe_gpu_time
 from spanloom.cli.jobs.lookup import find_job
 from spanloom.cli.options import json_option
@@ -65,6 +65,7 @@ def _describe_job(timeline: Timeline) -> Iterator[str]:
     yield ", ".join(settings) + "."
     if job.reason and not (timeline.runs and timeline.runs[-1].reason == job.reason):
         yield job.reason.message
+    yield from describe_estimate(job.estimated_start_s)
     if timeline.resume_from and job.state in ("queued", "suspended"):
         yield f"It will resume from {timeline.resume_from}."
     if job.kind in ("array", "service"):

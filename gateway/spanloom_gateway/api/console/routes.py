@@ -8,10 +8,12 @@ from http import HTTPStatus
 from importlib.resources import files
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from spanloom_gateway.api.console import pages
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of, query_replay
+from spanloom_gateway.api.routes.estimates import why_with_estimate, with_estimates
 from spanloom_gateway.api.routes.offload import explain_job
 from spanloom_gateway.audit.seekable_replay import SeekableReplay
 from spanloom_gateway.audit.story import moment_of
@@ -108,10 +110,12 @@ async def _holdings(call: Call) -> web.Response:
 async def _summaries(call: Call) -> web.Response:
     """List jobs in brief."""
     query = call.query(pages.SummaryQuery)
-    if query.tenant and is_now(call, query):  # at an earlier point, the tenant may not have existed yet
+    is_live = is_now(call, query)
+    if query.tenant and is_live:  # at an earlier point, the tenant may not have existed yet
         call.caller.require_listable(query.tenant)
         check_tenant(call.gateway.state, query.tenant, call.reader)
-    return reply(await query_as_of(call, query, partial(pages.summary_page, query, reader=call.reader)))
+    page = await query_as_of(call, query, partial(pages.summary_page, query, reader=call.reader))
+    return reply(replace(page, jobs=await with_estimates(call, page.jobs)) if is_live else page)
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/detail", JobDetail, query=AsOf, needs="any", filtered=True)
@@ -119,7 +123,8 @@ async def _detail(call: Call) -> web.Response:
     """Explain a job, with its parallel sizes."""
     point = call.query(AsOf)
     if is_now(call, point):
-        return reply(await explain_job(call, job_detail))
+        detail = await explain_job(call, job_detail)
+        return reply(replace(detail, why=await why_with_estimate(call, detail.why)))
     return reply(await query_as_of(call, point, partial(job_detail, job_id=call.job_id, reader=call.reader)))
 
 

@@ -8,16 +8,19 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 from msgspec import Meta
+from msgspec.structs import replace
 
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.changes import execute
-from spanloom_gateway.api.routes.offload import explain_job, plan_job
+from spanloom_gateway.api.routes.estimates import why_with_estimate, with_estimates
+from spanloom_gateway.api.routes.offload import answer, explain_job, plan_job
 from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.queries import explain
 from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
+from spanloom_gateway.core.queries.queue import queue_view
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.resubmission import spec_to_resubmit
 from spanloom_gateway.core.queries.services import endpoints
@@ -25,6 +28,7 @@ from spanloom_gateway.core.queries.timeline import timeline
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.access import WARNING_HEADER
+from spanloom_schemas.api.console import QueueView
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Resubmission, Why
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.job import JobChange, JobSpec
@@ -40,6 +44,10 @@ _KEY_HEADER = "Idempotency-Key"
 _RequestKey = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=255)]
 REQUEST_KEY = {_KEY_HEADER: _RequestKey}
 ROUTES = RouteTable()
+
+
+class QueueQuery(Document, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
 class JobsQuery(Document, frozen=True):
@@ -170,6 +178,14 @@ async def _list(call: Call) -> web.Response:
             cursor = page.next
 
 
+@ROUTES.add("GET", "/v1/queue", QueueView, query=QueueQuery, needs="any", filtered=True)
+async def _queue(call: Call) -> web.Response:
+    """List the first waiting jobs in the order of their turns, with estimated starts."""
+    limit = call.query(QueueQuery).limit
+    view = await answer(call, lambda state: queue_view(state, call.reader, limit))
+    return reply(replace(view, jobs=await with_estimates(call, view.jobs)))
+
+
 @ROUTES.add("GET", "/v1/jobs/{id}", JobRecord, needs="any", filtered=True)
 async def _read(call: Call) -> web.Response:
     """Read a job."""
@@ -193,13 +209,15 @@ async def _cancel(call: Call) -> web.Response:
 @ROUTES.add("GET", "/v1/jobs/{id}/timeline", Timeline, needs="any", filtered=True)
 async def _timeline(call: Call) -> web.Response:
     """List a job's runs, with why each ended and what was lost."""
-    return reply(await explain_job(call, timeline))
+    found = await explain_job(call, timeline)
+    (job,) = await with_estimates(call, [found.job])
+    return reply(replace(found, job=job))
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/why", Why, needs="any", filtered=True)
 async def _why(call: Call) -> web.Response:
     """Say why a job waits, or why it is where it is."""
-    return reply(await explain_job(call, explain.why))
+    return reply(await why_with_estimate(call, await explain_job(call, explain.why)))
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/logs", _BYTES, query=LogsQuery, needs="member", filtered=True)

@@ -31,16 +31,20 @@ _FORK = Service("fork", places=1)
 
 async def explain_job(call: Call, explain: Callable[[RegionState, str, Reader, float], T]) -> T:
     """Returns an explanation of the job in the request's path."""
-    return await _answer(call, lambda state: explain(state, call.job_id, call.reader, time.time()))
+    return await answer(call, lambda state: explain(state, call.job_id, call.reader, time.time()))
 
 
 async def plan_job(call: Call, spec: JobSpec) -> Plan:
-    return await _answer(call, lambda state: plan(state, spec, time.time(), call.reader, encoded_workers_of))
+    return await answer(call, lambda state: plan(state, spec, time.time(), call.reader, encoded_workers_of))
 
 
-async def _answer(call: Call, query: Callable[[RegionState], T]) -> T:
+async def answer(call: Call, query: Callable[[RegionState], T]) -> T:
     with contextlib.suppress(effort.TooLong), effort.Limit():
         return query(call.gateway.state)
+    return await answer_in_fork(call, query)
+
+
+async def answer_in_fork(call: Call, query: Callable[[RegionState], T]) -> T:
     async with _turn_to_fork(call):
         result, found = await run_in_fork(partial(with_faults, _or_refusal, query, call.gateway.state))
     for job_id, error in found.items():

@@ -40,7 +40,7 @@ def spec_to_resubmit(
 
 
 def _after_again(state: RegionState, job: Job, actor: str) -> Iterator[str]:
-    """Names afresh a job that did not succeed, to find its resubmission. Drops a forgotten success."""
+    """Names a job that did not succeed, to find its resubmission. Drops a forgotten success."""
     were_met = not (job.dependencies and job.dependencies.awaited)
     for reference in job.spec.after:
         if (named := state.jobs.get(reference)) and named.tenant == job.tenant:

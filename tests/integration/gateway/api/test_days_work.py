@@ -1,8 +1,12 @@
-"""Resubmitting, listing by owner and renewing tokens, as members do them."""
+"""Resubmitting, listing by owner, reading the queue and renewing tokens, as members do them."""
 
 import time
 
+import pytest
+
+from spanloom_gateway.core import effort
 from tests.support.callers import issue, shared_gateway
+from tests.support.running_gateway import ScriptedEdge
 
 
 async def test_only_its_submitter_resubmits_a_private_job_and_a_repeat_makes_no_second(nats_server):
@@ -35,3 +39,21 @@ async def test_a_member_renews_its_token_only_if_the_admin_allowed_it(nats_serve
         path = f"/v1/tokens/{first['id']}"
         assert (await gateway.call("PATCH", path, {"lasts_s": 9000}, **plain))[0] == 403
         assert (await gateway.call("PATCH", path, {"lasts_s": 9000}))[1]["expires_s"] > time.time() + 8000
+
+
+@pytest.mark.parametrize("inline_steps", [effort.MAX_INLINE_STEPS, -1])
+async def test_a_member_gets_its_estimate_and_nothing_of_the_job_ahead(
+    nats_server, monkeypatch, inline_steps
+):
+    async with shared_gateway(nats_server.url) as gateway, ScriptedEdge(nats_server.url) as edge:
+        mia = await issue(gateway, "mia", "research/llm")
+        await edge.beat(reported=await edge.report())
+        await gateway.submit("stripes", gpus=16, tenant="zebra", time_limit_s=5000, **{"class": "critical"})
+        await edge.assigned(lambda given: given.parts)
+        await gateway.submit("ahead", gpus=16, tenant="zebra", time_limit_s=3000, **{"class": "critical"})
+        job = await gateway.submit("llama", mia, gpus=16)
+        monkeypatch.setattr(effort, "MAX_INLINE_STEPS", inline_steps)
+        _, view = await gateway.call("GET", "/v1/queue", **mia)
+        ((row,), waiting) = view["jobs"], view["waiting"]
+        assert (row["id"], waiting) == (job, 1)
+        assert row["estimated_start_s"] == pytest.approx(time.time() + 8000, abs=600)

@@ -40,6 +40,7 @@ EVERYBODY = {
     "GET /v1/jobs/{id}/story",
     "GET /v1/jobs/{id}/timeline",
     "GET /v1/position",
+    "GET /v1/queue",
     "GET /v1/roster",
     "GET /v1/slices",
     "GET /v1/slices/{id}",

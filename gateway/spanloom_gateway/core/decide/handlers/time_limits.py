@@ -22,22 +22,6 @@ def check_time_limit(state: RegionState, job: Job, limit_s: float, now_s: float)
                 _check_gang(state, gang, limit_s or inf, now_s)
 
 
-def _check_calendar(state: RegionState, gang: Attempt, start_s: float, limit_s: float) -> None:
-    job, nodes = gang.job, gang.footprint.all_nodes()
-    starts_s = [
-        entry.spec.from_s
-        for entry in state.calendar.values()
-        if entry.tenant != job.tenant and not nodes.isdisjoint(entry.nodes)
-    ]
-    longest_s = max(min(starts_s, default=inf) - start_s - state.grace_s(job), job.spec.time_limit_s or 0)
-    if limit_s > longest_s:
-        raise RefusedError(
-            "conflict",
-            f"time_limit_s: {job.spec.name} runs on nodes that are booked or due for maintenance, and could "
-            f"not make way; its limit can be at most {int(longest_s):,} s",
-        )
-
-
 def _check_gang(state: RegionState, gang: Attempt, limit_s: float, now_s: float) -> None:
     job, start_s = gang.job, gang.run.start_s if gang.run else now_s
     if start_s + limit_s <= now_s:
@@ -46,18 +30,23 @@ def _check_gang(state: RegionState, gang: Attempt, limit_s: float, now_s: float)
             f"time_limit_s: {job.spec.name} has run for {now_s - start_s:,.0f} s, so this would fail it at "
             "once; to stop it, suspend or cancel it",
         )
-    if limit_s > (job.spec.time_limit_s or inf) and not can_make_way(job):
-        _check_calendar(state, gang, start_s, limit_s)
-    if limit_s <= (job.spec.time_limit_s or inf) or not cannot_save(job):
+    if limit_s <= (job.spec.time_limit_s or inf):
         return
-    # Or a short limit would get a job past a reservation, and a longer one then keep the holder waiting.
-    for reservation in state.reservations.by_key.values():
-        place = reservation.place
-        if place and place.start_by_s and gang.serial > reservation.since and place.overlaps(gang.placement):
-            longest_s = max(place.start_by_s - start_s - state.grace_s(job), job.spec.time_limit_s or 0)
-            if limit_s > longest_s:
-                raise RefusedError(
-                    "conflict",
-                    f"time_limit_s: {job.spec.name} started on GPUs that are reserved for another job, "
-                    f"because it would end in time; its limit can be at most {int(longest_s):,} s",
-                )
+    longest_s = max(_leave_by_s(state, gang) - start_s - state.grace_s(job), job.spec.time_limit_s or 0)
+    if limit_s > longest_s:
+        raise RefusedError(
+            "conflict",
+            f"time_limit_s: {job.spec.name} is on GPUs that are reserved for other work, and cannot make "
+            f"way; its limit can be at most {int(longest_s):,} s",
+        )
+
+
+def _leave_by_s(state: RegionState, gang: Attempt) -> float:
+    """Returns when a gang that was let into a reserved place for its short limit must be gone."""
+    job = gang.job
+    passed = (each.place for each in state.reservations.by_key.values() if gang.serial > each.since)
+    places = [place for place in passed if place and cannot_save(job)]
+    if not can_make_way(job):
+        places += [entry.place for entry in state.calendar.values() if entry.tenant != job.tenant]
+    starts_s = (place.start_by_s for place in places if place.overlaps(gang.placement))
+    return min((start_s for start_s in starts_s if start_s is not None), default=inf)

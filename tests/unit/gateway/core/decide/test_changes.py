@@ -56,7 +56,7 @@ def test_backfill_cannot_lengthen_its_limit_into_the_reservation_that_it_passed(
     core.run("short", 8, time_limit_s=100, command=["train"])
     core.change("short", time_limit_s=4000)
     for limit_s in (9000, 0):
-        with pytest.raises(RefusedError, match="reserved for another job"):
+        with pytest.raises(RefusedError, match="reserved for other work"):
             core.change("short", time_limit_s=limit_s)
     core.change("first", time_limit_s=9000)
 

@@ -1,0 +1,1 @@
+"""The order of the queue, and estimates of when its jobs will start."""
