@@ -10,7 +10,7 @@ from spanloom_gateway.core.decide.scheduler.nomination import in_free_room, is_i
 from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.placement.search import Miss, find_placement
-from spanloom_gateway.core.state.calendar import NodeNames
+from spanloom_gateway.core.state.calendar import Entry, NodeNames
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.queue import Bucket
 from spanloom_gateway.core.state.region import RegionState
@@ -39,6 +39,7 @@ class EntryPolicy:
         self._order = JobOrder(tx.state.queue.front(self._account), tx.handled)
         self._skipped: set[Bucket] = set()
         self._jobs_left = _MAX_JOBS_PER_ROUND
+        self._hidden: dict[tuple[Entry, ...], NodeNames] = {}  # by the entries that are closed to a job
 
     def next_job(self) -> Job | None:
         if self._jobs_left <= 0 or self._tx.is_full:
@@ -86,11 +87,12 @@ class EntryPolicy:
     def _elsewhere(self, job: Job) -> NodeNames:
         """Returns every node but the tenant's, and those of them that a later entry closes to the job."""
         state = self._tx.state
-        own = {node for entry in self._entries for node in entry.nodes}
-        own.difference_update(*(entry.nodes for entry in state.entries_closed_to(job, self._tx.now_s)))
-        return names_of(
-            node for cluster in state.clusters.values() for node in cluster.nodes.values() if node not in own
-        )
+        if (closed := tuple(state.entries_closed_to(job, self._tx.now_s))) not in self._hidden:
+            own = {node for entry in self._entries for node in entry.nodes}
+            own.difference_update(*(entry.nodes for entry in closed))
+            everywhere = (node for cluster in state.clusters.values() for node in cluster.nodes.values())
+            self._hidden[closed] = names_of(node for node in everywhere if node not in own)
+        return self._hidden[closed]
 
 
 def try_own_nodes(state: RegionState, job: Job, now_s: float) -> Nomination | None:

@@ -110,7 +110,7 @@ class _Cost(Struct, frozen=True, order=True):
     is_new: int  # to the entry
     is_unused: int  # by a tenant whose time has begun: a spare that its job has taken should become its own
     is_degraded: int  # throttled, or suspect
-    is_shared: int  # with an entry at another time, for which jobs must then leave
+    is_unwanted: int  # for being, or for not being, also that of an entry at another time
 
 
 class Planner:
@@ -124,6 +124,12 @@ class Planner:
         self._shared: set[Node] = set()
         for other in others:
             (self._taken if other.overlaps(entry) else self._shared).update(other.nodes)
+        # A later entry limits what an earlier one's tenant may start on the nodes that they share. But each
+        # node in any entry is closed to work that cannot make way, which must keep its floors and much more.
+        built, floors = state.federation.built_gpus, state.tenancy.root.full_floor.get("gpus", 0) // 1000
+        wanted = entry.spec.booking.gpus if entry.spec.booking else 0
+        closed = wanted + sum(node.type.gpus for node in self._taken | self._shared)
+        self._prefers_shared = built - closed < max(floors, built // 2)
         self._costs: dict[Node, _Cost] = {}
         self._obstacles: dict[Attempt, tuple[Obstacle, float]] = {}
 
@@ -151,7 +157,7 @@ class Planner:
             sum(cost.is_new for cost in costs) if self._entry.nodes else 0,
             sum(cost.is_degraded for cost in costs),
             height,
-            sum(cost.is_shared for cost in costs),
+            sum(cost.is_unwanted for cost in costs),
         )
 
     def _cheapest(self, scope: Scope, nodes: list[Node], worst: Obstacle) -> list[Node] | None:
@@ -187,7 +193,7 @@ class Planner:
                 node not in entry.nodes,
                 not (entry.has_begun and any(gang.job.tenant == entry.tenant for gang in gangs)),
                 node.condition in (THROTTLED, SUSPECT),
-                node in self._shared,
+                (node in self._shared) is not self._prefers_shared,
             )
         return self._costs[node]
 

@@ -265,6 +265,13 @@ def test_a_booking_in_use_takes_a_near_spare_and_never_leaves_its_jobs_behind():
     assert kept in held(world)
 
 
+def test_bookings_at_other_times_have_their_own_nodes_until_half_the_region_is_in_the_calendar():
+    world = world_of(4)
+    days = [book(world, 8, f"day{at}", from_s=at * END_S, to_s=at * END_S + HOUR_S) for at in range(1, 6)]
+    assert days[0] != days[1]
+    assert len(set().union(*days)) == 2
+
+
 def test_it_leaves_a_cluster_that_stays_silent():
     world = world_of(2, b=[2])
     before = book(world, 16)
