@@ -153,8 +153,7 @@ class Region:
             {"kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": claim},
         ]
         apply(hall, *volumes, namespace=JOBS)
-        if hall == HALL_A:
-            apply(hall, _DISKS, *(_disk(node, index) for node in hall.nodes for index in range(3)))
+        apply(hall, _DISKS, *(_disk(node, index) for node in hall.nodes for index in range(4)))
 
 
 class Job:

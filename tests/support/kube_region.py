@@ -118,6 +118,7 @@ class Site:
         stem = self.cluster.folder / f"edge-{len(self.edges)}"
         stem.with_suffix(".json").write_text(json.dumps(self._file | changes))
         options = ("--kubeconfig", self._kubeconfig, "--nats-url", self._region.nats.url)
+        options += ("--data", self.cluster.folder / "edge-data")
         edge = Service(stem.with_suffix(".log"), "edge", "--kubernetes", stem.with_suffix(".json"), *options)
         self.edges.append(edge)
         self._stack.callback(edge.kill)

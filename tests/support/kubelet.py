@@ -74,6 +74,11 @@ class Kubelet:
         """The names of the pods whose processes are alive."""
         return {pod.name for pod in list(self._pods.values()) if pod.process and pod.process.poll() is None}
 
+    def _is_printing(self, name):
+        return any(
+            pod.name == name and pod.logging and pod.logging.is_alive() for pod in list(self._pods.values())
+        )
+
     def overflow(self, name):
         """Evicts a pod for its storage limit. If it then exits with 0, only an event says so."""
         next(pod for pod in list(self._pods.values()) if pod.name == name).stop_for("Evicted", _OVERFLOW)
@@ -127,7 +132,7 @@ class Kubelet:
                 self.send_response(200)
                 self.end_headers()
                 with contextlib.suppress(OSError), (kubelet._folder / f"{name}.log").open("rb") as log:
-                    while follows and name in kubelet.running():
+                    while follows and kubelet._is_printing(name):
                         self.wfile.write(log.read())
                         time.sleep(_STEP_S)
                     self.wfile.write(log.read())
@@ -146,7 +151,7 @@ class _Pod:
         self.name = pod["metadata"]["name"]
         self._namespace = f"/api/v1/namespaces/{pod['metadata']['namespace']}"
         self.deletions = queue.SimpleQueue()  # each update's grace, or None
-        self.process = None
+        self.process = self.logging = None
         self._kill_at_s = None
         self._reported, self._reporting = None, threading.RLock()
         threading.Thread(target=self._live, daemon=True).start()
@@ -213,14 +218,16 @@ class _Pod:
                 "Pending", {"waiting": {"reason": "CreateContainerConfigError", "message": str(error)}}
             )
         if command := [*self._container.get("command", ()), *self._container.get("args", ())]:
-            with (self._kubelet._folder / f"{self.name}.log").open("wb") as log:
-                self.process = subprocess.Popen(
-                    [_expand(word, variables) for word in command],
-                    env={"PATH": os.environ["PATH"]} | variables,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+            self.process = subprocess.Popen(
+                [_expand(word, variables) for word in command],
+                env={"PATH": os.environ["PATH"]} | variables,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            log = (self._kubelet._folder / f"{self.name}.log").open("wb", buffering=0)
+            self.logging = threading.Thread(target=_stamp, args=(self.process.stdout, log), daemon=True)
+            self.logging.start()
         ready = self._container["image"] != "unready" and "readinessProbe" not in self._container
         return self._report("Running", {"running": {}}, ready)
 
@@ -236,6 +243,7 @@ class _Pod:
                 self._report("Running", {"running": {}}, was_ready)
             if self._deleted(_STEP_S) and time.monotonic() >= self._kill_at_s:
                 self.send(signal.SIGKILL)
+        self.logging.join(1)
         self.is_over = True
         ending = {"exitCode": code if code >= 0 else 128 - code, "reason": "Error" if code else "Completed"}
         self._report("Running", {"terminated": ending})
@@ -303,6 +311,13 @@ class _Pod:
                 if isinstance(error, ApiError) and error.status in (404, 409):
                     return
                 time.sleep(0.2)
+
+
+def _stamp(output, log):
+    """Writes each line as `timestamps=true` gives it."""
+    with output, log:
+        for line in output:
+            log.write(datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z ").encode() + line)
 
 
 def _passes(probe, address):

@@ -7,14 +7,11 @@ from msgspec import Struct
 
 from spanloom_edge.core.instructions import Effects, Instruction
 from spanloom_schemas.log.observations import PartOutcome
-from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
 # A backend passes on what a report method of the reconciler returns. It may do so from inside
 # `execute`, in which case the new effects are queued.
 Emit = Callable[[Effects], None]
-
-MAX_LOG_REPLY_BYTES = MAX_MESSAGE_BYTES // 2  # base64 adds a third
 
 
 class PartResult(Struct, frozen=True):

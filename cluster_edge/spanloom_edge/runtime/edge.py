@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import time
 import uuid
 import zlib
@@ -36,6 +37,7 @@ _log = logging.getLogger(__name__)
 
 _TICK_S = 1  # leases run for a minute or more
 _FLUSH_TIMEOUT_S = 1
+_OPEN_FILES = 65536
 _MAX_LOG_READS = 16  # at once, so that one slow node does not hold up every reader
 _MALFORMED = (ValueError, RecursionError, zlib.error)
 
@@ -70,6 +72,10 @@ class Edge:
     async def serve(self, nats_url: str, backend: Backend) -> None:
         """Runs the edge with this backend until cancelled."""
         self._backend = backend
+        # Each worker's output takes a pipe or a connection.
+        with contextlib.suppress(ValueError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._spans.exported())
             # The tasks outlive the backend, so that the log hears how its workers ended.

@@ -39,6 +39,13 @@ templates: {}
 # Its other keys, such as bind_timeout_s.
 settings: {}
 
+# The volume for workers' output, of which `settings.keep_logs_gib` (4) and at most half is used.
+logs:
+  size: 10Gi
+  className: null
+  # Off, for a cluster with no volumes: the output then lasts only as long as the edge's pod.
+  persistent: true
+
 # More of the edge's variables, as in a pod, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: []
 

@@ -6,7 +6,8 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "jobs.submit": ("submit", "plan"),
         "jobs.manage": ("jobs", "queue", "why", "change", "resubmit", "cancel", "suspend", "resume"),
         "jobs.show": ("show",),
-        "jobs.wait": ("wait", "logs"),
+        "jobs.wait": ("wait",),
+        "jobs.logs": ("logs",),
     },
     "Services and slices": {"jobs.services": ("scale", "update", "endpoints"), "jobs.slices": ("slice",)},
     "The region": {
@@ -52,7 +53,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "suspend": ("pretrain",),
     "resume": ("pretrain",),
     "wait": ("tokenise && spanloom submit train.yaml", "pretrain --follow"),
-    "logs": ("pretrain -f", "pretrain --worker 3 --attempt 1"),
+    "logs": ("pretrain -f", "pretrain --worker 3 --attempt 1", "pretrain --all --tail 20"),
     "scale": ("chat 12", "chat 2 --wait"),
     "update": ("chat --image example.org/chat:2 --wait", "chat --env MODEL=large -- python serve.py"),
     "endpoints": ("chat",),

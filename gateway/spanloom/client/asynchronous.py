@@ -12,6 +12,7 @@ import aiohttp
 
 from spanloom.client import routes
 from spanloom.client.address import find_gateway, tls_context_for
+from spanloom.client.output import Interleaver, LogLine
 from spanloom.client.request import (
     CHUNK_BYTES,
     RETRIES,
@@ -24,7 +25,7 @@ from spanloom.client.request import (
 )
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
-from spanloom.errors import ClientError
+from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.console import QueueView
@@ -123,12 +124,24 @@ class AsyncClient:
         return record
 
     async def logs(
-        self, job: JobOrId, *, worker: int = 0, attempt: int | None = None
+        self, job: JobOrId, *, worker: int = 0, attempt: int | None = None, tail: int | None = None
     ) -> AsyncIterator[bytes]:
         record, offset = await self.job(job), 0
-        while chunk := await self._send(routes.output(record, worker, attempt, offset)):
-            offset += len(chunk)
-            yield chunk
+        while (output := await self._send(routes.output(record, worker, attempt, offset, tail))).data:
+            offset, tail = output.offset + len(output.data), None
+            yield output.data
+
+    async def log_lines(
+        self, job: JobOrId, *, attempt: int | None = None, tail: int | None = None
+    ) -> AsyncIterator[LogLine]:
+        merge = Interleaver(await self.job(job), attempt, tail)
+        while request := merge.wanted():
+            try:
+                merge.feed(await self._send(request))
+            except RefusalError as error:
+                merge.feed_refusal(error)
+            for line in merge.lines():
+                yield line
 
     async def slices(self) -> list[SliceView]:
         return (await self._send(routes.SLICES)).slices

@@ -13,6 +13,7 @@ from typing import Unpack
 
 from spanloom.client import routes
 from spanloom.client.address import find_gateway, tls_context_for
+from spanloom.client.output import Interleaver, LogLine
 from spanloom.client.request import (
     CHUNK_BYTES,
     RETRIES,
@@ -25,7 +26,7 @@ from spanloom.client.request import (
 )
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
-from spanloom.errors import ClientError
+from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.console import QueueView
@@ -134,12 +135,28 @@ class Client:
             if record.state in states or has_ended(record)
         )
 
-    def logs(self, job: JobOrId, *, worker: int = 0, attempt: int | None = None) -> Iterator[bytes]:
-        """Yields what a worker has printed so far, in chunks."""
+    def logs(
+        self, job: JobOrId, *, worker: int = 0, attempt: int | None = None, tail: int | None = None
+    ) -> Iterator[bytes]:
+        """Yields what is kept of a worker's output, or its last `tail` lines, in chunks."""
         record, offset = self.job(job), 0
-        while chunk := self._send(routes.output(record, worker, attempt, offset)):
-            offset += len(chunk)
-            yield chunk
+        while (output := self._send(routes.output(record, worker, attempt, offset, tail))).data:
+            offset, tail = output.offset + len(output.data), None
+            yield output.data
+
+    def log_lines(
+        self, job: JobOrId, *, attempt: int | None = None, tail: int | None = None
+    ) -> Iterator[LogLine]:
+        """Yields the lines of all workers, or the last `tail` of each, in the order of their times."""
+        return self._interleave(Interleaver(self.job(job), attempt, tail))
+
+    def _interleave(self, merge: Interleaver) -> Iterator[LogLine]:
+        while request := merge.wanted():
+            try:
+                merge.feed(self._send(request))
+            except RefusalError as error:
+                merge.feed_refusal(error)
+            yield from merge.lines()
 
     def slices(self) -> list[SliceView]:
         return self._send(routes.SLICES).slices
@@ -240,6 +257,12 @@ class Client:
 
 class CommandClient(Client):
     """The command line's client, with methods that are kept out of the public API."""
+
+    def send(self, request: Request[T]) -> T:
+        return self._send(request)
+
+    def interleave(self, merge: Interleaver) -> Iterator[LogLine]:
+        return self._interleave(merge)
 
     def get(self, path: str, type_: type[T], **query: object) -> T:
         return self._send(Request("GET", path, type_, query=query))

@@ -13,6 +13,7 @@ from spanloom_schemas.api.console import Position, QueueView
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
+from spanloom_schemas.api.workers import Output
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.calendar import EntrySpec
 from spanloom_schemas.spec.job import JobSpec
@@ -119,12 +120,14 @@ def endpoints(service: JobOrId) -> Request[Endpoints]:
     return Request("GET", f"{job_path(service)}/endpoints", Endpoints)
 
 
-def output(job: JobRecord, worker: int, attempt: int | None, offset: int) -> Request[bytes]:
+def output(
+    job: JobRecord, worker: int, attempt: int | None, offset: int, tail: int | None
+) -> Request[Output]:
     """Requests a worker's output. It pins the attempt, so that a restart cannot join two runs' output."""
     if attempt is None and job.runs:
         attempt = job.runs[-1].attempt
-    query = {"worker": worker, "attempt": attempt, "offset": offset}
-    return Request("GET", f"{job_path(job)}/logs", bytes, query=query)
+    query = {"worker": worker, "attempt": attempt, "offset": offset, "tail": tail}
+    return Request("GET", f"{job_path(job)}/output", Output, query=query)
 
 
 def add_entry(entry: Entry) -> Request[CalendarEntry]:

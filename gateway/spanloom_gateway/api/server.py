@@ -25,6 +25,7 @@ from spanloom_gateway.api.routes import (
     region,
     slices,
     tokens,
+    workers,
 )
 from spanloom_gateway.core import faults
 from spanloom_gateway.runtime.config.changes import LocalEdges
@@ -73,6 +74,7 @@ async def _openapi(call: Call) -> web.Response:
 
 ROUTES: tuple[Route, ...] = (
     *jobs.ROUTES,
+    *workers.ROUTES,
     *slices.ROUTES,
     *region.ROUTES,
     *log.ROUTES,

@@ -147,7 +147,7 @@ class Gateway:
         await self.execute(Finalise(actor, newest))
         return Finalised(newest, changed=True, warnings=unchecked_edges(before))
 
-    async def read_worker_log(self, cluster: str, request: LogRequest) -> bytes:
+    async def read_worker_log(self, cluster: str, request: LogRequest) -> LogReply:
         """Returns a worker's output from its edge. Raises RefusedError or UnavailableError."""
         self.log.connection.require()
         subject = self.log.subjects.worker_logs(cluster)
@@ -160,7 +160,7 @@ class Gateway:
             raise UnavailableError(f"the edge of cluster {cluster} gave no log: {error}") from None
         if reply.error:
             raise RefusedError("not_found", reply.error)
-        return reply.data
+        return reply
 
     async def _participate(self, last_sequence: int) -> None:
         await self.log.wait_for_sequence(last_sequence)

@@ -164,7 +164,8 @@ class EdgeConfig(Document, frozen=True):
     ready_timeout_s: PositiveAmount = 600  # how long a pod may run without becoming ready
     not_ready_s: Amount = 60  # how long a node may be NotReady before that counts as its health
     abandon_after_s: PositiveAmount = 60  # the wait for a pod on a dead node, after its grace
-    keep_ended_s: Amount = 3600  # how long a pod that ended by itself stays, for its log
+    keep_ended_s: Amount = 3600  # how long a pod that ended by itself stays
+    keep_logs_gib: PositiveAmount = 4  # of workers' output
     keep_service_s: Amount = 300  # how long a Service keeps its address after its last replica
 
 

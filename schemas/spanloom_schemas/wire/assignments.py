@@ -147,8 +147,13 @@ class LogRequest(Message, frozen=True):
     attempt: AttemptId
     worker: int
     offset: int = 0
+    tail: int | None = None  # begin no earlier than this many lines from the end
 
 
 class LogReply(Message, frozen=True):
     data: bytes = b""  # empty at the end of what is written so far
     error: str | None = None
+    offset: int = 0  # of `data`, if that is beyond the request's
+    times: tuple[
+        tuple[int, float], ...
+    ] = ()  # positions in `data`, and when the bytes from each were printed

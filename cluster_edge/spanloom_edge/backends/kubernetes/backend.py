@@ -10,7 +10,7 @@ from typing import Any, assert_never
 
 from spanloom_edge.backends.kubernetes.client.api import ApiError
 from spanloom_edge.backends.kubernetes.controllers.context import Context
-from spanloom_edge.backends.kubernetes.controllers.logs import LogReader
+from spanloom_edge.backends.kubernetes.controllers.logs import LogCollector, Source, WorkerId
 from spanloom_edge.backends.kubernetes.controllers.network import NetworkController
 from spanloom_edge.backends.kubernetes.controllers.orphans import OrphanCollector
 from spanloom_edge.backends.kubernetes.controllers.part import PartController
@@ -25,6 +25,7 @@ from spanloom_edge.backends.kubernetes.withdrawal import remove_gated
 from spanloom_edge.core.environment import template_of
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.runtime.checkpoints import CheckpointServer
+from spanloom_edge.runtime.logs.store import LogStore
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.spec.job import PerWorker
@@ -40,7 +41,7 @@ _UNKNOWN_BOOKING = PerWorker(cpus=10**9, memory_gib=10**9)  # until the assignme
 class KubernetesBackend:
     """Runs parts as pods. Use it in `async with`, which on exit removes gated pods and leaves the others."""
 
-    def __init__(self, context: Context, store: Store | None = None) -> None:
+    def __init__(self, context: Context, logs: LogStore, store: Store | None = None) -> None:
         """With a `store`, it also runs the parts whose pods other controllers create."""
         self._api, self._context, self._core, self._emit = context.api, context, context.core, context.emit
         self._cache = context.cache
@@ -48,7 +49,7 @@ class KubernetesBackend:
         self.door = Door(context, store, self._checkpoints) if store else None
         if self.door:
             self._cache.booking_of_other = partial(self.door.booking_of, unknown=_UNKNOWN_BOOKING)
-        self._logs = LogReader(context.api)
+        self._log_store, self._logs = logs, LogCollector(context.api, logs, self._worker_pods)
         self._orphans = OrphanCollector(context, self.door.orphans if self.door else list)
         self._network = NetworkController(context)
         self._parts: dict[AttemptId, PartController] = {}
@@ -59,6 +60,7 @@ class KubernetesBackend:
         self._cache.on_pod_set_changed = lambda pod_set: self._wake(pod_set.attempt)
 
     async def __aenter__(self) -> None:
+        await self._log_store.__aenter__()
         try:
             await self._checkpoints.start()
         except OSError as error:
@@ -66,6 +68,7 @@ class KubernetesBackend:
         self._spawn(self._collect_garbage())
         if self._context.config.mode != "observe":
             self._spawn(self._network.run())
+        self._spawn(self._logs.run())
         if self.door:
             self._spawn(self.door.run())
 
@@ -74,7 +77,7 @@ class KubernetesBackend:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._logs.close()
+        await self._log_store.__aexit__()
         await self._checkpoints.close()
         try:
             async with asyncio.timeout(_WITHDRAW_S):
@@ -145,12 +148,20 @@ class KubernetesBackend:
         return gpus
 
     async def read_log(self, request: LogRequest) -> LogReply:
-        if self.door and (released := self.door.worker(request.attempt, request.worker)):
-            return await self._logs.read(request, (released.pod, released.pod.spec.containers[0].name))
-        controller = self._parts.get(request.attempt)
-        pod_set = controller.pod_set if controller else self._best_pod_set(request.attempt)
-        worker = self._cache.pod_sets.get(pod_set, {}).get(request.worker) if pod_set else None
-        return await self._logs.read(request, (worker.pod, worker.identity.container) if worker else None)
+        return await self._logs.read(request)
+
+    def _worker_pods(self) -> dict[WorkerId, Source]:
+        """Returns the pod of each worker that has been released. An observer may read none."""
+        if self._context.config.mode == "observe":
+            return {}
+        found = dict(self.door.worker_pods()) if self.door else {}
+        for pod_set, workers in self._cache.pod_sets.items():
+            controller = self._parts.get(pod_set.attempt)
+            if controller is None or controller.pod_set == pod_set:
+                for index, worker in workers.items():
+                    if not identity.is_gated(worker.pod):
+                        found[pod_set.attempt, index] = worker.pod, worker.identity.container
+        return found
 
     def _vet(self, part: Part) -> None:
         nodes = self._cache.nodes
@@ -308,7 +319,6 @@ class KubernetesBackend:
     async def _collect_garbage(self) -> None:
         while True:
             await asyncio.sleep(_COLLECT_EVERY_S)
-            self._logs.close_idle()
             if self._context.config.mode != "observe":
                 try:
                     await self._orphans.collect({controller.pod_set for controller in self._parts.values()})

@@ -15,6 +15,7 @@ from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.lease import LeaderElection
 from spanloom_edge.backends.kubernetes.writer import Writer
 from spanloom_edge.runtime.edge import Edge
+from spanloom_edge.runtime.logs.store import LogStore
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
 from spanloom_schemas.wire.subjects import Subjects
@@ -22,17 +23,19 @@ from spanloom_schemas.wire.subjects import Subjects
 _log = logging.getLogger(__name__)
 
 
-async def run_kubernetes_edge(config: EdgeConfig, *, nats_url: str, kubeconfig: Path | None) -> None:
+async def run_kubernetes_edge(
+    config: EdgeConfig, *, nats_url: str, kubeconfig: Path | None, data: Path
+) -> None:
     """Runs the edge until cancelled, standing by while another holds the Lease."""
     async with connect(kubeconfig) as api:
         if config.mode == "observe":
-            await _serve(api, config, nats_url, election=None)
+            await _serve(api, config, nats_url, data, election=None)
             return
         election = LeaderElection(api, config.lease)
         try:
             while True:
                 await election.acquire()
-                await _until_one_ends(election.keep(), _serve(api, config, nats_url, election))
+                await _until_one_ends(election.keep(), _serve(api, config, nats_url, data, election))
                 _log.warning(
                     "edge %s could not renew its Lease, so it stands by. Its pods run on.", config.cluster
                 )
@@ -40,7 +43,9 @@ async def run_kubernetes_edge(config: EdgeConfig, *, nats_url: str, kubeconfig: 
             await election.release()
 
 
-async def _serve(api: Api, config: EdgeConfig, nats_url: str, election: LeaderElection | None) -> None:
+async def _serve(
+    api: Api, config: EdgeConfig, nats_url: str, data: Path, election: LeaderElection | None
+) -> None:
     cache = ClusterCache(api, config)
     store = Store(api, config.front_door) if config.front_door.namespaces and election else None
 
@@ -58,7 +63,8 @@ async def _serve(api: Api, config: EdgeConfig, nats_url: str, election: LeaderEl
         if election:
             election.attach(edge.core)
         writer = Writer(api, lambda: election is not None and election.is_held)
-        backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit), store)
+        logs = LogStore(data / "logs", int(config.keep_logs_gib * 2**30))
+        backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit), logs, store)
         if backend.door:
             edge.client_tasks.append(backend.door.submitter.run)
         reporter = NodeReporter(config, edge, cache, found, backend.booking_of, backend.gpus_in_slices)

@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import assert_never
 
-from spanloom_edge.backends.local import containers, logs
+from spanloom_edge.backends.local import containers
 from spanloom_edge.backends.local.network import Ports, probe_readiness
 from spanloom_edge.backends.local.run import ForkServer, Launch, Run
 from spanloom_edge.core.environment import (
@@ -24,7 +23,7 @@ from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestChe
 from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_edge.runtime.backend import Emit, PartResult
 from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
-from spanloom_schemas.errors import InputError
+from spanloom_edge.runtime.logs.store import LogStore
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.log.reasons import Reason
@@ -32,7 +31,6 @@ from spanloom_schemas.spec.hardware import Inventory
 from spanloom_schemas.spec.job import SecretRef
 from spanloom_schemas.wire.assignments import Gang, LogReply, LogRequest, Part
 
-_PRUNE_EVERY_S = 600
 _LIMIT_PER_SPARE = 8
 _MAX_LAUNCHING = 4  # workers of one tenant, so that another's wait behind no more than these
 
@@ -44,7 +42,7 @@ class LocalBackend:
         self, core: Reconciler, emit: Emit, inventory: Inventory, data: Path, max_processes: int
     ) -> None:
         self._core, self._emit, self._max_processes = core, emit, max_processes
-        self._logs = data / "logs"
+        self._logs = LogStore(data / "logs")
         self._vendors = {
             node: inventory.profiles[group.profile].vendor
             for group in inventory.groups
@@ -62,16 +60,11 @@ class LocalBackend:
         self._closing = False
 
     async def __aenter__(self) -> None:
-        try:
-            self._logs.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot keep logs here: {error.strerror}", source=str(self._logs)) from error
+        await self._logs.__aenter__()
         await self._checkpoints.start()
-        self._pruning = asyncio.create_task(self._prune_logs())
 
     async def __aexit__(self, *_: object) -> None:
         self._closing = True
-        self._pruning.cancel()
         for run in self._runs.values():
             run.stop("lost", "its edge was shut down")
         await asyncio.gather(*self._tasks)
@@ -79,6 +72,7 @@ class LocalBackend:
         for attempt in self._workers:
             self._ports.release(attempt)
         await self._checkpoints.close()
+        await self._logs.__aexit__()
 
     def execute(self, instruction: Instruction) -> None:
         if self._closing:
@@ -107,7 +101,7 @@ class LocalBackend:
                 assert_never(instruction)
 
     async def read_log(self, request: LogRequest) -> LogReply:
-        return await asyncio.to_thread(logs.read_log, self._logs, request)
+        return await self._logs.read(request)
 
     def _hold(self, part: Part) -> None:
         attempt = part.attempt
@@ -178,14 +172,13 @@ class LocalBackend:
             if ports := self._workers[part.attempt][worker]:
                 base_env |= port_variables(ports) | {ADDRESS_VARIABLE: LOOPBACK}
             command, environment = containers.command_and_environment(part, worker, base_env)
-            yield Launch(worker, command, environment, logs.log_path(self._logs, part.attempt, worker))
+            yield Launch(worker, command, environment, partial(self._logs.copy, part.attempt, worker))
 
     async def _supervise(self, part: Part, run: Run, channel: Channel) -> None:
         attempt, checks = part.attempt, asyncio.create_task(self._check_readiness(part))
         result = await run.wait(on_started=lambda: self._emit(self._core.started(attempt)))
         checks.cancel()
         self._checkpoints.close_channel(channel)
-        logs.note_end(self._logs, attempt)
         self._end(attempt, result)
 
     async def _check_readiness(self, part: Part) -> None:
@@ -196,11 +189,6 @@ class LocalBackend:
                 serving.readiness,
                 lambda endpoint: self._emit(self._core.ready(part.attempt, endpoint)),
             )
-
-    async def _prune_logs(self) -> None:
-        while True:
-            await asyncio.to_thread(logs.prune, self._logs, list(self._runs), time.time())
-            await asyncio.sleep(_PRUNE_EVERY_S)
 
     def _end(self, attempt: AttemptId, result: PartResult) -> None:
         self._runs.pop(attempt, None)

@@ -7,8 +7,8 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, Self
 
 from msgspec import Struct
@@ -17,7 +17,14 @@ from msgspec.structs import replace
 from spanloom_edge.backends.local import supervisor
 from spanloom_edge.runtime.backend import PartResult
 from spanloom_edge.runtime.checkpoints import Channel
+from spanloom_edge.runtime.logs.files import Piece
+from spanloom_edge.runtime.logs.store import READ_BYTES
+from spanloom_edge.waiting import wait_up_to
 from spanloom_schemas.log.observations import PartOutcome
+
+_DRAIN_S = 5  # a process that got away from its supervisor may hold the pipe open
+
+KeepOutput = Callable[[AsyncIterable[Sequence[Piece]]], Coroutine[Any, Any, None]]
 
 
 class StartError(Exception):
@@ -68,25 +75,28 @@ class ForkServer:
 class Worker:
     """The edge's handle on one worker, through the pipes to its supervisor."""
 
-    def __init__(self, requests: asyncio.WriteTransport, answers: asyncio.StreamReader) -> None:
-        self._requests, self._answers = requests, answers
+    def __init__(
+        self, requests: asyncio.WriteTransport, answers: asyncio.StreamReader, copying: asyncio.Task[None]
+    ) -> None:
+        self._requests, self._answers, self._copying = requests, answers, copying
         self._group: int | None = None
 
     @classmethod
     async def launch(
-        cls, fork_server: ForkServer, command: Sequence[str], environment: Mapping[str, str], log: Path
+        cls, fork_server: ForkServer, command: Sequence[str], environment: Mapping[str, str], keep: KeepOutput
     ) -> Self:
         with contextlib.ExitStack() as child_end, contextlib.ExitStack() as parent_end:
             stdin, stdin_writer = _pipe(reader_in=child_end, writer_in=parent_end)
             stdout_reader, stdout = _pipe(reader_in=parent_end, writer_in=child_end)
-            await fork_server.fork_supervisor(stdin, stdout, child_end.enter_context(log.open("wb")))
+            log_reader, log = _pipe(reader_in=parent_end, writer_in=child_end)
+            await fork_server.fork_supervisor(stdin, stdout, log)
             parent_end.pop_all()
         loop, answers = asyncio.get_running_loop(), asyncio.StreamReader()
         await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(answers), stdout_reader)
         requests, _ = await loop.connect_write_pipe(asyncio.Protocol, stdin_writer)
         # Unlike msgspec, json carries the surrogates that stand for undecodable bytes in an environment.
         requests.write(json.dumps([command, environment]).encode() + b"\n")
-        return cls(requests, answers)
+        return cls(requests, answers, asyncio.create_task(keep(_output(log_reader))))
 
     async def running(self) -> None:
         answer = await self._next_answer()
@@ -119,6 +129,15 @@ class Worker:
     async def _close_supervisor(self) -> None:
         self._requests.close()
         await self._answers.read()  # which ends when the supervisor exits
+        await wait_up_to(_DRAIN_S, self._copying)
+
+
+async def _output(pipe: BinaryIO) -> AsyncIterator[list[Piece]]:
+    loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+    transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
+    with contextlib.closing(transport):
+        while data := await reader.read(READ_BYTES):
+            yield [(time.time_ns(), data)]
 
 
 def _pipe(*, reader_in: contextlib.ExitStack, writer_in: contextlib.ExitStack) -> tuple[BinaryIO, BinaryIO]:
@@ -133,7 +152,7 @@ class Launch(Struct, frozen=True):
     worker: int
     command: tuple[str, ...]
     environment: dict[str, str]
-    log: Path
+    keep: KeepOutput
 
 
 class Run:
@@ -194,8 +213,7 @@ class Run:
     async def _launch_next(self) -> tuple[int, Worker] | None:
         try:
             launch = next(self._launches)
-            launch.log.parent.mkdir(parents=True, exist_ok=True)
-            worker = await Worker.launch(self._fork_server, launch.command, launch.environment, launch.log)
+            worker = await Worker.launch(self._fork_server, launch.command, launch.environment, launch.keep)
         except OSError as error:
             self.stop("failed", f"the edge could not launch a worker: {error}")
             return None

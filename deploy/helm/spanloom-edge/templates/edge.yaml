@@ -21,6 +21,22 @@ spec:
     app.kubernetes.io/component: edge
   ports:
     - {name: checkpoints, port: 7421}
+{{- $hasClaim := and .Values.logs.persistent (ne .Values.mode "observe") }}
+{{- if $hasClaim }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}-logs
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "edge.labels" . | nindent 4 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.logs.className }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources: {requests: {storage: {{ quote .Values.logs.size }}}}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -51,7 +67,7 @@ spec:
       containers:
         - name: edge
           {{- include "edge.container" . | nindent 10 }}
-          args: [edge, --kubernetes, /etc/spanloom/edge.yaml, --json]
+          args: [edge, --kubernetes, /etc/spanloom/edge.yaml, --data=/var/lib/spanloom, --json]
           env:
             - name: SPANLOOM_NATS_URL
               valueFrom:
@@ -71,12 +87,19 @@ spec:
           resources: {{ toJson .Values.resources }}
           volumeMounts:
             - {name: file, mountPath: /etc/spanloom, readOnly: true}
+            - {name: logs, mountPath: /var/lib/spanloom}
             {{- if .Values.nats.privateCa }}
             - {name: nats-ca, mountPath: /etc/nats, readOnly: true}
             {{- end }}
       volumes:
         - name: file
           configMap: {name: {{ $name }}}
+        - name: logs
+          {{- if $hasClaim }}
+          persistentVolumeClaim: {claimName: {{ $name }}-logs}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- if .Values.nats.privateCa }}
         - name: nats-ca
           secret:

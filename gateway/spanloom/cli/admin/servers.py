@@ -180,18 +180,18 @@ def edge(
     from spanloom.daemon import log_to_stderr
 
     log_to_stderr(as_json=as_json)
-    if kubernetes and not (region_file or cluster or data or max_processes):
-        _serve_kubernetes(kubernetes, kubeconfig, nats_url)
+    if kubernetes and not (region_file or cluster or max_processes):
+        _serve_kubernetes(kubernetes, kubeconfig, nats_url, data)
     elif region_file and cluster and not (kubernetes or kubeconfig):
         _serve_locally(region_file, cluster, nats_url, data, max_processes)
     else:
         raise click.UsageError(
             "give REGION and --cluster, perhaps with --data and --most-processes; "
-            "or else --kubernetes, perhaps with --kubeconfig"
+            "or else --kubernetes, perhaps with --kubeconfig and --data"
         )
 
 
-def _serve_kubernetes(file: Path, kubeconfig: Path | None, nats_url: str) -> None:
+def _serve_kubernetes(file: Path, kubeconfig: Path | None, nats_url: str, data: Path | None) -> None:
     import asyncio
 
     from spanloom.daemon import until_signalled
@@ -202,7 +202,9 @@ def _serve_kubernetes(file: Path, kubeconfig: Path | None, nats_url: str) -> Non
 
     config = load_document(file, EdgeConfig)
     config = replace(config, telemetry=resolve_paths(config.telemetry, file.parent))
-    asyncio.run(until_signalled(run_kubernetes_edge(config, nats_url=nats_url, kubeconfig=kubeconfig)))
+    folder = data or _state_folder("edges", config.region, config.cluster)
+    serving = run_kubernetes_edge(config, nats_url=nats_url, kubeconfig=kubeconfig, data=folder)
+    asyncio.run(until_signalled(serving))
 
 
 def _serve_locally(

@@ -1,20 +1,20 @@
-"""`wait` and `logs`, which follow a job, and the waiting that other commands do after a change."""
+"""`wait`, which follows a job, and the waiting that other commands do after a change."""
 
-import codecs
 import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import click
 
 from spanloom.cli.display import headline
+from spanloom.cli.jobs.logs import OutputReader, print_output
 from spanloom.cli.jobs.lookup import find_job
 from spanloom.cli.options import json_option
-from spanloom.cli.output import print_json, printable, warn
+from spanloom.cli.output import print_json, warn
 from spanloom.client import Client, UnavailableError, connect
-from spanloom.client.routes import job_path
+from spanloom.client.blocking import CommandClient
 from spanloom.client.watch import Poller, has_ended
 from spanloom.errors import ClientError, CommandError
 from spanloom_schemas.api.jobs import JobRecord, Why
@@ -23,7 +23,6 @@ _DECISION_WAIT_S = 3
 _DECISION_POLL_S = 0.05
 _MAX_OUTAGE_S = 600  # jobs run on while the gateway is away
 _SIGNAL_STATUS_BASE = 128  # as a shell counts
-_FOLLOW_POLL_S = 0.3
 
 
 @click.command()
@@ -44,7 +43,7 @@ def wait(job: tuple[str, ...], follow: bool, as_json: bool) -> None:
     wait_and_exit(client, jobs, follow, as_json)
 
 
-def wait_and_exit(client: Client, jobs: Sequence[JobRecord], follow: bool, as_json: bool) -> None:
+def wait_and_exit(client: CommandClient, jobs: Sequence[JobRecord], follow: bool, as_json: bool) -> None:
     """Waits for each job to end, reporting its changes, and exits with the first status that is not 0."""
     statuses = []
     for job in jobs:
@@ -82,19 +81,19 @@ def is_settled(job: JobRecord) -> bool:
     return job.state != "starting"
 
 
-def _await_end(client: Client, job: JobRecord, follow: bool, as_json: bool) -> JobRecord:
+def _await_end(client: CommandClient, job: JobRecord, follow: bool, as_json: bool) -> JobRecord:
     def output() -> Iterator[bytes]:
         nonlocal job
-        offsets: dict[int, int | None] = {}  # by attempt; None once a run is over and read
+        readers: dict[int, OutputReader | None] = {}  # by attempt; None once a run is over and read
         for record in _poll_until_done(client, job):
             job = record
             if follow:
-                yield from _new_output(client, job, offsets)
+                yield from _new_output(client, job, readers)
 
     if follow and job.kind != "job":
         warn(f"{job.name} prints nothing itself. `spanloom logs` shows the output of its jobs.")
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        _print_output(output())
+        print_output(output())
     return job
 
 
@@ -122,18 +121,19 @@ def _report_state(job: JobRecord) -> None:
     warn(f"{headline(job)} ({job.reason.message})" if job.reason else headline(job))
 
 
-def _new_output(client: Client, job: JobRecord, offsets: dict[int, int | None]) -> Iterator[bytes]:
+def _new_output(
+    client: CommandClient, job: JobRecord, readers: dict[int, OutputReader | None]
+) -> Iterator[bytes]:
     for run in job.runs:
-        if (offset := offsets.get(run.attempt, 0)) is None:
+        if (reader := readers.setdefault(run.attempt, OutputReader(client, job, 0, run.attempt))) is None:
             continue
         try:
-            for chunk in _read_output(client, job, 0, run.attempt, offset):
-                offset += len(chunk)
-                yield chunk
+            yield from reader.read()
         except ClientError as error:  # the job's status matters more than its output
             if run.end_s is not None:
                 warn(f"Warning: some output of attempt {run.attempt} may be missing: {error}")
-        offsets[run.attempt] = offset if run.end_s is None else None
+        if run.end_s is not None:
+            readers[run.attempt] = None
 
 
 def _is_done(job: JobRecord) -> bool:
@@ -154,67 +154,3 @@ def _exit_status(job: JobRecord) -> int:
         or 1
     )
     return code if code > 0 else _SIGNAL_STATUS_BASE - code
-
-
-@click.command()
-@click.argument("job")
-@click.option("--worker", type=click.IntRange(min=0), default=0, help="The worker's index in the gang.")
-@click.option("--attempt", type=click.IntRange(min=1), help="An earlier try, instead of the latest.")
-@click.option("-f", "--follow", is_flag=True, help="Wait for the run to start, and print until it ends.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON: with -f, one object for each new piece.")
-def logs(job: str, worker: int, attempt: int | None, follow: bool, as_json: bool) -> None:
-    """Print a worker's output."""
-    client = connect()
-    record = find_job(client, job)
-    if record.kind in ("service", "array"):
-        raise CommandError(
-            f"{record.name} prints nothing itself. Name one of its jobs, such as {record.name}-0."
-        )
-    while follow and not record.runs and not has_ended(record):
-        record = _poll_job(client, record)
-    if attempt is None:
-        if not record.runs:
-            raise CommandError(f"{record.name} has not run. `spanloom why {record.id}` says why.")
-        attempt = record.runs[-1].attempt
-    chunks = _read_attempt(client, record, worker, attempt, follow)
-    if as_json:
-        texts = codecs.iterdecode(chunks, "utf-8", "replace")
-        for text in texts if follow else ["".join(texts)]:
-            print_json({"job": record.id, "attempt": attempt, "worker": worker, "text": text})
-    else:
-        _print_output(chunks)
-
-
-def _read_output(client: Client, job: JobRecord, worker: int, attempt: int, offset: int) -> Iterator[bytes]:
-    path = f"{job_path(job)}/logs"
-    while chunk := client.call("GET", path, bytes, worker=worker, attempt=attempt, offset=offset):
-        offset += len(chunk)
-        yield chunk
-
-
-def _print_output(chunks: Iterable[bytes]) -> None:
-    if sys.stdout.isatty():
-        for text in codecs.iterdecode(chunks, "utf-8", "replace"):
-            # Progress bars redraw their line with a carriage return.
-            click.echo("\r".join(map(printable, text.split("\r"))), nl=False)
-    else:
-        for chunk in chunks:
-            click.echo(chunk, nl=False)
-
-
-def _read_attempt(client: Client, job: JobRecord, worker: int, attempt: int, follow: bool) -> Iterator[bytes]:
-    offset = 0
-    while True:
-        # Checked before reading, so that a worker's last output is never missed.
-        may_grow = any(run.attempt == attempt and run.end_s is None for run in job.runs)
-        for chunk in _read_output(client, job, worker, attempt, offset):
-            offset += len(chunk)
-            yield chunk
-        if not (follow and may_grow):
-            return
-        job = _poll_job(client, job)
-
-
-def _poll_job(client: Client, job: JobRecord) -> JobRecord:
-    time.sleep(_FOLLOW_POLL_S)
-    return client.job(job)

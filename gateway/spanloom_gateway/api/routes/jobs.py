@@ -19,7 +19,7 @@ from spanloom_gateway.api.routes.secret_warnings import secret_warnings
 from spanloom_gateway.core.commands import Cancel, Change, RefusedError, Submit
 from spanloom_gateway.core.decide.completion import completed
 from spanloom_gateway.core.queries import explain
-from spanloom_gateway.core.queries.jobs import find_worker, job_page, record_of
+from spanloom_gateway.core.queries.jobs import job_page, record_of
 from spanloom_gateway.core.queries.queue import queue_view
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.resubmission import spec_to_resubmit
@@ -32,14 +32,11 @@ from spanloom_schemas.api.console import QueueView
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, Resubmission, Why
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.job import JobChange, JobSpec
-from spanloom_schemas.values import Count, Document, PositiveCount
-from spanloom_schemas.wire.assignments import LogRequest
+from spanloom_schemas.values import Document
 
 _ID_BYTES = 6
 _MAX_PAGE_BYTES = 8 * 2**20
 _LISTING = Service("listing", places=4)
-_WORKER_LOGS = Service("worker logs", places=4)  # an edge reads 16 at once
-_BYTES = "application/octet-stream"
 _KEY_HEADER = "Idempotency-Key"
 _RequestKey = Annotated[str, Meta(pattern=r"^[ -~]+\Z", max_length=255)]
 REQUEST_KEY = {_KEY_HEADER: _RequestKey}
@@ -59,12 +56,6 @@ class JobsQuery(Document, frozen=True):
     slice: str | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     cursor: str | None = None
-
-
-class LogsQuery(Document, frozen=True):
-    worker: Count = 0
-    attempt: PositiveCount | None = None  # None: the latest
-    offset: Count = 0
 
 
 @ROUTES.add(
@@ -218,18 +209,6 @@ async def _timeline(call: Call) -> web.Response:
 async def _why(call: Call) -> web.Response:
     """Say why a job waits, or why it is where it is."""
     return reply(await why_with_estimate(call, await explain_job(call, explain.why)))
-
-
-@ROUTES.add("GET", "/v1/jobs/{id}/logs", _BYTES, query=LogsQuery, needs="member", filtered=True)
-async def _logs(call: Call) -> web.Response:
-    """Read a worker's output from an offset."""
-    query = call.query(LogsQuery)
-    cluster, attempt = find_worker(call.gateway.state, call.job_id, query.worker, query.attempt)
-    async with call.meter.queued_for(_WORKER_LOGS):
-        await call.meter.pace()
-        call.meter.check_memory()
-        data = await call.gateway.read_worker_log(cluster, LogRequest(attempt, query.worker, query.offset))
-    return web.Response(body=data, content_type=_BYTES)
 
 
 @ROUTES.add("GET", "/v1/jobs/{id}/endpoints", Endpoints, needs="any", filtered=True)

@@ -132,6 +132,32 @@ def test_logs_can_be_followed_and_outlast_the_job(region, tmp_path):
         assert reader.stdout.read() == "first 0\n" + rest
 
 
+def test_logs_are_whole_after_the_edge_has_restarted_and_the_pods_have_gone(region, tmp_path):
+    if not isinstance(region.a.cluster, ControlPlane):
+        pytest.skip("an API server in a container cannot reach the stand-in kubelet on loopback")
+    script = "print('before', rank); wait_for('go'); print('meanwhile', rank); wait_for('never')"
+    job = region.submit(**python(tmp_path, script, gpus=16))
+    region.wait_for(job, "running")
+
+    def lines(*options):
+        with region.command("logs", job, "--all", *options) as reader:
+            return reader.stdout.read().splitlines()
+
+    eventually(lambda: len(lines()) == 2)
+    for site in region.sites:
+        site.edge.kill()
+    (tmp_path / "go").touch()
+    for site in region.sites:
+        site.start_edge()
+    eventually(lambda: len(lines()) >= 4)
+    region.api.call("DELETE", f"/v1/jobs/{job}")
+    eventually(lambda: not any(site.pods(job) for site in region.sites))
+    whole = lines()
+    assert sorted(whole[:2]) == ["[0] before 0", "[1] before 1"]
+    assert whole[2:] == lines("--tail", "1")
+    assert sorted(whole[2:]) == ["[0] meanwhile 0", "[1] meanwhile 1"]
+
+
 def test_storage_becomes_a_mount_of_the_clusters_own_claim(region):
     job = region.submit(**sleeper(gpus=8, storage={"checkpoints": "/ckpt"}))
     (pod,) = eventually(lambda: region.a.pods(job))

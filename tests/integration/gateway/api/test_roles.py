@@ -52,6 +52,7 @@ MEMBERS = {
     "PATCH /v1/jobs/{id}",
     "DELETE /v1/jobs/{id}",
     "GET /v1/jobs/{id}/logs",
+    "GET /v1/jobs/{id}/output",
     "POST /v1/slices",
     "PATCH /v1/slices/{id}",
     "DELETE /v1/slices/{id}",

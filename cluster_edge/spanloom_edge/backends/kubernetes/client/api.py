@@ -24,7 +24,7 @@ _TIMEOUT_S = 30
 _THROTTLED_RETRIES = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.8, 30
 _MAX_RETRY_AFTER_S = 300
-_MAX_CONNECTIONS = 256  # for the writes, the watches and the logs that are followed
+_MAX_CONNECTIONS = 256  # for the writes and the watches
 
 
 class Cause(msgspec.Struct, frozen=True):
@@ -68,8 +68,9 @@ def as_api_errors() -> Iterator[None]:
 
 
 class Api:
-    def __init__(self, api_client: client.ApiClient) -> None:
+    def __init__(self, api_client: client.ApiClient, lasting: "Api | None" = None) -> None:
         self._client = api_client
+        self.lasting = lasting or self  # for workers' streams, which must not take the writes' connections
 
     async def get(self, path: str, **query: object) -> bytes:
         return await self.call("GET", path, None, **query)
@@ -140,10 +141,12 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
         await _load(kubeconfig, settings)
     try:
         api_client = client.ApiClient(settings)
+        settings.connection_pool_maxsize = 0  # no limit
+        unlimited = client.ApiClient(settings)
     except OSError as error:
         raise InputError(f"cannot read its certificates: {error}", source=str(kubeconfig or "")) from None
-    async with api_client:
-        yield Api(api_client)
+    async with api_client, unlimited:
+        yield Api(api_client, Api(unlimited))
 
 
 async def _load(kubeconfig: Path, settings: client.Configuration) -> None:

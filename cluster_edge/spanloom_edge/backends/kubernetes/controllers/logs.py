@@ -1,99 +1,164 @@
-"""Reads pod logs from a byte offset.
+"""Copies each worker's output from its pod into the log store, while the pod is there to give it.
 
-Kubernetes streams only from the start, so each reader's stream is kept open between its requests.
+The kubelet stamps each line with its time. After a break, copying goes on from the last time that was stored.
 """
 
 import asyncio
-import contextlib
-import time
+import logging
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from datetime import UTC, datetime
+from functools import lru_cache
 
 import aiohttp
-from msgspec import Struct
 
 from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
 from spanloom_edge.backends.kubernetes.client.objects import Pod
 from spanloom_edge.backends.kubernetes.controllers import status
-from spanloom_edge.runtime.backend import MAX_LOG_REPLY_BYTES
+from spanloom_edge.runtime.logs.files import Piece
+from spanloom_edge.runtime.logs.store import READ_BYTES, LogStore
+from spanloom_edge.waiting import wait_up_to
+from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
-_MAX_CURSORS = 128
-_IDLE_S = 10
-_TIMEOUT_S = 4  # the gateway waits for five
-_FOLLOW_WAIT_S = 0.1
+_log = logging.getLogger(__name__)
+
+_SCAN_EVERY_S = 0.25
+_MAX_FOLLOWED = 1024  # each takes a connection, so further pods are polled
+_PAUSE_S, _POLL_S = 1, 10
+_QUIET_S = 900  # a dead node's stream may never close
+_SETTLE_S = 3  # the gateway waits for five
+_STAMP = re.compile(rb"([0-9]{4}-[0-9-]{5}T[0-9:]{8})(?:\.([0-9]{1,9}))?(Z|[+-][0-9:]{5}) ")
+_MAX_STAMP_BYTES = 36
+_CROSSING_NS = 10**7
+
+WorkerId = tuple[AttemptId, int]
+Source = tuple[Pod, str]  # and the name of the worker's container
 
 
-class _Cursor(Struct):
-    stream: aiohttp.ClientResponse | None  # None: the reader has had all that was written when it began
-    follows: bool = False
-    used_s: float = 0
+class Unstamper:
+    """Splits a stream of stamped lines into pieces, and leaves out those that are stored already."""
+
+    def __init__(self, last_ns: int, last_bytes: int) -> None:
+        self._last_ns, self._to_skip = last_ns, last_bytes
+        self._is_new = not last_ns
+        self._time_ns: int | None = None  # of the line that has begun
+        self._pending = b""
+
+    def feed(self, data: bytes) -> list[Piece]:
+        data, position, pieces = self._pending + data, 0, []
+        while position < len(data):
+            end = data.find(b"\n", position) + 1 or len(data)
+            if self._time_ns is not None:
+                time_ns, line = self._time_ns, data[position:end]
+            elif stamp := _STAMP.match(data, position, end):
+                time_ns, line = _nanoseconds(stamp), data[stamp.end() : end]
+            elif end - position < _MAX_STAMP_BYTES and data[end - 1 : end] != b"\n":
+                break
+            else:  # the kubelet's own complaint, such as that the container is gone
+                time_ns, line = 0, b""
+            position, self._time_ns = end, None if data[end - 1 : end] == b"\n" else time_ns
+            if time_ns and (line := self._unstored(time_ns, line)):
+                pieces.append((time_ns, line))
+        self._pending = data[position:]
+        return pieces
+
+    def _unstored(self, time_ns: int, line: bytes) -> bytes:
+        if self._is_new:
+            return line
+        if time_ns == self._last_ns:
+            skipped = min(self._to_skip, len(line))
+            self._to_skip -= skipped
+            self._is_new = not self._to_skip
+            return line[skipped:]
+        # The line that was stored last may have been rotated away. Two streams' stamps can cross a little.
+        self._is_new = time_ns > self._last_ns + _CROSSING_NS
+        return line if self._is_new else b""
 
 
-class LogReader:
-    def __init__(self, api: Api) -> None:
-        self._api = api
-        self._cursors: dict[LogRequest, _Cursor] = {}  # by the request that each would serve, oldest first
+def _nanoseconds(stamp: re.Match[bytes]) -> int:
+    return _seconds(stamp[1] + stamp[3]) * 10**9 + int((stamp[2] or b"").ljust(9, b"0"))
 
-    async def read(self, request: LogRequest, worker: tuple[Pod, str] | None) -> LogReply:
-        """Reads on in the log of a worker, given as its pod and the name of its container."""
-        cursor = self._cursors.pop(request, None)
+
+@lru_cache(maxsize=256)
+def _seconds(text: bytes) -> int:
+    try:
+        return int(datetime.fromisoformat(text.decode()).timestamp())
+    except ValueError:
+        return 0
+
+
+class LogCollector:
+    def __init__(self, api: Api, store: LogStore, sources: Callable[[], Mapping[WorkerId, Source]]) -> None:
+        self._api, self._store, self._list_sources = api, store, sources
+        self._sources: Mapping[WorkerId, Source] = {}
+        self._copying: dict[WorkerId, asyncio.Task[None]] = {}
+        self._due_s: dict[WorkerId, float] = {}  # after a pass that left something to copy
+        self._complete: set[str] = set()  # the UIDs of ended pods that have been copied whole
+        self._last_error = ""
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as self._tasks:
+            while True:
+                self._sources, now_s = self._list_sources(), asyncio.get_running_loop().time()
+                self._complete &= {pod.metadata.uid for pod, _ in self._sources.values() if pod.is_ending}
+                self._due_s = {worker: at_s for worker, at_s in self._due_s.items() if at_s > now_s}
+                for worker in self._sources.keys() - self._due_s.keys():
+                    self._start(worker)
+                await asyncio.sleep(_SCAN_EVERY_S)
+
+    async def read(self, request: LogRequest) -> LogReply:
+        """Reads from the store, once it has the last output of a worker that has ended."""
+        worker = request.attempt, request.worker
+        await wait_up_to(_SETTLE_S, self._settle(worker))
+        reply = await self._store.read(request)
+        pod, _ = self._sources.get(worker, (None, ""))
+        return LogReply() if reply.error and pod and not pod.is_ending else reply
+
+    async def _settle(self, worker: WorkerId) -> None:
+        self._sources = self._list_sources()
+        if (source := self._sources.get(worker)) and not source[0].is_ending:
+            return
+        for _ in range(2):  # a pass that began while the pod ran may have been cut short
+            self._start(worker)
+            if task := self._copying.get(worker):
+                await asyncio.wait([task])
+
+    def _start(self, worker: WorkerId) -> None:
+        source = self._sources.get(worker)
+        is_due = source and worker not in self._copying and source[0].metadata.uid not in self._complete
+        if source and is_due and status.has_run(*source):
+            follows = len(self._copying) < _MAX_FOLLOWED
+            self._copying[worker] = self._tasks.create_task(self._copy(worker, *source, follows))
+
+    async def _copy(self, worker: WorkerId, pod: Pod, container: str, follows: bool) -> None:
+        pause_s = _PAUSE_S if follows else _POLL_S
         try:
-            async with asyncio.timeout(_TIMEOUT_S):
-                if cursor is None or cursor.stream is None:
-                    if worker is None and request.offset == 0:
-                        return LogReply(error=f"worker {request.worker} has no log: its pod has been deleted")
-                    if worker is None or not status.has_run(*worker):
-                        return LogReply()
-                    # Whoever asks again after the end is following.
-                    cursor = await self._open(*worker, request.offset, follows=cursor is not None)
-                data = await _next_piece(cursor)
-        except (ApiError, TimeoutError) as error:
-            if cursor:
-                _close(cursor)
-            cause = str(error) or "its node did not answer"
-            return LogReply(error=f"cannot read worker {request.worker}'s log: {cause}")
-        self._keep(LogRequest(request.attempt, request.worker, request.offset + len(data)), cursor)
-        return LogReply(data)
-
-    def close_idle(self) -> None:
-        self._close_older_than(time.monotonic() - _IDLE_S)
-
-    def close(self) -> None:
-        self._close_older_than(time.monotonic())
-
-    async def _open(self, pod: Pod, container: str, offset: int, follows: bool) -> _Cursor:
-        path = f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}/log"
-        stream = await self._api.stream(path, None, container=container, follow=follows)
-        with contextlib.ExitStack() as on_failure, as_api_errors():
-            on_failure.callback(stream.close)
-            while offset and (skipped := await stream.content.read(min(offset, MAX_LOG_REPLY_BYTES))):
-                offset -= len(skipped)
-            on_failure.pop_all()
-        return _Cursor(stream, follows)
-
-    def _keep(self, request: LogRequest, cursor: _Cursor) -> None:
-        if duplicate := self._cursors.pop(request, None):
-            _close(duplicate)
-        cursor.used_s = time.monotonic()
-        self._cursors[request] = cursor
-        if len(self._cursors) > _MAX_CURSORS:
-            _close(self._cursors.pop(next(iter(self._cursors))))
-
-    def _close_older_than(self, moment_s: float) -> None:
-        for request in [request for request, cursor in self._cursors.items() if cursor.used_s <= moment_s]:
-            _close(self._cursors.pop(request))
+            last_ns, last_bytes = await self._store.last_moment(*worker)
+            since = datetime.fromtimestamp(max(last_ns // 10**9, 1), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+            path = f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}/log"
+            query = {"container": container, "timestamps": True, "sinceTime": since}
+            async with await self._api.lasting.stream(
+                path, _QUIET_S, follow=follows and not pod.is_ending, **query
+            ) as stream:
+                await self._store.copy(*worker, _pieces(stream, Unstamper(last_ns, last_bytes)))
+            if pod.is_ending:
+                self._complete.add(pod.metadata.uid)
+        except (ApiError, OSError) as error:
+            is_refused = isinstance(error, ApiError) and error.status.code
+            pause_s = _POLL_S if is_refused and pod.is_ending else pause_s
+            if is_refused and str(error) != self._last_error and not pod.metadata.deletion_timestamp:
+                self._last_error = str(error)
+                _log.warning("cannot copy a pod's log, and keeps trying: %s", error)
+        finally:
+            del self._copying[worker]
+            self._due_s[worker] = asyncio.get_running_loop().time() + pause_s
 
 
-async def _next_piece(cursor: _Cursor) -> bytes:
-    assert cursor.stream is not None
-    with as_api_errors(), contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_FOLLOW_WAIT_S if cursor.follows else None):
-            if data := await cursor.stream.content.read(MAX_LOG_REPLY_BYTES):
-                return data
-            _close(cursor)
-    return b""
-
-
-def _close(cursor: _Cursor) -> None:
-    if cursor.stream:
-        cursor.stream.close()
-        cursor.stream = None
+async def _pieces(stream: aiohttp.ClientResponse, unstamper: Unstamper) -> AsyncIterator[list[Piece]]:
+    with as_api_errors():
+        while data := await stream.content.read(READ_BYTES):
+            if pieces := unstamper.feed(data):
+                yield pieces
+            else:
+                await asyncio.sleep(0)

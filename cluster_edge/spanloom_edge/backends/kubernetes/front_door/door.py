@@ -12,6 +12,7 @@ from http import HTTPStatus
 from spanloom_edge.backends.kubernetes.client.api import ApiError
 from spanloom_edge.backends.kubernetes.client.objects import Json, Pod
 from spanloom_edge.backends.kubernetes.controllers.context import Context
+from spanloom_edge.backends.kubernetes.controllers.logs import Source, WorkerId
 from spanloom_edge.backends.kubernetes.front_door import spanloom_jobs, writes
 from spanloom_edge.backends.kubernetes.front_door.objects import KEY, SUSPENDED, Watched, WatchedPod
 from spanloom_edge.backends.kubernetes.front_door.part import WorkloadPart, refusal_of
@@ -90,9 +91,12 @@ class Door:
         live = self._parts.get(seat.attempt)
         return (live.part.gang.per_worker_of(seat.worker), seat.gpus) if live else None
 
-    def worker(self, attempt: AttemptId, worker: int) -> WatchedPod | None:
-        pods = (pod for pod in self._store.seated(attempt) if pod.seat and pod.seat.worker == worker)
-        return max(pods, key=lambda pod: pod.age, default=None)
+    def worker_pods(self) -> Iterator[tuple[WorkerId, Source]]:
+        """Yields the workers' pods, with a pod that replaces another after it."""
+        for attempt in self._store.attempts():
+            for pod in sorted(self._store.seated(attempt), key=lambda pod: pod.age):
+                if pod.seat and pod.seat.worker is not None:
+                    yield (attempt, pod.seat.worker), (pod.pod, pod.pod.spec.containers[0].name)
 
     def orphans(self) -> Iterator[Orphan]:
         """Yields the released pods that still run and that no part claims."""

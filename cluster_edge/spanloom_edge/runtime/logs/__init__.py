@@ -1,0 +1,1 @@
+"""Keeps what workers print, for both backends."""
