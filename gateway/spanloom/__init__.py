@@ -15,6 +15,7 @@ __all__ = [
     "Parallelism",
     "PerWorker",
     "RefusalError",
+    "Terminal",
     "UnavailableError",
 ]
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from spanloom_schemas.api.jobs import JobRecord
     from spanloom_schemas.errors import InputError
     from spanloom_schemas.spec.job import Accelerator, JobSpec, Parallelism, PerWorker
+    from spanloom_schemas.wire.sessions import Terminal
 else:
     # Every command runs this file, so a name's module is loaded only when the name is used.
     _EXPORTS = {
@@ -33,6 +35,7 @@ else:
         "spanloom.client.blocking": ("Client",),
         "spanloom.client.watch": ("LogEntry",),
         "spanloom.errors": ("ClientError", "RefusalError", "UnavailableError"),
+        "spanloom_schemas.wire.sessions": ("Terminal",),
         "spanloom_schemas.errors": ("InputError",),
         "spanloom_schemas.spec.job": ("Accelerator", "JobSpec", "Parallelism", "PerWorker"),
         "spanloom_schemas.api.jobs": ("JobRecord",),

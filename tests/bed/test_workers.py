@@ -35,6 +35,21 @@ def test_a_worker_that_has_crashed_keeps_its_log(region):
     assert int(shm_kib) > 64 * 1024
 
 
+def test_exec_enters_a_pod_and_the_log_outlives_it(region):
+    job = shell(region, "entered", "echo hello; exec sleep 999")
+    job.wait_for("running")
+    script = "sleep 888 >/dev/null 2>&1 & echo $SPANLOOM_JOB_ID; exit 3"
+    assert region.user.run("exec", job.id, "-T", "--", "sh", "-c", script, status=3).stdout == f"{job.id}\n"
+    assert (
+        "888"
+        not in region.user.run("exec", job.id, "-T", "--", "sh", "-c", "cat /proc/[0-9]*/cmdline").stdout
+    )
+    assert "/dev/pts/" in region.user.run("exec", job.id, "-t", "--", "tty").stdout
+    region.user.run("cancel", job.id)
+    wait_until(lambda: region.free_gpus() == 32)
+    assert region.user.run("logs", job.id).stdout == "hello\n"
+
+
 def test_a_worker_with_no_handler_ends_on_sigterm(region):
     job = shell(region, "plain", "exec sleep 999", checkpoint_grace_s=120)
     job.wait_for("running")

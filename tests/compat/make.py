@@ -18,6 +18,7 @@ from spanloom_gateway.core.commands import (
     DeclareLost,
     Drain,
     IssueToken,
+    OpenSession,
     RenewToken,
     ReportFabric,
     RevokeToken,
@@ -106,7 +107,8 @@ def refuse(core):
 
 def block(core):
     """A job holds a reservation, which lapses while the hardware cannot hold it."""
-    core.run("small", 8, tenant="lab")
+    core.run("small", 8, tenant="lab", interactive=True)
+    core.do(OpenSession(ACTOR, "small", core.attempt("small").id, 0, "1-0-0123456789abcdef", terminal=True))
     core.submit("blocked", 32, tenant="lab")
     core.hear(HealthChanged("b", "b0-1", "down"))
     core.hear(HealthChanged("b", "b0-1", "healthy"), NicHealthChanged("b", "b0-1", "ib3", "faulty"))

@@ -284,6 +284,9 @@ class Region:
         ]
 
     def command(self, *arguments):
+        return self.spawn(*arguments, stdout=subprocess.PIPE, text=True)
+
+    def spawn(self, *arguments, **how):
         environment = os.environ | {"SPANLOOM_URL": self.api.url, "SPANLOOM_TOKEN": _TOKEN}
         command = [sys.executable, "-m", "spanloom", *arguments]
-        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(command, env=environment, **how)

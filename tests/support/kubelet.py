@@ -29,6 +29,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from tests.support.certificates import certificate
 from tests.support.kube import ApiError
+from tests.support.kubelet_exec import Exec
 
 _TROUBLES = (OSError, http.client.HTTPException, ApiError, ValueError)
 _STEP_S = 0.05
@@ -136,6 +137,14 @@ class Kubelet:
                         self.wfile.write(log.read())
                         time.sleep(_STEP_S)
                     self.wfile.write(log.read())
+
+            def do_POST(self):
+                url = urlsplit(self.path)
+                name = url.path.split("/")[3]  # /exec/NAMESPACE/POD/CONTAINER
+                pod = next(pod for pod in list(kubelet._pods.values()) if pod.name == name)
+                variables = {"PATH": os.environ["PATH"]} | pod._variables()
+                with contextlib.suppress(OSError):
+                    Exec(self, parse_qs(url.query, keep_blank_values=True), variables).serve()
 
             def log_message(self, *_):
                 pass

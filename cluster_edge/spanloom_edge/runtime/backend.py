@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from spanloom_edge.core.instructions import Effects, Instruction
+from spanloom_edge.runtime.sessions import Sessions
 from spanloom_schemas.log.observations import PartOutcome
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 
@@ -22,6 +23,8 @@ class PartResult(Struct, frozen=True):
 
 
 class Backend(Protocol):
+    sessions: Sessions
+
     async def __aenter__(self) -> None: ...
 
     async def __aexit__(self, *_: object) -> None: ...

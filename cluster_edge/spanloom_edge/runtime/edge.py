@@ -31,6 +31,7 @@ from spanloom_schemas.spec.hardware import ClusterHardware, Inventory
 from spanloom_schemas.values import Message
 from spanloom_schemas.wire.assignments import Assignments, LogReply, LogRequest
 from spanloom_schemas.wire.pages import decode_page
+from spanloom_schemas.wire.sessions import SessionReply, SessionRequest
 from spanloom_schemas.wire.subjects import Subjects, monitor_subject
 
 _log = logging.getLogger(__name__)
@@ -85,7 +86,13 @@ class Edge:
             await stack.enter_async_context(backend)
             publishers = (self.outbox.deliver, self._heartbeats.send, *self.client_tasks)
             connected = stay_connected(nats_url, f"edge {self._cluster}", publishers, self._subscribe)
-            loops = (connected, self._tick(), self.monitor.run(), self._end_on_failure())
+            loops = (
+                connected,
+                self._tick(),
+                self.monitor.run(),
+                backend.sessions.run(),
+                self._end_on_failure(),
+            )
             tasks += map(asyncio.create_task, loops)
             crashed, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             crashed.pop().result()
@@ -123,6 +130,8 @@ class Edge:
         await client.subscribe(self._subjects.assignments(self._cluster), cb=self._on_assignments)
         log_requests = await client.subscribe(self._subjects.worker_logs(self._cluster))
         health_requests = await client.subscribe(monitor_subject(self._subjects, self._cluster))
+        session_requests = await client.subscribe(self._subjects.sessions(self._cluster))
+        group.create_task(self._serve_sessions(client, session_requests))
         group.create_task(self._serve_logs(client, log_requests))
         group.create_task(self.monitor.serve(client, health_requests))
 
@@ -153,6 +162,21 @@ class Edge:
             reply = LogReply(error=f"malformed request: {error}")
         else:
             reply = await self._backend.read_log(request)
+        if message.reply:
+            await client.publish(message.reply, msgspec.json.encode(reply))
+
+    async def _serve_sessions(self, client: Client, requests: Subscription) -> None:
+        async with asyncio.TaskGroup() as answers:  # the gateway limits how many each tenant has open
+            async for message in requests.messages:
+                answers.create_task(self._serve_session(client, message))
+
+    async def _serve_session(self, client: Client, message: Msg) -> None:
+        try:
+            request = msgspec.json.decode(message.data, type=SessionRequest)
+        except _MALFORMED as error:
+            reply = SessionReply(refusal=f"malformed request: {error}")
+        else:
+            reply = await self._backend.sessions.answer(request)
         if message.reply:
             await client.publish(message.reply, msgspec.json.encode(reply))
 

@@ -8,6 +8,7 @@ SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "jobs.show": ("show",),
         "jobs.wait": ("wait",),
         "jobs.logs": ("logs",),
+        "jobs.shell": ("exec",),
     },
     "Services and slices": {"jobs.services": ("scale", "update", "endpoints"), "jobs.slices": ("slice",)},
     "The region": {
@@ -53,6 +54,7 @@ EXAMPLES: dict[str, tuple[str, ...]] = {
     "suspend": ("pretrain",),
     "resume": ("pretrain",),
     "wait": ("tokenise && spanloom submit train.yaml", "pretrain --follow"),
+    "exec": ("pretrain", "pretrain --worker 3 -- nvidia-smi"),
     "logs": ("pretrain -f", "pretrain --worker 3 --attempt 1", "pretrain --all --tail 20"),
     "scale": ("chat 12", "chat 2 --wait"),
     "update": ("chat --image example.org/chat:2 --wait", "chat --env MODEL=large -- python serve.py"),

@@ -5,13 +5,14 @@ import contextlib
 import urllib.parse
 import urllib.request
 import warnings
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Self, Unpack
 
 import aiohttp
 
 from spanloom.client import routes
 from spanloom.client.address import find_gateway, tls_context_for
+from spanloom.client.async_sessions import AsyncSession
 from spanloom.client.output import Interleaver, LogLine
 from spanloom.client.request import (
     CHUNK_BYTES,
@@ -24,6 +25,7 @@ from spanloom.client.request import (
     response_error,
 )
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
+from spanloom.client.sessions import opening
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
@@ -33,6 +35,7 @@ from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, 
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.access import is_loopback
+from spanloom_schemas.wire.sessions import Terminal
 
 
 class AsyncClient:
@@ -142,6 +145,11 @@ class AsyncClient:
                 merge.feed_refusal(error)
             for line in merge.lines():
                 yield line
+
+    async def exec(
+        self, job: JobOrId, command: Sequence[str] = (), *, worker: int = 0, terminal: Terminal | None = None
+    ) -> AsyncSession:
+        return AsyncSession(self._send, job, await self._send(opening(job, command, worker, terminal)))
 
     async def slices(self) -> list[SliceView]:
         return (await self._send(routes.SLICES)).slices

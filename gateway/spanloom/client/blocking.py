@@ -8,7 +8,7 @@ import time
 import urllib.error
 import urllib.request
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Unpack
 
 from spanloom.client import routes
@@ -25,6 +25,7 @@ from spanloom.client.request import (
     response_error,
 )
 from spanloom.client.routes import Changes, Filters, JobOrId, Spec
+from spanloom.client.sessions import Session, opening
 from spanloom.client.watch import EntryReader, LogEntry, Poller, check_states, has_ended
 from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
@@ -34,6 +35,7 @@ from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, 
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
 from spanloom_schemas.spec.access import is_loopback
+from spanloom_schemas.wire.sessions import Terminal
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -157,6 +159,12 @@ class Client:
             except RefusalError as error:
                 merge.feed_refusal(error)
             yield from merge.lines()
+
+    def exec(
+        self, job: JobOrId, command: Sequence[str] = (), *, worker: int = 0, terminal: Terminal | None = None
+    ) -> Session:
+        """Starts a command, or else a shell, inside a worker of the caller's own job."""
+        return Session(self._send, job, self._send(opening(job, command, worker, terminal)))
 
     def slices(self) -> list[SliceView]:
         return self._send(routes.SLICES).slices

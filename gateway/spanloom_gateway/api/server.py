@@ -23,6 +23,7 @@ from spanloom_gateway.api.routes import (
     log,
     offload,
     region,
+    sessions,
     slices,
     tokens,
     workers,
@@ -75,6 +76,7 @@ async def _openapi(call: Call) -> web.Response:
 ROUTES: tuple[Route, ...] = (
     *jobs.ROUTES,
     *workers.ROUTES,
+    *sessions.ROUTES,
     *slices.ROUTES,
     *region.ROUTES,
     *log.ROUTES,

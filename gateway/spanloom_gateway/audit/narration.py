@@ -11,6 +11,7 @@ _PLAIN: dict[type, str] = {
     decisions.JobSucceeded: "succeeded",
     decisions.JobFailed: "failed",
     decisions.JobCancelled: "cancelled",
+    decisions.SessionOpened: "its owner opens a session in a worker",
     decisions.SliceJobsCancelled: "more of the jobs that waited in it are cancelled",
     decisions.BackOffEnded: "its back-off is over",
     decisions.VettingBegan: "its edges are asked whether they would run it, before others are stopped for it",

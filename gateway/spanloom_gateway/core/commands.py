@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.access import Grant, Renewal
 from spanloom_schemas.spec.calendar import EntrySpec
@@ -43,6 +44,15 @@ class Change(Struct, frozen=True):
 class Cancel(Struct, frozen=True):
     actor: str
     job: str
+
+
+class OpenSession(Struct, frozen=True):
+    actor: str
+    job: str
+    attempt: AttemptId
+    worker: int
+    session: str
+    terminal: bool = False
 
 
 class Fail(Struct, frozen=True):
@@ -137,6 +147,7 @@ Command = (
     | Submit
     | Change
     | Cancel
+    | OpenSession
     | Fail
     | Drain
     | Trust

@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 from opentelemetry import trace
@@ -35,9 +36,12 @@ from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 from spanloom_schemas.wire.fabric_driver import DriverAddress
+from spanloom_schemas.wire.sessions import SessionReply, SessionRequest, SessionState
 from spanloom_schemas.wire.subjects import Subjects
 
-_WORKER_LOG_TIMEOUT_S = 5.0
+T = TypeVar("T")
+
+_EDGE_TIMEOUT_S = 5.0
 _NO_NATS = Reason("cannot_write", "the gateway cannot reach NATS, so what it shows may be out of date")
 
 
@@ -149,18 +153,27 @@ class Gateway:
 
     async def read_worker_log(self, cluster: str, request: LogRequest) -> LogReply:
         """Returns a worker's output from its edge. Raises RefusedError or UnavailableError."""
-        self.log.connection.require()
-        subject = self.log.subjects.worker_logs(cluster)
-        try:
-            message = await self.log.connection.request(
-                subject, msgspec.json.encode(request), _WORKER_LOG_TIMEOUT_S
-            )
-            reply = msgspec.json.decode(message.data, type=LogReply)
-        except (*TRANSIENT_ERRORS, msgspec.DecodeError) as error:
-            raise UnavailableError(f"the edge of cluster {cluster} gave no log: {error}") from None
+        reply = await self._ask_edge(cluster, self.log.subjects.worker_logs(cluster), request, LogReply)
         if reply.error:
             raise RefusedError("not_found", reply.error)
         return reply
+
+    async def ask_session(self, cluster: str, request: SessionRequest) -> SessionState:
+        """Passes a request to a session's edge. Raises RefusedError or UnavailableError."""
+        reply = await self._ask_edge(cluster, self.log.subjects.sessions(cluster), request, SessionReply)
+        if reply.state is None:
+            raise RefusedError("conflict", reply.refusal)
+        return reply.state
+
+    async def _ask_edge(self, cluster: str, subject: str, request: object, reply_type: type[T]) -> T:
+        self.log.connection.require()
+        try:
+            message = await self.log.connection.request(
+                subject, msgspec.json.encode(request), _EDGE_TIMEOUT_S
+            )
+            return msgspec.json.decode(message.data, type=reply_type)
+        except (*TRANSIENT_ERRORS, msgspec.DecodeError) as error:
+            raise UnavailableError(f"the edge of cluster {cluster} gave no answer: {error}") from None
 
     async def _participate(self, last_sequence: int) -> None:
         await self.log.wait_for_sequence(last_sequence)

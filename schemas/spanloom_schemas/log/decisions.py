@@ -73,6 +73,16 @@ class TokenRevoked(_Decision, frozen=True, tag="token.revoked.v1"):
     token: str
 
 
+class SessionOpened(_Decision, frozen=True, tag="session.opened.v1"):
+    """The job's owner is about to run a command in a worker. The command is private, and is not recorded."""
+
+    actor: str
+    attempt: AttemptId
+    worker: int
+    session: str
+    terminal: bool = False
+
+
 class ClusterLost(_Decision, frozen=True, tag="cluster.lost.v1"):
     """An operator declared that nothing runs in the cluster. If that is wrong, a job may run twice."""
 
@@ -377,6 +387,7 @@ Decision = (
     | TokenIssued
     | TokenRenewed
     | TokenRevoked
+    | SessionOpened
     | ClusterLost
     | PartGivenUp
     | RegionConfigured

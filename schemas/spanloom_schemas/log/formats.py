@@ -48,6 +48,8 @@ ADDED: dict[int, set[str]] = {
         "Role.gpus_per_worker",
         "Role.per_worker",
         "Role.ends_job",
+        "JobSpec.interactive",
+        "session.opened.v1",
         "Policy.unsaved_protection_s",
         "JobChange.time_limit_s",
         "JobChanged.time_limit_s",

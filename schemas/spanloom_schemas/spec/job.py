@@ -192,6 +192,7 @@ class JobSpec(Document, frozen=True):
     roles: tuple[Role, ...] = ()
     per_cluster: dict[Name, ClusterOverride] = field(default_factory=dict)
     worker_sets: tuple[WorkerSet, ...] = ()  # the gateway fills in each role's, since `roles` are private
+    interactive: bool = False  # it ends with its first session, or if none comes
 
     @property
     def private_values(self) -> tuple[Any, ...]:

@@ -70,6 +70,7 @@ class Gang(Message, frozen=True):
     worker_sets: tuple[WorkerSet, ...] = ()  # in place of `per_worker`, if its workers differ
     progress_timeout_s: float | None = None
     stalled_after_s: float = STALLED_AFTER_S
+    interactive: bool = False  # it finishes with its first session
 
     @property
     def quiet_after_s(self) -> float:

@@ -37,6 +37,9 @@ class Subjects(Message, frozen=True):
     def worker_logs(self, cluster: str) -> str:
         return f"spanloom.{self.region}.worker-logs.{cluster}"
 
+    def sessions(self, cluster: str) -> str:
+        return f"spanloom.{self.region}.sessions.{cluster}"
+
 
 def beacons_subject(subjects: Subjects) -> str:
     return f"spanloom.{subjects.region}.gateways.beacons"

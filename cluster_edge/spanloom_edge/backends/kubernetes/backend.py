@@ -14,6 +14,7 @@ from spanloom_edge.backends.kubernetes.controllers.logs import LogCollector, Sou
 from spanloom_edge.backends.kubernetes.controllers.network import NetworkController
 from spanloom_edge.backends.kubernetes.controllers.orphans import OrphanCollector
 from spanloom_edge.backends.kubernetes.controllers.part import PartController
+from spanloom_edge.backends.kubernetes.controllers.sessions import run_session
 from spanloom_edge.backends.kubernetes.front_door.door import Door
 from spanloom_edge.backends.kubernetes.front_door.store import Store
 from spanloom_edge.backends.kubernetes.pods import admission, builder, identity, network, nvlink, shares
@@ -26,6 +27,7 @@ from spanloom_edge.core.environment import template_of
 from spanloom_edge.core.instructions import Adopt, Hold, Instruction, RequestCheckpoint, Start, Stop, Vet
 from spanloom_edge.runtime.checkpoints import CheckpointServer
 from spanloom_edge.runtime.logs.store import LogStore
+from spanloom_edge.runtime.sessions import Host, Session, Sessions
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.spec.job import PerWorker
@@ -57,6 +59,7 @@ class KubernetesBackend:
         self._tasks: set[asyncio.Task[None]] = set()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._closing = False
+        self.sessions = Sessions()
         self._cache.on_pod_set_changed = lambda pod_set: self._wake(pod_set.attempt)
 
     async def __aenter__(self) -> None:
@@ -295,7 +298,13 @@ class KubernetesBackend:
         return max(candidates, key=rank, default=None)
 
     async def _supervise(self, controller: PartController) -> None:
-        attempt, result = controller.pod_set.attempt, await controller.run()
+        def execute(session: Session) -> Coroutine[Any, Any, int]:
+            worker = self._cache.pod_sets.get(controller.pod_set, {}).get(session.spec.worker)
+            return run_session(self._api, worker, session)
+
+        host = Host(controller.part, execute, lambda: controller.has_started, controller.finish)
+        async with self.sessions.hosted_by(host):
+            attempt, result = controller.pod_set.attempt, await controller.run()
         if result.outcome == "failed":
             self._emit(self._core.failed(attempt, result.worker, result.message))
         exit_codes = await controller.clear()

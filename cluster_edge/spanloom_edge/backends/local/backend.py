@@ -11,6 +11,7 @@ from typing import assert_never
 from spanloom_edge.backends.local import containers
 from spanloom_edge.backends.local.network import Ports, probe_readiness
 from spanloom_edge.backends.local.run import ForkServer, Launch, Run
+from spanloom_edge.backends.local.sessions import run_session
 from spanloom_edge.core.environment import (
     ADDRESS_VARIABLE,
     ending_workers,
@@ -24,6 +25,7 @@ from spanloom_edge.core.reconcile.reconciler import Reconciler
 from spanloom_edge.runtime.backend import Emit, PartResult
 from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
 from spanloom_edge.runtime.logs.store import LogStore
+from spanloom_edge.runtime.sessions import Host, Session, Sessions
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.log.reasons import Reason
@@ -58,6 +60,7 @@ class LocalBackend:
         self._runs: dict[AttemptId, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closing = False
+        self.sessions = Sessions()
 
     async def __aenter__(self) -> None:
         await self._logs.__aenter__()
@@ -176,10 +179,20 @@ class LocalBackend:
 
     async def _supervise(self, part: Part, run: Run, channel: Channel) -> None:
         attempt, checks = part.attempt, asyncio.create_task(self._check_readiness(part))
-        result = await run.wait(on_started=lambda: self._emit(self._core.started(attempt)))
+        execute = partial(self._run_session, part, channel.url)
+        async with self.sessions.hosted_by(
+            Host(part, execute, lambda: run.has_started, partial(run.stop, "finished"))
+        ):
+            result = await run.wait(on_started=lambda: self._emit(self._core.started(attempt)))
         checks.cancel()
         self._checkpoints.close_channel(channel)
         self._end(attempt, result)
+
+    async def _run_session(self, part: Part, checkpoint_url: str, session: Session) -> int:
+        launch = next(
+            each for each in self._launches(part, checkpoint_url) if each.worker == session.spec.worker
+        )
+        return await run_session(self._fork_server, launch.environment, session)
 
     async def _check_readiness(self, part: Part) -> None:
         serving = part.gang.serving

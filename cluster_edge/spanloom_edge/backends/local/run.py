@@ -78,25 +78,31 @@ class Worker:
     def __init__(
         self, requests: asyncio.WriteTransport, answers: asyncio.StreamReader, copying: asyncio.Task[None]
     ) -> None:
-        self._requests, self._answers, self._copying = requests, answers, copying
+        self._requests, self._answers, self.copying = requests, answers, copying
         self._group: int | None = None
 
     @classmethod
     async def launch(
-        cls, fork_server: ForkServer, command: Sequence[str], environment: Mapping[str, str], keep: KeepOutput
+        cls,
+        fork_server: ForkServer,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        keep: KeepOutput,
+        streams: Sequence[BinaryIO] = (),
     ) -> Self:
+        """With `streams`, its own input and output, `keep` gets only the command's standard error."""
         with contextlib.ExitStack() as child_end, contextlib.ExitStack() as parent_end:
             stdin, stdin_writer = _pipe(reader_in=child_end, writer_in=parent_end)
             stdout_reader, stdout = _pipe(reader_in=parent_end, writer_in=child_end)
             log_reader, log = _pipe(reader_in=parent_end, writer_in=child_end)
-            await fork_server.fork_supervisor(stdin, stdout, log)
+            await fork_server.fork_supervisor(stdin, stdout, log, *streams)
             parent_end.pop_all()
         loop, answers = asyncio.get_running_loop(), asyncio.StreamReader()
         await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(answers), stdout_reader)
         requests, _ = await loop.connect_write_pipe(asyncio.Protocol, stdin_writer)
         # Unlike msgspec, json carries the surrogates that stand for undecodable bytes in an environment.
         requests.write(json.dumps([command, environment]).encode() + b"\n")
-        return cls(requests, answers, asyncio.create_task(keep(_output(log_reader))))
+        return cls(requests, answers, asyncio.create_task(keep(read_pipe(log_reader))))
 
     async def running(self) -> None:
         answer = await self._next_answer()
@@ -110,6 +116,10 @@ class Worker:
         answer = await self._next_answer()
         await self._close_supervisor()
         return int(answer["code"])
+
+    async def drain(self) -> None:
+        """Waits until its last output is stored."""
+        await wait_up_to(_DRAIN_S, self.copying)
 
     def terminate(self) -> None:
         if not self._requests.is_closing():
@@ -129,10 +139,9 @@ class Worker:
     async def _close_supervisor(self) -> None:
         self._requests.close()
         await self._answers.read()  # which ends when the supervisor exits
-        await wait_up_to(_DRAIN_S, self._copying)
 
 
-async def _output(pipe: BinaryIO) -> AsyncIterator[list[Piece]]:
+async def read_pipe(pipe: BinaryIO) -> AsyncIterator[list[Piece]]:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
     transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(reader), pipe)
     with contextlib.closing(transport):
@@ -178,6 +187,10 @@ class Run:
         self._result: PartResult | None = None  # the first cause wins, since later ones follow from it
         self._signal: signal.Signals | None = None  # the strongest sent so far
         self._kill_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._running == self._count
 
     async def wait(self, on_started: Callable[[], None]) -> PartResult:
         async with asyncio.TaskGroup() as watchers:
@@ -231,10 +244,13 @@ class Run:
             if self._running == self._count:
                 on_started()
             code = self._exit_codes[index] = await worker.exit_code()
+            await worker.drain()
         except StartError as error:
+            await worker.drain()
             # A command is private and this message cannot be redacted, so only the worker's log names it.
             self._fail(index, f"could not start its command: {error}")
         except SupervisorLostError:
+            await worker.drain()
             self.stop("lost", f"the process that watched over worker {index} was killed")
         else:
             # During a checkpoint the others may still be saving, and torchrun exits with 1 even on success.

@@ -8,10 +8,12 @@ standard library. Its standard input is a socket, and it forks a supervisor for 
 there, which become that supervisor's standard streams. Input carries the command and environment as a line of
 JSON; any further line asks for SIGTERM; and end of file, which the edge's death also causes, asks for
 SIGKILL. Output carries lines of JSON: `error`, or `pid` and later `code`. Error is the worker's log.
+Two more descriptors, if sent, are the command's own input and output, for a session.
 """
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import re
@@ -19,8 +21,9 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,7 +35,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that supervisors need no reaping
     edge = socket.socket(fileno=0)
-    while streams := socket.recv_fds(edge, 1, 3)[1]:
+    while streams := socket.recv_fds(edge, 1, 5)[1]:
         if os.fork() == 0:
             try:
                 _become_supervisor(streams)
@@ -42,16 +45,16 @@ def main() -> None:
             os.close(stream)
 
 
-def _become_supervisor(streams: Iterable[int]) -> None:
+def _become_supervisor(streams: Sequence[int]) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for standard, stream in enumerate(streams):
+    for standard, stream in enumerate(streams[:3]):
         os.dup2(stream, standard)
         os.close(stream)
-    _supervise(os.fdopen(0, "rb"))
+    _supervise(os.fdopen(0, "rb"), streams[3:])
 
 
-def _supervise(requests: BinaryIO) -> None:
+def _supervise(requests: BinaryIO, own_streams: Sequence[int]) -> None:
     request = requests.readline()
     if not request.endswith(b"\n"):
         return
@@ -59,10 +62,20 @@ def _supervise(requests: BinaryIO) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         _bind_to(environment.get("SPANLOOM_CPUS", ""))
+    stdin, stdout = own_streams or (subprocess.DEVNULL, sys.stderr.fileno())
+    is_terminal = bool(own_streams) and os.isatty(stdin)
     try:
         worker = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, start_new_session=True
+            command,
+            env=environment,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stdout if is_terminal else None,
+            start_new_session=True,
+            preexec_fn=_take_terminal if is_terminal else None,
         )
+        for stream in own_streams:
+            os.close(stream)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         print(f"spanloom: cannot run {command[0]!r}: {cause}", file=sys.stderr, flush=True)
@@ -75,6 +88,13 @@ def _supervise(requests: BinaryIO) -> None:
     finally:
         _kill_descendants(worker.pid)
     _answer(code=worker.returncode)
+
+
+def _take_terminal() -> None:
+    """Lets the terminal signal the command, even if the edge was started with those signals ignored."""
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def signal_group(group: int, number: signal.Signals) -> None:

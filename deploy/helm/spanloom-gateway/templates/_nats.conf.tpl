@@ -4,7 +4,7 @@
 {{- $percent := div (include "gateway.bytes" .Values.nats.storage.size) 100 }}
 {{- $prefix := print "spanloom." $region.name }}
 {{- $fromEdge := list "log.observations" "heartbeats" "submissions" }}
-{{- $ofEdge := list "worker-logs" "monitor" -}}
+{{- $ofEdge := list "worker-logs" "sessions" "monitor" -}}
 server_name: $POD_NAME
 listen: 0.0.0.0:4222
 http: 0.0.0.0:8222

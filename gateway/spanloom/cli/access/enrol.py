@@ -138,6 +138,7 @@ def _accounts_block(subjects: Subjects, gateway_password: str, edge_passwords: M
             ("service", subjects.heartbeats(cluster), _GATEWAY_ACCOUNT, edge),
             ("service", subjects.submissions(cluster), _GATEWAY_ACCOUNT, edge),
             ("service", subjects.worker_logs(cluster), edge, _GATEWAY_ACCOUNT),
+            ("service", subjects.sessions(cluster), edge, _GATEWAY_ACCOUNT),
             ("service", monitor_subject(subjects, cluster), edge, _GATEWAY_ACCOUNT),
         ):
             exports[exporter].append({kind: subject, "accounts": [importer]})

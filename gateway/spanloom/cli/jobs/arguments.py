@@ -74,6 +74,10 @@ class TrailingCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
+def trailing_command() -> tuple[str, ...]:
+    return tuple(click.get_current_context().meta[_COMMAND])
+
+
 class JobArguments(Struct, frozen=True):
     """The file that the user named, and the keys that the options override in each of its jobs."""
 
@@ -148,7 +152,7 @@ def job_arguments(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(file: Path | None, strict: bool, kinds: tuple[WorkloadKind, ...], **options: Any) -> None:
         given = {key: options.pop(key.replace(".", "_")) for key in _OPTIONS}
-        given["command"] = tuple(click.get_current_context().meta[_COMMAND])
+        given["command"] = trailing_command()
         overrides = {key: value for key, value in given.items() if value not in (None, ())}
         if file is None and "gpus" not in overrides:
             raise click.UsageError("give a FILE, or else --gpus")

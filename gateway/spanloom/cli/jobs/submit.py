@@ -10,7 +10,14 @@ import click
 from msgspec.structs import replace
 
 from spanloom.cli.display import show_plan, show_why
-from spanloom.cli.jobs.arguments import JobArguments, TrailingCommand, job_arguments, leaf_tenants
+from spanloom.cli.jobs.arguments import (
+    JobArguments,
+    TrailingCommand,
+    job_arguments,
+    leaf_tenants,
+    trailing_command,
+)
+from spanloom.cli.jobs.shell import interact
 from spanloom.cli.jobs.wait import await_decision, is_settled, wait_and_exit
 from spanloom.cli.options import json_option
 from spanloom.cli.output import echo, print_json
@@ -26,10 +33,18 @@ from spanloom_schemas.spec.job import JobSpec
 @job_arguments
 @click.option("-w", "--wait", is_flag=True, help="Wait for its end, and exit with its status.")
 @click.option("-f", "--follow", is_flag=True, help="The same, and print worker 0's output meanwhile.")
+@click.option(
+    "-i", "--interactive", is_flag=True, help="Open a shell in it, or COMMAND, and end it with that."
+)
 @click.option("--idempotency-key", metavar="KEY", help="Submissions with the same key make one job.")
 @json_option
 def submit(
-    arguments: JobArguments, wait: bool, follow: bool, idempotency_key: str | None, as_json: bool
+    arguments: JobArguments,
+    wait: bool,
+    follow: bool,
+    interactive: bool,
+    idempotency_key: str | None,
+    as_json: bool,
 ) -> None:
     """Submit a job, and show where it runs and why.
 
@@ -40,6 +55,7 @@ def submit(
     if not is_header_safe(key):
         raise click.BadParameter("expected one word of printable ASCII", param_hint="--idempotency-key")
     specs = arguments.specs(lambda: leaf_tenants(connect().tenants().tenants))
+    specs = [_for_a_shell(specs, wait or follow or as_json)] if interactive else specs
     client, jobs = connect(), []
     ids: dict[int, str] = {}
     for index, (at, earlier) in enumerate(_in_order(specs, arguments.source).items()):
@@ -57,12 +73,14 @@ def submit(
         jobs.append(why.job)
         if not as_json:
             # Under --follow, standard output is kept for what the job prints.
-            with contextlib.redirect_stdout(sys.stderr if follow else sys.stdout):
+            with contextlib.redirect_stdout(sys.stderr if follow or interactive else sys.stdout):
                 if index:
                     echo("")
                 show_why(why)
         elif not (wait or follow):
             print_json(why.job)
+    if interactive:
+        interact(client, jobs[0], trailing_command())
     if wait or follow:
         wait_and_exit(client, jobs, follow, as_json)
 
@@ -84,6 +102,12 @@ def _in_order(specs: list[JobSpec], source: str) -> dict[int, dict[str, int]]:
     except CycleError as error:
         cycle = first_few([specs[at].name for at in error.args[1][1:]])
         raise InputError(f"{cycle} wait for each other", place="after", source=source) from None
+
+
+def _for_a_shell(specs: list[JobSpec], has_other_output: bool) -> JobSpec:
+    if has_other_output or len(specs) != 1:
+        raise click.UsageError("--interactive takes one job, and none of --wait, --follow and --json")
+    return replace(specs[0], interactive=True, command=None)
 
 
 def _send(client: Client, spec: JobSpec, key: str, source: str) -> JobRecord:

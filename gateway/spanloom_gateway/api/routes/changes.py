@@ -2,7 +2,7 @@
 
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call
-from spanloom_gateway.core.commands import Cancel, Change, Submit
+from spanloom_gateway.core.commands import Cancel, Change, OpenSession, Submit
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.services import peak_replicas
 
@@ -12,7 +12,7 @@ _BYTES_PER_JOB = 512
 _DECIDER = Service("decider", places=128)  # about one record's worth
 
 
-async def execute(call: Call, command: Submit | Change | Cancel, unsent_bytes: int = 0) -> Job:
+async def execute(call: Call, command: Submit | Change | Cancel | OpenSession, unsent_bytes: int = 0) -> Job:
     """Returns the command's job once the command is applied, and it is the caller's turn to be answered.
 
     The state may have forgotten the job by then. For a repeated key, it is the first job with that key.
@@ -33,7 +33,7 @@ async def execute(call: Call, command: Submit | Change | Cancel, unsent_bytes: i
     return job
 
 
-def _jobs_touched(job: Job | None, command: Submit | Change | Cancel) -> int:
+def _jobs_touched(job: Job | None, command: Submit | Change | Cancel | OpenSession) -> int:
     """Returns how many copies, replicas or jobs in a slice the command makes, changes or ends."""
     if isinstance(command, Submit):
         return peak_replicas(command.spec) if command.spec.kind == "service" else command.spec.array or 0

@@ -309,6 +309,7 @@ def _gang(
         per_worker=job.spec.per_worker,
         worker_sets=job.spec.worker_sets,
         program=program,
+        interactive=job.spec.interactive,
         resume_from=job.resume_from,
         lost_after_s=job.spec.lost_after_s,
         grace_s=state.grace_s(job),

@@ -27,6 +27,7 @@ from spanloom_schemas.spec.quantity import Amounts
 
 T = TypeVar("T", bound=Struct)
 
+_IDLE = ("sleep", str(2**31 - 1))
 _MAX_REQUEST = 10**9  # more than any node has, and within what the log can hold
 
 
@@ -42,6 +43,8 @@ class _Gpu(Struct, frozen=True):
 def completed(state: RegionState, spec: JobSpec) -> JobSpec:
     """Returns the spec as it is stored. Raises RefusedError."""
     spec = replace(spec, start_timeout_s=spec.start_timeout_s or START_TIMEOUT_S)
+    if spec.interactive:  # only the edge that sees its session end stops the workers
+        spec = replace(spec, within=spec.within or "cluster", command=spec.command or _IDLE)
     if not (spec.template or spec.roles or spec.per_cluster or spec.worker_sets):
         return spec
     if any(role.ends_job for role in spec.roles):  # only the edge that sees them exit stops the others

@@ -5,7 +5,7 @@ from typing import Any
 
 from spanloom_gateway.core import commands
 from spanloom_gateway.core.decide import circuits
-from spanloom_gateway.core.decide.handlers import calendar, jobs, region
+from spanloom_gateway.core.decide.handlers import calendar, jobs, region, sessions
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.round import run_round
 from spanloom_gateway.core.placement.search import Search, find_placement
@@ -17,6 +17,7 @@ _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Submit: jobs.submit,
     commands.Change: jobs.change,
     commands.Cancel: jobs.cancel,
+    commands.OpenSession: sessions.open_session,
     commands.Fail: jobs.fail,
     commands.Configure: region.configure,
     commands.Drain: region.drain,

@@ -21,6 +21,7 @@ def check_job(spec: JobSpec) -> None:
     if spec.min_gpus or spec.sizes:
         _check_elastic_sizes(spec)
     _check_roles(spec)
+    _check_interactive(spec)
     if spec.model and spec.model.expert_parameters > spec.model.parameters:
         raise invalid_job(
             "model.expert_parameters", f"they are part of its {spec.model.parameters} `parameters`"
@@ -136,6 +137,13 @@ def _check_elastic_sizes(spec: JobSpec) -> None:
             )
     if spec.sizes and spec.gpus not in spec.sizes:
         raise invalid_job("sizes", f"they must include the job's full size, {spec.gpus}")
+
+
+def _check_interactive(spec: JobSpec) -> None:
+    if spec.interactive and (spec.kind != "job" or spec.array):
+        raise invalid_job("interactive", "a service, a slice or an array cannot have one shell")
+    if spec.interactive and spec.within == "region":
+        raise invalid_job("within", "an interactive job runs in one cluster")
 
 
 def _check_roles(spec: JobSpec) -> None:

@@ -31,6 +31,7 @@ _APPLY: dict[type, Callable[[RegionState, Any], object]] = {
     decisions.TokenIssued: lambda state, event: state.tokens.update({event.token: event}),
     decisions.TokenRenewed: region.token_renewed,
     decisions.TokenRevoked: lambda state, event: state.tokens.pop(event.token, None),
+    decisions.SessionOpened: lambda state, event: None,  # it is there to be audited
     decisions.NodesDrained: region.nodes_drained,
     decisions.NodeBlamed: region.node_blamed,
     decisions.NodeJudged: region.node_judged,
@@ -103,6 +104,7 @@ _APPLY_TO_ATTEMPT: dict[type, gangs.Step] = {
 # After any other event, a search that failed may succeed.
 _FREES_NOTHING = {
     decisions.NodeBlamed,
+    decisions.SessionOpened,
     decisions.SliceJobsCancelled,
     decisions.JobSubmitted,
     decisions.JobReserved,

@@ -88,6 +88,30 @@ class Api:
         with as_api_errors():
             return await self._open("GET", path, None, query, timeout)
 
+    async def socket(
+        self, path: str, query: list[tuple[str, str]], protocol: str
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Opens a WebSocket, which the caller closes."""
+        settings, headers = self._client.configuration, dict[str, str]()
+        await self._client.update_params_for_auth(headers, [], ["BearerToken"])
+        with as_api_errors():
+            try:
+                async with asyncio.timeout(_TIMEOUT_S):
+                    socket: aiohttp.ClientWebSocketResponse = (
+                        await self._client.rest_client.pool_manager.ws_connect(
+                            f"{settings.host}{path}",
+                            params=query,
+                            headers=headers,
+                            protocols=[protocol],
+                            proxy=settings.proxy,
+                            server_hostname=settings.tls_server_name,
+                            timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                        )
+                    )
+            except aiohttp.WSServerHandshakeError as error:  # whose text has the query, which is private
+                raise ApiError(Status(error.status, f"the API server answered HTTP {error.status}")) from None
+        return socket
+
     async def _open(
         self, method: str, path: str, body: object, query: dict[str, object], limits: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:

@@ -64,6 +64,7 @@ class PartController:
         self._wake = asyncio.Event()
         self._committed = False
         self._stopped = False
+        self._is_finished = False
         self._released: set[int] = set()
         self._rendezvous: Rendezvous | None = None  # as this part has reported it
         self._started = False
@@ -74,6 +75,10 @@ class PartController:
     @property
     def awaits_rendezvous(self) -> bool:
         return self._committed and not self._started and not self._released
+
+    @property
+    def has_started(self) -> bool:
+        return self._started
 
     def wake(self) -> None:
         self._wake.set()
@@ -92,6 +97,11 @@ class PartController:
         self._stopped = True
         self._deletion.ask(0 if at_once else STOP_GRACE_S)
         self.wake()
+
+    def finish(self) -> None:
+        """Stops the workers, and counts the part as a success unless it was being stopped anyway."""
+        self._is_finished = not self._stopped
+        self.stop(at_once=False)
 
     async def create(
         self, build: Callable[[int], builder.Manifests], rendezvous: Rendezvous | None
@@ -145,7 +155,7 @@ class PartController:
                     if self._polls:
                         await self._eviction.hold_off(self._workers)
             await self._pause()
-        return PartResult("stopped")
+        return PartResult("finished" if self._is_finished else "stopped")
 
     async def clear(self) -> tuple[tuple[int, int], ...]:
         """Deletes the live pods and their objects, and returns the exit codes. Ended pods keep their logs."""

@@ -81,6 +81,8 @@ def _needed(config: EdgeConfig) -> Iterator[_Action]:
         for resource, group, verbs in _IN_EACH_NAMESPACE:
             yield from (_Action(verb, resource, group, namespace=namespace) for verb in verbs)
         yield _Action("get", "pods", subresource="log", namespace=namespace)
+        for verb in ("get", "create"):
+            yield _Action(verb, "pods", subresource="exec", namespace=namespace)
         yield _Action("patch", "pods", subresource="resize", namespace=namespace)
         yield _Action("get", "namespaces", namespace=namespace, name=namespace)
     if config.front_door.namespaces:
