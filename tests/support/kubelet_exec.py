@@ -80,7 +80,8 @@ class Exec:
         for copy in copies:
             copy.join()
         code = process.wait()
-        self._write(b"", is_last=True)
+        if self._input:
+            self._write(b"", is_last=True)
         causes = [{"reason": "ExitCode", "message": str(code if code >= 0 else 128 - code)}]
         failure = {"status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": causes}}
         self._send(self._streams["status"], json.dumps(failure if code else {"status": "Success"}).encode())

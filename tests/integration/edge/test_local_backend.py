@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
+from spanloom_edge.runtime import sessions
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.log.observations import (
     CheckpointPolled,
@@ -62,6 +63,13 @@ async def test_each_worker_is_a_process_with_its_own_environment_and_log(bench, 
     assert (second["NODE_RANK"], second["ROCR_VISIBLE_DEVICES"]) == ("1", "0,1")
     assert (first["my.name"], first["ODD"], first["leads"]) == ("é", os.environ["ODD"], True)
     assert "SPANLOOM_TOKEN" not in first
+
+
+async def test_an_interactive_job_whose_shell_never_comes_finishes(bench, monkeypatch):
+    monkeypatch.setattr(sessions, "FIRST_SESSION_S", 0)
+    bench.want(Step.HOLD, replace(gang(["n0"], program=Program(command=("sleep", "300"))), interactive=True))
+    bench.want(Step.RUN, rendezvous=bench.observed[-1].rendezvous)
+    assert (await bench.ending())[0] == "finished"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux binds")

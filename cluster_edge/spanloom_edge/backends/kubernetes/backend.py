@@ -51,7 +51,7 @@ class KubernetesBackend:
         self.door = Door(context, store, self._checkpoints) if store else None
         if self.door:
             self._cache.booking_of_other = partial(self.door.booking_of, unknown=_UNKNOWN_BOOKING)
-        self._log_store, self._logs = logs, LogCollector(context.api, logs, self._worker_pods)
+        self._log_store, self._logs = logs, LogCollector(context, logs, self._worker_pods)
         self._orphans = OrphanCollector(context, self.door.orphans if self.door else list)
         self._network = NetworkController(context)
         self._parts: dict[AttemptId, PartController] = {}

@@ -63,7 +63,7 @@ async def _serve(
         if election:
             election.attach(edge.core)
         writer = Writer(api, lambda: election is not None and election.is_held)
-        logs = LogStore(data / "logs", int(config.keep_logs_gib * 2**30))
+        logs = LogStore(data / "logs", edge.core.progressed, int(config.keep_logs_gib * 2**30))
         backend = KubernetesBackend(Context(config, api, cache, writer, edge.core, edge.emit), logs, store)
         if backend.door:
             edge.client_tasks.append(backend.door.submitter.run)

@@ -44,7 +44,7 @@ class LocalBackend:
         self, core: Reconciler, emit: Emit, inventory: Inventory, data: Path, max_processes: int
     ) -> None:
         self._core, self._emit, self._max_processes = core, emit, max_processes
-        self._logs = LogStore(data / "logs")
+        self._logs = LogStore(data / "logs", core.progressed)
         self._vendors = {
             node: inventory.profiles[group.profile].vendor
             for group in inventory.groups

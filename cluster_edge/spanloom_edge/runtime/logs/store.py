@@ -29,8 +29,10 @@ Ts = TypeVarTuple("Ts")
 class LogStore:
     """Use it in `async with`."""
 
-    def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
+    def __init__(
+        self, folder: Path, on_output: Callable[[AttemptId], None], max_bytes: int = DEFAULT_MAX_BYTES
+    ) -> None:
+        self._folder, self._on_output, self._max_bytes = folder, on_output, max_bytes
         self._thread = ThreadPoolExecutor(1, "logs")
         self._copying = Counter[str]()  # workers, by job
         self._turns: dict[str, asyncio.Lock] = {}
@@ -55,6 +57,7 @@ class LogStore:
         try:
             await self._write(self._files.touch, attempt, worker, time.time())
             async for pieces in output:
+                self._on_output(attempt)
                 async with turn:
                     await self._write(self._files.append, attempt, worker, pieces, time.time())
                     cost = sum(len(data) + _PIECE_BYTES for _, data in pieces)

@@ -5,16 +5,19 @@ The kubelet stamps each line with its time. After a break, copying goes on from 
 
 import asyncio
 import logging
+import math
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 
 import aiohttp
 
-from spanloom_edge.backends.kubernetes.client.api import Api, ApiError, as_api_errors
+from spanloom_edge.backends.kubernetes.client.api import ApiError, as_api_errors
 from spanloom_edge.backends.kubernetes.client.objects import Pod
 from spanloom_edge.backends.kubernetes.controllers import status
+from spanloom_edge.backends.kubernetes.controllers.context import Context
 from spanloom_edge.runtime.logs.files import Piece
 from spanloom_edge.runtime.logs.store import READ_BYTES, LogStore
 from spanloom_edge.waiting import wait_up_to
@@ -24,6 +27,7 @@ from spanloom_schemas.wire.assignments import LogReply, LogRequest
 _log = logging.getLogger(__name__)
 
 _SCAN_EVERY_S = 0.25
+_FRESH_S = 0.02
 _MAX_FOLLOWED = 1024  # each takes a connection, so further pods are polled
 _PAUSE_S, _POLL_S = 1, 10
 _QUIET_S = 900  # a dead node's stream may never close
@@ -89,8 +93,11 @@ def _seconds(text: bytes) -> int:
 
 
 class LogCollector:
-    def __init__(self, api: Api, store: LogStore, sources: Callable[[], Mapping[WorkerId, Source]]) -> None:
-        self._api, self._store, self._list_sources = api, store, sources
+    def __init__(
+        self, context: Context, store: LogStore, sources: Callable[[], Mapping[WorkerId, Source]]
+    ) -> None:
+        self._api, self._core, self._store, self._list_sources = context.api, context.core, store, sources
+        self._listed_s = -math.inf
         self._sources: Mapping[WorkerId, Source] = {}
         self._copying: dict[WorkerId, asyncio.Task[None]] = {}
         self._due_s: dict[WorkerId, float] = {}  # after a pass that left something to copy
@@ -100,7 +107,8 @@ class LogCollector:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             while True:
-                self._sources, now_s = self._list_sources(), asyncio.get_running_loop().time()
+                self._refresh()
+                now_s = time.monotonic()
                 self._complete &= {pod.metadata.uid for pod, _ in self._sources.values() if pod.is_ending}
                 self._due_s = {worker: at_s for worker, at_s in self._due_s.items() if at_s > now_s}
                 for worker in self._sources.keys() - self._due_s.keys():
@@ -115,8 +123,12 @@ class LogCollector:
         pod, _ = self._sources.get(worker, (None, ""))
         return LogReply() if reply.error and pod and not pod.is_ending else reply
 
+    def _refresh(self) -> None:
+        if time.monotonic() > self._listed_s + _FRESH_S:  # or reading every worker would take quadratic time
+            self._sources, self._listed_s = self._list_sources(), time.monotonic()
+
     async def _settle(self, worker: WorkerId) -> None:
-        self._sources = self._list_sources()
+        self._refresh()
         if (source := self._sources.get(worker)) and not source[0].is_ending:
             return
         for _ in range(2):  # a pass that began while the pod ran may have been cut short
@@ -146,13 +158,16 @@ class LogCollector:
                 self._complete.add(pod.metadata.uid)
         except (ApiError, OSError) as error:
             is_refused = isinstance(error, ApiError) and error.status.code
+            was_quiet = isinstance(error.__cause__, aiohttp.SocketTimeoutError)
+            if not (was_quiet or pod.is_ending):
+                self._core.output_unreadable(worker[0])
             pause_s = _POLL_S if is_refused and pod.is_ending else pause_s
             if is_refused and str(error) != self._last_error and not pod.metadata.deletion_timestamp:
                 self._last_error = str(error)
                 _log.warning("cannot copy a pod's log, and keeps trying: %s", error)
         finally:
             del self._copying[worker]
-            self._due_s[worker] = asyncio.get_running_loop().time() + pause_s
+            self._due_s[worker] = time.monotonic() + pause_s
 
 
 async def _pieces(stream: aiohttp.ClientResponse, unstamper: Unstamper) -> AsyncIterator[list[Piece]]:
