@@ -67,6 +67,8 @@ def test_exec_with_pipes_and_with_a_terminal(region):
     with region.mia.exec(job, ["/missing"]) as session:
         assert b"cannot run '/missing'" in b"".join(stderr for _, stderr in session.output())
     assert session.exit_code == 127
+    with region.spawn("exec", job, "--json", "--", "echo", "hi", **sessions.PIPES) as process:
+        assert json.loads(process.communicate()[0]) == {"stdout": "hi\n", "stderr": "", "exit_code": 0}
 
 
 async def test_only_the_owner_enters_and_the_log_says_so_first(region):

@@ -15,7 +15,7 @@ import click
 
 from spanloom.cli.jobs.arguments import TrailingCommand, trailing_command
 from spanloom.cli.jobs.lookup import find_job
-from spanloom.cli.output import warn
+from spanloom.cli.output import print_json, warn
 from spanloom.client import Client, connect
 from spanloom.client.sessions import Session
 from spanloom.client.watch import has_ended
@@ -34,7 +34,8 @@ _FINISH_WAIT_S = 10
 @click.option(
     "-t/-T", "--tty/--no-tty", "wants_terminal", default=None, help="Default: if this is a terminal."
 )
-def exec(job: str, worker: int, wants_terminal: bool | None) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Use pipes, and print one object at the end.")
+def exec(job: str, worker: int, wants_terminal: bool | None, as_json: bool) -> None:
     """Run a command, or a shell, inside a worker of your own job.
 
     It exits with the command's status.
@@ -42,7 +43,11 @@ def exec(job: str, worker: int, wants_terminal: bool | None) -> None:
     client = connect()
     record = find_job(client, job)
     with _signals_as_exits():
-        raise click.exceptions.Exit(_attach(client, record, trailing_command(), worker, wants_terminal))
+        if as_json:
+            status = _collect(client, record, trailing_command(), worker)
+        else:
+            status = _attach(client, record, trailing_command(), worker, wants_terminal)
+    raise click.exceptions.Exit(status)
 
 
 def interact(client: Client, job: JobRecord, command: Sequence[str]) -> None:
@@ -87,6 +92,16 @@ def _attach(
             for stream, data in ((sys.stdout.buffer, stdout), (sys.stderr.buffer, stderr)):
                 stream.write(data)
                 stream.flush()
+    assert session.exit_code is not None
+    return session.exit_code
+
+
+def _collect(client: Client, job: JobRecord, command: Sequence[str], worker: int) -> int:
+    with client.exec(job, command, worker=worker) as session:
+        _in_background(session, lambda: _send_input(session, is_terminal=False))
+        pieces = list(session.output())
+    stdout, stderr = (b"".join(piece[i] for piece in pieces).decode(errors="replace") for i in (0, 1))
+    print_json({"stdout": stdout, "stderr": stderr, "exit_code": session.exit_code})
     assert session.exit_code is not None
     return session.exit_code
 

@@ -53,13 +53,15 @@ MEMBERS = {
     "DELETE /v1/jobs/{id}",
     "GET /v1/jobs/{id}/logs",
     "GET /v1/jobs/{id}/output",
+    "POST /v1/slices",
+    "PATCH /v1/slices/{id}",
+    "DELETE /v1/slices/{id}",
+}
+OWNERS = {  # of members' routes
     "POST /v1/jobs/{id}/sessions",
     "PUT /v1/jobs/{id}/sessions/{session}/input",
     "GET /v1/jobs/{id}/sessions/{session}/output",
     "DELETE /v1/jobs/{id}/sessions/{session}",
-    "POST /v1/slices",
-    "PATCH /v1/slices/{id}",
-    "DELETE /v1/slices/{id}",
 }
 AUDITORS = {
     "GET /v1/audit/export",
@@ -69,6 +71,7 @@ AUDITORS = {
 }
 PUBLIC = {"GET /", "GET /healthz", "GET /readyz", "GET /metrics", "GET /openapi.json", "GET /console/{name}"}
 BODIES = {
+    "PUT /v1/jobs/{id}/sessions/{session}/input": {},
     "POST /v1/jobs": {"name": "more", "gpus": 8},
     "POST /v1/plans": {"name": "more", "gpus": 16, "priority": 9},
     "PATCH /v1/jobs/{id}": {"priority": 1},
@@ -133,13 +136,13 @@ async def until(gateway, job, holds):
 async def test_every_route_admits_its_roles_and_no_others(nats_server):
     async with shared_gateway(nats_server.url) as gateway:
         routes = await routes_of(gateway)
-        assert set(routes) >= EVERYBODY | MEMBERS | AUDITORS | PUBLIC
+        assert set(routes) >= EVERYBODY | MEMBERS | OWNERS | AUDITORS | PUBLIC
         for headers, allowed, refusal in [
             ({"Authorization": ""}, PUBLIC, 401),
             (bearer("spanloom_0_0"), PUBLIC, 401),
             (await issue(gateway, "mia", "research/llm"), PUBLIC | EVERYBODY | MEMBERS, 403),
             (await issue(gateway, "audrey", "auditor"), PUBLIC | EVERYBODY | AUDITORS, 403),
-            (await issue(gateway, "ada", "admin"), set(routes), None),
+            (await issue(gateway, "ada", "admin"), set(routes) - OWNERS, 403),
             (bearer(TOKEN), set(routes), None),
         ]:
             job = await gateway.submit(tenant="research/llm")
@@ -155,7 +158,7 @@ async def test_the_manual_gives_every_route_with_its_role(nats_server):
     manual = (REPOSITORY / "docs/api.md").read_text()
     rows = re.findall(r"(?m)^\| (`[A-Z]+ /[^|]*) \| (\w+) \|", manual)
     listed = {route: role for cell, role in rows for route in re.findall("`(.*?)`", cell)}
-    roles = {"none": PUBLIC, "any": EVERYBODY, "member": MEMBERS, "auditor": AUDITORS}
+    roles = {"none": PUBLIC, "any": EVERYBODY, "member": MEMBERS | OWNERS, "auditor": AUDITORS}
     opened = {route: role for role, its in roles.items() for route in its}
     assert listed == dict.fromkeys(routes, "admin") | opened
 
