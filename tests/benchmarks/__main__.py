@@ -24,8 +24,8 @@ from tests.benchmarks.catalogue import MEASURES, ON_REQUEST, take
 def main(names, trace):
     """Measures Spanloom against its targets and its peers.
 
-    With no names, it takes all but `finished` and `goodput`. A missed target is a result. The exit status is
-    1 only if a measure could not be taken.
+    With no names, it takes all but `finished`, `goodput` and `offenders`. A missed target is a result.
+    The exit status is 1 only if a measure could not be taken.
     """
     table = Table("Name", "Measure", Column("Target", justify="right"), Column("Figure", justify="right"), "")
     table.caption = f"{os.cpu_count()} cores; the load average before was {os.getloadavg()[0]:.1f}"

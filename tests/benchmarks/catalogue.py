@@ -7,6 +7,7 @@ from tests.benchmarks import (
     kube_scheduler,
     memory,
     neighbours,
+    offenders,
     overload,
     replay,
     scaling,
@@ -26,6 +27,7 @@ MEASURES = {
     "memory": memory.measure,
     "overload": overload.measure,
     "goodput": goodput.measure,
+    "offenders": offenders.measure,
     "scaling": scaling.measure,
     "stalls": stalls.measure,
     "hostile": hostile.measure,
@@ -33,7 +35,7 @@ MEASURES = {
     "start": replay.measure_start,
     "finished": replay.measure_memory,
 }
-ON_REQUEST = {"finished", "goodput"}
+ON_REQUEST = {"finished", "goodput", "offenders"}
 
 
 def take(name, trace):

@@ -178,4 +178,5 @@ class QueueWaits(Collector):
 
     def _queued_since_s(self, job: Job, last_run: Run | None) -> float:
         queued_s = (last_run and last_run.end_s) or job.submission.at_s
-        return max(queued_s, self._resumed_s.get(job.id, 0))
+        freed_s = job.dependencies.met_s if job.dependencies else 0
+        return max(queued_s, freed_s, self._resumed_s.get(job.id, 0))

@@ -70,3 +70,11 @@ def test_a_follower_counts_and_logs_nothing_and_the_leader_logs_each_event(caplo
     Watched().submit("j", 8)
     lines = [(record.event, record.job) for record in caplog.records]
     assert lines[:2] == [("job.submitted", "j"), ("gang.placed", "j")]
+
+
+def test_waiting_for_a_dependency_is_not_waiting_for_room():
+    world = Watched()
+    world.submit("first", 8, runs_s=100)
+    world.submit("second", 8, after=["first"])
+    world.run_until(1000)
+    assert world.waits() == [2, 0]

@@ -44,7 +44,8 @@ def test_each_health_event_gains_its_cluster(load):
 @pytest.mark.parametrize(
     ("event", "message"),
     [
-        ("", "needs exactly one of 'node', 'spine', 'cancel', 'scale', 'resize' or 'calendar'"),
+        ("", "needs exactly one of 'node', 'crash', 'spine', "),
+        ("crash: nowhere", "unknown node 'nowhere'"),
         ("node: one, cancel: train", "but has 'node' and 'cancel'"),
         ("cancel: train, gpu: 0", "gpu: does not go with 'cancel'"),
         ("node: one", "needs 'health'"),
