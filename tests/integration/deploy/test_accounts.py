@@ -86,7 +86,7 @@ async def heard(subscription, *clients):
 
 async def test_an_edge_is_heard_only_on_its_own_subjects_and_hears_only_its_own(urls):
     def of(cluster):
-        to_edge = [SUBJECTS.assignments(cluster), SUBJECTS.worker_logs(cluster)]
+        to_edge = [SUBJECTS.assignments(cluster), SUBJECTS.worker_logs(cluster), SUBJECTS.sessions(cluster)]
         from_edge = [
             SUBJECTS.observations(cluster),
             SUBJECTS.heartbeats(cluster),
@@ -196,6 +196,7 @@ def test_a_region_runs_under_tls_and_takes_a_cluster_that_is_enrolled_later(user
         user.run("submit", job)
         assert user.wait_for("wide", "succeeded")["submitted_by"] == "mia"
         assert user.run("logs", "wide", "--worker", 3).stdout == "rank 3\n"
+        assert user.run("submit", "--interactive", "--gpus=1", "--", "echo", "in").stdout == "in\n"
 
 
 def test_enrolling_again_keeps_passwords_unless_one_is_rotated(tmp_path):

@@ -10,7 +10,7 @@ import urllib.request
 import pytest
 
 from tests.support import charts
-from tests.support.kube import ApiError
+from tests.support.kube import ApiError, ControlPlane
 from tests.support.kube_jobs import sleeper
 from tests.support.kube_operators import GATE, indexed_job, pod_of, template
 from tests.support.kube_region import ENDED, OTHERS, TEAM, eventually
@@ -107,6 +107,23 @@ def team(region):
                 team.delete(f"{path}/{each['metadata']['name']}")
     region.a.kubelet.dead_nodes.clear()
     eventually(lambda: not team.pods())
+
+
+def test_a_workloads_output_outlives_its_pods(team, region):
+    if not isinstance(team.site.cluster, ControlPlane):
+        pytest.skip("an API server in a container cannot reach the stand-in kubelet on loopback")
+    team.create(BATCH, indexed_job("talks", pod=template(8, "import time; print('hello'); time.sleep(300)")))
+    job = team.job("talks")
+    region.wait_for(job, "running")
+
+    def lines():
+        with region.command("logs", job, "--all") as reader:
+            return sorted(reader.stdout)
+
+    eventually(lambda: len(lines()) == 2)
+    team.delete(f"{BATCH}/talks")
+    eventually(lambda: not team.api.items(PODS))
+    assert lines() == ["[0] hello\n", "[1] hello\n"]
 
 
 def from_annotation(variable, key):
