@@ -1,6 +1,7 @@
 """`show`: a job's runs as a timeline."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import click
 
@@ -9,12 +10,14 @@ from spanloom.cli.gpu_time import describe_gpu_time
 from spanloom.cli.jobs.lookup import find_job
 from spanloom.cli.options import json_option
 from spanloom.cli.output import count, duration, echo, number, print_json
-from spanloom.client import connect
-from spanloom_schemas.api.jobs import HIDDEN_ID, Checkpoint
+from spanloom.client import Client, connect
+from spanloom.errors import ClientError
+from spanloom_schemas.api.jobs import HIDDEN_ID, Checkpoint, JobRecord
 from spanloom_schemas.api.timeline import Ending, Loss, RunSummary, Timeline
 from spanloom_schemas.log.reasons import JobRef
 
 _LATEST_RUNS = 20
+_LAST_LINES, _MAX_LINE = 20, 500
 _INDENT = "    "
 _ENDINGS: dict[Ending, str] = {
     "fault": "Ended by a fault",
@@ -30,24 +33,38 @@ _ENDINGS: dict[Ending, str] = {
 def show(job: str, show_all: bool, as_json: bool) -> None:
     """Show a job's runs, why each ended, and what was lost."""
     client = connect()
-    timeline = client.timeline(find_job(client, job))
+    timeline = client.timeline(record := find_job(client, job))
     if as_json:
         print_json(timeline)
     else:
-        echo(*describe_timeline(timeline, show_all))
+        echo(*describe_timeline(timeline, show_all, partial(_last_lines, client, record)))
 
 
-def describe_timeline(timeline: Timeline, show_all: bool = False) -> Iterator[str]:
+def _last_lines(client: Client, job: JobRecord, attempt: int, worker: int) -> list[str]:
+    """Reads them from the worker's edge. Output is private, so the log never holds it."""
+    try:
+        output = b"".join(client.logs(job, worker=worker, attempt=attempt, tail=_LAST_LINES))
+    except ClientError as error:
+        return [f"Its output cannot be read: {error}"]
+    return [f"| {line[:_MAX_LINE]}" for line in output.decode(errors="replace").splitlines()[-_LAST_LINES:]]
+
+
+def describe_timeline(
+    timeline: Timeline, show_all: bool = False, last_lines: Callable[[int, int], list[str]] = lambda *_: []
+) -> Iterator[str]:
     yield from _describe_job(timeline)
     runs = timeline.runs if show_all else timeline.runs[-_LATEST_RUNS:]
     first = len(timeline.runs) - len(runs)
     free_s = timeline.runs[first - 1].end_s if first else timeline.job.submitted_s
     if first:
         yield from ("", f"--all shows {count(first, 'earlier run')}.")
+    last_crash = next((run for run in reversed(runs) if run.failed_worker), None)
     for run in runs:
         yield from ("", _heading(run, free_s, timeline.as_of_s))
         # A reason may quote a worker's output, which must not pass for another run's heading.
         yield from (_INDENT + line for text in _describe_run(run) for line in text.split("\n"))
+        if run is last_crash and run.failed_worker:
+            yield from (_INDENT + line for line in last_lines(run.attempt, run.failed_worker.index))
         free_s = run.end_s
     if account := describe_gpu_time(timeline.gpu_time):
         yield from ("", *account)

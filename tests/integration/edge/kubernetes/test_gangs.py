@@ -158,6 +158,24 @@ def test_logs_are_whole_after_the_edge_has_restarted_and_the_pods_have_gone(regi
     assert sorted(whole[2:]) == ["[0] meanwhile 0", "[1] meanwhile 1"]
 
 
+def test_one_pods_output_is_progress_and_a_run_that_falls_silent_is_restarted(region, tmp_path):
+    if not isinstance(region.a.cluster, ControlPlane):
+        pytest.skip("an API server in a container cannot reach the stand-in kubelet on loopback")
+    script = """
+import os, time
+if os.environ['SPANLOOM_ATTEMPT'] == '1':
+    for step in range(20 if os.environ['NODE_RANK'] == '1' else 0):
+        print('step', step, flush=True)
+        time.sleep(0.5)
+    wait_for('never')
+"""
+    job = region.submit(**python(tmp_path, script, gpus=16), progress_timeout_s=5)
+    hung, _ = region.wait_for(job, "succeeded")["runs"]
+    assert (hung["ended_by"], hung["reason"]["code"]) == ("failed", "stalled")
+    with region.command("logs", job, "--attempt", "1", "--worker", "1") as reader:
+        assert "step 19\n" in reader.stdout.read()
+
+
 def test_storage_becomes_a_mount_of_the_clusters_own_claim(region):
     job = region.submit(**sleeper(gpus=8, storage={"checkpoints": "/ckpt"}))
     (pod,) = eventually(lambda: region.a.pods(job))
