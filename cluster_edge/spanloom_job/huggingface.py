@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from spanloom_job import Checkpoints
+from spanloom_job import Checkpoints, step
 from spanloom_job._durable import make_durable
 
 __all__ = ["SpanloomCallback"]
@@ -45,6 +45,7 @@ class SpanloomCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        step(state.global_step)
         self._requested = self._checkpoints.requested()
         # A resumed run would skip an epoch's evaluation, so after its last step the save waits for that.
         if control.should_save or not _ends_epoch(state):

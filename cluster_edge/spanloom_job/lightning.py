@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from spanloom_job import Checkpoints, _random_state
+from spanloom_job import Checkpoints, _random_state, step
 from spanloom_job._durable import make_durable
 
 __all__ = ["SpanloomCallback"]
@@ -38,7 +38,7 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
         self._every_n_steps = every_n_steps
         self._checkpoints = Checkpoints()
         self._handshake = ExitStack()
-        self._saved_step = 0
+        self._first_step = self._saved_step = 0
         self._epoch_state: _random_state.RandomState = {}  # from which this epoch's order was drawn
         self._to_save: list[Any] | None = None  # each rank's random states, during a save
         self._loaded: list[Any] | None = None  # the same, until the run has resumed
@@ -57,7 +57,7 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
                 f"this run would start over, though {self.resume_from} is saved: "
                 "call fit(..., ckpt_path=callback.resume_from)"
             )
-        self._saved_step = trainer.global_step
+        self._first_step = self._saved_step = trainer.global_step
         self._checkpoints = self._handshake.enter_context(Checkpoints())
         loop = trainer.fit_loop.epoch_loop
         for name, wrapper in (("on_run_start", self._begin_epoch), ("advance", self._before_batch)):
@@ -65,6 +65,7 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
             self._handshake.callback(delattr, loop, name)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        step(trainer.global_step)
         with self._handshake:
             self._checkpoints.report(self._save(trainer, "last"), trainer.global_step)
 
@@ -107,6 +108,8 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
         advance(fetcher)
 
     def _between_steps(self, trainer: Trainer) -> None:
+        if trainer.global_step > self._first_step:  # loading a checkpoint is no progress
+            step(trainer.global_step)
         if self._checkpoints.requested():
             with self._handshake:
                 self._checkpoints.acknowledge(self._save_place(trainer), trainer.global_step)

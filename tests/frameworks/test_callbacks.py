@@ -77,6 +77,7 @@ def test_a_preempted_job_sees_the_same_batches_and_ends_with_the_same_weights(
     export = region.run("audit", "export").stdout
     assert re.findall(r'"step":(\d+),"final":true', export) == list(map(str, stops))
     assert "gang.grace_expired" not in export
+    assert re.search(r'"part\.ended\.v1"[^}]*}[^}]*"step":15', export), "its edge heard of its steps"
     assert len(list(region.home.glob(f"saved/{job}/*"))) == 3
 
     undisturbed = submit(region, script, ranks)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
-from spanloom_job import Checkpoints
+from spanloom_job import Checkpoints, huggingface
 from spanloom_job.huggingface import SpanloomCallback
 
 
@@ -23,10 +23,11 @@ def train(folder, resumes=True, **options):
 
 @pytest.mark.parametrize(("max_steps", "last_reported"), [(5, 4), (6, 6)])
 def test_every_reported_checkpoint_leads_to_the_same_weights(tmp_path, monkeypatch, max_steps, last_reported):
-    reports = {}
+    reports, steps = {}, []
     monkeypatch.setattr(Checkpoints, "report", lambda _, path, step: reports.setdefault(step, path))
+    monkeypatch.setattr(huggingface, "step", steps.append)
     whole = train(tmp_path / "whole", max_steps=max_steps)
-    assert list(reports) == list(range(1, last_reported + 1))
+    assert (steps, list(reports)) == (list(range(1, max_steps + 1)), list(range(1, last_reported + 1)))
     for path in list(reports.values()):
         monkeypatch.setenv("SPANLOOM_RESUME_FROM", str(path))
         resumed = train(tmp_path / "resumed", max_steps=max_steps)

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from spanloom_gateway.runtime.webhooks import sender
-from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted, ProgressChanged
 from spanloom_schemas.spec.webhooks import Webhook
 from tests.support import up
 from tests.support.nats import free_port
@@ -64,10 +64,13 @@ async def test_a_jobs_life_arrives_in_order_and_signed(nats_server):
             attempt = (await edge.assigned()).parts[0].attempt
             await edge.observe(PartHeld("a", attempt))
             await until_counted(gateway, "delivered", 1)
-            await edge.observe(PartStarted("a", attempt), PartEnded("a", attempt, "finished"))
+            await edge.observe(PartStarted("a", attempt), ProgressChanged("a", attempt, quiet_s=1800))
             await until_counted(gateway, "delivered", 2)
-    assert heard(receiver) == [("j", "started"), ("j", "finished")]
-    assert len({request.headers["webhook-id"] for request in receiver.requests}) == 2
+            await edge.observe(PartEnded("a", attempt, "finished"))
+            await until_counted(gateway, "delivered", 3)
+    assert heard(receiver) == [("j", "started"), ("j", "stalled"), ("j", "finished")]
+    assert json.loads(receiver.requests[1].body)["spanloom"]["reason"]["code"] == "stalled"
+    assert len({request.headers["webhook-id"] for request in receiver.requests}) == 3
     for request in receiver.requests:
         signed = f"{request.headers['webhook-id']}.{request.headers['webhook-timestamp']}.".encode()
         digest = hmac.digest(SECRET, signed + request.body, "sha256")
