@@ -94,7 +94,7 @@ async function followLog() {
   }
 }
 
-addEventListener("hashchange", followAddress);
+addEventListener("routechange", followAddress);
 addEventListener("themechange", refresh);
 document.addEventListener("visibilitychange", refresh);
 followAddress();

@@ -1,4 +1,9 @@
-// Keeps the current view in the URL's fragment, so that any view of any moment can be linked to.
+// Keeps all that a view shows in the URL's fragment, so that it can be linked to and Back returns to it.
+// `routechange` is dispatched on the window whenever the fragment changes.
+
+const GESTURE_GAP_MS = 1500;
+
+let last = {}; // the gesture that made the current step of the history, and when it last moved
 
 /** Returns `view` and the parameters. `at` is the log's sequence, and is absent while live. */
 export function current() {
@@ -16,8 +21,26 @@ export function href(view, parameters = {}) {
   return `#/${view}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
 }
 
-/** Changes parameters of this view, without a step in the browser's history. */
-export function adjust(changes) {
+/** Returns a link to this view with some parameters changed. An empty value removes one. */
+export function hrefWith(changes) {
   const { view, ...parameters } = current();
-  location.replace(href(view, { ...parameters, ...changes }));
+  return href(view, { ...parameters, ...changes });
 }
+
+/**
+ * Changes parameters of this view, as a step in the browser's history. A run of changes that name the same
+ * `gesture`, such as the letters of a search, makes one step.
+ */
+export function adjust(changes, gesture = undefined) {
+  const address = hrefWith(changes);
+  if (address === hrefWith({})) return;
+  const continues = gesture && gesture === last.gesture && performance.now() - last.atMs < GESTURE_GAP_MS;
+  history[continues ? "replaceState" : "pushState"](null, "", address);
+  last = { gesture, atMs: performance.now() };
+  dispatchEvent(new Event("routechange"));
+}
+
+addEventListener("hashchange", () => {
+  last = {};
+  dispatchEvent(new Event("routechange"));
+});

@@ -101,7 +101,7 @@ export class Timeline {
   }
 
   #goTo(sequence) {
-    adjust({ at: sequence < this.end.sequence ? sequence : undefined });
+    adjust({ at: sequence < this.end.sequence ? sequence : undefined }, "time");
   }
 
   async #seekTime() {
