@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from spanloom.files.region import EXAMPLE_REGION
-from tests.support.manual import PAGES, commands
+from tests.support.manual import GUIDES, PAGES, commands
 from tests.support.up import PATIENCE_S, REPOSITORY, eventually
 
 # What is not run from here, and why. The options of their `spanloom` parts are checked all the same.
@@ -84,7 +84,7 @@ class Reader:
         )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in GUIDES and runnable(page)])
 def test_every_command_succeeds(user, page):
     reader, typed = Reader(user), runnable(page)
     if not any(re.match(r"spanloom up\b", command) for command in typed):

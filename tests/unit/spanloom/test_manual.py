@@ -49,4 +49,4 @@ def test_the_check_of_commands_can_fail():
 
 
 def test_the_readme_links_to_every_page():
-    assert set(re.findall(r"\((docs/\w+\.md)", PAGES["README.md"])) == PAGES.keys() - {"README.md"}
+    assert set(re.findall(r"\((docs/[\w/-]+\.md)", PAGES["README.md"])) == PAGES.keys() - {"README.md"}
