@@ -25,6 +25,7 @@ from spanloom_schemas.log.decisions import (
     Decision,
     GangPlaced,
     GangStopped,
+    JobChanged,
     JobFailed,
     JobSubmitted,
     ReportsDated,
@@ -185,6 +186,11 @@ def _add(
 
 def _conflicts(events: list[Decision], earlier: list[Decision]) -> bool:
     """Whether the command behind `events` must be decided again, once the earlier ones are applied."""
+    if isinstance(last := events[-1], JobChanged) and last.time_limit_s is not None:
+        # The job, or a copy of it, may have been let into a reserved place for its old limit.
+        placed = (event.attempt.job for event in earlier if isinstance(event, GangPlaced))
+        if any(last.job in (job, job.rpartition("-")[0]) for job in placed):
+            return True
     return any(key and key in map(_conflict_key, earlier) for key in map(_conflict_key, events))
 
 

@@ -301,6 +301,21 @@ def test_a_job_that_cannot_save_may_not_extend_its_run_into_an_entry(limit_s):
         world.command(Change(ACTOR, "short", JobChange(time_limit_s=limit_s)))
 
 
+@pytest.mark.parametrize("keys", [{}, {"array": 1}])
+def test_a_limit_is_not_raised_in_the_record_that_places_its_job(keys):
+    world = world_of(1)
+    book(world, 8)
+    short = job("short", 8, tenant="lab", time_limit_s=HOUR_S, command=["work"], **keys)
+    world.command(Submit(ACTOR, "short", short))
+    change = Change(ACTOR, "short", JobChange(time_limit_s=0))
+    for event in next_record(world.state, world.memory, [(change, None)], 0, fits=None).events:
+        world.record(event)
+    assert world.state.attempts
+    assert world.state.jobs["short"].spec.time_limit_s == HOUR_S
+    with pytest.raises(RefusedError, match="reserved for other work"):
+        world.command(change)
+
+
 def test_maintenance_empties_its_nodes_and_gives_them_back():
     world = world_of(2)
     world.place("elastic", 16, min_gpus=8, **SAVES)
