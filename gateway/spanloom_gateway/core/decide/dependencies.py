@@ -27,9 +27,11 @@ def awaited_ids(state: RegionState, spec: JobSpec, tenant: str, actor: str) -> t
     named = dict.fromkeys(_find(state, tenant, actor, reference) for reference in spec.after)
     awaited = [job for job in named if job.outcome != "succeeded"]
     for job in awaited:
-        count = sum(each.spec.array or 1 for each in state.jobs.dependants.get(job.id, ()))
-        if count + (spec.array or 1) > _MAX_DEPENDANTS:
-            cause = f"{count:,} jobs wait for {job.spec.name} already, and the limit is {_MAX_DEPENDANTS:,}"
+        total = sum(each.spec.array or 1 for each in state.jobs.dependants.get(job.id, ())) + (
+            spec.array or 1
+        )
+        if total > _MAX_DEPENDANTS:
+            cause = f"{total:,} jobs would wait for {job.spec.name}, and the limit is {_MAX_DEPENDANTS:,}"
             raise RefusedError("too_many_waiting", f"after: {cause}")
     return tuple(job.id for job in awaited)
 

@@ -44,6 +44,18 @@ def _after_again(state: RegionState, job: Job, actor: str) -> Iterator[str]:
     were_met = not (job.dependencies and job.dependencies.awaited)
     for reference in job.spec.after:
         if (named := state.jobs.get(reference)) and named.tenant == job.tenant:
-            yield named.spec.name if named.outcome in ("failed", "cancelled") else reference
-        elif not were_met or state.jobs.newest_named(job.tenant, reference, actor):
+            has_failed = named.outcome in ("failed", "cancelled")
+            yield _latest(state, job, named.spec.name, actor) if has_failed else reference
+        elif state.jobs.newest_named(job.tenant, reference, actor):
+            yield _latest(state, job, reference, actor)
+        elif not were_met:
             yield reference
+
+
+def _latest(state: RegionState, job: Job, name: str, actor: str) -> str:
+    """Returns the name or, if to this actor it means a job older than the one that was meant, an id."""
+    own, owners = (state.jobs.newest_named(job.tenant, name, each) for each in (actor, job.submission.actor))
+    awaited = filter(None, map(state.jobs.get, job.submission.after))
+    meant = filter(None, (own, owners, *(each for each in awaited if each.spec.name == name)))
+    latest = max(meant, key=lambda each: each.number)
+    return name if latest is own else latest.id

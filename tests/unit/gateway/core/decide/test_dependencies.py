@@ -9,7 +9,7 @@ from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.queries.resubmission import spec_to_resubmit
 from spanloom_gateway.core.queries.visibility import AUDITOR
 from spanloom_schemas.api.jobs import Resubmission
-from spanloom_schemas.spec.region import Tenant
+from spanloom_schemas.spec.region import Policy, Tenant
 from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.simulate import simulate
 from tests.support.invariants import fingerprint
@@ -156,3 +156,39 @@ def test_a_resubmitted_dependant_waits_for_its_resubmitted_dependency(core):
     core.do(Submit(ACTOR, "new", job("prepare", 8)))
     spec = spec_to_resubmit(core.state, core.state.jobs["train"], Resubmission(), ACTOR, AUDITOR)
     assert core.ask(Submit(ACTOR, "again", spec))[0].after == ("new",)
+
+
+def test_a_job_names_at_most_256_others(core):
+    core.submit("second", 8, after=["first"] * 256)
+    with pytest.raises(RefusedError, match="after: its 257 entries are more than the limit of 256"):
+        core.submit("third", 8, after=["first"] * 257)
+
+
+def test_at_most_4096_jobs_wait_for_one(core):
+    for number, copies in enumerate((1024, 1024, 1024, 1023)):
+        core.submit(f"sweep{number}", 8, after=["first"], array=copies)
+    with pytest.raises(RefusedError, match="4,097 jobs would wait for first, and the limit is 4,096"):
+        core.submit("pair", 8, after=["first"], array=2)
+    core.submit("last", 8, after=["first"])
+    with pytest.raises(RefusedError, match="4,097 jobs would wait"):
+        core.submit("more", 8, after=["first"])
+    core.cancel("last")
+    core.submit("more", 8, after=["first"])
+
+
+def test_dependants_count_among_a_tenants_waiting_jobs():
+    core = ScriptedCore(region(a=[1], policy=Policy(most_waiting_jobs=2)))
+    core.run("first", 8)
+    core.submit("pair", 8, after=["first"], array=2)
+    with pytest.raises(RefusedError, match="has 2 jobs waiting"):
+        core.submit("third", 8, after=["first"])
+
+
+@pytest.mark.parametrize("reference", ["prepare", "broken"])
+def test_a_colleagues_old_job_of_the_same_name_does_not_free_a_resubmission(core, reference):
+    core.do(Submit("bo", "unrelated", job("prepare", 8)))
+    core.do(Submit(ACTOR, "broken", job("prepare", 8)))
+    core.submit("train", 8, after=[reference])
+    core.cancel("broken")
+    spec = spec_to_resubmit(core.state, core.state.jobs["train"], Resubmission(), "bo", AUDITOR)
+    assert core.ask(Submit("bo", "again", spec))[0].after == ("broken",)
