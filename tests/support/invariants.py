@@ -64,6 +64,15 @@ def fingerprint(state):
             for name, each in state.offenders.items()
             if each.failures or each.judged
         },
+        "calendar": [
+            (
+                each.added,
+                each.names,
+                each.has_begun,
+                [(node.name, node.in_maintenance) for node in each.nodes],
+            )
+            for each in state.calendar.values()
+        ],
         "vetting": state.vetting.save(),
         "reservations": {
             place: (each.job.id, each.since) for place, each in state.reservations.by_key.items()
