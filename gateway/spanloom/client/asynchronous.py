@@ -31,9 +31,11 @@ from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.console import QueueView
+from spanloom_schemas.api.health import HealthView, Offender
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
+from spanloom_schemas.api.usage import UsageKey, UsageTable
 from spanloom_schemas.spec.access import is_loopback
 from spanloom_schemas.wire.sessions import Terminal
 
@@ -173,6 +175,17 @@ class AsyncClient:
 
     async def tenants(self) -> TenantTree:
         return await self._send(routes.TENANTS)
+
+    async def health(self) -> HealthView:
+        return await self._send(routes.HEALTH)
+
+    async def trust(self, cluster: str, node: str) -> Offender:
+        return await self._send(routes.trust(cluster, node))
+
+    async def usage(
+        self, *by: UsageKey, from_s: float | None = None, to_s: float | None = None
+    ) -> UsageTable:
+        return await self._send(routes.usage(by, from_s, to_s))
 
     async def renew_token(self) -> TokenView:
         return await self._send(routes.RENEWAL)

@@ -31,9 +31,11 @@ from spanloom.errors import ClientError, RefusalError
 from spanloom_schemas.api.access import WARNING_HEADER, TokenView
 from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.console import QueueView
+from spanloom_schemas.api.health import HealthView, Offender
 from spanloom_schemas.api.jobs import JobRecord, JobState, Plan, ReadyEndpoint, SliceView, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
+from spanloom_schemas.api.usage import UsageKey, UsageTable
 from spanloom_schemas.spec.access import is_loopback
 from spanloom_schemas.wire.sessions import Terminal
 
@@ -189,6 +191,18 @@ class Client:
 
     def tenants(self) -> TenantTree:
         return self._send(routes.TENANTS)
+
+    def health(self) -> HealthView:
+        """Returns the devices and links that are unwell, and the repeat offenders with their evidence."""
+        return self._send(routes.HEALTH)
+
+    def trust(self, cluster: str, node: str) -> Offender:
+        """Clears the failures that count against a node."""
+        return self._send(routes.trust(cluster, node))
+
+    def usage(self, *by: UsageKey, from_s: float | None = None, to_s: float | None = None) -> UsageTable:
+        """Returns GPU-hours. The gateway replays its whole log, so a long one needs a longer `timeout_s`."""
+        return self._send(routes.usage(by, from_s, to_s))
 
     def renew_token(self) -> TokenView:
         """Renews this client's token, as far as the admin who issued it allowed."""

@@ -10,9 +10,11 @@ from spanloom.client.request import Request, T
 from spanloom_schemas.api.access import TokenView
 from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
 from spanloom_schemas.api.console import Position, QueueView
+from spanloom_schemas.api.health import HealthView, Offender
 from spanloom_schemas.api.jobs import Endpoints, JobPage, JobRecord, JobState, Plan, SliceList, Why
 from spanloom_schemas.api.region import RegionView, TenantTree
 from spanloom_schemas.api.timeline import Timeline
+from spanloom_schemas.api.usage import UsageKey, UsageTable
 from spanloom_schemas.api.workers import Output
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.calendar import EntrySpec
@@ -52,6 +54,7 @@ class Changes(TypedDict, total=False):
 
 REGION = Request("GET", "/v1/region", RegionView)
 TENANTS = Request("GET", "/v1/tenants", TenantTree)
+HEALTH = Request("GET", "/v1/health", HealthView)
 SLICES = Request("GET", "/v1/slices", SliceList)
 RENEWAL = Request("POST", "/v1/identity/renewals", TokenView)
 CALENDAR = Request("GET", "/v1/calendar", CalendarView)
@@ -138,6 +141,15 @@ def add_entry(entry: Entry) -> Request[CalendarEntry]:
 
 def cancel_entry(name: str) -> Request[CalendarEntry]:
     return Request("DELETE", f"/v1/calendar/{segment(name)}", CalendarEntry)
+
+
+def trust(cluster: str, node: str) -> Request[Offender]:
+    return Request("DELETE", f"/v1/clusters/{segment(cluster)}/offenders/{segment(node)}", Offender)
+
+
+def usage(by: Sequence[UsageKey], from_s: float | None, to_s: float | None) -> Request[UsageTable]:
+    query = {"by": ",".join(by), "from_s": from_s, "to_s": to_s}
+    return Request("GET", "/v1/audit/usage", UsageTable, query=query)
 
 
 def events(since: int) -> Request[bytes]:

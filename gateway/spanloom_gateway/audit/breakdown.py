@@ -17,10 +17,13 @@ _DAY_S = 86400
 
 class Breakdown(Struct, frozen=True):
     columns: tuple[str, ...]  # the keys, and then `gpu_hours`
-    rows: list[tuple[object, ...]]
+    rows: list[tuple[str | float, ...]]
     log_ends_s: float  # this and the rest are as in `UsageReport`
     counted_to_s: float
     is_open: bool
+
+    def records(self) -> list[dict[str, str | float]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 
 
 def breakdown(
@@ -43,7 +46,9 @@ def breakdown(
     until_s = clock_s if to_s is None else min(max(now_s, clock_s), to_s)
     for held in running.values():
         totals.add(*held, until_s)
-    rows = [(*key, round(gpu_s / 3600, 6)) for key, gpu_s in sorted(totals.gpu_s.items())]
+    rows: list[tuple[str | float, ...]] = [
+        (*key, round(gpu_s / 3600, 6)) for key, gpu_s in sorted(totals.gpu_s.items())
+    ]
     is_open = bool(running) and (to_s is None or to_s > clock_s)
     return Breakdown((*totals.columns, "gpu_hours"), rows, clock_s, until_s, is_open)
 

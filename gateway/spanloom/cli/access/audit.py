@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 from msgspec.structs import astuple
@@ -24,6 +24,7 @@ from spanloom.cli.log_files import (
 from spanloom.cli.options import json_option
 from spanloom.cli.output import duration, echo, print_json, print_table, printable, progress, warn
 from spanloom.client import connect
+from spanloom_schemas.api.usage import UsageKey
 
 if TYPE_CHECKING:
     from spanloom_schemas.log.chain import Head
@@ -172,7 +173,7 @@ def job(log: Path, name: str, as_json: bool) -> None:
 @click.option(
     "--by",
     "keys",
-    type=click.Choice(("tenant", "user", "job", "cluster", "model", "day")),
+    type=click.Choice(get_args(UsageKey)),
     multiple=True,
     help="Only GPU-hours, in a row for each of these. Repeat it to combine them.",
 )
@@ -198,7 +199,7 @@ def usage(log: Path, from_s: float | None, to_s: float | None, keys: tuple[str, 
             warn(f"{ending} They count until {until}, which is right if the log was read after that.")
     if isinstance(report, Breakdown):
         if as_json:
-            print_json({"usage": [dict(zip(report.columns, row, strict=True)) for row in report.rows]})
+            print_json({"usage": report.records()})
         else:
             _print_csv(report.columns, report.rows)
     elif as_json:

@@ -8,8 +8,7 @@ import click
 from spanloom.cli.options import json_option, option_group, validate_options
 from spanloom.cli.output import duration, echo, print_json, print_table, state_counts
 from spanloom.client import connect
-from spanloom.client.routes import segment
-from spanloom_schemas.api.health import Accepted, HealthView, LinkHealth, Offender
+from spanloom_schemas.api.health import Accepted, LinkHealth, Offender
 from spanloom_schemas.errors import first_few
 from spanloom_schemas.wire.monitor import DeviceView, Fault, SourceView, Target
 
@@ -33,7 +32,7 @@ _target_options = option_group(
 @json_option
 def health(as_json: bool) -> None:
     """List what is unwell, since when, why, and which jobs it touches."""
-    view = connect().get("/v1/health", HealthView)
+    view = connect().health()
     if as_json:
         print_json(view)
         return
@@ -86,7 +85,7 @@ def repair(as_json: bool, **options: Any) -> None:
 @json_option
 def trust(cluster: str, node: str, as_json: bool) -> None:
     """Clear the failures that count against a node, so that it takes any job again."""
-    view = connect().call("DELETE", f"/v1/clusters/{segment(cluster)}/offenders/{segment(node)}", Offender)
+    view = connect().trust(cluster, node)
     if as_json:
         print_json(view)
     else:

@@ -1,25 +1,38 @@
-"""The routes that export the log, and what they share with the event stream."""
+"""The routes that export the log and count usage from it, and what they share with the event stream."""
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator
+from typing import cast, get_args
 
 from aiohttp import web
 
-from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.auth.limits import Service
+from spanloom_gateway.api.http.routing import JSON, Call, RouteTable, reply
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.fold.export import Extent, write_line
+from spanloom_gateway.runtime.history.usage_process import Question, count_usage
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
+from spanloom_schemas.api.usage import UsageKey, UsageTable
+from spanloom_schemas.errors import InputError, describe_unknown
 from spanloom_schemas.log.chain import BrokenLogError, Chain, Head
-from spanloom_schemas.values import Count, Document
+from spanloom_schemas.values import Amount, Count, Document
 
 _JSON_LINES = "application/x-ndjson"
+_USAGE = Service("usage", places=1)
 ROUTES = RouteTable()
 
 
 class ExportQuery(Document, frozen=True):
     since: Count = 0
     redact: bool = False
+
+
+class UsageQuery(Document, frozen=True):
+    by: str = ""  # keys, with commas between them
+    from_s: Amount = 0
+    to_s: Amount | None = None
 
 
 @ROUTES.add("GET", "/v1/audit/head", Head, needs="auditor")
@@ -36,6 +49,24 @@ async def _export(call: Call) -> web.StreamResponse:
     start = await log.head_before(query.since)
     await check_not_purged(log, start.sequence)
     return await stream(call, _JSON_LINES, _export_lines(call, query, start))
+
+
+@ROUTES.add("GET", "/v1/audit/usage", UsageTable, query=UsageQuery, needs="auditor")
+async def _usage(call: Call) -> web.Response:
+    """Count GPU-hours, by any of tenant, user, job, cluster, model and day."""
+    log, query = call.gateway.log, call.query(UsageQuery)
+    keys = tuple(dict.fromkeys(query.by.split(","))) if query.by else ()
+    for key in keys:
+        if key not in get_args(UsageKey):
+            raise InputError(describe_unknown("key", key, get_args(UsageKey)), place="by")
+    if query.to_s is not None and query.to_s < query.from_s:
+        raise InputError("`to_s` is before `from_s`", place="query")
+    await check_not_purged(log, 0)
+    async with call.meter.queued_for(_USAGE):
+        to_s = time.time() if query.to_s is None else min(query.to_s, time.time())
+        question = Question(cast("tuple[UsageKey, ...]", keys), query.from_s, to_s)
+        async with contextlib.aclosing(_export_lines(call, ExportQuery(), await log.head_before(0))) as lines:
+            return web.Response(body=await count_usage(question, lines), content_type=JSON)
 
 
 def check_not_past_end(log: Log, sequence: int) -> None:

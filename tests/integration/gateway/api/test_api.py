@@ -13,7 +13,7 @@ from spanloom_gateway.audit.verify import verify
 from spanloom_schemas.log.observations import PartHeld
 from spanloom_schemas.wire.assignments import LogReply, LogRequest
 from tests.support.log_builder import SUBJECTS
-from tests.support.running_gateway import RunningGateway, ScriptedEdge
+from tests.support.running_gateway import RunningGateway, ScriptedEdge, eventually
 
 JOB = {"name": "j", "gpus": 8}
 
@@ -78,6 +78,8 @@ async def test_every_error_is_a_problem_document_and_writes_nothing(gateway, edg
         ("GET", "/v1/jobs?tenat=x", None, {}, 400, "tenat"),
         ("GET", "/v1/jobs?cursor=x", None, {}, 422, "cursor"),
         ("GET", "/v1/audit/export?since=99", None, {}, 422, "ends at record"),
+        ("GET", "/v1/audit/usage?by=day,usr", None, {}, 400, "user"),
+        ("GET", "/v1/audit/usage?from_s=2&to_s=1", None, {}, 400, "before"),
         ("GET", "/v1/events", None, {"Last-Event-ID": "x"}, 400, "Last-Event-ID"),
     ]:
         async with gateway.http.request(method, path, data=body, headers=headers) as response:
@@ -117,6 +119,23 @@ async def test_a_plan_and_the_views_change_nothing(gateway, edge):
     assert (await gateway.get("/v1/region"))["clusters"][0]["pools"][0]["free_gpus"] == 16
     assert [tenant["path"] for tenant in (await gateway.get("/v1/tenants"))["tenants"]] == ["default"]
     assert await gateway.get("/v1/audit/head") == head
+
+
+async def test_usage_counts_a_run_that_is_still_going(gateway, edge):
+    job = await gateway.submit()
+    (part,) = (await edge.assigned()).parts
+    await edge.observe(PartHeld("a", part.attempt))
+
+    async def has_run():
+        return (await gateway.get(f"/v1/jobs/{job}"))["runs"]
+
+    await eventually(has_run)
+    table = await gateway.get("/v1/audit/usage?by=user,job")
+    end_s = table["counted_to_s"]
+    hours = pytest.approx(8 * (end_s - (await has_run())[0]["start_s"]) / 3600, abs=1e-5)
+    assert table["usage"] == [{"user": "admin", "job": job, "name": "j", "gpu_hours": hours}]
+    (bill,) = (await gateway.get(f"/v1/audit/usage?to_s={end_s}"))["usage"]
+    assert (bill["tenant"], bill["gpu_hours"]) == ("default", hours)
 
 
 async def test_a_workers_log_is_fetched_from_its_edge(gateway, edge):

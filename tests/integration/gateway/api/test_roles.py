@@ -66,6 +66,7 @@ OWNERS = {  # of members' routes
 AUDITORS = {
     "GET /v1/audit/export",
     "GET /v1/audit/head",
+    "GET /v1/audit/usage",
     "GET /v1/metrics",
     "GET /v1/tokens",
 }

@@ -61,6 +61,12 @@ def scripted(kind):
         yield start
 
 
+def test_usage_is_asked_for_by_its_keys_and_period(scripted):
+    client, requests = scripted(ok({"usage": [{"user": "ada", "gpu_hours": 1.5}], "counted_to_s": 9}))
+    assert client.usage("user", "day", from_s=3).usage == [{"user": "ada", "gpu_hours": 1.5}]
+    assert parse_qs(urlsplit(requests[0].path).query) == {"by": ["user,day"], "from_s": ["3"]}
+
+
 def test_a_submission_is_sent_again_under_one_key_and_the_next_has_another(scripted):
     client, requests = scripted(BUSY, CUT_SHORT, TOO_FAST, ok(record()))
     assert client.submit(SPEC).id == "id-1"
