@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 
 from msgspec.structs import replace
 
@@ -48,6 +49,7 @@ def simulate(scenario: Scenario, on_time: Callable[[float], None] = lambda _: No
     world = World(scenario.region, search, scenario.speed)
     # The log shows the restarts only of jobs that poll or report.
     world.state.ledger.restart_s = lambda job: world.workload.restart_s(job.id)
+    world.state.ledger.next_reading_s = inf  # no report shows the history
     player = ScenarioPlayer(world, scenario)
     world.run_until(scenario.until_s, on_time)
     records = player.records()

@@ -59,7 +59,7 @@ def usage(lines: Iterable[bytes], from_s: float, to_s: float | None, now_s: floa
     window_s = (from_s, math.inf if to_s is None else to_s)
     replay, meter, exclusive = Replay(read_whole_log(lines)), _Meter(*window_s), _ExclusiveRuns()
     state, capacity = replay.state, None
-    state.ledger = Ledger(*window_s)
+    state.ledger = Ledger(*window_s, keeps_history=False)
     for event in replay.applied():
         if not isinstance(event, Observation):
             meter.count_until(event.at_s)

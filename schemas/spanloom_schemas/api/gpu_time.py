@@ -2,7 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
-from spanloom_schemas.log.gpu_time import Cause
+from spanloom_schemas.log.gpu_time import Cause, Period
 
 
 class GpuHours(Struct, frozen=True):
@@ -27,6 +27,42 @@ class GpuTimeReport(Struct, frozen=True):
     since_s: float
     total: GpuTime  # the region's or, for a member, that of its own tenants
     tenants: dict[str, GpuTime]  # by path; a parent's includes its children's
+
+
+class PeriodTime(GpuHours, frozen=True):
+    """The GPU time of a stretch of time. The keys mean what they do in `GpuTime`."""
+
+    goodput: float | None
+    unreported: float
+    redone_by: dict[Cause, float]
+    overhead_by: dict[Cause, float]
+
+
+class GoodputStep(Struct, frozen=True):
+    from_s: float
+    to_s: float
+    time: PeriodTime
+
+
+class JobLoss(Struct, frozen=True):
+    """What one job lost to one cause."""
+
+    id: str
+    name: str
+    tenant: str
+    cause: Cause
+    redone: float
+    overhead: float
+    is_upper_bound: bool
+
+
+class GoodputHistory(Struct, frozen=True):
+    period: Period
+    step_s: float
+    steps: list[GoodputStep]  # the oldest first; the first and the last may be short
+    total: PeriodTime
+    tenants: dict[str, PeriodTime]  # by path; a parent's includes its children's
+    losses: list[JobLoss]  # the ten largest, among the jobs that the gateway remembers
 
 
 class StopCost(Struct, frozen=True):

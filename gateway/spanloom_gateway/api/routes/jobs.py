@@ -1,7 +1,7 @@
 """The routes about jobs. Services and arrays are submitted, read and changed as any job is."""
 
 import secrets
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import Annotated
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
+from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
 from spanloom_gateway.api.routes.changes import execute
 from spanloom_gateway.api.routes.estimates import why_with_estimate, with_estimates
 from spanloom_gateway.api.routes.offload import answer, explain_job, plan_job
@@ -43,7 +44,7 @@ REQUEST_KEY = {_KEY_HEADER: _RequestKey}
 ROUTES = RouteTable()
 
 
-class QueueQuery(Document, frozen=True):
+class QueueQuery(AsOf, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
@@ -172,8 +173,11 @@ async def _list(call: Call) -> web.Response:
 @ROUTES.add("GET", "/v1/queue", QueueView, query=QueueQuery, needs="any", filtered=True)
 async def _queue(call: Call) -> web.Response:
     """List the first waiting jobs in the order of their turns, with estimated starts."""
-    limit = call.query(QueueQuery).limit
-    view = await answer(call, lambda state: queue_view(state, call.reader, limit))
+    query = call.query(QueueQuery)
+    question = partial(queue_view, reader=call.reader, limit=query.limit)
+    if not is_now(call, query):
+        return reply(await query_as_of(call, query, question))
+    view = await answer(call, question)
     return reply(replace(view, jobs=await with_estimates(call, view.jobs)))
 
 
@@ -197,9 +201,13 @@ async def _cancel(call: Call) -> web.Response:
     return _reply_with(call, await execute(call, Cancel(call.actor, call.job_id)))
 
 
-@ROUTES.add("GET", "/v1/jobs/{id}/timeline", Timeline, needs="any", filtered=True)
+@ROUTES.add("GET", "/v1/jobs/{id}/timeline", Timeline, query=AsOf, needs="any", filtered=True)
 async def _timeline(call: Call) -> web.Response:
     """List a job's runs, with why each ended and what was lost."""
+    if not is_now(call, point := call.query(AsOf)):
+        return reply(
+            await query_as_of(call, point, partial(timeline, job_id=call.job_id, reader=call.reader))
+        )
     found = await explain_job(call, timeline)
     (job,) = await with_estimates(call, [found.job])
     return reply(replace(found, job=job))

@@ -3,22 +3,12 @@
 from math import inf
 from typing import Literal
 
-from spanloom_gateway.core.state.gpu_time import accrue
+from spanloom_gateway.core.state.gpu_time import accrue, cause_of
 from spanloom_gateway.core.state.job import Attempt, Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import has_work_to_lose, reports_nothing, saves_on_request
-from spanloom_schemas.log.gang import EndedBy
 from spanloom_schemas.log.gpu_time import Cause, TimeAccount
 from spanloom_schemas.log.observations import PartEnded
-
-_CAUSES: dict[EndedBy | None, Cause] = {
-    "preempted": "eviction",
-    "fault": "fault",
-    "failed": "failure",
-    "migrated": "move",
-    "resized": "resize",
-    "time_limit": "time_limit",
-}
 
 
 def run_began(state: RegionState, attempt: Attempt) -> None:
@@ -26,7 +16,7 @@ def run_began(state: RegionState, attempt: Attempt) -> None:
     if attempt.run and _can_lose_work(job):
         attempt.run.redone_s = 0
         job.gpu_time.settled_s = state.ledger.now_s
-        job.gpu_time.restarts_after = _cause(job.runs[-2]) if len(job.runs) > 1 else None
+        job.gpu_time.restarts_after = cause_of(job.runs[-2]) if len(job.runs) > 1 else None
     _count_gpus(state, attempt, attempt.gpus)
 
 
@@ -64,9 +54,9 @@ def run_ended(state: RegionState, attempt: Attempt, run: Run) -> None:
         saved(state, attempt)
     elif own.saved_for_stop or _left_when_asked(attempt):
         saved_for_stop(state, attempt)
-        _lose(state, attempt, inf, "overhead", _cause(run))
+        _lose(state, attempt, inf, "overhead", cause_of(run))
     else:
-        _lose(state, attempt, inf, "redone", _cause(run))
+        _lose(state, attempt, inf, "redone", cause_of(run))
     own.settled_s, own.saved_for_stop = None, False
 
 
@@ -81,12 +71,6 @@ def _left_when_asked(attempt: Attempt) -> bool:
     reports = attempt.gone.values()
     is_orderly = all(isinstance(each, PartEnded) and each.outcome != "lost" for each in reports)
     return attempt.asked_s is not None and is_orderly and saves_on_request(attempt.job)
-
-
-def _cause(run: Run) -> Cause:
-    if run.ended_by == "resized" and run.preempted_by:
-        return "eviction"
-    return _CAUSES.get(run.ended_by, "suspension")  # which ends a run as `cancelled`
 
 
 def _count_gpus(state: RegionState, attempt: Attempt, gpus: int) -> None:

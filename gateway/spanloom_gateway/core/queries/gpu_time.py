@@ -57,16 +57,16 @@ def gpu_time(ledger: Ledger, accounts: Iterable[TimeAccount], now_s: float = 0) 
     redone, overhead = sum(total.redone.values()), sum(total.overhead.values())
     kept, whole = total.worked + total.served - redone - overhead, total.worked + total.served + total.idle
     return GpuTime(
-        kept=_hours(kept),
-        redone=_hours(redone),
-        overhead=_hours(overhead),
-        idle_while_jobs_wait=_hours(total.idle),
+        kept=hours(kept),
+        redone=hours(redone),
+        overhead=hours(overhead),
+        idle_while_jobs_wait=hours(total.idle),
         goodput=round(max(kept, 0) / whole, 4) if whole else None,
-        unsaved=_hours(kept - total.served - total.saved),
-        unreported=_hours(total.unreported),
-        unused_in_slices=_hours(total.unused),
-        redone_by=_largest_first(total.redone),
-        overhead_by=_largest_first(total.overhead),
+        unsaved=hours(kept - total.served - total.saved),
+        unreported=hours(total.unreported),
+        unused_in_slices=hours(total.unused),
+        redone_by=largest_first(total.redone),
+        overhead_by=largest_first(total.overhead),
     )
 
 
@@ -75,7 +75,7 @@ def stop_cost(state: RegionState, gang: Attempt, now_s: float) -> StopCost:
     unsaved, overhead = waste(state, gang, now_s) if gang.gpus else (0, 0)
     runs = gang.job.kind.hosted_by(gang) or (gang,)
     is_upper_bound = any(unsaved_s(run, now_s) and reports_nothing(run) for run in runs)
-    return StopCost(_hours(unsaved), _hours(overhead), is_upper_bound and unsaved > 0)
+    return StopCost(hours(unsaved), hours(overhead), is_upper_bound and unsaved > 0)
 
 
 def kill_cost(state: RegionState, gang: Attempt, now_s: float) -> StopCost:
@@ -84,9 +84,9 @@ def kill_cost(state: RegionState, gang: Attempt, now_s: float) -> StopCost:
     return StopCost(unsaved, 0, unsaved > 0 and reports_nothing(gang))
 
 
-def _largest_first(losses: Mapping[Cause, float]) -> dict[Cause, float]:
-    return {cause: _hours(losses[cause]) for cause in sorted(losses, key=lambda each: (-losses[each], each))}
+def largest_first(losses: Mapping[Cause, float]) -> dict[Cause, float]:
+    return {cause: hours(losses[cause]) for cause in sorted(losses, key=lambda each: (-losses[each], each))}
 
 
-def _hours(gpu_s: float) -> float:
+def hours(gpu_s: float) -> float:
     return round(max(0.0, gpu_s) / 3600, 6)

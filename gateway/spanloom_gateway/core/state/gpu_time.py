@@ -2,13 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from math import inf
 
-from spanloom_gateway.core.state.job import Job
-from spanloom_schemas.log.gpu_time import SavedLedger, TimeAccount
+from spanloom_gateway.core.state.job import Job, Run
+from spanloom_schemas.log.gang import EndedBy
+from spanloom_schemas.log.gpu_time import Cause, Period, Reading, SavedLedger, TimeAccount, Totals
 
 _NO_MODEL = ""  # a wait is for no model in particular
+# The length of a step, and how many make the period. Each length is a multiple of the first.
+PERIODS: dict[Period, tuple[int, int]] = {"hour": (120, 30), "day": (3600, 24), "month": (86400, 30)}
+_SHORTEST_STEP_S = PERIODS["hour"][0]
+_CAUSES: dict[EndedBy | None, Cause] = {
+    "preempted": "eviction",
+    "fault": "fault",
+    "failed": "failure",
+    "migrated": "move",
+    "resized": "resize",
+    "time_limit": "time_limit",
+}
+
+
+def cause_of(run: Run) -> Cause:
+    if run.ended_by == "resized" and run.preempted_by:
+        return "eviction"
+    return _CAUSES.get(run.ended_by, "suspension")  # which ends a run as `cancelled`
 
 
 def _measured_restart_s(job: Job) -> float:
@@ -16,7 +34,7 @@ def _measured_restart_s(job: Job) -> float:
 
 
 class Ledger:
-    def __init__(self, from_s: float = 0, until_s: float = inf) -> None:
+    def __init__(self, from_s: float = 0, until_s: float = inf, *, keeps_history: bool = True) -> None:
         """It counts only the time between these two."""
         self.since_s = self.now_s = from_s
         self.until_s = until_s
@@ -25,10 +43,15 @@ class Ledger:
         self.idle_per_gpu_s: float = 0
         self.tenants: dict[tuple[str, str], TimeAccount] = defaultdict(TimeAccount)  # by path and model
         self.restart_s: Callable[[Job], float] = _measured_restart_s  # a simulation knows better
+        self.history: dict[Period, list[Reading]] = {}  # at the ends of each period's latest steps
+        self.next_reading_s: float = 0 if keeps_history else inf
 
     def advance(self, at_s: float) -> None:
         """Moves the clock on. It never goes back, though a new leader's may."""
         if at_s > self.now_s:
+            if at_s >= self.next_reading_s:
+                self.history = {period: self.readings_until(period, at_s) for period in PERIODS}
+                self.next_reading_s = (at_s // _SHORTEST_STEP_S + 1) * _SHORTEST_STEP_S
             self.now_s, self.idle_per_gpu_s = self.reading_at(at_s)
 
     def reading_at(self, at_s: float) -> tuple[float, float]:
@@ -38,6 +61,23 @@ class Ledger:
             return now_s, self.idle_per_gpu_s
         idle_gpus = min(max(self.built_gpus - self.held_gpus, 0), self.waiting_gpus)
         return now_s, self.idle_per_gpu_s + (now_s - self.now_s) * idle_gpus / self.waiting_gpus
+
+    def readings_until(self, period: Period, at_s: float) -> list[Reading]:
+        """Returns what the period's history will be then, if nothing changes."""
+        step_s, steps = PERIODS[period]
+        last = int(at_s // step_s)
+        first = max(int(self.now_s // step_s), last - steps) + 1
+        new = [self.read(float(number * step_s)) for number in range(first, last + 1)]
+        return [*self.history.get(period, ()), *new][-steps:]
+
+    def read(self, at_s: float) -> Reading:
+        """Returns the tenants' totals at a time that has not passed, if nothing changes."""
+        clock, by_path = self.reading_at(at_s), defaultdict[str, Totals](Totals)
+        for (path, _), account in self.tenants.items():
+            accrue(then := copy(account), *clock)
+            used = then.worked + then.served
+            by_path[path] += Totals(used, then.idle, then.unreported, then.redone, then.overhead)
+        return Reading(at_s, dict(by_path))
 
     def accounts_of(self, job: Job, model: str, jobs: Mapping[str, Job]) -> list[TimeAccount]:
         """Returns the job's account, its tenant's, and those of its slice, array or service."""
@@ -62,12 +102,12 @@ class Ledger:
     def save(self) -> SavedLedger:
         tenants = [(path, model, account) for (path, model), account in self.tenants.items()]
         gpus = (self.built_gpus, self.held_gpus, self.waiting_gpus)
-        return SavedLedger(self.since_s, self.now_s, *gpus, self.idle_per_gpu_s, tenants)
+        return SavedLedger(self.since_s, self.now_s, *gpus, self.idle_per_gpu_s, tenants, self.history)
 
     def restore(self, saved: SavedLedger) -> None:
         self.since_s, self.now_s, self.idle_per_gpu_s = saved.since_s, saved.now_s, saved.idle_per_gpu_s
         self.built_gpus, self.held_gpus = saved.built_gpus, saved.held_gpus
-        self.waiting_gpus = saved.waiting_gpus
+        self.waiting_gpus, self.history = saved.waiting_gpus, saved.history
         self.tenants.clear()
         self.tenants.update(((path, model), deepcopy(account)) for path, model, account in saved.tenants)
 
