@@ -99,6 +99,7 @@ def time_browser(region, picture):
         page = browser.new_page(viewport={"width": 1600, "height": 900})
         page.add_init_script(_TIME_FRAMES)
         page.goto(f"{region.url}/#token={region.token}")
+        page.get_by_role("link", name="Region", exact=True).click()
         page.wait_for_selector(".legend .swatch", timeout=0)
         devtools = page.context.new_cdp_session(page)
         devtools.send("Performance.enable")

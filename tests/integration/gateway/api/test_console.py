@@ -54,7 +54,7 @@ def page(running, region):
     assert not faults
 
 
-def enter(page, token, view=""):
+def enter(page, token, view="region"):
     page.goto(f"/#token={token}")
     expect(page.get_by_role("navigation")).to_be_visible()
     page.goto(f"/#/{view}")

@@ -3,6 +3,7 @@
 const TOKEN_KEY = "spanloom.token";
 const TRANSIENT_STATUSES = [429, 502, 503, 504];
 const RETRY_MS = 700;
+const WARNING_HEADER = "Spanloom-Warning";
 
 /** Dispatches `retrying`, with a message, while a request is retried, and `refused` for a bad token. */
 export const apiEvents = new EventTarget();
@@ -29,7 +30,7 @@ export async function get(path, query = {}, signal = undefined) {
   try {
     for (;;) {
       try {
-        return await fetchOnce(url, signal);
+        return await fetchOnce(url, { signal });
       } catch (error) {
         if (!TRANSIENT_STATUSES.includes(error.status)) throw error;
         report(request, error.message);
@@ -53,22 +54,30 @@ export async function list(path, key, query, signal, minRows = Infinity) {
   return { rows, hasMore: cursor !== null };
 }
 
+/** Sends a request once, since it may change something. `warn` is given the gateway's warnings. */
+export function send(method, path, body = undefined, headers = {}, warn = undefined) {
+  return fetchOnce(`v1/${path}`, { method, body: JSON.stringify(body), headers }, warn);
+}
+
 export function pause(ms) {
   return new Promise((resolve) => setTimeout(resolve, ms));
 }
 
-async function fetchOnce(url, signal) {
-  const headers = { Authorization: `Bearer ${token.get()}` };
+// The token travels in a header and never in a cookie, so another site's request cannot carry it.
+async function fetchOnce(url, request, warn = undefined) {
+  const headers = { ...request.headers, Authorization: `Bearer ${token.get()}` };
   let response, body;
   try {
-    response = await fetch(url, { headers, signal, cache: "no-store" });
+    response = await fetch(url, { ...request, headers, cache: "no-store" });
     body = await response.json();
   } catch {
-    signal?.throwIfAborted();
-    throw new Problem(503, "the gateway does not answer, so this may be out of date");
+    request.signal?.throwIfAborted();
+    const doubt = request.method ? "it may not have got this request" : "this may be out of date";
+    throw new Problem(503, `the gateway does not answer, so ${doubt}`);
   }
   if (response.status === 401) apiEvents.dispatchEvent(new CustomEvent("refused", { detail: body.detail }));
   if (!response.ok) throw new Problem(response.status, body.detail);
+  if (response.headers.has(WARNING_HEADER)) warn?.(response.headers.get(WARNING_HEADER));
   return body;
 }
 

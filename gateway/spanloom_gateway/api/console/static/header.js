@@ -4,6 +4,7 @@ import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital } from "./format.js";
 import { TABS, showKeys } from "./keys.js";
+import { rightsOf } from "./rights.js";
 import { href } from "./route.js";
 import { signOut } from "./sign-in.js";
 import { toggleTheme } from "./theme.js";
@@ -11,8 +12,11 @@ import { toggleTheme } from "./theme.js";
 export class Header {
   #tabs = h("nav", { class: "grow", "aria-label": "Views" });
   #region = h("span", { class: "muted" });
+  #actions = h("div", { class: "row actions" });
+  #grants;
 
   constructor({ actor, grants }) {
+    this.#grants = grants;
     const roles = grants.map(({ role, tenant }) => (tenant ? `${role} of ${tenant}` : role));
     this.element = h(
       "header",
@@ -25,6 +29,7 @@ export class Header {
         this.#region,
       ),
       this.#tabs,
+      this.#actions,
       h("span", { class: "muted" }, [...new Set([actor, ...roles])].join(" · ")),
       h("button", { onclick: showKeys }, "Keys"),
       h("button", { onclick: toggleTheme }, "Theme"),
@@ -36,8 +41,14 @@ export class Header {
     });
   }
 
-  show({ view }) {
-    const activeTab = view === "job" ? "jobs" : view;
+  show({ view, at, tenant, cluster, node }) {
+    const { maySubmit, mayDrain } = rightsOf({ grants: this.#grants }, { at });
+    patch(
+      this.#actions,
+      maySubmit && h("a", { class: "button", href: href("submit", { tenant }) }, "Submit"),
+      mayDrain && h("a", { class: "button", href: href("drain", { cluster, names: node }) }, "Drain"),
+    );
+    const activeTab = view === "job" || view === "runs" ? "jobs" : view;
     const tab = (name) =>
       h("a", { href: href(name), "aria-current": name === activeTab ? "page" : undefined }, capital(name));
     patch(this.#tabs, TABS.map(tab));

@@ -1,14 +1,15 @@
 // The global keyboard shortcuts, and the dialog that lists all shortcuts.
 
 import { h } from "./dom.js";
+import { capital } from "./format.js";
 import { facts } from "./parts.js";
 import { adjust, href } from "./route.js";
 import { toggleTheme } from "./theme.js";
 
-export const TABS = ["region", "jobs", "queue", "tenants"];
+export const TABS = ["goodput", "region", "jobs", "queue", "calendar", "tenants"];
 
 const MEANINGS = [
-  ["1 2 3 4", "Region, jobs, queue, tenants"],
+  [TABS.map((_, at) => at + 1).join(" "), capital(TABS.join(", "))],
   ["/", "Find a node or a job"],
   ["[ ]", "One record back or on"],
   ["p", "Play or pause the log"],
@@ -47,7 +48,7 @@ export function listenToKeys(timeline) {
   addEventListener("keydown", (event) => {
     // Some keyboards type brackets with AltGr, which counts as Ctrl and Alt together.
     if (event.metaKey || event.ctrlKey !== event.altKey || dialog.open) return;
-    if (event.target.matches("input:not([type=range]), select")) {
+    if (event.target.matches("input:not([type=range]), select, textarea")) {
       if (event.key === "Escape") event.target.blur();
     } else if (Object.hasOwn(actions, event.key)) {
       event.preventDefault();

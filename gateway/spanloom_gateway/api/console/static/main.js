@@ -9,13 +9,30 @@ import { empty } from "./parts.js";
 import { current } from "./route.js";
 import { signIn } from "./sign-in.js";
 import { Timeline } from "./timeline.js";
+import { CalendarView } from "./view-calendar.js";
+import { DrainView } from "./view-drain.js";
+import { GoodputView } from "./view-goodput.js";
 import { JobView } from "./view-job.js";
-import { JobsView, QueueView } from "./view-jobs.js";
+import { JobsView } from "./view-jobs.js";
+import { QueueView } from "./view-queue.js";
 import { RegionView } from "./view-region.js";
+import { RunsView } from "./view-runs.js";
+import { SubmitView } from "./view-submit.js";
 import { TenantsView } from "./view-tenants.js";
 
 // Each has an `element`, and an async `show(route, nowS, signal)`.
-const VIEWS = { region: RegionView, jobs: JobsView, queue: QueueView, tenants: TenantsView, job: JobView };
+const VIEWS = {
+  goodput: GoodputView,
+  region: RegionView,
+  jobs: JobsView,
+  queue: QueueView,
+  calendar: CalendarView,
+  tenants: TenantsView,
+  job: JobView,
+  runs: RunsView,
+  submit: SubmitView,
+  drain: DrainView,
+};
 const MIN_REST_MS = 250;
 
 const notice = h("div", { class: "notice", role: "status" });
@@ -73,7 +90,7 @@ function followAddress() {
     shown = { ...shown, aborter: new AbortController() };
   }
   if (shown?.key !== key) {
-    const view = new (Object.hasOwn(VIEWS, route.view) ? VIEWS[route.view] : RegionView)();
+    const view = new (Object.hasOwn(VIEWS, route.view) ? VIEWS[route.view] : GoodputView)();
     shown = { key, view, aborter: new AbortController() };
     view.element.hidden = true;
     patch(failure);
@@ -96,6 +113,7 @@ async function followLog() {
 
 addEventListener("routechange", followAddress);
 addEventListener("themechange", refresh);
+addEventListener("stale", refresh);
 document.addEventListener("visibilitychange", refresh);
 followAddress();
 followLog().catch((error) => patch(notice, `${sentence(error.message)} Load the page again.`));

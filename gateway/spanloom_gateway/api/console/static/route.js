@@ -10,7 +10,7 @@ export function current() {
   const [, view, query] = location.hash.match(/^#\/([a-z]*)\??(.*)/) ?? [];
   const parameters = Object.fromEntries(new URLSearchParams(query));
   const at = /^\d+$/.test(parameters.at) ? Number(parameters.at) : undefined;
-  return { ...parameters, view: view || "region", at };
+  return { ...parameters, view: view || "goodput", at };
 }
 
 /** Returns a link to a view of the moment that is shown now, unless `at` names another. */

@@ -4,6 +4,7 @@ import { get, list } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital, number, sentence } from "./format.js";
 import { axesOf, boundsOf, colouringOf, indexOf, ranksOf } from "./groups.js";
+import { jobActions } from "./job-actions.js";
 import { explanationCard, membersCard, runsCard, storyOf, summaryCard } from "./job-cards.js";
 import { GpuMap } from "./map.js";
 import { notesOf, readHardware, whereIs } from "./map-data.js";
@@ -49,6 +50,7 @@ export class JobView {
     const query = { at, parent: job.id, order: "newest", limit: MAX_MEMBERS };
     const members =
       kind !== "job" && membersCard(job, await list("roster", "jobs", query, signal, MAX_MEMBERS));
+    const actions = await jobActions(job, route, signal);
     if (hasMap) this.#showRun(run, axes, route, await readHardware(at, signal));
     for (const part of [this.#controls, this.#map.element, this.#legend]) part.hidden = !hasMap;
     patch(
@@ -57,6 +59,7 @@ export class JobView {
       badge(job.state),
       kind !== "job" && badge(kind),
       h("code", { class: "muted" }, job.id),
+      actions,
     );
     const explanation = explanationCard(why, isWaiting);
     patch(this.#lead, !hasMap && [explanation, members]);

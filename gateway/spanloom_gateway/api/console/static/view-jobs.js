@@ -1,9 +1,9 @@
-// The two lists: all jobs, newest first, and the queue, with why each job in it waits.
+// The list of all jobs, newest first.
 
 import { list } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital, duration, moment, number } from "./format.js";
-import { badge, choices, empty, jobLink, reasonOf, table } from "./parts.js";
+import { badge, choices, empty, jobLink, table } from "./parts.js";
 import { adjust, current } from "./route.js";
 
 const PAGE = 100;
@@ -81,26 +81,6 @@ export class JobsView extends Listing {
           (job) => job.start_s !== null && duration((job.end_s ?? nowS) - job.start_s),
           "number",
         ],
-      ],
-    });
-  }
-}
-
-export class QueueView extends Listing {
-  show(route, nowS, signal) {
-    return this.fill(route, signal, {
-      heading: [
-        h("h1", {}, "Queue"),
-        h("span", { class: "muted" }, "Oldest first. Each tenant has a line of its own."),
-      ],
-      query: { stage: "waiting" },
-      nothing: "Nothing waits.",
-      columns: [
-        ...[NAME, TENANT, ["In line", (job) => job.place_in_line, "number"], GPUS],
-        ["Class", (job) => job.class],
-        ["Priority", (job) => job.priority, "number"],
-        ["Age", (job) => age(job.submitted_s, nowS), "number"],
-        ["Why it waits", ({ reason }) => reason && reasonOf(reason), "reason"],
       ],
     });
   }
