@@ -8,17 +8,15 @@ import pytest
 from playwright.sync_api import Error, expect
 
 from tests.support.browser import chromium
+from tests.support.console import MARKUP, enter, row, watched_page
 from tests.support.live_region import live_region
-from tests.support.up import PATIENCE_S, TWO_HALLS, eventually
+from tests.support.up import TWO_HALLS, eventually
 
 REGION = TWO_HALLS | {
     "tenants": [{"name": "apples", "floor": {"gpus": 8}}, {"name": "zebra"}],
     "spine": [],
     "switches": [{"name": "ocs", "ports": {"a": 2, "b": 2}, "port_gbps": 400, "reconfigure_s": 0}],
 }
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-
-expect.set_options(timeout=PATIENCE_S * 1000)
 
 
 @pytest.fixture(scope="module")
@@ -40,32 +38,12 @@ def region(running):
 
 @pytest.fixture
 def page(running, region):
-    faults = []
-    with running[1].new_context(base_url=region.url, locale="en-US", timezone_id="UTC") as context:
-        context.set_default_timeout(PATIENCE_S * 1000)
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on(
-            "console", lambda line: re.search("Security Policy|Trusted", line.text) and faults.append(line)
-        )
-        page.on("request", lambda request: request.url.startswith(region.url) or faults.append(request))
+    with watched_page(running[1], region) as page:
         yield page
-    assert not faults
-
-
-def enter(page, token, view="region"):
-    page.goto(f"/#token={token}")
-    expect(page.get_by_role("navigation")).to_be_visible()
-    page.goto(f"/#/{view}")
 
 
 def legend(page):
     return page.get_by_role("group", name="Legend")
-
-
-def row(page, text):
-    return page.get_by_role("row").filter(has_text=text)
 
 
 def colour_at_middle(page):
