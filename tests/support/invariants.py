@@ -66,7 +66,7 @@ def fingerprint(state):
         },
         "calendar": [
             (
-                each.added,
+                each.spec,
                 each.names,
                 each.has_begun,
                 [(node.name, node.in_maintenance) for node in each.nodes],
