@@ -41,6 +41,7 @@ _PATTERN_RULES = {
 }
 _TYPE_NAMES: dict[type, str] = {
     inspect.StrType: "text",
+    inspect.BytesType: "base64 text",
     inspect.IntType: "a whole number",
     inspect.FloatType: "a number",
     inspect.BoolType: "true or false",
@@ -120,6 +121,8 @@ def _scalar(value: object, options: Sequence[inspect.Type], place: str) -> objec
         match option:
             case inspect.StrType() if isinstance(text, str):
                 return _check_text(text, option, place)
+            case inspect.BytesType() if isinstance(text, str):
+                return _check_text(text, inspect.StrType(), place)
             case inspect.LiteralType() if text in option.values:
                 return text
             case inspect.EnumType() if _number(value) in [member.value for member in option.cls]:

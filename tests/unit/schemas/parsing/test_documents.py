@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.parsing.documents import load_document, parse_json, read_text
 from spanloom_schemas.spec.job import JobSpec, SecretRef
+from spanloom_schemas.wire.sessions import SessionInput
 from tests.support.documents import parse_document
 
 JOB = "name: j\ngpus: 8\n"
@@ -200,3 +201,16 @@ def test_the_json_and_yaml_readers_agree_on_any_job_that_is_accepted(key, value)
             assert parse_document(f"# not JSON\n{text}", JobSpec) == spec
         return
     assert place.startswith(key)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (b'{"data": 5}', "data: must be base64 text"),
+        (b'{"data": "!"}', "base64"),
+        (b'{"data": "aGk=", "offset": -1}', "offset: must be at least 0"),
+    ],
+)
+def test_a_document_that_holds_bytes_has_its_errors_explained(text, says):
+    with pytest.raises(InputError, match=says):
+        parse_json(text, SessionInput)
