@@ -1,4 +1,4 @@
-"""Spanloom on the bed, installed by the steps of docs/deployment.md, and what the tests do with it."""
+"""Spanloom on the bed, installed by the steps of docs/how-to/install.md, and what the tests do with it."""
 
 import base64
 import contextlib

@@ -120,7 +120,7 @@ class _Simulation:
         self._spines |= {run.attempt: run.placement.spine for job in state.jobs.by_age for run in job.runs}
 
     def _write_off(self, state: RegionState) -> None:
-        """Exempts from the checkers the unbooked parts that run under a risk stated in availability.md."""
+        """Exempts from the checkers the unbooked parts that run under a risk stated in operations.md."""
         machines, now_s = self._env.machines, self._env.clock.now_s
         for (attempt, cluster), workers in machines.running.items():
             edge, booked = self._edges[cluster], state.attempts.get(attempt)
