@@ -3,6 +3,9 @@
 import itertools
 import re
 
+import click
+
+from spanloom.cli import main
 from tests.support.up import REPOSITORY
 
 PAGES = {
@@ -34,3 +37,15 @@ def _one_line(command):
 
 def prose(page):
     return _FENCED.sub("", PAGES[page])
+
+
+def faults_in(mention):
+    """`mention` is what follows the word `spanloom`."""
+    words, command = mention.partition(" -- ")[0].split(), main
+    while isinstance(command, click.Group) and words and words[0].islower() and words[0][0].isalpha():
+        command = command.get_command(click.Context(command), words.pop(0))
+    if command is None:
+        return [f"no such command: {mention}"]
+    known = {"--help"} | {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+    used = re.findall(r"(?<![\w-])--[a-z][a-z-]*", " ".join(words))
+    return [f"no option {option}: {mention}" for option in used if option not in known]

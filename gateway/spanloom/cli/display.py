@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
+from spanloom.cli.advice import advise_on_job
 from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, describe_gpu_time
 from spanloom.cli.output import count, duration, echo, print_table
 from spanloom.client.watch import has_ended
@@ -42,7 +43,7 @@ def show_why(why: Why) -> None:
         echo(f"It is number {why.place_in_line:,} among {among}.")
     echo(*describe_estimate(why.estimated_start_s))
     if why.latest_start_s is not None:
-        echo(f"Going by the time limits of running jobs, it has room by {date(why.latest_start_s)}.")
+        echo(f"Even if the jobs in its way take all their time, it has room by {date(why.latest_start_s)}.")
     if why.stop_expected_s is not None:
         echo(f"Expect it to be stopped at about {date(why.stop_expected_s)}.")
     if job.runs:
@@ -54,6 +55,8 @@ def show_why(why: Why) -> None:
     _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
     if why.gpu_time and (account := describe_gpu_time(why.gpu_time)):
         echo("", *account)
+    if advice := advise_on_job(job):
+        echo("", *advice)
 
 
 def describe_estimate(start_s: float | None) -> list[str]:

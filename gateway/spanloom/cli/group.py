@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from spanloom.cli.advice import advise_on_error
 from spanloom.cli.output import warn
 from spanloom.cli.registry import EXAMPLES, SECTIONS
 from spanloom.errors import CommandError
@@ -44,7 +45,7 @@ class ErrorReportingGroup(click.Group):
         except Exception as error:
             if os.environ.get("SPANLOOM_DEBUG"):
                 raise
-            warn(f"Error: {_describe(error)}")
+            warn("\n".join((f"Error: {_describe(error)}", *advise_on_error(error))))
             ctx.exit(2 if isinstance(error, InputError) else 1)
 
 

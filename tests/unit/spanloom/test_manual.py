@@ -2,29 +2,15 @@
 
 import re
 
-import click
 import pytest
 
-from spanloom.cli import main
-from tests.support.manual import PAGES, commands, prose
+from tests.support.manual import PAGES, commands, faults_in, prose
 from tests.support.up import REPOSITORY
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def faults_in(mention):
-    """`mention` is what follows the word `spanloom`."""
-    words, command = mention.partition(" -- ")[0].split(), main
-    while isinstance(command, click.Group) and words and words[0].islower() and words[0][0].isalpha():
-        command = command.get_command(click.Context(command), words.pop(0))
-    if command is None:
-        return [f"no such command: {mention}"]
-    known = {"--help"} | {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
-    used = re.findall(r"(?<![\w-])--[a-z][a-z-]*", " ".join(words))
-    return [f"no option {option}: {mention}" for option in used if option not in known]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -84,7 +84,8 @@ def queue(limit: int, as_json: bool) -> None:
         return
     print_table(("ID", "NAME", "TENANT", "OWNER", "GPUS", "CLASS", "PRIORITY", "EST. START", "REASON"), rows)
     if view.waiting > len(rows):
-        echo(f"These are the first {len(rows):,} of {view.waiting:,}.")
+        echo(f"These are the first {len(rows):,} of {view.waiting:,}. --limit lists more.")
+    echo("`spanloom why JOB` explains a reason.")
 
 
 @click.command()

@@ -95,7 +95,8 @@ def _change(service: str, change: JobChange, wait: bool, as_json: bool) -> None:
     else:
         echo(headline(job), *describe_service(job), *([job.reason.message] if job.reason else []))
     if wait and not _is_complete(job):
-        raise CommandError(f"{job.name} stopped short: {job.reason.code if job.reason else job.state}")
+        cause = job.reason.code if job.reason else job.state
+        raise CommandError(f"{job.name} did not become ready ({cause}). `spanloom why {job.id}` says more.")
 
 
 def _follow(client: Client, job: JobRecord, wait: bool) -> JobRecord:

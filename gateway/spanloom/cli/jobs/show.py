@@ -5,6 +5,7 @@ from functools import partial
 
 import click
 
+from spanloom.cli.advice import advise_on_job
 from spanloom.cli.display import date, describe_estimate, headline
 from spanloom.cli.gpu_time import describe_gpu_time
 from spanloom.cli.jobs.lookup import find_job
@@ -68,6 +69,8 @@ def describe_timeline(
         free_s = run.end_s
     if account := describe_gpu_time(timeline.gpu_time):
         yield from ("", *account)
+    if advice := advise_on_job(timeline.job):
+        yield from ("", *advice)
 
 
 def _describe_job(timeline: Timeline) -> Iterator[str]:
@@ -129,7 +132,8 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> str:
 
 
 def _describe_loss(loss: Loss) -> str:
-    work = f"{'at most ' * loss.is_upper_bound}{_span(loss.redone_s)} of work" if loss.redone_s else "no work"
+    bound = "at most " if loss.is_upper_bound and loss.redone_s >= 1 else ""
+    work = f"{bound}{_span(loss.redone_s)} of work" if loss.redone_s else "no work"
     overhead = f", and {_span(loss.overhead_s)} in restarting and saving" if loss.overhead_s else ""
     cost = f" ({number(loss.gpu_hours)} GPU-hours)" if round(loss.gpu_hours, 2) else ""
     return f"Lost {work}{overhead}{cost}."

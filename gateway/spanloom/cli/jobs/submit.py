@@ -101,7 +101,9 @@ def _in_order(specs: list[JobSpec], source: str) -> dict[int, dict[str, int]]:
         return {at: needs[at] for at in sorter.static_order()}
     except CycleError as error:
         cycle = first_few([specs[at].name for at in error.args[1][1:]])
-        raise InputError(f"{cycle} wait for each other", place="after", source=source) from None
+        raise InputError(
+            f"{cycle} wait for each other, so none could start", place="after", source=source
+        ) from None
 
 
 def _for_a_shell(specs: list[JobSpec], has_other_output: bool) -> JobSpec:

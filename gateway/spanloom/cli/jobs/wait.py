@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import click
 
+from spanloom.cli.advice import advise_on_job
 from spanloom.cli.display import headline
 from spanloom.cli.jobs.logs import OutputReader, print_output
 from spanloom.cli.jobs.lookup import find_job
@@ -119,6 +120,8 @@ def _poll_until_done(client: Client, job: JobRecord) -> Iterator[JobRecord]:
 
 def _report_state(job: JobRecord) -> None:
     warn(f"{headline(job)} ({job.reason.message})" if job.reason else headline(job))
+    for advice in advise_on_job(job) if job.state in ("failed", "suspended") else ():
+        warn(advice)
 
 
 def _new_output(

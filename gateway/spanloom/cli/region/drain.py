@@ -43,7 +43,10 @@ def drain(
         view = client.get(_path(cluster), DrainView)
     _show(view, as_json)
     if view.jobs and wait_s is not None:
-        raise CommandError(f"the drained nodes still hold {count(len(view.jobs), 'job')} after {wait_s} s")
+        left = f"the drained nodes still hold {count(len(view.jobs), 'job')} after {wait_s} s"
+        raise CommandError(
+            f"{left}. They stay drained: run this again to wait longer, or cancel what is there."
+        )
 
 
 @click.command()

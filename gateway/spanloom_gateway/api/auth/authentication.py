@@ -90,7 +90,7 @@ class Authenticator:
         if issued is None or not hmac.compare_digest(digest, issued.digest):
             raise UnauthorizedError("the token is not one of this gateway's, or has been revoked")
         if issued.expires_s is not None and issued.expires_s <= time.time():
-            raise UnauthorizedError("the token has expired")
+            raise UnauthorizedError("the token has expired; ask an admin to renew it, or for a new one")
         return _caller(issued.holder, issued.grants)
 
 

@@ -122,7 +122,7 @@ def _find_account(state: RegionState, spec: JobSpec) -> Account:
             choices = ", ".join(
                 [leaf for leaf in leaves if account is None or leaf.startswith(f"{path}/")][:10]
             )
-            raise RefusedError("unknown_tenant", f"tenant: name a leaf of the tenant tree, such as {choices}")
+            raise RefusedError("unknown_tenant", f"tenant: name one that has no children, such as {choices}")
         else:
             _require_known("tenant", "tenant", path, leaves)
     assert account is not None

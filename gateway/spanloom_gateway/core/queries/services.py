@@ -43,7 +43,7 @@ def endpoints(state: RegionState, job_id: str) -> Endpoints:
     service_job = state.job(job_id)
     if as_service(service_job) is None:
         name = service_job.spec.name
-        raise RefusedError("not_a_service", f"only a service has endpoints, and {name} is none")
+        raise RefusedError("not_a_service", f"only a service has endpoints, and {name} is not one")
     ready = []
     for job in sorted(service_job.kind.members, key=age):
         replica = job.membership.replica

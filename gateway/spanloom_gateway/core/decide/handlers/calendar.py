@@ -40,7 +40,7 @@ def add(state: RegionState, command: AddEntry, now_s: float) -> list[Decision]:
         raise RefusedError("conflict", f"name: the calendar already has {spec.name}; cancel it first")
     _check_spec(spec, now_s)
     if len(state.calendar) >= _MAX_ENTRIES:
-        raise RefusedError("conflict", f"the calendar holds at most {_MAX_ENTRIES} entries")
+        raise RefusedError("conflict", f"the calendar holds at most {_MAX_ENTRIES} entries; cancel some")
     entry = Entry(EntryAdded(now_s, command.actor, spec, {}), {}, {})
     moves: list[Decision] = []
     if out := spec.maintenance:
@@ -105,7 +105,7 @@ def _check_spec(spec: EntrySpec, now_s: float) -> None:
     problems = {
         "give exactly one of `booking` and `maintenance`": bool(spec.booking) == bool(spec.maintenance),
         "it must end after it begins": spec.to_s <= spec.from_s,
-        "its start has passed": spec.from_s < now_s - _CLOCK_SKEW_S,
+        "its start has passed; begin now or later": spec.from_s < now_s - _CLOCK_SKEW_S,
         "its end has passed": spec.to_s <= now_s,
         "it must end within five years": spec.to_s > now_s + _MAX_AHEAD_S,
     }
@@ -124,7 +124,10 @@ def _choose_nodes(state: RegionState, entry: Entry, asked: TenantGpus, now_s: fl
         return nodes
     rivals = [name for name, other in state.calendar.items() if other.overlaps(entry)]
     beside = f" beside {first_few(rivals)}" if rivals else ""
-    raise RefusedError("conflict", f"the healthy nodes have no room for {asked.gpus:,} GPUs{beside}")
+    raise RefusedError(
+        "conflict",
+        f"the healthy nodes have no room for {asked.gpus:,} GPUs{beside}; book fewer, or at another time",
+    )
 
 
 def _check_way_is_clear(state: RegionState, entry: Entry, now_s: float) -> None:
@@ -137,7 +140,7 @@ def _check_way_is_clear(state: RegionState, entry: Entry, now_s: float) -> None:
         return
     jobs = [gang.job for gang, obstacle in obstacles.items() if obstacle is worst]
     problem = {
-        Obstacle.PINNED: "are not preemptible, and have no time limit that ends first",
+        Obstacle.PINNED: "are not preemptible, and have no time limit that ends first; give them one",
         Obstacle.UNSAVED: "would lose work that they cannot save in time; `stop_unsaved` allows that",
         Obstacle.LATE: f"need up to {max(map(state.grace_s, jobs)):g} s to leave; begin later than that",
     }[worst]
@@ -158,7 +161,8 @@ def _move_aside(state: RegionState, maintenance: Entry, now_s: float) -> list[En
             worst = Obstacle.UNSAVED if entry.spec.stop_unsaved else Obstacle.LATE
             if not (nodes := Planner(state, entry, others, now_s).choose(worst)):
                 raise RefusedError(
-                    "conflict", f"booking {name} has some of these nodes, and no others will do"
+                    "conflict",
+                    f"booking {name} has some of these nodes, and no others will do; choose another time",
                 )
             entries[name] = replace(entry, nodes=dict.fromkeys(nodes))
             moves.append(EntryMoved(now_s, name, names_of(nodes)))
@@ -183,6 +187,7 @@ def _check_floors(
                 if taken[key] and (left := built[key] - taken[key]) < floor:
                     raise RefusedError(
                         "conflict",
-                        f"booking {entry.spec.name} would leave {left:,} {key} for floors of {floor:,}",
+                        f"booking {entry.spec.name} would leave {left:,} {key} for floors of {floor:,}; "
+                        "book fewer GPUs, or lower the floors",
                     )
             break

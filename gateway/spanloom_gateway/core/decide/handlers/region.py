@@ -57,12 +57,13 @@ def configure(state: RegionState, command: Configure, now_s: float) -> list[Deci
             raise RefusedError(
                 "conflict",
                 f"tenant {job.tenant} still has jobs, such as {job.spec.name}, "
-                "so it can neither go nor gain children",
+                "so it cannot be removed or given children; cancel them, or wait until they end",
             )
     for attempt in state.attempts.values():
         if gone := [cluster for cluster in attempt.clusters if cluster not in command.config.clusters]:
             raise RefusedError(
-                "conflict", f"cluster {gone[0]} still runs jobs, such as {attempt.job.spec.name}"
+                "conflict",
+                f"cluster {gone[0]} still runs jobs, such as {attempt.job.spec.name}; drain it first",
             )
     # Once out of the region it could neither report nor be declared lost, and all would wait for it.
     awaited = state.contact.unconfirmed | {
@@ -90,7 +91,9 @@ def declare_lost(state: RegionState, command: DeclareLost, now_s: float) -> list
     if command.cluster not in state.config.clusters:
         raise RefusedError("not_found", describe_unknown("cluster", command.cluster, state.config.clusters))
     if command.cluster not in state.silent:
-        raise RefusedError("conflict", f"{command.cluster} is still heard from; to empty it, drain it")
+        raise RefusedError(
+            "conflict", f"{command.cluster} is still heard from, so it is not lost; to empty it, drain it"
+        )
     return [ClusterLost(now_s, command.actor, command.cluster)]
 
 
@@ -114,7 +117,7 @@ def renew_token(state: RegionState, command: RenewToken, now_s: float) -> list[D
     if command.lasts_s is not None:
         return [TokenRenewed(now_s, command.actor, command.token, now_s + command.lasts_s)]
     if token.expires_s is None:
-        raise RefusedError("conflict", "this token does not expire")
+        raise RefusedError("conflict", "this token does not expire, so it needs no renewal")
     if token.renewal is None or not now_s < token.expires_s < token.renewal.until_s:
         further = " any further" if token.renewal else ""
         raise RefusedError("conflict", f"only an admin can renew this token{further}")

@@ -10,7 +10,7 @@ def open_session(state: RegionState, command: OpenSession, now_s: float) -> list
     job = state.job(command.job)
     require_owner(job, command.actor)
     if not any(run.attempt == command.attempt and run.end_s is None for run in job.runs):
-        raise RefusedError("conflict", f"job {job.spec.name} is not running")
+        raise RefusedError("conflict", f"job {job.spec.name} is not running; try again once it is")
     return [
         SessionOpened(
             now_s, command.actor, command.attempt, command.worker, command.session, command.terminal

@@ -15,7 +15,10 @@ def check_time_limit(state: RegionState, job: Job, limit_s: float, now_s: float)
     if job.spec.kind != "job":
         raise invalid_job("time_limit_s", f"that of a {job.spec.kind} cannot be changed")
     if job.attempt and job.attempt.run and job.attempt.run.ended_by == "time_limit":
-        raise RefusedError("conflict", f"{job.spec.name} has reached its time limit, and is being stopped")
+        raise RefusedError(
+            "conflict",
+            f"{job.spec.name} has reached its time limit, and is being stopped; resubmit it with more",
+        )
     for member in (job, *job.kind.members):
         for gang in filter(None, (member.attempt, member.successor)):
             if not gang.is_leaving:

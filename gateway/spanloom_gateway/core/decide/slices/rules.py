@@ -28,16 +28,24 @@ def check_spec(spec: JobSpec) -> None:
     is_slice = spec.kind == "slice"
     for key in _NOT_FOR_SLICES if is_slice else _ONLY_FOR_SLICES:
         if getattr(spec, key) != getattr(_DEFAULTS, key):
-            raise invalid_job(key, "it is for the jobs in a slice" if is_slice else "only a slice has this")
+            raise invalid_job(
+                key,
+                "a slice cannot have this; set it on the jobs in the slice"
+                if is_slice
+                else "only a slice has this; add `kind: slice`",
+            )
     if is_slice and not spec.gpus:
-        raise invalid_job("gpus", "a slice holds at least one")
+        raise invalid_job("gpus", "a slice holds at least one GPU")
     if is_slice and spec.gpus > MAX_WORKERS and not spec.gpus_per_worker:
         raise invalid_job("gpus_per_worker", f"a slice of more than {MAX_WORKERS} GPUs needs it, such as 8")
 
 
 def check_name_is_free(state: RegionState, spec: JobSpec, tenant: str) -> None:
     if spec.kind == "slice" and state.slices.named(tenant, spec.name):
-        raise RefusedError("conflict", f"name: {tenant} already has a slice called {spec.name}")
+        raise RefusedError(
+            "conflict",
+            f"name: {tenant} already has a slice called {spec.name}; resize it, or choose another name",
+        )
 
 
 def check_resize(state: RegionState, job: Job, gpus: int) -> None:

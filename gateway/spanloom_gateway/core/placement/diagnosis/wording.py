@@ -28,7 +28,7 @@ _BASES: dict[Basis, str] = {
     "no_cluster_big_enough": "It spans because no one cluster could hold it, even when empty.",
 }
 _NODE_CAUSES = {
-    "cluster": "are in clusters that it may not use",
+    "cluster": "are outside the clusters that it may use",
     "silent": "are in silent clusters",
     "machine": "are not the kind of machine that it asks for",
     "accelerator": "do not have the accelerator that it asks for",
@@ -43,6 +43,7 @@ _NODE_CAUSES = {
     "rdma_gbps": "have too little RDMA bandwidth free",
     "nothing": "have room for a worker",
 }
+_SINGULAR = {"are": "is", "do": "does", "have": "has", "take": "takes", "hold": "holds"}
 
 
 def describe_placement(federation: Federation, demand: Demand, placement: Placement) -> list[str]:
@@ -90,11 +91,16 @@ def describe_analysis(analysis: Analysis) -> list[str]:
     if analysis.contention:
         lines.append(_contention(analysis.contention))
     if analysis.ruled_out:
-        causes = (f"{nodes:,} {_NODE_CAUSES[cause]}" for cause, nodes in analysis.ruled_out.items())
+        causes = (_nodes_that(nodes, _NODE_CAUSES[cause]) for cause, nodes in analysis.ruled_out.items())
         lines.append(f"Of {_count(sum(analysis.ruled_out.values()), 'node')}, {join_words(causes, 'and')}.")
     if analysis.nearest:
         lines.append(f"The hardware could hold it with {_changes(analysis.nearest)}.")
     return lines
+
+
+def _nodes_that(nodes: int, predicate: str) -> str:
+    verb, _, rest = predicate.partition(" ")
+    return f"{nodes:,} {_SINGULAR.get(verb, verb) if nodes == 1 else verb} {rest}"
 
 
 def describe_miss(federation: Federation, demand: Demand, miss: Miss) -> Reason:

@@ -57,7 +57,7 @@ def test_a_waiting_job_is_told_what_ruled_out_how_many_nodes_and_what_would_fit(
         "nothing": 5,
     }
     assert told.analysis.nearest == ["within: block", "gpus: 24"]
-    assert told.explanation[0].startswith("Of 11 nodes, 1 are in clusters that it may not use, 2 do not have")
+    assert told.explanation[0].startswith("Of 11 nodes, 1 is outside the clusters that it may use, 2 do not")
 
 
 @pytest.mark.parametrize(
