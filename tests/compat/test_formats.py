@@ -97,5 +97,5 @@ def test_whatever_an_older_gateway_cannot_read_is_listed_under_a_later_format(ve
 
 
 def test_the_manual_lists_every_kind_of_event():
-    catalogue = (HERE.parents[1] / "docs/events.md").read_text()
+    catalogue = (HERE.parents[1] / "docs/log.md").read_text()
     assert set(re.findall(r"`([a-z_.]+\.v[0-9]+)`", catalogue)) == TAGS
