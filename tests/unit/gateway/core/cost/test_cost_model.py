@@ -97,7 +97,7 @@ def test_an_oversubscribed_uplink_slows_what_crosses_it():
     assert thin.seconds / full.seconds == pytest.approx(3, rel=0.01)  # two nodes' NICs over six
 
 
-# docs/fabrics.md gives the sources. The last column is the model's error there, in per cent.
+# docs/placement.md gives the sources. The last column is the model's error there, in per cent.
 PUBLISHED = {
     "96 H100, 512 MiB": ("all-reduce", GIB // 2, 12, 8, machine(800), 2984.6, -1),
     "96 H100, 8 GiB": ("all-reduce", 8 * GIB, 12, 8, machine(800), 43980, 5),
