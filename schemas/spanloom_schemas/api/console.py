@@ -64,6 +64,25 @@ class Holding(Struct, frozen=True, gc=False):
 class HoldingPage(Struct, frozen=True):
     holdings: list[Holding]  # oldest first, so a slice comes before the jobs in it
     next: str | None
+    claims: list[Holding]  # GPUs that are booked for a job, which takes them once others have left
+
+
+class Alarms(Struct, frozen=True):
+    """How much is unwell, by the log alone. `GET /v1/health` has the particulars."""
+
+    devices: int  # nodes, GPUs and NICs
+    offenders: int
+    stalled_jobs: int
+    shrunken_links: list[tuple[str, str]]
+    silent_clusters: list[str]
+
+
+class Parent(Struct, frozen=True):
+    """The slice that a job runs in, or the array or service that made it."""
+
+    id: str
+    name: str
+    kind: str
 
 
 class JobSummary(Struct, frozen=True, rename={"job_class": "class"}):
@@ -86,6 +105,8 @@ class JobSummary(Struct, frozen=True, rename={"job_class": "class"}):
     start_s: float | None  # of the latest run, like the two below
     end_s: float | None
     clusters: list[str]
+    held_gpus: int | None = None  # while it is placed; an elastic job may have fewer than `gpus`
+    parents: tuple[Parent, ...] = ()
     estimated_start_s: float | None = (
         None  # of a waiting job, where one can be given; never at an earlier point
     )
@@ -104,6 +125,9 @@ class QueueView(Struct, frozen=True):
 class JobDetail(Struct, frozen=True):
     why: Why
     sizes: list[tuple[str, int]]  # of the latest run's dimensions, in rank order: the first changes fastest
+    held_gpus: int | None
+    parents: tuple[Parent, ...]
+    evictors: dict[str, str]  # the names of the jobs that its runs were stopped for, by id
 
 
 class Moment(Struct, frozen=True):

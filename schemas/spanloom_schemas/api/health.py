@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import field
 
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import Standing
 from spanloom_schemas.values import Message
 from spanloom_schemas.wire.monitor import DeviceView, SourceView
@@ -22,6 +23,7 @@ class LinkHealth(Message, frozen=True, omit_defaults=False):
     reserved_gbps: float
     latency_us: float
     jobs: tuple[str, ...]
+    job_ids: tuple[str, ...] = ()  # in the same order
 
 
 class NodeFailure(Message, frozen=True):
@@ -44,6 +46,14 @@ class Offender(Message, frozen=True):
     failures: list[NodeFailure]  # oldest first
 
 
+class StalledJob(Message, frozen=True):
+    id: str
+    name: str
+    tenant: str
+    gpus: int
+    reason: Reason
+
+
 class HealthView(Message, frozen=True, omit_defaults=False):
     devices: list[DeviceView]  # that are not healthy, worst first
     omitted: int  # unknown devices beyond those that each edge lists
@@ -51,3 +61,4 @@ class HealthView(Message, frozen=True, omit_defaults=False):
     sources: list[SourceView]
     unanswered: list[str]  # clusters whose edge did not say how its sources are
     offenders: list[Offender] = field(default_factory=list)  # closed nodes first, and then suspect ones
+    stalled: list[StalledJob] = field(default_factory=list)  # that run, and are flagged as idle or stalled

@@ -108,6 +108,7 @@ class LinkView(Struct, frozen=True):
     latency_us: float
     load_gbps: tuple[float, float] = (0, 0)  # what gangs are modelled to send from each end, on average
     outside_gbps: float = 0  # reported traffic from outside Spanloom, which `gbps` leaves out
+    lost_gbps: float = 0  # of what was built, what does not work now
 
 
 class RegionView(Struct, frozen=True):

@@ -63,6 +63,8 @@ class DeviceView(Message, frozen=True, omit_defaults=False):
     reasons: tuple[str, ...]
     jobs: tuple[str, ...] = ()  # the jobs that run on it
     moved: tuple[str, ...] = ()  # unfinished jobs that were moved off it
+    job_ids: tuple[str, ...] = ()  # of `jobs`, in the same order
+    moved_ids: tuple[str, ...] = ()
 
 
 class SourceView(Message, frozen=True, omit_defaults=False):

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Meta
 
 from spanloom_gateway.api.routes.as_of import AsOf
-from spanloom_gateway.core.queries.console import Stage, belongs_to, holding_of, stage_of, summary_of
+from spanloom_gateway.core.queries.console import Stage, belongs_to, holdings_of, stage_of, summary_of
 from spanloom_gateway.core.queries.jobs import state_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within
@@ -42,8 +42,12 @@ class SummaryQuery(HoldingsQuery, frozen=True):
 
 
 def holdings_page(query: HoldingsQuery, state: RegionState, reader: Reader = AUDITOR) -> HoldingPage:
+    rows, cursor = _page(state, partial(holdings_of, reader=reader), "oldest", _MAX_HOLDINGS, query.cursor)
+    gangs = [gang for row in rows for gang in row]
     return HoldingPage(
-        *_page(state, partial(holding_of, reader=reader), "oldest", _MAX_HOLDINGS, query.cursor)
+        [holding for holding, is_claim in gangs if not is_claim],
+        cursor,
+        [holding for holding, is_claim in gangs if is_claim],
     )
 
 

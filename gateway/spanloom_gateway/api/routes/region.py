@@ -13,11 +13,12 @@ from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
 from spanloom_gateway.core.commands import Drain, RefusedError, Trust
 from spanloom_gateway.core.queries.gpu_time import gpu_time_report
-from spanloom_gateway.core.queries.health import health_view, offender
+from spanloom_gateway.core.queries.health import alarms, health_view, offender
 from spanloom_gateway.core.queries.region import drain_view, region_view
 from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.runtime.edges.monitors import ask_monitor, ask_monitors
+from spanloom_schemas.api.console import Alarms
 from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.health import Accepted, HealthView, Offender
 from spanloom_schemas.api.region import ChangeReport, DrainChange, DrainView, RegionView, TenantTree
@@ -32,6 +33,10 @@ _DRAIN = "/v1/clusters/{cluster}/drain"
 _MAX_REGION_BYTES = 16 * 1024 * 1024  # it names every node
 _MONITORS = Service("monitors", places=4)
 ROUTES = RouteTable()
+
+
+class HealthQuery(AsOf, frozen=True):
+    readings: bool = True  # whether to ask the edges for what the log does not hold
 
 
 class ApplyQuery(Document, frozen=True):
@@ -95,13 +100,22 @@ async def _change_drain(call: Call) -> web.Response:
     return await _read_drain(call)
 
 
-@ROUTES.add("GET", "/v1/health", HealthView, needs="any", filtered=True)
+@ROUTES.add("GET", "/v1/health", HealthView, query=HealthQuery, needs="any", filtered=True)
 async def _health(call: Call) -> web.Response:
     """List the unhealthy devices and links, and their jobs."""
+    query = call.query(HealthQuery)
+    if not (query.readings and is_now(call, query)):
+        return reply(await query_as_of(call, query, partial(health_view, replies=None, reader=call.reader)))
     async with call.meter.queued_for(_MONITORS):
         replies = await ask_monitors(call.gateway.log)
         await call.meter.pace()
     return reply(health_view(call.gateway.state, replies, call.reader))
+
+
+@ROUTES.add("GET", "/v1/alarms", Alarms, query=AsOf, needs="any", filtered=True)
+async def _alarms(call: Call) -> web.Response:
+    """Count what is unwell."""
+    return reply(await query_as_of(call, call.query(AsOf), partial(alarms, reader=call.reader)))
 
 
 @ROUTES.add("DELETE", "/v1/clusters/{cluster}/offenders/{node}", Offender)

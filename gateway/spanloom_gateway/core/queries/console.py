@@ -6,10 +6,10 @@ from typing import Literal
 from spanloom_gateway.core import faults
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.explain import place_in_line
-from spanloom_gateway.core.queries.jobs import state_of
+from spanloom_gateway.core.queries.jobs import held_gpus, parents_of, state_of
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.visibility import Reader
-from spanloom_gateway.core.state.job import Job, Phase
+from spanloom_gateway.core.state.job import Attempt, Job, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import Node
@@ -44,19 +44,19 @@ def cluster_map(state: RegionState, name: str) -> ClusterMap:
     )
 
 
-def holding_of(job: Job, reader: Reader) -> Holding | None:
-    """Returns the GPUs that a job holds, if any. A claim holds none until the leaving jobs have gone."""
+def holdings_of(job: Job, reader: Reader) -> list[tuple[Holding, bool]] | None:
+    """Returns the GPUs of each of a job's gangs, if any, and whether it has only a claim on them so far."""
+    if job.attempt is None:
+        return None
+    gangs = filter(None, (job.attempt, job.successor))
     try:
-        return _holding_of(job, reader)
+        return [(_holding_of(job, gang, reader), gang.phase is Phase.CLAIMED) for gang in gangs]
     except Exception as error:
         faults.report(job.id, error)
         return None
 
 
-def _holding_of(job: Job, reader: Reader) -> Holding | None:
-    attempt = job.attempt
-    if attempt is None or attempt.phase is Phase.CLAIMED:
-        return None
+def _holding_of(job: Job, attempt: Attempt, reader: Reader) -> Holding:
     placement, freed = attempt.placement, attempt.gone if attempt.is_leaving else ()
     parts = [
         HeldPart(part.cluster, part.nodes, part.devices)
@@ -128,4 +128,6 @@ def summary_of(state: RegionState, job: Job, reader: Reader, reasons: Reasons) -
         start_s=run.start_s if run else None,
         end_s=run.end_s if run else None,
         clusters=[part.cluster for part in run.placement.parts] if run else [],
+        held_gpus=held_gpus(job),
+        parents=parents_of(state, job),
     )

@@ -22,7 +22,7 @@ from spanloom_gateway.core.placement.diagnosis.wording import describe_analysis,
 from spanloom_gateway.core.placement.search import find_any_placement, find_placement
 from spanloom_gateway.core.queries.closures import describe_closed
 from spanloom_gateway.core.queries.gpu_time import gpu_time, stop_cost
-from spanloom_gateway.core.queries.jobs import job_record, workers_of
+from spanloom_gateway.core.queries.jobs import held_gpus, job_record, parents_of, workers_of
 from spanloom_gateway.core.queries.outlook import outlook
 from spanloom_gateway.core.queries.reasons import Reasons
 from spanloom_gateway.core.queries.slices import merge_slice_workers, why_waiting_in
@@ -59,7 +59,8 @@ def plan(
         return _plan_in_slice(state, slice_, job, refusal)
     start = None if refusal else try_own_nodes(state, job, now_s) or dry_run(state, job, now_s)
     if not isinstance(start, Nomination):
-        return Plan(False, [], (), [], refusal or Reasons(state).of(job, reader), *_why_not(state, job))
+        reason = refusal or Reasons(state, is_thorough=True).of(job, reader)
+        return Plan(False, [], (), [], reason, *_why_not(state, job))
     placement = start.booking.placement
     explanation, analysis = _why_there(state, job, placement)
     victims = [(reader.job_ref(job_ref(state, stop.attempt.job.id)), stop.reason) for stop in start.victims]
@@ -117,7 +118,7 @@ def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
     if state.reservations.of(job):
         explanation.append("It holds a reservation: later jobs keep out of its way, or will make way for it.")
     prospects, stop_s = outlook(state, job, now_s)
-    record = job_record(state, job.id, reader)
+    record = job_record(state, job.id, reader, Reasons(state, is_thorough=True))
     return Why(
         record,
         explanation + prospects,
@@ -130,11 +131,18 @@ def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
 
 
 def job_detail(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float = 0) -> JobDetail:
-    """Returns what `why` does, with the parallel sizes of the job's latest run."""
-    answer, spec = why(state, job_id, reader, now_s), state.job(job_id).spec
-    runs = answer.job.runs
+    """Returns what `why` does, with the parallel sizes of the job's latest run and the jobs to link to."""
+    answer, job = why(state, job_id, reader, now_s), state.job(job_id)
+    spec, runs = job.spec, answer.job.runs
     gpus = sum(len(worker.gpus) for worker in runs[-1].workers) if runs else spec.gpus
-    return JobDetail(answer, list(parallel_sizes(spec, gpus)))
+    evictors = (state.jobs.get(run.preempted_by or "") for run in runs)  # the record hides others' ids
+    return JobDetail(
+        answer,
+        list(parallel_sizes(spec, gpus)),
+        held_gpus(job),
+        parents_of(state, job),
+        {evictor.id: evictor.spec.name for evictor in evictors if evictor},
+    )
 
 
 def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list[str], Analysis]:

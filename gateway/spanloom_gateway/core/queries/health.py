@@ -9,7 +9,8 @@ from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.topology.spine import Link
-from spanloom_schemas.api.health import HealthView, LinkHealth, NodeFailure, Offender
+from spanloom_schemas.api.console import Alarms
+from spanloom_schemas.api.health import HealthView, LinkHealth, NodeFailure, Offender, StalledJob
 from spanloom_schemas.log.decisions import NodeBlamed
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.hardware import SpineLink
@@ -33,17 +34,10 @@ def logged_health(state: RegionState, cluster: str) -> LoggedHealth:
     )
 
 
-def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader: Reader) -> HealthView:
-    """Joins the log's verdicts with the `replies` of the edges that answered."""
-    devices = [
-        DeviceView(
-            verdict.cluster, verdict.node, verdict.gpu, None, verdict.health, verdict.since_s, verdict.reasons
-        )
-        for verdict in state.verdicts.values()
-        if verdict.cluster in state.config.clusters
-        and state.clusters[verdict.cluster].nodes[verdict.node].leaf
-    ]
-    devices += _unhealthy_nics(state)
+def health_view(state: RegionState, replies: Mapping[str, MonitorReply] | None, reader: Reader) -> HealthView:
+    """Joins the log's verdicts with the `replies` of the edges that answered. None: they were not asked."""
+    asked, replies = () if replies is None else state.config.clusters, replies or {}
+    devices = _logged_devices(state)
     devices += [
         replace(device, cluster=cluster)
         for cluster, reply in replies.items()
@@ -61,9 +55,47 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply], reader:
         links=[link for link in links if link.reasons],
         # A source's error may hold an operator's URL.
         sources=[source for reply in replies.values() for source in reply.sources if reader.sees_all],
-        unanswered=[cluster for cluster in state.config.clusters if cluster not in replies],
+        unanswered=[cluster for cluster in asked if cluster not in replies],
         offenders=offenders(state, reader),
+        stalled=_stalled_jobs(state, reader),
     )
+
+
+def alarms(state: RegionState, reader: Reader) -> Alarms:
+    members = set(state.config.clusters)
+    links = sorted(state.federation.spine.links.items())
+    return Alarms(
+        devices=len(_logged_devices(state)),
+        offenders=len(offenders(state, reader)),
+        stalled_jobs=len(_stalled_jobs(state, reader)),
+        shrunken_links=[ends for ends, link in links if lost_mbps(link) and members.issuperset(ends)],
+        silent_clusters=sorted(members.intersection(state.silent)),
+    )
+
+
+def lost_mbps(link: Link) -> int:
+    """Returns how much of a fixed link does not work. Traffic from outside is no loss."""
+    return 0 if link.switch else max(link.built_mbps - link.working_mbps - link.outside_mbps, 0)
+
+
+def _logged_devices(state: RegionState) -> list[DeviceView]:
+    devices = [
+        DeviceView(
+            verdict.cluster, verdict.node, verdict.gpu, None, verdict.health, verdict.since_s, verdict.reasons
+        )
+        for verdict in state.verdicts.values()
+        if verdict.cluster in state.config.clusters
+        and state.clusters[verdict.cluster].nodes[verdict.node].leaf
+    ]
+    return [*devices, *_unhealthy_nics(state)]
+
+
+def _stalled_jobs(state: RegionState, reader: Reader) -> list[StalledJob]:
+    return [
+        StalledJob(gang.job.id, gang.job.spec.name, gang.job.tenant, gang.gpus, gang.stall)
+        for gang in state.attempts.values()
+        if gang.stall and not gang.is_leaving and reader.sees(gang.job.tenant)
+    ]
 
 
 def offenders(state: RegionState, reader: Reader) -> list[Offender]:
@@ -127,15 +159,21 @@ def _affected_runs(state: RegionState) -> Iterator[tuple[Job, Run]]:
 
 
 def _with_jobs(device: DeviceView, workers: Iterable[_Worker]) -> DeviceView:
-    jobs, moved = dict[str, None](), dict[str, None]()
+    jobs, moved = dict[str, str](), dict[str, str]()
     for job, run, held in workers:
         if device.gpu not in (None, *held.gpus) or device.nic not in (None, *held.nics):
             continue
         if run.end_s is None:
-            jobs[job.spec.name] = None
+            jobs[job.id] = job.spec.name
         elif device.health != "unknown" and run.end_s >= (device.since_s or 0):
-            moved[job.spec.name] = None
-    return replace(device, jobs=tuple(jobs), moved=tuple(moved))
+            moved[job.id] = job.spec.name
+    return replace(
+        device,
+        jobs=tuple(jobs.values()),
+        moved=tuple(moved.values()),
+        job_ids=tuple(jobs),
+        moved_ids=tuple(moved),
+    )
 
 
 def _link_view(
@@ -150,6 +188,7 @@ def _link_view(
             if end in replies and peer in replies[end].stepped_s:
                 stepped_s.append(replies[end].stepped_s[peer])
     holders = (attempt for attempt in state.attempts.values() if link in attempt.footprint.links.mbps)
+    jobs = {gang.job.id: gang.job.spec.name for gang in holders if reader.sees(gang.job.tenant)}
     return LinkHealth(
         between=link.between,
         since_s=max(stepped_s, default=None),
@@ -158,9 +197,8 @@ def _link_view(
         usable_gbps=from_milli(link.working_mbps),
         reserved_gbps=from_milli(link.reserved_mbps),
         latency_us=link.latency_us,
-        jobs=tuple(
-            dict.fromkeys(attempt.job.spec.name for attempt in holders if reader.sees(attempt.job.tenant))
-        ),
+        jobs=tuple(jobs.values()),
+        job_ids=tuple(jobs),
     )
 
 

@@ -23,6 +23,7 @@ from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import Slice, as_slice
+from spanloom_schemas.api.console import Parent
 from spanloom_schemas.api.jobs import (
     Checkpoint,
     JobPage,
@@ -59,6 +60,19 @@ def _state_of(job: Job) -> JobState:
     if attempt.is_leaving:
         return "checkpointing" if attempt.phase is Phase.CHECKPOINTING else "stopping"
     return "running" if attempt.all_started else "starting"
+
+
+def held_gpus(job: Job) -> int | None:
+    """Returns the size of the job's gang, if it has one. That of an elastic job may be less than it asked."""
+    return job.attempt.gpus if job.attempt else None
+
+
+def parents_of(state: RegionState, job: Job) -> tuple[Parent, ...]:
+    """Returns the array or service that made the job, and the slice that it runs in."""
+    membership = job.membership
+    service = state.jobs.get(membership.replica.service) if membership.replica else None
+    parents = filter(None, (membership.array, service, membership.slice))
+    return tuple(Parent(parent.id, parent.spec.name, parent.kind.name) for parent in parents)
 
 
 def workers_of(placement: Placement, run: Run | None = None) -> list[Worker]:

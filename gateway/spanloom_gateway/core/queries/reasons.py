@@ -1,8 +1,10 @@
 """Why a job is not running. It is worked out on demand, so that waiting adds nothing to the log."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.admission import why_never
 from spanloom_gateway.core.decide.booking import (
     AtCeiling,
@@ -13,6 +15,8 @@ from spanloom_gateway.core.decide.booking import (
     within_ceilings,
 )
 from spanloom_gateway.core.decide.claims import blockers
+from spanloom_gateway.core.decide.scheduler.nomination import by_preempting, in_free_room
+from spanloom_gateway.core.decide.transaction import Nomination, Transaction
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized
 from spanloom_gateway.core.placement.diagnosis.wording import describe_miss
@@ -36,14 +40,16 @@ from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
 
 _ABOUT_TO_START = Reason("about_to_start", "there is room, and the next round places it")
+_ABOUT_TO_CLAIM = Reason("about_to_start", "it fits its floor, and the next round makes room for it")
 _MAX_BLOCKERS_NAMED = 10
 
 
 class Reasons:
     """Finds jobs' reasons, with one search for all jobs that are alike. Valid until the state changes."""
 
-    def __init__(self, state: RegionState) -> None:
+    def __init__(self, state: RegionState, *, is_thorough: bool = False) -> None:
         self._state = state
+        self._is_thorough = is_thorough  # or else a long search for victims is given up
         self._waits: dict[Hashable, Reason] = {}  # these name no other job, so all readers share them
         self._rooms: dict[Demand, bool] = {}
 
@@ -115,10 +121,10 @@ class Reasons:
         if job.spec.preemptible and not account.has_ceiling and self._has_room(job):
             return _ABOUT_TO_START  # the usual answer to a submission, so it skips the floor test
         claim = floor_claim(state, account, job)
-        key = (job.tenant, job.demand, job.sizes, job.spec.preemptible, claim)
+        key = (job.tenant, job.demand, job.sizes, job.spec.preemptible, claim, claim and job.rank)
         if key not in self._waits:
             self._waits[key] = why_never(state, account, job.spec, job.demand) or _why_queued(
-                state, account, job, claim
+                state, account, job, claim, self._is_thorough
             )
         return self._waits[key]
 
@@ -129,7 +135,9 @@ class Reasons:
         return self._rooms[demand]
 
 
-def _why_queued(state: RegionState, account: Account, job: Job, claim: FloorClaim | None) -> Reason:
+def _why_queued(
+    state: RegionState, account: Account, job: Job, claim: FloorClaim | None, is_thorough: bool
+) -> Reason:
     fits_floor = claim is not None
     demand = claim.demand if claim and not job.spec.preemptible else resized(job.demand, job.sizes[0])
     found = find_booking(state.federation, account, demand, find_any_placement)
@@ -141,12 +149,24 @@ def _why_queued(state: RegionState, account: Account, job: Job, claim: FloorClai
     if isinstance(found, Booking):
         return _ABOUT_TO_START
     reason = _why_unbooked(state, account, demand, found)
-    if fits_floor and isinstance(found, Miss) and not is_unreported:
-        return Reason(
-            "floor_blocked",
-            f"it fits its floor, but no eviction that is allowed would make room; {reason.message}",
-        )
-    return reason
+    if not (claim and isinstance(found, Miss)) or is_unreported:
+        return reason
+    if is_thorough:
+        return _why_floor_waits(state, job, claim, reason)
+    with suppress(effort.TooLong), effort.Limit():
+        return _why_floor_waits(state, job, claim, reason)
+    return Reason(reason.code, f"it fits its floor, so it evicts others if that makes room; {reason.message}")
+
+
+def _why_floor_waits(state: RegionState, job: Job, claim: FloorClaim, miss: Reason) -> Reason:
+    """Looks for victims as a round would, since the job may be asked about before its first round."""
+    effort.spend(len(state.attempts))
+    with Transaction(state, state.now_s, find_any_placement) as tx, tx.minding_calendar(job):
+        if isinstance(in_free_room(tx, job, claim), Nomination) or by_preempting(tx, job, claim):
+            return _ABOUT_TO_CLAIM
+    return Reason(
+        "floor_blocked", f"it fits its floor, but no eviction that is allowed would make room; {miss.message}"
+    )
 
 
 def _why_unbooked(state: RegionState, account: Account, demand: Demand, found: Miss | AtCeiling) -> Reason:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.queries.closures import closed_nodes
+from spanloom_gateway.core.queries.health import lost_mbps
 from spanloom_gateway.core.queries.jobs import count_jobs
 from spanloom_gateway.core.queries.link_load import network_view
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
@@ -64,6 +65,7 @@ def _link_view(link: Link) -> LinkView:
         link.latency_us,
         (from_milli(link.load_mbps[one]), from_milli(link.load_mbps[other])),
         from_milli(link.outside_mbps),
+        from_milli(lost_mbps(link)),
     )
 
 

@@ -2,10 +2,12 @@
 
 import pytest
 
-from spanloom_gateway.core.commands import Cancel
+from spanloom_gateway.core import effort
+from spanloom_gateway.core.commands import Cancel, Submit
+from spanloom_gateway.core.queries.explain import why
 from spanloom_schemas.log.observations import CheckpointSaved
 from spanloom_schemas.spec.region import CLASSES, Policy, Tenant
-from tests.support.regions import ACTOR, RecordedWorld, rack, region
+from tests.support.regions import ACTOR, RecordedWorld, entry, rack, region
 from tests.support.stories import advance, endings, nodes, running, sizes
 
 
@@ -44,6 +46,22 @@ def test_nothing_is_evicted_unless_the_job_then_fits():
     lend(world, "borrower", 8, clusters=["a"])
     assert world.submit("claim", 16, tenant="owner").reason.code == "floor_blocked"
     assert running(world) == {"pinned", "borrower"}
+
+
+@pytest.mark.parametrize(("guest_gpus", "code"), [(0, "about_to_start"), (8, "floor_blocked")])
+def test_before_its_first_round_a_claim_is_called_blocked_only_if_it_is(guest_gpus, code):
+    world = lending(8, guest_gpus=guest_gpus, a=[1], b=[1])
+    lend(world, "there", 8, clusters=["a"])
+    world.command(Submit(ACTOR, "claim", entry("claim", 8, tenant="owner", clusters=["a"]).job))
+    assert world.job("claim").reason.code == why(world.state, "claim").job.reason.code == code
+
+
+def test_a_long_search_for_victims_is_left_to_why(monkeypatch):
+    world = lending(8, guest_gpus=8, a=[1], b=[1])
+    lend(world, "there", 8, clusters=["a"])
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", 0)
+    assert world.submit("claim", 8, tenant="owner", clusters=["a"]).reason.code == "no_room"
+    assert why(world.state, "claim").job.reason.code == "floor_blocked"
 
 
 def test_a_claim_frees_spine_bandwidth_as_well_as_gpus():
