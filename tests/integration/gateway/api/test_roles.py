@@ -28,6 +28,7 @@ EVERYBODY = {
     "GET /v1/jobs/{id}/why",
     "GET /v1/region",
     "GET /v1/tenants",
+    "GET /v1/alarms",
     "GET /v1/calendar",
     "GET /v1/clusters/{cluster}/drain",
     "GET /v1/clusters/{cluster}/map",
