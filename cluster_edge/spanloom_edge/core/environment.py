@@ -12,6 +12,8 @@ from spanloom_schemas.wire.assignments import Gang, Part, Program
 
 # Inherited values would hide or renumber the worker's devices. HIP also obeys CUDA's variable.
 _DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "NCCL_IB_HCA")
+# Python holds back output to a pipe, so a job that prints would look hung, and a signal would lose its end.
+DEFAULT_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 
 
 def inheritable(environment: Mapping[str, str]) -> dict[str, str]:

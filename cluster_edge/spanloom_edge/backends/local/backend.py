@@ -14,6 +14,7 @@ from spanloom_edge.backends.local.run import ForkServer, Launch, Run
 from spanloom_edge.backends.local.sessions import run_session
 from spanloom_edge.core.environment import (
     ADDRESS_VARIABLE,
+    DEFAULT_VARIABLES,
     ending_workers,
     inheritable,
     port_variables,
@@ -169,7 +170,8 @@ class LocalBackend:
     def _launches(self, part: Part, checkpoint_url: str) -> Iterator[Launch]:
         program, placed = part.gang.program, part.gang.placed
         assert program is not None
-        shared = inheritable(os.environ) | {name: str(value) for name, value in program.env.items()}
+        shared = DEFAULT_VARIABLES | inheritable(os.environ)
+        shared |= {name: str(value) for name, value in program.env.items()}
         for row, (worker, node) in enumerate(zip(placed.workers, placed.nodes, strict=True)):
             base_env = shared | worker_variables(part, row, self._vendors[node], checkpoint_url)
             if ports := self._workers[part.attempt][worker]:

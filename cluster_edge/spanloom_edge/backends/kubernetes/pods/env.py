@@ -13,7 +13,7 @@ from spanloom_edge.backends.kubernetes.pods.devices import (
 )
 from spanloom_edge.backends.kubernetes.pods.inputs import BuildContext, devices_of
 from spanloom_edge.backends.kubernetes.pods.rendezvous import rendezvous_port
-from spanloom_edge.core.environment import role_variables, worker_variables
+from spanloom_edge.core.environment import DEFAULT_VARIABLES, role_variables, worker_variables
 from spanloom_schemas.log.gang import Devices
 from spanloom_schemas.spec.job import MASTER_ADDRESS, SecretRef
 from spanloom_schemas.spec.pod_template import (
@@ -82,6 +82,7 @@ def _default_variables(shared: BuildContext, template: Template, node: Node) -> 
     """Returns the variables that the job or its template may set otherwise."""
     # Under c10d, torchrun would announce the pod's name, which resolves nowhere else.
     defaults = {"PET_LOCAL_ADDR": env_field_ref("status.podIP"), "PET_RDZV_CONF": env_value("")}
+    defaults |= {name: env_value(value) for name, value in DEFAULT_VARIABLES.items()}
     if node.access.nvlink_clique and not (template.shape.resource_claims or node.name in shared.nvlink_nodes):
         defaults["NCCL_MNNVL_ENABLE"] = env_value("0")  # with no channel, NCCL would fail to start
     declared = {str(variable.get("name")) for variable in template.shape.worker.env}

@@ -337,3 +337,8 @@ def test_a_refusal_names_every_node_that_the_affinity_rules_out(rule, ruled_out)
 def test_only_a_refusal_that_waiting_cannot_mend_is_lasting(status, code, lasting):
     refusal = admission.of_status(status)
     assert (refusal.reason.code, refusal.lasting) == (code, lasting)
+
+
+def test_python_prints_at_once_unless_the_job_says_otherwise():
+    assert variables_of(built())["PYTHONUNBUFFERED"] == "1"
+    assert variables_of(built(env={"PYTHONUNBUFFERED": "0"}))["PYTHONUNBUFFERED"] == "0"
