@@ -41,6 +41,7 @@ class _Steps:
     def __init__(self) -> None:
         self.latest: int | None = None
         self.calls = 0
+        self.is_alive = False  # said so since that was last sent
         self._sent: int | None = None
         self._url = os.environ.get("SPANLOOM_CHECKPOINT_URL", "")
         if self._url:
@@ -66,6 +67,9 @@ class _Steps:
             error = post(self._url, {"step": latest})
             if error is None or is_refusal(error):
                 self._sent = latest
+        elif self.is_alive:
+            self.is_alive = False
+            post(self._url, {"alive": True})
 
 
 _steps: _Steps | None = None
@@ -94,6 +98,16 @@ def step(number: int) -> None:
         raise ValueError(f"a step must be from 0 to {_MAX_STEP}, but it is {number}")
     steps = _steps or _of_this_process()
     steps.latest = number
+    steps.calls += 1
+
+
+def alive() -> None:
+    """Reports work that is no step, such as a batch of an evaluation, so that it is not taken for a hang.
+
+    It returns at once. Outside Spanloom it does nothing.
+    """
+    steps = _steps or _of_this_process()
+    steps.is_alive = True
     steps.calls += 1
 
 

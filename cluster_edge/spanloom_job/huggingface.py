@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from spanloom_job import Checkpoints, step
+from spanloom_job import Checkpoints, alive, step
 from spanloom_job._durable import make_durable
 
 __all__ = ["SpanloomCallback"]
@@ -50,6 +50,11 @@ class SpanloomCallback(TrainerCallback):  # type: ignore[misc]
         # A resumed run would skip an epoch's evaluation, so after its last step the save waits for that.
         if control.should_save or not _ends_epoch(state):
             self._save_if_requested(state, control)
+
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        alive()
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from spanloom_job import Checkpoints, _random_state, step
+from spanloom_job import Checkpoints, _random_state, alive, step
 from spanloom_job._durable import make_durable
 
 __all__ = ["SpanloomCallback"]
@@ -69,6 +69,11 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
         with self._handshake:
             self._checkpoints.report(self._save(trainer, "last"), trainer.global_step)
 
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        alive()
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
@@ -93,8 +98,7 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
                 iter(fetcher)
             if loaded:
                 done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-                skipped = sum(1 for _ in islice(iter(fetcher.__next__, None), done))
-                fetcher.fetched -= skipped  # `begin` counts them
+                _skip(fetcher, done)
         begin(fetcher)
         if own:
             _random_state.restore(own["now"], loaders)
@@ -141,6 +145,15 @@ class SpanloomCallback(Callback):  # type: ignore[misc]
 
     def _saved(self) -> list[Path]:
         return sorted(self._folder.glob("spanloom-*.ckpt"))
+
+
+def _skip(fetcher: Any, batches: int) -> None:
+    """Loads batches and drops them, which late in an epoch can take longer than a hang is given."""
+    skipped = 0
+    for _ in islice(iter(fetcher.__next__, None), batches):
+        skipped += 1
+        alive()
+    fetcher.fetched -= skipped  # the epoch loop counts them as it begins
 
 
 def _loaders(trainer: Trainer) -> list[object]:

@@ -52,3 +52,11 @@ def test_a_run_that_would_start_over_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("SPANLOOM_RESUME_FROM", str(tmp_path))
     with pytest.raises(ValueError, match="would start over"):
         train(tmp_path, resumes=False)
+
+
+def test_an_evaluation_is_not_taken_for_a_hang(tmp_path, monkeypatch):
+    signs = []
+    monkeypatch.setattr(huggingface, "alive", lambda: signs.append(1))
+    trainer = train(tmp_path, max_steps=1, per_device_eval_batch_size=1)
+    trainer.evaluate(trainer.train_dataset)
+    assert len(signs) == 3

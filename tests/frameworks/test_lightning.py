@@ -114,3 +114,13 @@ def test_the_oldest_checkpoint_stands_in_for_a_reported_one_that_is_deleted(tmp_
     fit(tmp_path, max_steps=5)
     monkeypatch.setenv("SPANLOOM_RESUME_FROM", str(tmp_path / "spanloom-000000001-attempt-1.ckpt"))
     assert SpanloomCallback(tmp_path).resume_from == str(tmp_path / "spanloom-000000003-attempt-1.ckpt")
+
+
+def test_validating_and_finding_its_place_are_not_taken_for_a_hang(tmp_path, monkeypatch):
+    signs = []
+    monkeypatch.setattr(module, "alive", lambda: signs.append(1))
+    fit(tmp_path, max_epochs=1)
+    assert len(signs) == 1
+    monkeypatch.setenv("SPANLOOM_RESUME_FROM", str(next(tmp_path.glob("*2-attempt*"))))
+    fit(tmp_path, max_epochs=1)
+    assert len(signs) == 1 + 4 + 1  # two steps of two batches are skipped

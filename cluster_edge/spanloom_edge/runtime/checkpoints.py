@@ -31,10 +31,13 @@ class Report(Document, frozen=True):
     path: Annotated[str, Meta(pattern=r"^[^\x00]+\Z", max_length=4096)] | None = None
     step: Count | None = None
     final: bool = False
+    alive: bool = False  # it is at work on something that is no step
 
     def __post_init__(self) -> None:
-        if self.path is None and self.step is None and not self.final:
-            raise ValueError("give the checkpoint's `path`, a `step`, or `final: true` to acknowledge")
+        if self.path is None and self.step is None and not (self.final or self.alive):
+            raise ValueError(
+                "give the checkpoint's `path`, a `step`, `alive: true`, or `final: true` to acknowledge"
+            )
 
 
 class Channel:
@@ -133,6 +136,8 @@ class CheckpointServer:
         return _problem(404, "this is not the checkpoint URL of any live run")
 
     async def _take_report(self, channel: Channel, report: Report) -> None:
+        if report.alive:
+            self._core.progressed(channel.attempt)
         if report.step is not None:
             self._core.stepped(channel.attempt, report.step)
         if report.path is not None or report.final:
