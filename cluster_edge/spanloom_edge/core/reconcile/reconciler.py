@@ -176,6 +176,7 @@ class Reconciler:
                 effects += live.give_up(CUT_OFF)
             if live.should_progress:
                 gang = live.part.gang
+                live.progress.has_sign |= gang.interactive  # its work is in a shell, and not in its log
                 is_idle = self._is_idle(gang, live.is_advisory)
                 if found := live.progress.tick(now_s, is_idle, gang.quiet_after_s, gang.stalled_after_s):
                     effects += live.stalled(*found)

@@ -17,10 +17,10 @@ QUIET, WELL = ProgressChanged("a", J, quiet_s=10), ProgressChanged("a", J)
 class Edge:
     """It has adopted the part, which has then shown progress."""
 
-    def __init__(self):
+    def __init__(self, **keys):
         self.now_s, self.is_idle = 0, False
         self.core = Reconciler("a", INVENTORY, is_idle=lambda *_: self.is_idle)
-        of = gang(program=Program(command=("train",)), progress_timeout_s=10, stalled_after_s=30)
+        of = gang(program=Program(command=("train",)), progress_timeout_s=10, stalled_after_s=30, **keys)
         self.core.assign(whole(1, part("j", Step.RUN, of)), 0)
         self.core.started(J)
         self.core.progressed(J)
@@ -60,6 +60,13 @@ def test_the_same_step_again_is_no_progress_and_its_end_has_the_step():
         ProgressChanged("a", J, quiet_s=10, step=5)
     ]
     assert edge.core.ended(J, "stopped")[0].step == 5
+
+
+def test_an_interactive_job_is_flagged_only_for_idle_gpus():
+    edge = Edge(interactive=True)
+    assert edge.run(100) == []
+    edge.is_idle = True
+    assert edge.run(100) == [ProgressChanged("a", J, idle_s=30)]
 
 
 def test_a_pause_of_the_edge_is_not_held_against_the_job():
