@@ -30,6 +30,8 @@ from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.region import CLASSES
 
 JobOutcome = Literal["succeeded", "failed", "cancelled"]
+_DAY_S = 86_400
+_MAX_UNPROVEN_A_DAY = 10  # failures that a checkpoint with no step can excuse
 STALLED = "stalled"  # the code of a run that shows no progress
 
 
@@ -341,7 +343,10 @@ class Job(Struct, eq=False):
             return True
         if run.saved_step is not None:
             return run.saved_step > max((other.saved_step or 0 for other in others), default=0)
-        return run.saved_path is not None and all(other.saved_path != run.saved_path for other in others)
+        # A new path alone proves little: a job may save under the time or its attempt, and then crash.
+        lately = sum(other.ended_by == "failed" and other.start_s > run.start_s - _DAY_S for other in others)
+        is_new = run.saved_path is not None and all(other.saved_path != run.saved_path for other in others)
+        return is_new and lately < _MAX_UNPROVEN_A_DAY
 
     def due_s(self) -> float | None:
         """Returns when the gateway must next act on it: 0 for at once, None if only an event can say."""

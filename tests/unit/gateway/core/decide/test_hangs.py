@@ -21,7 +21,8 @@ def report(core, clusters, **fields):
 
 
 def restart(core):
-    core.wait(300)
+    if core.job("j").state != "starting":
+        core.wait(300)
     if core.job("j").state == "starting":
         core.hold("j")
         core.start("j")
@@ -94,6 +95,7 @@ def test_a_hang_on_hardware_that_proves_faulty_is_a_fault():
         [{"step": 9}, {"step": 9}],
         [{"step": 9}, {"step": 10}, {"step": 3}],
         [{"saved": ("one", None)}, {"saved": ("two", None)}, {"saved": ("one", None)}],
+        [{"saved": (f"attempt-{number}", None)} for number in range(11)],
         [{"saved": ("one", 5)}, {"saved": ("renamed", 5)}],
         [{"step": 90, "saved": ("one", 5)}, {"step": 80, "saved": ("one", 75)}, {"step": 80}],
     ],
@@ -101,6 +103,13 @@ def test_a_hang_on_hardware_that_proves_faulty_is_a_fault():
 def test_only_a_run_that_gets_no_further_uses_a_retry(runs):
     core = running()
     assert [crash(core, **run) for run in runs] == ["running"] * (len(runs) - 1) + ["failed"]
+
+
+def test_new_paths_excuse_any_number_of_failures_that_are_hours_apart():
+    core = running()
+    for number in range(12):
+        core.wait(3 * 3600)
+        assert crash(core, saved=(f"epoch-{number}", None)) == "running"
 
 
 def test_progress_gives_all_retries_back():
