@@ -7,7 +7,7 @@ Beside each, a `.times` file says when they were printed. Nothing is kept open.
 import re
 import shutil
 import struct
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Container, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote
@@ -21,6 +21,7 @@ KEEP_S = 30 * 86400
 SEGMENT_BYTES = 256 * 1024  # also the most in one reply
 _MAX_MARKS = 8192  # in one reply
 _MAX_TAIL_BYTES = 16 * 2**20
+_MAX_LOGS = 100_000  # even an empty one takes memory, and up to three of a 10 GiB volume's 650,000 inodes
 _SHARES = 256  # a job with less than one such share of the room is not a flood
 _MARK = struct.Struct("<Qq")  # an offset, and when the bytes from there on were printed
 _SEGMENT = re.compile(r"([0-9]+)\.log(?:\.([0-9]+))?")
@@ -56,9 +57,10 @@ class LogFiles:
         self._jobs = defaultdict[str, dict[tuple[AttemptId, int], _Log]](dict)
         self._sizes = Counter[str]()
         self._used_s: dict[str, float] = {}  # when each job last printed or ran
-        self._total = 0
+        self._runs = OrderedDict[AttemptId, list[int]]()  # with their workers; the longest unused first
+        self._total = self._logs = 0
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for run in folder.iterdir():
+        for run in sorted(folder.iterdir(), key=lambda path: path.lstat().st_mtime):
             if (name := _RUN.fullmatch(run.name)) and run.is_dir():
                 attempt = AttemptId(job=unquote(name[1]), incarnation=int(name[2]), number=int(name[3]))
                 self._load(attempt, run)
@@ -66,10 +68,12 @@ class LogFiles:
     def touch(self, attempt: AttemptId, worker: int, now_s: float) -> None:
         """Makes the log if it is new, and restarts its job's age."""
         log = self._log(attempt, worker)
+        self._used_s[attempt.job] = now_s
+        while self._logs > _MAX_LOGS and (oldest := next(iter(self._runs))) != attempt:
+            self._delete_run(oldest)
         log.first.parent.mkdir(exist_ok=True)
         log.starts = log.starts or [0]
         log.segment(log.starts[-1]).touch()
-        self._used_s[attempt.job] = now_s
 
     def append(self, attempt: AttemptId, worker: int, pieces: Sequence[Piece], now_s: float) -> None:
         self._used_s[attempt.job] = now_s
@@ -154,10 +158,19 @@ class LogFiles:
         self._count(job, log, -log.size if log.starts == [log.end] else -freed)
 
     def _delete_job(self, job: str) -> None:
-        for folder in {log.first.parent for log in self._jobs.pop(job, {}).values()}:
-            shutil.rmtree(folder, ignore_errors=True)
-        self._total -= self._sizes.pop(job, 0)
-        del self._used_s[job]
+        for attempt in {attempt for attempt, _ in self._jobs.get(job, ())}:
+            self._delete_run(attempt)
+        self._used_s.pop(job, None)
+
+    def _delete_run(self, attempt: AttemptId) -> None:
+        job, logs = attempt.job, self._jobs[attempt.job]
+        shutil.rmtree(self._run_folder(attempt), ignore_errors=True)
+        for worker in self._runs.pop(attempt):
+            log = logs.pop((attempt, worker))
+            self._count(job, log, -log.size)
+            self._logs -= 1
+        if not logs:
+            del self._jobs[job], self._sizes[job], self._used_s[job]
 
     def _count(self, job: str, log: _Log, size: int) -> None:
         log.size += size
@@ -169,9 +182,14 @@ class LogFiles:
 
     def _log(self, attempt: AttemptId, worker: int) -> _Log:
         if (log := self._find(attempt, worker)) is None:
-            run = f"{quote(attempt.job, safe='')}.{attempt.incarnation}.{attempt.number}"
-            log = self._jobs[attempt.job][attempt, worker] = _Log(self._folder / run / f"{worker}.log")
+            log = self._jobs[attempt.job][attempt, worker] = _Log(self._run_folder(attempt) / f"{worker}.log")
+            self._logs += 1
+            self._runs.setdefault(attempt, []).append(worker)
+        self._runs.move_to_end(attempt)
         return log
+
+    def _run_folder(self, attempt: AttemptId) -> Path:
+        return self._folder / f"{quote(attempt.job, safe='')}.{attempt.incarnation}.{attempt.number}"
 
     def _load(self, attempt: AttemptId, run: Path) -> None:
         names = filter(None, (_SEGMENT.fullmatch(path.name) for path in run.iterdir()))

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from spanloom_edge.runtime.logs import files as module
 from spanloom_edge.runtime.logs.files import KEEP_S, SEGMENT_BYTES, LogFiles
 from spanloom_schemas.wire.assignments import LogRequest
 from tests.support.edge_parts import attempt
@@ -56,6 +57,20 @@ def test_among_small_jobs_the_oldest_makes_way(tmp_path):
     for job in range(310):
         files.append(attempt(f"j{job}"), 0, [(1, b"x" * 84)], job)
     assert [job for job in range(310) if read(files, f"j{job}") is None] == list(range(9))
+
+
+def test_of_too_many_logs_the_run_that_is_longest_unused_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_MAX_LOGS", 4)
+    files = LogFiles(tmp_path, MIB)
+    for number in range(1, 10):
+        files.append(attempt("printing"), 0, [(1, b"x")], number)
+        files.touch(attempt(f"empty{number}"), 0, number)
+        files.touch(attempt("retried", number), 0, number)
+    kept = {"printing.1.1", "retried.1.8", "empty9.1.1", "retried.1.9"}
+    assert {path.name for path in tmp_path.iterdir()} == kept
+    assert (read(files, "printing"), read(files, "empty8")) == (b"x" * 9, None)
+    files.expire((), 2 * KEEP_S)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_jobs_logs_go_once_it_has_not_run_for_long(tmp_path):
