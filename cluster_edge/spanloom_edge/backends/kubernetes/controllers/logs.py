@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 _SCAN_EVERY_S = 0.25
 _FRESH_S = 0.02
 _MAX_FOLLOWED = 1024  # each takes a connection, so further pods are polled
+_MAX_FOLLOWED_TO_END = 2048  # a pod that is being deleted takes its log with it before the next poll
 _PAUSE_S, _POLL_S = 1, 10
 _QUIET_S = 900  # a dead node's stream may never close
 _SETTLE_S = 3  # the gateway waits for five
@@ -100,7 +101,8 @@ class LogCollector:
         self._listed_s = -math.inf
         self._sources: Mapping[WorkerId, Source] = {}
         self._copying: dict[WorkerId, asyncio.Task[None]] = {}
-        self._due_s: dict[WorkerId, float] = {}  # after a pass that left something to copy
+        # After a pass that left something to copy. The key has whether the pod is being deleted.
+        self._due_s: dict[tuple[WorkerId, bool], float] = {}
         self._complete: set[str] = set()  # the UIDs of ended pods that have been copied whole
         self._last_error = ""
 
@@ -110,9 +112,10 @@ class LogCollector:
                 self._refresh()
                 now_s = time.monotonic()
                 self._complete &= {pod.metadata.uid for pod, _ in self._sources.values() if pod.is_ending}
-                self._due_s = {worker: at_s for worker, at_s in self._due_s.items() if at_s > now_s}
-                for worker in self._sources.keys() - self._due_s.keys():
-                    self._start(worker)
+                self._due_s = {key: at_s for key, at_s in self._due_s.items() if at_s > now_s}
+                for worker, (pod, _) in self._sources.items():
+                    if (worker, _is_deleted(pod)) not in self._due_s:
+                        self._start(worker)
                 await asyncio.sleep(_SCAN_EVERY_S)
 
     async def read(self, request: LogRequest) -> LogReply:
@@ -140,11 +143,11 @@ class LogCollector:
         source = self._sources.get(worker)
         is_due = source and worker not in self._copying and source[0].metadata.uid not in self._complete
         if source and is_due and status.has_run(*source):
-            follows = len(self._copying) < _MAX_FOLLOWED
+            follows = len(self._copying) < (_MAX_FOLLOWED_TO_END if _is_deleted(source[0]) else _MAX_FOLLOWED)
             self._copying[worker] = self._tasks.create_task(self._copy(worker, *source, follows))
 
     async def _copy(self, worker: WorkerId, pod: Pod, container: str, follows: bool) -> None:
-        pause_s = _PAUSE_S if follows else _POLL_S
+        pause_s = _PAUSE_S if follows or _is_deleted(pod) else _POLL_S
         try:
             last_ns, last_bytes = await self._store.last_moment(*worker)
             since = datetime.fromtimestamp(max(last_ns // 10**9, 1), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -162,12 +165,16 @@ class LogCollector:
             if not (was_quiet or pod.is_ending):
                 self._core.output_unreadable(worker[0])
             pause_s = _POLL_S if is_refused and pod.is_ending else pause_s
-            if is_refused and str(error) != self._last_error and not pod.metadata.deletion_timestamp:
+            if is_refused and str(error) != self._last_error and not _is_deleted(pod):
                 self._last_error = str(error)
                 _log.warning("cannot copy a pod's log, and keeps trying: %s", error)
         finally:
             del self._copying[worker]
-            self._due_s[worker] = time.monotonic() + pause_s
+            self._due_s[worker, _is_deleted(pod)] = time.monotonic() + pause_s
+
+
+def _is_deleted(pod: Pod) -> bool:
+    return bool(pod.metadata.deletion_timestamp)
 
 
 async def _pieces(stream: aiohttp.ClientResponse, unstamper: Unstamper) -> AsyncIterator[list[Piece]]:
