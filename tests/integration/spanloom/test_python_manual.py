@@ -1,4 +1,4 @@
-"""The examples of docs/python.md, run as a reader would run them."""
+"""The examples of docs/api.md, run as a reader would run them."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import spanloom
 from tests.support.up import PATIENCE_S, REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/python.md").read_text()
+MANUAL = (REPOSITORY / "docs/api.md").read_text()
 
 
 def test_the_examples_run_against_a_local_region_that_they_find_by_themselves(user):
@@ -23,5 +23,5 @@ def test_the_examples_run_against_a_local_region_that_they_find_by_themselves(us
 
 
 def test_the_manual_lists_every_method():
-    listed = set(re.findall(r"`(\w+)\(", MANUAL.partition("## Methods")[2].partition("\n## ")[0]))
+    listed = set(re.findall(r"`(\w+)\(", MANUAL.partition("### Methods")[2].partition("\n#")[0]))
     assert listed == {name for name in vars(spanloom.AsyncClient) if name[0] != "_"} - {"aclose"}
