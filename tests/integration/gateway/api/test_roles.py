@@ -34,6 +34,7 @@ EVERYBODY = {
     "GET /v1/clusters/{cluster}/map",
     "GET /v1/events",
     "GET /v1/gpu-time",
+    "GET /v1/gpu-time/history",
     "GET /v1/health",
     "GET /v1/holdings",
     "GET /v1/jobs/{id}/detail",
@@ -49,6 +50,7 @@ EVERYBODY = {
 MEMBERS = {
     "POST /v1/jobs",
     "POST /v1/plans",
+    "POST /v1/jobs/{id}/prices",
     "POST /v1/jobs/{id}/resubmissions",
     "PATCH /v1/jobs/{id}",
     "DELETE /v1/jobs/{id}",
@@ -77,6 +79,7 @@ BODIES = {
     "POST /v1/jobs": {"name": "more", "gpus": 8},
     "POST /v1/plans": {"name": "more", "gpus": 16, "priority": 9},
     "PATCH /v1/jobs/{id}": {"priority": 1},
+    "POST /v1/jobs/{id}/prices": {"cancel": True},
     "POST /v1/slices": {"name": "more", "gpus": 4},
     "PATCH /v1/slices/{id}": {"gpus": 2},
 }
