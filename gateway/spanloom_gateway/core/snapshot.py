@@ -304,7 +304,7 @@ def _restore_attempt(state: RegionState, saved: SavedAttempt) -> None:
     if phase is not Phase.ABORTED:
         gangs.attach(attempt)
     accounting.book(state, attempt)
-    gangs.set_give_up_time(state, attempt)
+    gangs.note_silence(state, attempt)
     state.attempts.changed[attempt.id] = None
     if attempt.run is not None:
         gangs.index_if_shrunk(state, attempt)

@@ -53,8 +53,8 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
     ):
         return
     step(state, attempt, event)
-    if attempt.job.spec.lost_after_s is not None:
-        set_give_up_time(state, attempt)
+    if state.silent or attempt.job.spec.lost_after_s is not None:
+        note_silence(state, attempt)
     # These two change no assignment, and are half of a start's events.
     settle(state, attempt, concerns_edges=step not in (part_held, part_started))
 
@@ -91,14 +91,16 @@ def attach(attempt: Attempt) -> None:
         attempt.job.successor = attempt
 
 
-def set_give_up_time(state: RegionState, attempt: Attempt) -> None:
-    """Notes when a run with `lost_after_s` is to be given up in a silent cluster."""
-    attempt.give_up = None
+def note_silence(state: RegionState, attempt: Attempt) -> None:
+    """Notes a run's silent clusters, and when one with `lost_after_s` is to be given up there."""
+    attempt.give_up, attempt.silent = None, ()
+    if state.silent and attempt.run is not None:
+        attempt.silent = tuple(cluster for cluster in attempt.clusters if cluster in state.silent)
     if (after_s := attempt.job.spec.lost_after_s) is not None and attempt.run is not None:
         times = (
             (max(state.contact.silent_since_s[cluster], attempt.run.start_s) + after_s, cluster)
-            for cluster in attempt.clusters
-            if cluster in state.silent and cluster not in attempt.gone
+            for cluster in attempt.silent
+            if cluster not in attempt.gone
         )
         attempt.give_up = min(times, default=None)
 

@@ -54,8 +54,8 @@ def heard(state: RegionState, event: ClusterHeard) -> None:
 def _silence_changed(state: RegionState) -> None:
     state.federation.health_changes += 1
     for attempt in state.attempts.values():
-        if attempt.job.spec.lost_after_s is not None:
-            gangs.set_give_up_time(state, attempt)
+        gangs.note_silence(state, attempt)
+        if attempt.job.spec.lost_after_s is not None or attempt.stalled_parts:
             state.reindex(attempt.job)
 
 

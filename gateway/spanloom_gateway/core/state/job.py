@@ -94,6 +94,7 @@ class Attempt(Struct, eq=False):
     unsaved_since_s: float = inf  # the same, if a stop would destroy its work since then
     asked_s: float | None = None  # when it was asked to save
     is_restarting: bool = False  # its first poll has yet to be dated
+    silent: tuple[str, ...] = ()  # of its run's clusters
     give_up: tuple[float, str] | None = None  # when to give up the part in which silent cluster
     run: Run | None = None
     awaits_fabric: Reason | None = None  # why its circuits or partition keep it from its commit
@@ -161,6 +162,8 @@ class Attempt(Struct, eq=False):
         """Returns why the run counts as stalled, if every part that has yet to finish says the same."""
         parts = [part for part in self.stalled_parts if part.cluster not in self.gone]
         if not parts or len(parts) + len(self.gone) < len(self.placement.parts):
+            return None
+        if any(part.cluster in self.silent for part in parts):  # it may have shown progress since
             return None
         if quiet_s := min(part.quiet_s or 0 for part in parts):
             return Reason(STALLED, f"it has shown no step, checkpoint or output for {quiet_s:g} s")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.core.commands import RefusedError, SetSilent
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.decisions import RunStalled
 from spanloom_schemas.log.observations import CheckpointSaved, HealthChanged, PartEnded, ProgressChanged
@@ -70,6 +70,17 @@ def test_a_part_that_has_finished_does_not_hide_a_hang():
     core = running(progress_timeout_s=60)
     report(core, "a", quiet_s=60)
     core.end("j", "finished", "b")
+    assert core.status("j") == "stopping: stalled"
+
+
+def test_a_silent_clusters_last_word_restarts_nothing_until_it_is_heard_again():
+    core = running(progress_timeout_s=60)
+    report(core, "a", quiet_s=60)
+    core.do(SetSilent("a", True))
+    report(core, "b", quiet_s=60)
+    assert core.job("j").state == "running"
+    assert restore(save(core.state)).jobs["j"].attempt.stall_found() is None
+    core.do(SetSilent("a", False))
     assert core.status("j") == "stopping: stalled"
 
 
