@@ -69,6 +69,7 @@ def test_with_a_device_plugin_only_a_whole_node_is_exact(region):
 
 def test_a_job_that_does_not_poll_gets_sigterm_and_its_whole_grace(region, tmp_path):
     script = "signal.signal(signal.SIGTERM, lambda *_: say('term')); say('up'); wait_for('saved')"
+    script += "; print('last words'); os._exit(0)"  # which flushes nothing
     job = region.submit(**python(tmp_path, script, gpus=8, checkpoint_grace_s=200))
     eventually((tmp_path / "up").exists)
     region.wait_for(job, "running")
@@ -79,6 +80,10 @@ def test_a_job_that_does_not_poll_gets_sigterm_and_its_whole_grace(region, tmp_p
     assert region.job(job)["state"] == "checkpointing"
     (tmp_path / "saved").touch()
     region.wait_for(job, "suspended")
+    if isinstance(region.a.cluster, ControlPlane):  # one in a container cannot reach the stand-in kubelet
+        eventually(lambda: not any(site.pods(job) for site in region.sites))
+        with region.command("logs", job) as reader:
+            assert reader.stdout.read() == "last words\n"
 
 
 def test_a_job_brings_its_template_secrets_and_overrides(region, tmp_path):
