@@ -15,10 +15,12 @@ from tests.benchmarks import (
     spanning,
     stalls,
     submissions,
+    weighed,
 )
 
 MEASURES = {
     "churn": churn.measure,
+    "weighed": weighed.measure,
     "spanning": spanning.measure,
     "neighbours": neighbours.measure,
     "slurm": slurm.measure,
