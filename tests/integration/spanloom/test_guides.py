@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from tests.support import kube_nodes
-from tests.support.charts import secret_text
+from tests.support.charts import render, secret_text
 from tests.support.kube import control_planes, kubectl, programs
-from tests.support.manual import GUIDES, commands, steps
+from tests.support.manual import GUIDES, PAGES, commands, steps
 from tests.support.up import PATIENCE_S, REPOSITORY, User, eventually
 
 pytestmark = pytest.mark.xdist_group("guides")
@@ -128,6 +128,16 @@ def test_the_install_page_installs_both_charts(tmp_path):
     (tmp_path / "edge.yaml").write_text(edge)
     assert user.json("discover", "cluster.json")["closed"].keys() == {"gpu-1", "gpu-2"}
     assert user.json("discover", "cluster.json", "--edge", "edge.yaml")["closed"] == {}
+
+
+def test_the_providers_annotations_reach_the_service():
+    annotations = dict(re.findall(r"Put `(\S+): (\S+)`", PAGES[INSTALL]))
+    values = {
+        "region": {"region": "west", "clusters": [{"name": "hall-a"}]},
+        "nats": {"service": {"annotations": annotations}},
+    }
+    service = render("spanloom-gateway", values)["Service", "spanloom-gateway-nats"]
+    assert (len(annotations), service["metadata"]["annotations"]) == (2, annotations)
 
 
 def named_context(plane):

@@ -52,7 +52,9 @@ def health(as_json: bool) -> None:
         echo("")
         print_table(_SOURCE_HEADINGS, map(_source_row, view.sources))
     elif not view.unanswered:
-        echo("", "No edge has a source of readings. A cluster's `telemetry` section gives them.")
+        echo(
+            "", "No edge has a source of readings, so GPU faults go unseen. Give each cluster a `telemetry`."
+        )
     if view.unanswered:
         echo("", f"No answer from the edge of {first_few(view.unanswered)}: its readings are unknown.")
 
@@ -97,7 +99,7 @@ def _send(path: str, target: Target, as_json: bool) -> None:
     if as_json:
         print_json(accepted)
     else:
-        echo(f"The edge of {accepted.cluster} has it. `spanloom health` shows the effect.")
+        echo(f"Sent to the edge of {accepted.cluster}. `spanloom health` shows the effect.")
 
 
 def _device_row(view: DeviceView) -> tuple[object, ...]:

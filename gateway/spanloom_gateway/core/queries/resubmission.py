@@ -24,7 +24,7 @@ def spec_to_resubmit(
     if job.array_id:  # alone, it would run without its index
         raise RefusedError("conflict", f"{name} is part of an array; resubmit that, {job.array_id}")
     if job.outcome is None or job.attempt is not None:
-        raise RefusedError("conflict", f"job {name} has not ended")
+        raise RefusedError("conflict", f"job {name} has not ended; wait for it, or cancel it first")
     # A service's values may since have been set by someone else.
     is_own = actor == job.submission.actor and spec.private_values == job.submission.spec.private_values
     if any(spec.private_values) and not (is_own or reader.sees_all):

@@ -70,7 +70,7 @@ def check_config(state: RegionState, config: RegionConfig) -> None:
     for name, entry in state.calendar.items():
         account = tenancy.accounts.get(entry.tenant) if entry.tenant else tenancy.root
         if account is None or (entry.tenant and account.children):
-            problem = f"tenant {entry.tenant} can neither go nor gain children"
+            problem = f"tenant {entry.tenant} cannot be removed or given children"
         elif gone := [cluster for cluster in entry.names if cluster not in account.clusters]:
             problem = f"cluster {gone[0]} must stay" + (f" open to {entry.tenant}" if entry.tenant else "")
         elif over := _exceeded_ceiling(tenancy, entry, state.calendar.values()):

@@ -216,7 +216,7 @@ def test_an_entry_that_makes_no_sense_is_refused(keys, words):
 @pytest.mark.parametrize(
     ("tenants", "words"),
     [
-        ((Tenant("lab"),), "guest can neither go"),
+        ((Tenant("lab"),), "guest cannot be removed"),
         ((Tenant("lab"), Tenant("guest", ceiling={"gpus": 4})), "ceiling of guest"),
         ((Tenant("lab", floor={"gpus": 9}), Tenant("guest")), "floors of 9"),
     ],
