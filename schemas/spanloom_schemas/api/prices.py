@@ -28,6 +28,7 @@ class AffectedJob(Struct, frozen=True):
 class StoppedJob(AffectedJob, frozen=True):
     may_save: bool  # it is given its grace first
     cost: StopCost
+    expected_s: float | None  # of a stop that is put off until it pays; None if it would begin at once
 
 
 class Price(Struct, frozen=True):

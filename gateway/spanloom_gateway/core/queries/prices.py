@@ -5,6 +5,8 @@ from math import inf
 from spanloom_gateway.core.commands import Cancel, Change, Drain, Schedule
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.decide.scheduler.nomination import dry_run
+from spanloom_gateway.core.decide.transaction import Postponement
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.queries.gpu_time import kill_cost, stop_cost
 from spanloom_gateway.core.queries.region import drain_view
@@ -35,11 +37,12 @@ def play_out(scratch: RegionState, command: Cancel | Change | Drain, now_s: floa
         evolve(scratch, event)
     given_grace = _settle(scratch, memory, now_s)
 
-    ended = [gang for gang in runs if not _runs(gang) and not _is_slice_that_goes_on(gang.job)]
+    later = _put_off(scratch, scratch.job(command.job), now_s) if isinstance(command, Change) else {}
+    ended = [gang for gang in runs if gang in later or not (_runs(gang) or _is_slice_that_goes_on(gang.job))]
     stopped = [
-        StoppedJob(job.id, job.spec.name, job.tenant, gang.gpus, may_save, costs[gang][may_save])
+        StoppedJob(job.id, job.spec.name, job.tenant, gang.gpus, may_save, costs[gang][may_save], later.get(gang))
         for gang in ended
-        for job, may_save in [(gang.job, gang.id in given_grace)]
+        for job, may_save in [(gang.job, gang.id in given_grace or gang in later)]
         if reader.sees(job.tenant)
     ]
     stopped.sort(key=lambda each: -each.cost.redone - each.cost.overhead)
@@ -66,6 +69,14 @@ def _settle(state: RegionState, memory: LeaderMemory, now_s: float) -> set[Attem
             if isinstance(event, GangStopped) and event.save_by_s is not None:
                 given_grace.add(event.attempt)
     return given_grace
+
+
+def _put_off(state: RegionState, job: Job, now_s: float) -> dict[Attempt, float]:
+    """Returns the gangs that a waiting job would stop once that pays, and when it is expected to."""
+    found = dry_run(state, job, now_s) if job in state.queue.bucket_of else None
+    if isinstance(found, Postponement) and found.pays_at_s < inf:
+        return dict.fromkeys(found.victims, found.pays_at_s)
+    return {}
 
 
 def _costs(state: RegionState, gang: Attempt, now_s: float) -> dict[bool, StopCost]:

@@ -41,6 +41,17 @@ def test_a_priority_costs_the_job_that_it_evicts():
     assert stops(price(world, change("rising", priority=-5))) == {}
 
 
+def test_a_stop_that_is_put_off_is_part_of_the_price():
+    world = RecordedWorld(region(a=[2], tenants=(Tenant("one"), Tenant("two"))))
+    for name in ("left", "right"):
+        world.place(name, 8, tenant="one", runs_s=90_000, checkpoint_every_s=5400)
+    world.clock.at(3500, lambda: world.submit("rival", 8, tenant="two"))
+    world.run_until(3500)
+    world.command(change("rival", suspended=True))
+    (stop,) = price(world, change("rival", suspended=False)).stopped
+    assert (stop.tenant, stop.expected_s) == ("one", 5400)
+
+
 def test_a_drain_lists_who_leaves_and_who_stays():
     world = RecordedWorld(region(a=[2], tenants=(Tenant("default", floor={"gpus": 16}),)))
     world.place("leaves", 8, runs_s=9000)
