@@ -37,3 +37,7 @@ def enter(page, token, view="region"):
 
 def row(page, text):
     return page.get_by_role("row").filter(has_text=text)
+
+
+def legend(page):
+    return page.get_by_role("group", name="Legend")

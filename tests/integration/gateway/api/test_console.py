@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import Error, expect
 
 from tests.support.browser import chromium
-from tests.support.console import MARKUP, enter, row, watched_page
+from tests.support.console import MARKUP, enter, legend, row, watched_page
 from tests.support.live_region import live_region
 from tests.support.up import TWO_HALLS, eventually
 
@@ -40,10 +40,6 @@ def region(running):
 def page(running, region):
     with watched_page(running[1], region) as page:
         yield page
-
-
-def legend(page):
-    return page.get_by_role("group", name="Legend")
 
 
 def colour_at_middle(page):

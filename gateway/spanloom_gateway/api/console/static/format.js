@@ -42,4 +42,10 @@ export function bandwidth(partGbps, wholeGbps) {
   return `${number(partGbps / gbps)} of ${number(wholeGbps / gbps)} ${unit}`;
 }
 
-export const linkUse = (link) => (link.gbps ? bandwidth(link.reserved_gbps, link.gbps) : "down");
+export const isShrunken = (link) => link.lost_gbps > 0;
+
+/** Formats what is reserved on a spine link, and says if some of the link is lost. */
+export function linkUse(link) {
+  if (isShrunken(link) && !link.gbps && !link.outside_gbps) return "down";
+  return `${bandwidth(link.reserved_gbps, link.gbps)}${isShrunken(link) ? ", shrunken" : ""}`;
+}

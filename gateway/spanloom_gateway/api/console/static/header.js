@@ -30,8 +30,8 @@ export class Header {
       ),
       this.#tabs,
       this.#actions,
-      h("span", { class: "muted" }, [...new Set([actor, ...roles])].join(" · ")),
-      h("button", { onclick: showKeys }, "Keys"),
+      h("span", { class: "muted who" }, [...new Set([actor, ...roles])].join(" · ")),
+      h("button", { class: "keys", onclick: showKeys }, "Keys"),
       h("button", { onclick: toggleTheme }, "Theme"),
       h("button", { onclick: () => signOut() }, "Sign out"),
     );

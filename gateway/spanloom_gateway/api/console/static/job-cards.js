@@ -2,27 +2,32 @@
 
 import { h } from "./dom.js";
 import { capital, count, duration, moment, number, sum } from "./format.js";
-import { badge, card, facts, jobLink, reasonOf, table } from "./parts.js";
-import { adjust, href } from "./route.js";
+import { pageOf } from "./paging.js";
+import { badge, card, facts, jobLink, reasonOf, sizeOf, table } from "./parts.js";
+import { href, hrefWith } from "./route.js";
 
-const MAX_RUNS = 10;
+const MAX_MOMENTS = 500; // that the gateway keeps of a job
+const PARENT_TERMS = { slice: "In slice", array: "In array", service: "Replica of" };
 const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
 
-export function summaryCard({ job, place_in_line: place, latest_start_s: latestS }) {
+export function summaryCard({ why, held_gpus: held, parents, evictors }) {
+  const { job, place_in_line: place, latest_start_s: latestS } = why;
   const { serving } = job;
+  const evictor = job.runs.at(-1)?.preempted_by;
   const suffix = job.kind === "service" || job.kind === "array" ? " each" : "";
   return card(
     "Job",
     facts([
       ["Tenant", h("a", { href: href("jobs", { tenant: job.tenant }) }, job.tenant)],
-      ["Asks for", `${count(job.gpus, "GPU")}${suffix}, as ${job.class} at priority ${job.priority}`],
-      ["In slice", job.slice],
-      ["In array", job.array && jobLink(job.array, job.array)],
-      ["Replica of", job.service],
+      ["Has", held !== null && held !== job.gpus && count(held, "GPU")],
+      ["Asks for", `${count(job.gpus, "GPU")}${suffix}, as ${job.class} at priority ${number(job.priority)}`],
+      ...parents.map(({ id, name, kind }) => [PARENT_TERMS[kind], jobLink(id, name)]),
+      ["Stopped for", evictor && evictorLink(evictor, evictors)],
       [
         "Replicas",
         serving &&
-          `${serving.ready} ready of ${serving.wanted}, ${serving.updated} at revision ${serving.revision}`,
+          `${number(serving.ready)} ready of ${number(serving.wanted)}, ` +
+            `${number(serving.updated)} at revision ${serving.revision}`,
       ],
       ["Submitted", `${moment(job.submitted_s)} by ${job.submitted_by}`],
       ["In line", place && `${number(place)} in its tenant`],
@@ -31,15 +36,20 @@ export function summaryCard({ job, place_in_line: place, latest_start_s: latestS
   );
 }
 
+function evictorLink(id, names) {
+  return id === HIDDEN ? "another tenant's job" : jobLink(id, names[id] ?? id);
+}
+
 /** Lists the jobs of a slice or an array, or the replicas of a service. */
-export function membersCard({ kind }, { rows, hasMore }) {
-  const title = `${hasMore ? "Latest" : "Its"} ${kind === "service" ? "replicas" : "jobs"}`;
+export function membersCard({ kind }, { rows, pager }) {
+  const title = kind === "service" ? "Its replicas" : "Its jobs";
   const name = ["Job", (job) => jobLink(job.id, job.name)];
   const state = ["State", (job) => badge(job.state)];
   const where = ["Clusters", (job) => job.clusters.join(", ")];
   return card(
     title,
-    rows.length ? table([name, state, ["GPUs", (job) => number(job.gpus), "number"], where], rows) : "None.",
+    rows.length ? table([name, state, ["GPUs", sizeOf, "number"], where], rows) : "None.",
+    pager,
   );
 }
 
@@ -53,13 +63,13 @@ export function explanationCard({ job, explanation }, isWaiting) {
   );
 }
 
-export function runsCard({ runs }, nowS) {
+export function runsCard({ why, evictors }, nowS) {
+  const { runs } = why.job;
   const item = (run) => {
     const clusters = [...new Set(run.workers.map(({ cluster }) => cluster))].join(", ");
     const gpus = sum(run.workers, (worker) => worker.gpus.length);
     const size = gpus ? count(gpus, `${run.model} GPU`) : count(run.workers.length, "worker");
-    const evictor = run.preempted_by &&
-      run.preempted_by !== HIDDEN && [" by ", jobLink(run.preempted_by, run.preempted_by)];
+    const evictor = run.preempted_by && [" by ", evictorLink(run.preempted_by, evictors)];
     const isSuspended = run.ended_by === "cancelled" && run.reason?.code === "suspended";
     const ending = isSuspended ? "suspended" : run.ended_by;
     return h(
@@ -80,18 +90,14 @@ export function runsCard({ runs }, nowS) {
       ),
     );
   };
-  const title = runs.length > MAX_RUNS ? `The last ${MAX_RUNS} of ${number(runs.length)} runs` : "Runs";
-  return runs.length > 0 && card(title, runs.slice(-MAX_RUNS).map(item));
+  const { rows, pager } = pageOf(runs.toReversed(), { parameter: "runs", size: 10 });
+  return runs.length > 0 && card("Runs", rows.map(item), pager);
 }
 
 /** Lists a job's moments, each with a link to the region at that record. */
 export function storyOf(moments) {
   const item = ({ sequence, at_s: atS, by, text }) => {
-    const record = h(
-      "button",
-      { class: "link", onclick: () => adjust({ at: sequence }) },
-      `record ${number(sequence)}`,
-    );
+    const record = h("a", { href: hrefWith({ at: sequence }) }, `record ${number(sequence)}`);
     return h(
       "li",
       {},
@@ -99,5 +105,11 @@ export function storyOf(moments) {
       h("small", {}, atS !== null && `${moment(atS)} · `, `${by} · `, record),
     );
   };
-  return h("ol", { class: "story" }, moments.map(item));
+  const { rows, pager } = pageOf(moments, { parameter: "story", size: 25 });
+  const gap = `Only the first moment and the latest ${number(MAX_MOMENTS - 1)} are kept here.`;
+  return [
+    h("ol", { class: "story" }, rows.map(item)),
+    pager,
+    moments.length >= MAX_MOMENTS && h("p", { class: "muted" }, gap),
+  ];
 }

@@ -6,10 +6,10 @@ import { facts } from "./parts.js";
 import { adjust, href } from "./route.js";
 import { toggleTheme } from "./theme.js";
 
-export const TABS = ["goodput", "region", "jobs", "queue", "calendar", "tenants"];
+export const TABS = ["goodput", "region", "jobs", "queue", "calendar", "tenants", "health", "links"];
 
 const MEANINGS = [
-  [TABS.map((_, at) => at + 1).join(" "), capital(TABS.join(", "))],
+  [`1–${TABS.length}`, capital(TABS.join(", "))],
   ["/", "Find a node or a job"],
   ["[ ]", "One record back or on"],
   ["p", "Play or pause the log"],
@@ -18,7 +18,7 @@ const MEANINGS = [
   ["m", "Go to the map"],
   ["← ↑ → ↓", "On the map: the next GPU; with Shift, the eighth"],
   ["+ - 0", "On the map: zoom in, out, or to fit"],
-  ["Enter", "On the map: open the GPU's job"],
+  ["Enter Esc", "On the map: open the chosen GPU's job, or choose none"],
   ["?", "This list"],
 ];
 

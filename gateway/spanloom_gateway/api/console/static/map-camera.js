@@ -1,5 +1,6 @@
 // Tracks which part of the map's grid is on the screen.
 
+const MIN_SCALE = 0.01;
 const MAX_SCALE = 64;
 const MAX_FITTED_SCALE = 36;
 const MARGIN = 18;
@@ -30,6 +31,18 @@ export class Camera {
     this.y = this.height / 2 - (box.y + box.h / 2) * this.scale;
   }
 
+  /** The middle and the size of what is seen, in cells, so that a window of any size can show the same. */
+  get sight() {
+    const middle = this.cellAt(this.width / 2, this.height / 2);
+    return [...middle, this.width / this.scale, this.height / this.scale];
+  }
+
+  set sight([x, y, w, h]) {
+    this.scale = Math.max(Math.min(this.width / w, this.height / h, MAX_SCALE), MIN_SCALE);
+    this.x = this.width / 2 - x * this.scale;
+    this.y = this.height / 2 - y * this.scale;
+  }
+
   pan(dx, dy) {
     this.x += dx;
     this.y += dy;
@@ -53,6 +66,6 @@ export class Camera {
 
   #scaleFor({ w, h }) {
     const scale = Math.min((this.width - 2 * MARGIN) / w, (this.height - 2 * MARGIN) / h, MAX_FITTED_SCALE);
-    return Math.max(scale, 0.01);
+    return Math.max(scale, MIN_SCALE);
   }
 }

@@ -12,6 +12,14 @@ export async function readHardware(at, signal) {
   return { region, maps };
 }
 
+/** Reads every page of who holds which GPUs, and of the claims that wait for some. */
+export async function readHoldings(at, signal) {
+  const pages = [];
+  do pages.push(await get("holdings", { at, cursor: pages.at(-1)?.next }, signal));
+  while (pages.at(-1).next !== null);
+  return { holdings: pages.flatMap((page) => page.holdings), claims: pages.flatMap((page) => page.claims) };
+}
+
 /** Returns each GPU's holding, if any. A job in a slice is listed after the slice, and so replaces it. */
 export function holdersOf(layout, holdings) {
   const holders = new Array(layout.gpus).fill(null);

@@ -1,7 +1,7 @@
 // Draws one frame. The GPUs are one scaled bitmap with lines ruled over it, so the work follows the size of
 // the screen and not that of the region.
 
-import { linkUse } from "./format.js";
+import { isShrunken, linkUse } from "./format.js";
 import { resolve } from "./theme.js";
 
 // The sizes of a cell, in pixels, from which each detail is drawn.
@@ -15,10 +15,10 @@ const MAX_LINK_LABELS = 8;
 
 const themed = (name) => resolve(`var(--${name})`).css;
 
-/** A scene has a `layout`, a `bitmap` with a pixel for each cell, `notes` on halls, `links` and a `cursor`. */
+/** A scene has a `layout`, a `bitmap` with a pixel for each cell, `notes` on halls and `links`. */
 export function draw(context, camera, scene) {
   const pen = new Pen(context, camera);
-  const { layout, cursor } = scene;
+  const { layout, hovered, chosen } = scene;
   context.fillStyle = themed("page");
   context.fillRect(0, 0, camera.width, camera.height);
   const curves = curvesOf(layout.halls, scene.links, camera);
@@ -37,7 +37,7 @@ export function draw(context, camera, scene) {
   for (const domain of layout.domains) if (camera.sees(domain)) pen.domain(domain);
   for (const hall of halls) pen.heading(hall, scene.notes.get(hall.name));
   if (curves.length <= MAX_LINK_LABELS) for (const curve of curves) pen.linkLabel(curve);
-  if (cursor >= 0) pen.cursor(layout.nodeOf(cursor), layout.cellOf(cursor));
+  for (const gpu of [hovered, chosen]) if (gpu >= 0) pen.cursor(layout.nodeOf(gpu), layout.cellOf(gpu));
 }
 
 /** Each link leaves a hall's inner edge at a port of its own, in the order that crosses the fewest others. */
@@ -85,8 +85,8 @@ class Pen {
     context.beginPath();
     context.moveTo(from.x, from.y);
     context.bezierCurveTo(from.x, from.y + from.reach, to.x, to.y + to.reach, to.x, to.y);
-    context.setLineDash(link.gbps ? [] : [5, 5]);
-    this.#stroke(themed(link.gbps ? "wire" : "faulty"), width);
+    context.setLineDash(isShrunken(link) ? [5, 5] : []);
+    this.#stroke(themed(isShrunken(link) ? "faulty" : "wire"), width);
     context.setLineDash([]);
     if (link.gbps && link.reserved_gbps) {
       this.#stroke(themed("running"), Math.max(width * Math.min(link.reserved_gbps / link.gbps, 1), 1.5));
@@ -99,7 +99,7 @@ class Pen {
     this.#context.font = `11px ${this.#family}`;
     const width = this.#context.measureText(linkUse(link)).width + 16;
     this.#rounded([x - width / 2, y - 10, width, 20], 10, themed("line"), themed("card"), 1);
-    this.#text(linkUse(link), x, y, "11px", themed(link.gbps ? "text" : "bad"), "center");
+    this.#text(linkUse(link), x, y, "11px", themed(isShrunken(link) ? "bad" : "text"), "center");
   }
 
   heading(hall, { text, isAlarm }) {

@@ -5,11 +5,11 @@ import { number } from "./format.js";
 import { swatch } from "./parts.js";
 import { series } from "./theme.js";
 
-const MAX_IN_LEGEND = 14;
 const RUNNING = ["running", "running-2", "running-3"].map((name) => look("Running", name));
 const LOOKS = {
   free: look("Free", "free"),
   starting: look("Starting", "starting"),
+  booked: look("Booked for a job", "booked"),
   leaving: look("Checkpointing or stopping", "leaving"),
   slice: look("Idle in a slice", "sliced"),
   hidden: look("Other tenants", "hidden"),
@@ -46,20 +46,24 @@ export function paint(gpus, lookOf) {
   return { indices, colours, entries: [...entries.values()] };
 }
 
-/** Each takes the holders and conditions by GPU, and the paths of the tenants, and gives a `lookOf`. */
+/** Each takes the `holders`, `claims` and `conditions` by GPU, and the tenants' paths, and gives a `lookOf`. */
 export const COLOURINGS = {
-  use: (holders, conditions) => byHolder(holders, conditions, lookOfUse),
-  tenant(holders, conditions, tenants) {
+  use: (gpus) => byHolder(gpus, lookOfUse),
+  tenant(gpus, tenants) {
     const looks = new Map(tenants.map((path, at) => [path, { label: path, colour: series(at) }]));
-    return byHolder(holders, conditions, (holding) => looks.get(holding.tenant) ?? LOOKS.hidden);
+    return byHolder(gpus, (holding) => looks.get(holding.tenant) ?? LOOKS.hidden);
   },
-  health: (_, conditions) => (gpu) => LOOKS[conditions[gpu] ?? "healthy"],
+  health:
+    ({ conditions }) =>
+    (gpu) =>
+      LOOKS[conditions[gpu] ?? "healthy"],
 };
 
-function byHolder(holders, conditions, lookOfHolding) {
+function byHolder({ holders, claims, conditions }, lookOfHolding) {
   let last, lastLook;
   return (gpu) => {
     const holding = holders[gpu];
+    if (!holding && claims[gpu]) return LOOKS.booked;
     if (!holding)
       return conditions[gpu] && conditions[gpu] !== "throttled" ? LOOKS[conditions[gpu]] : LOOKS.free;
     if (holding !== last) [last, lastLook] = [holding, lookOfHolding(holding)];
@@ -75,7 +79,7 @@ function lookOfUse({ id, kind, state }) {
   return RUNNING[[...id].reduce((total, letter) => total + letter.charCodeAt(0), 0) % RUNNING.length];
 }
 
-/** Returns the commonest labels, with their counts. */
+/** Returns the labels with their counts, the commonest first. */
 export function legendOf({ entries }) {
   const totals = [...Map.groupBy(entries, (entry) => entry.label)]
     .map(([label, group]) => ({
@@ -86,9 +90,5 @@ export function legendOf({ entries }) {
     .sort((one, other) => other.gpus - one.gpus);
   const item = ({ label, colour, gpus }) =>
     h("span", {}, swatch(colour), `${label} `, h("span", { class: "muted" }, number(gpus)));
-  const rest = totals.length - MAX_IN_LEGEND;
-  return [
-    totals.slice(0, MAX_IN_LEGEND).map(item),
-    rest > 0 && h("span", { class: "muted" }, `and ${rest} more`),
-  ];
+  return totals.map(item);
 }

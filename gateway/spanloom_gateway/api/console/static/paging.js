@@ -1,10 +1,15 @@
 // Cuts long lists into pages. The page is a parameter of the address, so a view with two lists names two.
-// Both functions return the page's `rows`, and a `pager` to put under them, which is null for a lone page.
+// `pageOf` and `rosterPage` return the page's `rows`, and a `pager`, which is null for a lone page.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, number } from "./format.js";
+import { table } from "./parts.js";
 import { current, hrefWith } from "./route.js";
+
+/** Returns a card with a table of one page. */
+export const pagedTable = (columns, { rows, pager }) =>
+  h("div", { class: "card flush" }, table(columns, rows), pager);
 
 /** Pages a list that is all at hand. `total` is larger if the gateway gave only the first rows. */
 export function pageOf(all, { parameter = "page", size = 50, total = all.length } = {}) {
@@ -28,7 +33,8 @@ export async function rosterPage(query, signal, { parameter = "page", size = 50 
     const before = await read({ ...query, order: backwards }, cursor + step, size, signal);
     if (before.rows.length) previous = before.next === null ? "" : before.next - step;
   }
-  const others = next === null ? "the last page" : previous === null ? "more follow" : "more before and after";
+  const others =
+    next === null ? "the last page" : previous === null ? "more follow" : "more before and after";
   const text = `${count(rows.length, "job")}, ${others}`;
   return { rows, pager: (previous ?? next) === null ? null : pagerOf(parameter, text, previous, next) };
 }

@@ -1,7 +1,7 @@
 // The small pieces that several views share.
 
 import { h } from "./dom.js";
-import { capital } from "./format.js";
+import { capital, duration, moment, number } from "./format.js";
 import { adjust, href } from "./route.js";
 
 export const badge = (state) => h("span", { class: `badge ${state}` }, state);
@@ -10,13 +10,32 @@ export const empty = (text) => h("div", { class: "empty" }, text);
 export const swatch = (colour) => h("span", { class: "swatch", "--colour": colour });
 export const reasonOf = ({ code, message }) => [badge(code), " ", message];
 export const jobLink = (id, name) => h("a", { class: "name", href: href("job", { id }) }, name);
+export const commas = (items) => items.map((item, at) => [at > 0 && ", ", item]);
+export const jobLinks = (ids, names) => commas(ids.map((id, at) => jobLink(id, names[at])));
 
-/** Returns buttons that set one parameter of the address. */
+/** Returns how long ago a time was, with the time itself as its title. */
+export const age = (timeS, nowS, suffix = "") =>
+  timeS !== null && h("span", { title: moment(timeS) }, duration(nowS - timeS), suffix);
+
+/** Returns links to the slice, array or service that a row of the roster belongs to. */
+export function parentsOf({ parents }) {
+  const link = ({ id, name }) => [" in ", h("a", { href: href("job", { id }) }, name)];
+  return h("span", { class: "muted" }, parents.map(link));
+}
+
+/** Returns the GPUs that a row of the roster has, and those that it asked for if they differ. */
+export function sizeOf({ gpus, held_gpus: held }) {
+  return held === null || held === gpus
+    ? number(gpus)
+    : [number(held), h("span", { class: "muted" }, ` of ${number(gpus)}`)];
+}
+
+/** Returns buttons that set one parameter of the address, and go back to the first page. */
 export function choices(label, parameter, values, chosen, nameOf = capital) {
   const button = (value) =>
     h(
       "button",
-      { "aria-pressed": value === chosen, onclick: () => adjust({ [parameter]: value }) },
+      { "aria-pressed": value === chosen, onclick: () => adjust({ [parameter]: value, page: "" }) },
       nameOf(value),
     );
   return h("div", { class: "choices", role: "group", "aria-label": label }, values.map(button));
@@ -38,7 +57,8 @@ export function bar(whole, fills, marks = []) {
 
 /** Returns a table. A column is a heading, a function from a row to its cell, and perhaps a class. */
 export function table(columns, rows) {
-  const cells = (row) => columns.map(([, cellOf, kind]) => h("td", { class: kind }, cellOf(row)));
+  const cells = (row) =>
+    columns.map(([heading, cellOf, kind]) => h("td", { class: kind, "data-heading": heading }, cellOf(row)));
   return h(
     "table",
     {},

@@ -12,6 +12,7 @@ const MAX_PLAY_STEPS = 300;
 export class Timeline {
   #stride = 0; // in records, while it plays
   #timer = null;
+  #wasLive = true;
   #target = null; // a sequence that is not in the address yet
   #slider = h("input", {
     type: "range",
@@ -50,6 +51,8 @@ export class Timeline {
   show() {
     const isLive = current().at === undefined;
     if (isLive) this.#stride = 0;
+    if (isLive !== this.#wasLive && document.activeElement !== this.#time) this.#time.value = ""; // until it is known
+    this.#wasLive = isLive;
     this.#slider.max = this.end.sequence;
     this.#slider.value = this.#sequence;
     this.#live.ariaPressed = isLive;

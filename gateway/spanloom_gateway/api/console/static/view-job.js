@@ -1,6 +1,6 @@
 // One job: where it runs, with its parallel groups; why there, or why not; and its story.
 
-import { get, list } from "./api.js";
+import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital, number, sentence } from "./format.js";
 import { axesOf, boundsOf, colouringOf, indexOf, ranksOf } from "./groups.js";
@@ -9,9 +9,11 @@ import { explanationCard, membersCard, runsCard, storyOf, summaryCard } from "./
 import { GpuMap } from "./map.js";
 import { notesOf, readHardware, whereIs } from "./map-data.js";
 import { paint } from "./map-paint.js";
+import { rosterPage } from "./paging.js";
 import { badge, choices } from "./parts.js";
 
-const MAX_MEMBERS = 50;
+const MEMBERS_PAGE = { parameter: "members", size: 25 };
+const READING = "Reading the log…";
 const WAYS = { index: "Index in group", group: "Group" };
 
 export class JobView {
@@ -21,7 +23,7 @@ export class JobView {
   #controls = h("div", { class: "row" });
   #legend = h("div", { class: "row legend muted" });
   #cards = h("div", { class: "column" });
-  #story = h("div", {}, "Reading the log…");
+  #story = h("div", {}, READING);
   #storyWanted = null;
   #isReadingStory = false;
   element = h(
@@ -39,7 +41,7 @@ export class JobView {
   async show(route, nowS, signal) {
     const [path, at] = [`jobs/${encodeURIComponent(route.id)}`, route.at];
     const detail = await get(`${path}/detail`, { at }, signal);
-    this.#readStory(() => get(`${path}/story`, { at }, signal));
+    this.#readStory(at, () => get(`${path}/story`, { at }, signal));
     const { why } = detail;
     const { job } = why;
     const { kind } = job;
@@ -47,9 +49,8 @@ export class JobView {
     const isWaiting = job.state === "queued" || job.state === "suspended";
     const hasMap = !isWaiting && Boolean(run?.workers.some(({ gpus }) => gpus.length));
     const axes = kind === "slice" ? [] : axesOf(detail.sizes);
-    const query = { at, parent: job.id, order: "newest", limit: MAX_MEMBERS };
-    const members =
-      kind !== "job" && membersCard(job, await list("roster", "jobs", query, signal, MAX_MEMBERS));
+    const query = { at, parent: job.id, order: "newest" };
+    const members = kind !== "job" && membersCard(job, await rosterPage(query, signal, MEMBERS_PAGE));
     const actions = await jobActions(job, route, signal);
     if (hasMap) this.#showRun(run, axes, route, await readHardware(at, signal));
     for (const part of [this.#controls, this.#map.element, this.#legend]) part.hidden = !hasMap;
@@ -64,7 +65,7 @@ export class JobView {
     const explanation = explanationCard(why, isWaiting);
     patch(this.#lead, !hasMap && [explanation, members]);
     this.#lead.hidden = hasMap;
-    patch(this.#cards, summaryCard(why), hasMap && [members, explanation], runsCard(job, nowS));
+    patch(this.#cards, summaryCard(detail), hasMap && [members, explanation], runsCard(detail, nowS));
   }
 
   #showRun(run, axes, route, { region, maps }) {
@@ -104,14 +105,16 @@ export class JobView {
   }
 
   /** Loads the story in the background, since the first one takes a replay of the whole log. */
-  async #readStory(read) {
-    this.#storyWanted = read;
+  async #readStory(at, read) {
+    if (at !== this.#storyWanted?.at) patch(this.#story, READING);
+    this.#storyWanted = { at, read };
     if (this.#isReadingStory) return;
     this.#isReadingStory = true;
     for (let last; last !== this.#storyWanted;) {
       last = this.#storyWanted;
       try {
-        patch(this.#story, storyOf((await last()).moments));
+        const { moments } = await last.read();
+        if (last.at === this.#storyWanted.at) patch(this.#story, storyOf(moments));
       } catch (error) {
         if (error.status) patch(this.#story, sentence(error.message));
       }

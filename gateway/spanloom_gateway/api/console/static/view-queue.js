@@ -4,9 +4,9 @@ import { get, list } from "./api.js";
 import { h, patch } from "./dom.js";
 import { count, duration, moment, number } from "./format.js";
 import { pageOf } from "./paging.js";
-import { empty, jobLink, reasonOf, table } from "./parts.js";
+import { age, empty, jobLink, parentsOf, reasonOf, table } from "./parts.js";
 import { isWithin } from "./rights.js";
-import { adjust, current, href } from "./route.js";
+import { adjust, href } from "./route.js";
 
 const MAX_ROWS = 1000;
 const MAX_OUTSIDE = 200;
@@ -27,8 +27,11 @@ export class QueueView {
     this.#lists,
   );
 
+  follow({ text = "" }) {
+    if (this.#search.value !== text) this.#search.value = text;
+  }
+
   async show({ at, tenant, text = "" }, nowS, signal) {
-    this.#search.value = current().text ?? "";
     const { jobs, waiting } = await get("queue", { at, limit: MAX_ROWS }, signal);
     const isWhole = jobs.length === waiting;
     const others = isWhole ? await outsideOf(jobs, at, signal) : { rows: [], hasMore: true };
@@ -95,18 +98,11 @@ async function outsideOf(queued, at, signal) {
 
 function columnsOf(nowS) {
   const first = [
-    [
-      "Job",
-      (job) => [jobLink(job.id, job.name), h("small", {}, job.tenant, job.slice && `, in ${job.slice}`)],
-    ],
+    ["Job", (job) => [jobLink(job.id, job.name), h("small", {}, job.tenant, parentsOf(job))]],
     ["GPUs", (job) => number(job.gpus), "number"],
     ["Class", (job) => job.class, "optional"],
-    ["Priority", (job) => job.priority, "number optional"],
-    [
-      "Age",
-      (job) => h("span", { title: moment(job.submitted_s) }, duration(nowS - job.submitted_s)),
-      "number optional",
-    ],
+    ["Priority", (job) => number(job.priority), "number optional"],
+    ["Age", (job) => age(job.submitted_s, nowS), "number optional"],
   ];
   return [first, ["Why it waits", ({ reason }) => reason && reasonOf(reason), "reason"]];
 }

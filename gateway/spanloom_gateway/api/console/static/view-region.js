@@ -1,13 +1,16 @@
 // The region: the map of every GPU, beside the totals of its clusters and its spine.
 
-import { get, list } from "./api.js";
+import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { count, linkUse, number, percent, sum } from "./format.js";
+import { count, isShrunken, linkUse, nounFor, number, percent, sum } from "./format.js";
+import { describeGpu, gpuCard, readFaults } from "./gpu-card.js";
 import { GpuMap } from "./map.js";
-import { conditionsOf, holdersOf, notesOf, readHardware, whereIs } from "./map-data.js";
-import { COLOURINGS, conditionLabel, legendOf, paint } from "./map-paint.js";
+import { NO_CHOICE, chosenIn } from "./map-address.js";
+import { conditionsOf, holdersOf, notesOf, readHardware, readHoldings } from "./map-data.js";
+import { COLOURINGS, legendOf, paint } from "./map-paint.js";
+import { pageOf } from "./paging.js";
 import { badge, bar, card, choices } from "./parts.js";
-import { href } from "./route.js";
+import { adjust, href, hrefWith } from "./route.js";
 
 export class RegionView {
   #map = new GpuMap();
@@ -37,61 +40,67 @@ export class RegionView {
     this.#finder.oninput = () => this.#finder.setCustomValidity("");
   }
 
-  async show({ at, colour }, _, signal) {
+  async show(route, nowS, signal) {
+    const { at, colour } = route;
     const colouring = Object.hasOwn(COLOURINGS, colour) ? colour : "use";
-    const [{ region, maps }, holdings, tree] = await Promise.all([
+    const [{ region, maps }, { holdings, claims }, tree] = await Promise.all([
       readHardware(at, signal),
-      list("holdings", "holdings", { at }, signal),
+      readHoldings(at, signal),
       colouring === "tenant" ? get("tenants", { at }, signal) : { tenants: [] },
     ]);
+    const faults = await readFaults(maps, route, signal);
     this.#map.arrange(maps);
     const { layout } = this.#map;
-    const [holders, conditions] = [holdersOf(layout, holdings.rows), conditionsOf(layout, maps)];
-    const painting = paint(layout.gpus, COLOURINGS[colouring](holders, conditions, leavesOf(tree.tenants)));
+    const holders = holdersOf(layout, holdings);
+    const gpus = {
+      layout,
+      holders,
+      claims: holdersOf(layout, claims),
+      conditions: conditionsOf(layout, maps),
+    };
+    const painting = paint(layout.gpus, COLOURINGS[colouring](gpus, leavesOf(tree.tenants)));
+    const jobOn = (gpu) => holders[gpu] ?? gpus.claims[gpu];
     this.#map.show({
       painting,
       notes: notesOf(region),
       links: region.spine,
-      describe: (gpu) => [whereIs(layout, gpu), describeUse(holders[gpu], conditions[gpu])],
-      linkOf: (gpu) => holders[gpu]?.id && href("job", { id: holders[gpu].id }),
+      describe: (gpu) => describeGpu(gpus, faults, gpu, nowS),
+      linkOf: (gpu) => jobOn(gpu)?.id && href("job", { id: jobOn(gpu).id }),
+      hasCard: true,
     });
+    if (document.activeElement !== this.#finder) {
+      this.#finder.value = route.node ?? "";
+      this.#finder.setCustomValidity("");
+    }
     patch(
       this.#colourings,
       h("span", { class: "muted" }, "Colour by"),
       choices("Colour by", "colour", Object.keys(COLOURINGS), colouring),
     );
     patch(this.#legend, legendOf(painting));
+    const chosen = chosenIn(layout, route);
+    const spine = pageOf(region.spine, { parameter: "spine", size: 10 });
     patch(
       this.#side,
+      chosen >= 0 && gpuCard(gpus, faults, chosen, nowS),
       figures(
         region,
         sum(holders, (holding) => (holding ? 1 : 0)),
       ),
-      card(
-        "Clusters",
-        region.clusters.map((cluster) => this.#cluster(cluster)),
-      ),
-      region.spine.length > 0 && card("Spine", region.spine.map(link)),
+      card("Clusters", region.clusters.map(cluster)),
+      region.spine.length > 0 && card("Spine", spine.rows.map(link), spine.pager),
       region.fabric && fabricCard(region.fabric),
     );
-  }
-
-  #cluster({ name, state, pools }) {
-    const zoom = () => this.#map.focusOn(this.#map.layout.halls.find((hall) => hall.name === name));
-    const heading = h(
-      "div",
-      { class: "spread" },
-      h("button", { class: "link", onclick: zoom }, name),
-      state !== "ready" && badge(state),
-    );
-    return h("div", { class: "item" }, heading, pools.map(pool));
   }
 
   #find(event) {
     event.preventDefault();
     const [text, { nodes }] = [this.#finder.value.trim(), this.#map.layout];
     const node = nodes.find(({ name }) => name === text) ?? nodes.find(({ name }) => name.includes(text));
-    if (node) return this.#map.focusOn(node, node.first);
+    if (node) {
+      adjust({ cluster: node.cluster, node: node.name, gpu: 0, zoom: "node" });
+      return this.#map.focus();
+    }
     this.#finder.setCustomValidity("No node with GPUs has that in its name.");
     this.#finder.reportValidity();
   }
@@ -101,33 +110,29 @@ function leavesOf(tenants) {
   return tenants.flatMap(({ path, children }) => (children.length ? leavesOf(children) : [path]));
 }
 
-function describeUse(holding, condition) {
-  const warning = condition && h("div", {}, conditionLabel(condition));
-  if (!holding) return warning || h("div", {}, "Free");
-  if (!holding.id) return [warning, h("div", {}, "Another tenant's")];
-  const kind = holding.kind === "slice" && "Slice ";
-  return [
-    warning,
-    h("div", {}, kind, h("b", {}, holding.name), " ", badge(holding.state)),
-    h("div", { class: "muted" }, holding.tenant),
-  ];
+function cluster({ name, state, pools }) {
+  const heading = h(
+    "div",
+    { class: "spread" },
+    h("a", { class: "name", href: hrefWith({ ...NO_CHOICE, cluster: name, zoom: "cluster" }) }, name),
+    state !== "ready" && badge(state),
+  );
+  return h("div", { class: "item" }, heading, pools.map(pool));
 }
 
 function figures({ clusters, jobs }, held) {
   const pools = clusters.flatMap((cluster) => cluster.pools);
   const gpus = sum(pools, (item) => item.gpus);
-  const figure = (value, label, link) => h(link ? "a" : "div", { href: link }, h("strong", {}, value), label);
+  const counted = (amount, noun, state, link) =>
+    h("a", { href: link }, h("strong", {}, number(amount)), `${nounFor(amount, noun)} ${state}`);
+  const unwell = sum(pools, (item) => item.unhealthy_gpus);
   return h(
     "section",
     { class: "card figures" },
-    figure(percent(held, gpus), `held, of ${count(gpus, "GPU")}`),
-    figure(
-      number(sum(pools, (item) => item.unhealthy_gpus)),
-      "GPUs unwell",
-      href("region", { colour: "health" }),
-    ),
-    figure(number(jobs.running ?? 0), "jobs running", href("jobs", { stage: "placed" })),
-    figure(number(jobs.queued ?? 0), "jobs waiting", href("queue")),
+    h("div", {}, h("strong", {}, percent(held, gpus)), `held, of ${count(gpus, "GPU")}`),
+    counted(unwell, "GPU", "unwell", href("health")),
+    counted(jobs.running ?? 0, "job", "running", href("jobs", { stage: "placed" })),
+    counted(jobs.queued ?? 0, "job", "waiting", href("queue")),
   );
 }
 
@@ -150,7 +155,7 @@ function fabricCard({ switches, failure, partition_keys: keys }) {
       { class: "spread" },
       h("span", {}, between),
       count(circuits.length, "circuit"),
-      pending > 0 && `, ${pending} pending`,
+      pending > 0 && `, ${number(pending)} pending`,
     );
   };
   const item = ({ name, ports, free_ports: freePorts, circuits }) => {
@@ -180,7 +185,12 @@ function link(view) {
   return h(
     "div",
     { class: "item" },
-    h("div", { class: "spread" }, view.between.join(" – "), h("small", { class: "number" }, linkUse(view))),
+    h(
+      "div",
+      { class: "spread" },
+      h("a", { href: href("links") }, view.between.join(" – ")),
+      h("small", { class: isShrunken(view) ? "number bad" : "number" }, linkUse(view)),
+    ),
     bar(view.gbps, [[Math.min(view.reserved_gbps, view.gbps), "var(--running)"]]),
   );
 }

@@ -3,7 +3,8 @@
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { number, percent } from "./format.js";
-import { bar, choices, swatch, table } from "./parts.js";
+import { pageOf, pagedTable } from "./paging.js";
+import { bar, choices, swatch } from "./parts.js";
 import { href } from "./route.js";
 
 const [USED, BORROWED, FLOOR, CEILING] = ["running", "leaving", "text", "faulty"].map(
@@ -40,7 +41,7 @@ export class TenantsView {
         choices("Resource", "resource", resources, resource, nameOf),
       ),
       tree.warnings.map((warning) => h("div", { class: "card warning" }, warning)),
-      h("div", { class: "card flush" }, table(columnsOf(tenants, resource), tenants)),
+      pagedTable(columnsOf(tenants, resource), pageOf(tenants, { size: 100 })),
       legend(),
     );
   }
