@@ -73,7 +73,7 @@ class Alarms(Struct, frozen=True):
     devices: int  # nodes, GPUs and NICs
     offenders: int
     stalled_jobs: int
-    shrunken_links: list[tuple[str, str]]
+    shrunken_links: list[tuple[str, ...]]  # the two ends of each
     silent_clusters: list[str]
 
 

@@ -40,7 +40,9 @@ def play_out(scratch: RegionState, command: Cancel | Change | Drain, now_s: floa
     later = _put_off(scratch, scratch.job(command.job), now_s) if isinstance(command, Change) else {}
     ended = [gang for gang in runs if gang in later or not (_runs(gang) or _is_slice_that_goes_on(gang.job))]
     stopped = [
-        StoppedJob(job.id, job.spec.name, job.tenant, gang.gpus, may_save, costs[gang][may_save], later.get(gang))
+        StoppedJob(
+            job.id, job.spec.name, job.tenant, gang.gpus, may_save, costs[gang][may_save], later.get(gang)
+        )
         for gang in ended
         for job, may_save in [(gang.job, gang.id in given_grace or gang in later)]
         if reader.sees(job.tenant)
