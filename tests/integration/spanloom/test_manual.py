@@ -39,7 +39,8 @@ class Reader:
     def __init__(self, user):
         self._user = user
         self._printed = ""
-        shutil.copytree(REPOSITORY / "deploy", user.home / "deploy")
+        for folder in ("deploy", "docs/examples"):
+            shutil.copytree(REPOSITORY / folder, user.home / folder)
         tenants = [{"name": "default"}, {"name": "research", "children": [{"name": "llm"}]}]
         user.write("region.yaml", yaml.safe_load(EXAMPLE_REGION.read_text()) | {"tenants": tenants})
         user.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{user.env['PATH']}"
