@@ -3,12 +3,11 @@
 import { h } from "./dom.js";
 import { capital, count, duration, moment, number, sum } from "./format.js";
 import { pageOf } from "./paging.js";
-import { badge, card, facts, jobLink, reasonOf, sizeOf, table } from "./parts.js";
+import { HIDDEN, badge, card, facts, jobLink, reasonOf, sizeOf, table, withCode } from "./parts.js";
 import { href, hrefWith } from "./route.js";
 
 const MAX_MOMENTS = 500; // that the gateway keeps of a job
 const PARENT_TERMS = { slice: "In slice", array: "In array", service: "Replica of" };
-const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
 
 export function summaryCard({ why, held_gpus: held, parents, evictors }) {
   const { job, place_in_line: place, latest_start_s: latestS } = why;
@@ -54,7 +53,6 @@ export function membersCard({ kind }, { rows, pager }) {
 }
 
 export function explanationCard({ job, explanation }, isWaiting) {
-  const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
   if (!job.reason && !explanation.length) return null;
   return card(
     isWaiting ? "Why it waits" : job.runs.length ? "Placement" : "Outcome",

@@ -4,14 +4,26 @@ import { h } from "./dom.js";
 import { capital, duration, moment, number } from "./format.js";
 import { adjust, href } from "./route.js";
 
+export const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
+
 export const badge = (state) => h("span", { class: `badge ${state}` }, state);
 export const card = (title, ...children) => h("section", { class: "card" }, h("h2", {}, title), children);
 export const empty = (text) => h("div", { class: "empty" }, text);
 export const swatch = (colour) => h("span", { class: "swatch", "--colour": colour });
 export const reasonOf = ({ code, message }) => [badge(code), " ", message];
 export const jobLink = (id, name) => h("a", { class: "name", href: href("job", { id }) }, name);
+export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
 export const commas = (items) => items.map((item, at) => [at > 0 && ", ", item]);
 export const jobLinks = (ids, names) => commas(ids.map((id, at) => jobLink(id, names[at])));
+
+/** Returns a button that names the tenant that a view is narrowed to, if any, and widens it again. */
+export const tenantFilter = (tenant) =>
+  tenant &&
+  h(
+    "button",
+    { "aria-label": "Show every tenant", onclick: () => adjust({ tenant: "", page: "" }) },
+    `${tenant} ×`,
+  );
 
 /** Returns how long ago a time was, with the time itself as its title. */
 export const age = (timeS, nowS, suffix = "") =>

@@ -2,10 +2,10 @@
 
 import { send } from "./api.js";
 import { h } from "./dom.js";
-import { count, number } from "./format.js";
-import { jobLink, table } from "./parts.js";
+import { count, moment, number } from "./format.js";
+import { commas, jobLink, table } from "./parts.js";
 
-const atMost = ({ is_upper_bound: isBound }) => (isBound ? "at most " : "");
+export const atMost = ({ is_upper_bound: isBound }) => (isBound ? "at most " : "");
 
 /** Asks one of the `prices` routes, and returns what `confirmAction` wants of a quote. */
 export async function quotePrice(path, body) {
@@ -21,7 +21,7 @@ export async function quotePrice(path, body) {
           "p",
           {},
           `${count(stay, "job")} would stay on drained nodes for now: `,
-          staying.map(({ id, name }, at) => [at > 0 && ", ", jobLink(id, name)]),
+          commas(staying.map(({ id, name }) => jobLink(id, name))),
           stay > staying.length ? " and others." : ".",
         ),
     ],
@@ -30,15 +30,13 @@ export async function quotePrice(path, body) {
 
 /** Returns the price's headline, and a row for each listed job. `hidden` counts other tenants' jobs. */
 export function stopsOf(jobs, own, hidden, cost) {
-  if (!own && !hidden) return h("p", { class: "verdict" }, "No running job is stopped, and no work is lost.");
+  if (!own && !hidden)
+    return h("p", { class: "verdict" }, "No running job is stopped now, and no work is lost.");
   const loss = cost.redone
     ? `${atMost(cost)}${count(cost.redone, "GPU-hour")} of unsaved work would be lost`
     : "no work would be lost";
   const columns = [
-    [
-      "Job",
-      (job) => [jobLink(job.id, job.name), job.may_save === false && h("small", {}, "with no time to save")],
-    ],
+    ["Job", (job) => [jobLink(job.id, job.name), mannerOf(job)]],
     ["Tenant", (job) => job.tenant, "optional"],
     ["GPUs", (job) => number(job.gpus), "number"],
     ["GPU-hours lost", (job) => atMost(job.cost) + number(job.cost.redone), "number"],
@@ -61,4 +59,10 @@ export function stopsOf(jobs, own, hidden, cost) {
     cost.is_upper_bound &&
       h("p", { class: "muted" }, "A job that reports no checkpoints may have saved unseen."),
   ];
+}
+
+function mannerOf({ may_save: maySave, expected_s: expectedS }) {
+  if (expectedS)
+    return h("small", {}, `not before it pays, at about ${moment(expectedS)}; its loss is as of now`);
+  return maySave === false && h("small", {}, "with no time to save");
 }

@@ -87,7 +87,7 @@ function columnsOf(nowS) {
       : "–";
   return [
     ["Entry", what],
-    ["When", when],
+    ["When", when, "reason"],
     ["GPUs", gpus, "number"],
     ["Where", where, "optional"],
     ["Jobs at risk", atRisk],

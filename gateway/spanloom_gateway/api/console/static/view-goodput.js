@@ -4,8 +4,9 @@ import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capital, count, moment, number, percent, sum } from "./format.js";
 import { pageOf } from "./paging.js";
-import { bar, card, choices, empty, jobLink, swatch, table } from "./parts.js";
-import { adjust, href, hrefWith } from "./route.js";
+import { bar, card, choices, empty, jobLink, swatch, table, tenantFilter } from "./parts.js";
+import { atMost } from "./price.js";
+import { href, hrefWith } from "./route.js";
 import { axis } from "./spans.js";
 
 const PERIODS = { hour: "Last hour", day: "Last day", month: "Last 30 days" };
@@ -17,7 +18,7 @@ const PARTS = [
 ];
 const [, REDONE, OVERHEAD, IDLE] = PARTS.map(([, , colour]) => colour);
 const MIN_COLUMNS = 12; // so that a young region's first steps are not as wide as the page
-const STALE_MS = 30_000;
+const [FRESH_MS, STALE_MS] = [3000, 30_000];
 
 const wholeOf = (time) => sum(PARTS, ([key]) => time[key]);
 const goodputOf = ({ goodput }) => (goodput === null ? "–" : percent(goodput, 1));
@@ -26,23 +27,24 @@ const causeName = (cause) => capital(cause.replace("_", " "));
 export class GoodputView {
   element = h("div", { class: "column page" });
   #timer = null;
+  #last = {}; // the route that is shown, and when it was read
 
   async show(route, _, signal) {
+    // A busy log moves on many times a second, which changes little here.
+    const asked = JSON.stringify(route);
+    const freshForMs = this.#last.asked === asked ? this.#last.atMs + FRESH_MS - performance.now() : 0;
+    if (freshForMs > 0) return this.#reloadIn(freshForMs);
+    this.#last = {};
     const { at, tenant } = route;
     const period = Object.hasOwn(PERIODS, route.period) ? route.period : undefined;
     const history = await get("gpu-time/history", { at, period, tenant }, signal);
-    const clear = h(
-      "button",
-      { "aria-label": "Show every tenant", onclick: () => adjust({ tenant: "" }) },
-      `${tenant} ×`,
-    );
     patch(
       this.element,
       h(
         "div",
         { class: "row" },
         h("h1", { class: "grow" }, "Where did our GPU time go?"),
-        tenant && clear,
+        tenantFilter(tenant),
         choices("Period", "period", Object.keys(PERIODS), history.period, (name) => PERIODS[name]),
       ),
       history.total.goodput === null
@@ -57,13 +59,17 @@ export class GoodputView {
         : [
             tiles(history.total),
             chartCard(history),
-            h("div", { class: "pair" }, lossesCard(history.losses), causesCard(history.total)),
             tenantsCard(history.tenants),
+            h("div", { class: "pair" }, lossesCard(history.losses), causesCard(history.total)),
           ],
     );
-    // GPU time passes even while the log stands still.
+    this.#last = { asked, atMs: performance.now() };
+    if (at === undefined) this.#reloadIn(STALE_MS); // GPU time passes even while the log stands still
+  }
+
+  #reloadIn(ms) {
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.element.isConnected && dispatchEvent(new Event("stale")), STALE_MS);
+    this.#timer = setTimeout(() => this.element.isConnected && dispatchEvent(new Event("stale")), ms);
   }
 }
 
@@ -121,7 +127,7 @@ function chartCard({ steps, step_s: stepS }) {
 }
 
 function lossesCard(losses) {
-  const lost = (loss) => `${loss.is_upper_bound ? "at most " : ""}${number(loss.redone + loss.overhead)}`;
+  const lost = (loss) => atMost(loss) + number(loss.redone + loss.overhead);
   const columns = [
     ["Job", (loss) => jobLink(loss.id, loss.name)],
     ["Tenant", (loss) => loss.tenant, "optional"],
@@ -158,14 +164,14 @@ function causesCard({ redone_by: redone, overhead_by: overhead, idle_while_jobs_
   return card(
     "Losses by cause",
     causes.length ? causes.map(item) : h("p", { class: "muted" }, "None."),
-    unreported > 0 && h("p", { class: "item muted" }, note),
+    unreported > 0 && h("p", { class: "muted footnote" }, note),
   );
 }
 
 function tenantsCard(tenants) {
   const all = Object.entries(tenants).filter(([, time]) => time.goodput !== null);
   const scale = Math.max(...all.map(([, time]) => wholeOf(time)));
-  const { rows, pager } = pageOf(all);
+  const { rows, pager } = pageOf(all, { size: 12 });
   const columns = [
     ["Tenant", ([path]) => h("a", { href: hrefWith({ tenant: path, page: "" }) }, path)],
     ["Goodput", ([, time]) => goodputOf(time), "number"],

@@ -3,7 +3,7 @@
 import { h, patch } from "./dom.js";
 import { capital, duration } from "./format.js";
 import { pagedTable, rosterPage } from "./paging.js";
-import { age, badge, choices, empty, jobLink, parentsOf, sizeOf } from "./parts.js";
+import { age, badge, choices, empty, jobLink, parentsOf, sizeOf, tenantFilter } from "./parts.js";
 import { adjust } from "./route.js";
 
 const STAGES = ["", "placed", "waiting", "ended"];
@@ -31,16 +31,11 @@ export class JobsView {
   async show({ at, tenant, text, stage: asked }, nowS, signal) {
     const stage = STAGES.includes(asked) ? asked : "";
     const page = await rosterPage({ at, stage, tenant, text: text?.trim(), order: "newest" }, signal);
-    const clear = h(
-      "button",
-      { "aria-label": "Show every tenant", onclick: () => adjust({ tenant: "", page: "" }) },
-      `${tenant} ×`,
-    );
     patch(
       this.#filters,
       h("h1", {}, "Jobs"),
       choices("Stage", "stage", STAGES, stage, (name) => capital(name || "all")),
-      tenant && clear,
+      tenantFilter(tenant),
     );
     const nothing =
       tenant || text || stage

@@ -4,7 +4,7 @@ import { get, list } from "./api.js";
 import { h, patch } from "./dom.js";
 import { count, duration, moment, number } from "./format.js";
 import { pageOf } from "./paging.js";
-import { age, empty, jobLink, parentsOf, reasonOf, table } from "./parts.js";
+import { age, empty, jobLink, parentsOf, reasonOf, table, tenantFilter } from "./parts.js";
 import { isWithin } from "./rights.js";
 import { adjust, href } from "./route.js";
 
@@ -41,16 +41,11 @@ export class QueueView {
     const inTurn = jobs.map((job, index) => ({ ...job, turn: index + 1 })).filter(matches);
     const turns = pageOf(inTurn, { total: tenant || text ? inTurn.length : waiting });
     const outside = pageOf(others.rows.filter(matches), { parameter: "outside" });
-    const clear = h(
-      "button",
-      { "aria-label": "Show every tenant", onclick: () => adjust({ tenant: "" }) },
-      `${tenant} ×`,
-    );
     patch(
       this.#heading,
       h("h1", {}, "Queue"),
       h("span", { class: "muted" }, `${count(waiting, "job")}, in the order of their turns.`),
-      tenant && clear,
+      tenantFilter(tenant),
     );
     const [first, last] = columnsOf(nowS);
     const turn = ["Turn", (job) => number(job.turn), "number"];

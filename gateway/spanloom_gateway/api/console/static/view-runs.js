@@ -4,13 +4,13 @@ import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { count, duration, moment, number } from "./format.js";
 import { pageOf } from "./paging.js";
-import { badge, card, empty, jobLink, swatch, table } from "./parts.js";
+import { HIDDEN, badge, card, empty, jobLink, swatch, table } from "./parts.js";
+import { atMost } from "./price.js";
 import { rights, whyNot } from "./rights.js";
 import { href, hrefWith } from "./route.js";
 import { lanes } from "./spans.js";
 import { WorkerLog } from "./worker-log.js";
 
-const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
 const [WAITED, RAN, REDONE] = ["wire", "running", "faulty"].map((name) => `var(--${name})`);
 const PAGE = 10;
 
@@ -86,8 +86,7 @@ function columnsOf({ as_of_s: nowS }, chosen) {
       },
       run.attempt,
     );
-  const lost = ({ lost: loss }) =>
-    loss?.gpu_hours ? `${loss.is_upper_bound ? "at most " : ""}${number(loss.gpu_hours)}` : "–";
+  const lost = ({ lost: loss }) => (loss?.gpu_hours ? atMost(loss) + number(loss.gpu_hours) : "–");
   return [
     ["Attempt", pick],
     ["Started", (run) => moment(run.start_s), "optional"],

@@ -4,12 +4,11 @@ import { get, send } from "./api.js";
 import { confirmAction } from "./confirm.js";
 import { h, patch } from "./dom.js";
 import { count, sentence, sum } from "./format.js";
-import { empty, reasonOf } from "./parts.js";
+import { HIDDEN, empty, reasonOf, withCode } from "./parts.js";
 import { stopsOf } from "./price.js";
 import { rights, whyNot } from "./rights.js";
 import { href } from "./route.js";
 
-const HIDDEN = "hidden"; // the id that a member is given for another tenant's job
 const MAX_VICTIMS = 20;
 const CLASSES = ["batch", "inference", "critical"];
 
@@ -137,7 +136,6 @@ async function quotePlan(spec) {
     is_upper_bound: costs.some(([, cost]) => cost.is_upper_bound),
   };
   const clusters = [...new Set(plan.workers.map(({ cluster }) => cluster))].join(", ");
-  const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", {}, part) : part));
   return {
     stops: plan.victims.toSorted(),
     content: [
@@ -150,7 +148,13 @@ async function quotePlan(spec) {
         { class: "muted" },
         plan.explanation.map((line) => h("div", {}, withCode(line))),
       ),
-      stopsOf(victims, costs.length, plan.victims.filter((id) => id === HIDDEN).length, total),
+      plan.fits
+        ? stopsOf(victims, costs.length, plan.victims.filter((id) => id === HIDDEN).length, total)
+        : h(
+            "p",
+            { class: "verdict costly" },
+            "Nothing is stopped now. If it waits, it may come to evict other jobs.",
+          ),
     ],
   };
 }
