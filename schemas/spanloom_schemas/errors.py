@@ -69,6 +69,11 @@ def join_words(words: Iterable[str], conjunction: str = "or") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def count(amount: int, noun: str) -> str:
+    """Returns an amount with its noun, such as `1 GPU` or `1,024 GPUs`."""
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def first_few(names: Sequence[str], limit: int = 3) -> str:
     """Returns the first few names, and a count of the rest."""
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""

@@ -2,6 +2,7 @@
 
 from spanloom_gateway.fold.fold import Event
 from spanloom_schemas.api.timeline import ending_of
+from spanloom_schemas.errors import count
 from spanloom_schemas.log import decisions, fabric, observations
 from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.spec.job import JobSpec
@@ -55,7 +56,7 @@ def _of_job(event: Event) -> str | None:
         case decisions.JobChanged():
             suspension = {None: "", True: "suspended", False: "resumed"}[event.suspended]
             priority = "" if event.priority is None else f"given priority {event.priority}"
-            size = "" if event.gpus is None else f"resized to {event.gpus} GPUs"
+            size = "" if event.gpus is None else f"resized to {count(event.gpus, 'GPU')}"
             limit = f"a time limit of {event.time_limit_s:,.0f} s" if event.time_limit_s else "no time limit"
             limit = "" if event.time_limit_s is None else f"given {limit}"
             return " and ".join(filter(None, (suspension, priority, size, limit)))
@@ -82,7 +83,7 @@ def _of_service(event: Event) -> str | None:
     match event:
         case decisions.ServiceChanged():
             changes = {
-                f"scaled to {event.replicas} replicas": event.replicas,
+                f"scaled to {count(event.replicas or 0, 'replica')}": event.replicas,
                 "given a new schedule": event.schedule,
                 "given new rollout settings": event.rollout,
             }
@@ -90,7 +91,7 @@ def _of_service(event: Event) -> str | None:
         case decisions.ServiceUpdated(back_to=back_to):
             return "updated to a new revision" if back_to is None else f"rolled back to revision {back_to}"
         case decisions.ServiceScheduled():
-            return f"its schedule asks for {event.replicas} replicas"
+            return f"its schedule asks for {count(event.replicas, 'replica')}"
         case decisions.ReplicasAdded():
             replicas = "a replica" if event.count == 1 else f"{event.count} replicas"
             return f"the service gains {replicas} of revision {event.revision}"
@@ -117,7 +118,7 @@ def _of_cluster(event: Event) -> str | None:
             return f"it is ready at {endpoint.address}" if endpoint else "it is not ready"
         case fabric.PartitionSet():
             nodes = sum(len(members.nodes) for members in event.members)
-            return f"has partition key {event.key:#06x} on {nodes} nodes"
+            return f"has partition key {event.key:#06x} on {count(nodes, 'node')}"
         case decisions.ClusterFellSilent():
             return f"cluster {event.cluster} fell silent"
         case decisions.ClusterHeard():
@@ -130,12 +131,12 @@ def _of_cluster(event: Event) -> str | None:
 
 
 def _describe_spec(spec: JobSpec) -> str:
-    gpus = f"{spec.gpus} GPUs" + (f" in slice {spec.slice}" if spec.slice else "")
+    gpus = count(spec.gpus, "GPU") + (f" in slice {spec.slice}" if spec.slice else "")
     if spec.kind == "slice":
         return f"a slice of {gpus}"
     if spec.kind == "service":
         return f"a service whose replicas have {gpus}"
-    return f"an array of {spec.array} jobs of {gpus}" if spec.array else gpus
+    return f"an array of {count(spec.array, 'job')} of {gpus}" if spec.array else gpus
 
 
 def tag_of(event: Event) -> str:
@@ -144,5 +145,5 @@ def tag_of(event: Event) -> str:
 
 def _describe_placement(placement: Placement) -> str:
     gpus = placement.gpus
-    what = f"{gpus} {placement.model} GPUs" if gpus else "CPUs"
+    what = count(gpus, f"{placement.model} GPU") if gpus else "CPUs"
     return f"{what} in {', '.join(part.cluster for part in placement.parts)}"

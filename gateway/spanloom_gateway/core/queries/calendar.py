@@ -18,6 +18,7 @@ from spanloom_gateway.core.state.calendar import Entry, can_make_way, notice_s
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import Reason
 
 
@@ -84,7 +85,7 @@ def calendar_stop(state: RegionState, job: Job, now_s: float) -> tuple[str, floa
 def own_entries(state: RegionState, job: Job) -> Iterator[str]:
     for entry in state.calendar.values():
         if entry.spec.booking and entry.tenant == job.tenant:
-            yield f"Its tenant has booked {entry.spec.booking.gpus:,} GPUs {_period(entry)}."
+            yield f"Its tenant has booked {count(entry.spec.booking.gpus, 'GPU')} {_period(entry)}."
 
 
 def _purpose(entry: Entry) -> str:

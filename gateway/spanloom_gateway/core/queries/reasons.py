@@ -35,7 +35,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.services import as_service
 from spanloom_gateway.core.state.slices import as_slice, slice_of
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
 
@@ -107,7 +107,7 @@ class Reasons:
         if job.demand.workers and state.clusters and job.demand.workers > state.gpuless_workers_left(job):
             limit = state.max_gpuless_workers(slice_)
             return Reason(
-                "too_many_workers", f"{job.tenant} may run {limit:,} workers with no GPUs at a time"
+                "too_many_workers", f"{job.tenant} may run {count(limit, 'worker')} with no GPUs at a time"
             )
         queue = slice_.queue if slice_ else state.queue
         if (bucket := queue.bucket_of.get(job)) and bucket not in queue.front(bucket.account):

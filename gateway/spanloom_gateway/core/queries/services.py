@@ -9,6 +9,7 @@ from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service, became_unready, is_ready, is_running, revision_of
 from spanloom_schemas.api.jobs import Endpoints, JobState, ReadyEndpoint, ServiceStatus
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.log.services import Service
 
@@ -70,7 +71,9 @@ def service_reason(
     if (cause := reason_of(first)) is None:
         return None
     running = len(replicas) - len(pending)
-    message = f"{running:,} of {service.wanted:,} replicas run, and {first.spec.name} waits: {cause.message}"
+    message = (
+        f"{running:,} of {count(service.wanted, 'replica')} run, and {first.spec.name} waits: {cause.message}"
+    )
     if is_rolling and first.is_waiting:
         message += "; the rollout needs that room, or a larger `rollout.unavailable`"
     return Reason(cause.code, message)

@@ -15,6 +15,7 @@ from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.node import CLOSED
 from spanloom_schemas.api.jobs import JobState, SliceView, TakenGpus, Worker
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import Reason
 
 
@@ -85,7 +86,7 @@ def why_waiting_in(slice_: Slice, job: Job) -> Reason:
         hint = "; a job that can save may start past them" if cannot_save(job) else ""
         return Reason("slice_in_line", f"slice {name} has room, which the jobs ahead of it get first{hint}")
     free = backing.gpus - slice_.busy_gpus
-    message = f"slice {name} has {free} of its {backing.gpus} GPUs free, which cannot hold this job"
+    message = f"slice {name} has {free} of its {count(backing.gpus, 'GPU')} free, which cannot hold this job"
     if silent := [cluster for cluster in backing.clusters if cluster in slice_.pool.live.silent]:
         return Reason("slice_not_ready", f"{message} while nothing is heard from {', '.join(silent)}")
     if closed := sorted(node.name for node in backing.footprint.all_nodes() if node.condition == CLOSED):
@@ -115,4 +116,6 @@ def why_not_growing(state: RegionState, attempt: Attempt, reader: Reader) -> Rea
         cause = f"it is not preemptible, so they must fit the floor of {account.path}"
     else:
         cause = "there is no room for them"
-    return Reason("growing", f"it holds {attempt.gpus} GPUs and wants {extra.spec.gpus} more; {cause}")
+    return Reason(
+        "growing", f"it holds {count(attempt.gpus, 'GPU')} and wants {extra.spec.gpus} more; {cause}"
+    )

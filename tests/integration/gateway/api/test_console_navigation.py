@@ -88,6 +88,25 @@ def test_a_chosen_gpu_with_its_zoom_and_time_opens_in_another_tab_and_back_undoe
     expect(page.get_by_label("Find a node")).to_have_value("")
 
 
+def test_a_click_chooses_a_gpu_a_drag_moves_the_map_and_a_double_click_opens_the_job(page, region):
+    region.submit("everywhere", 32, tenant="zebra")
+    enter(page, region.token, "region?cluster=a&node=a1&zoom=node")
+    expect(legend(page)).to_have_text("Running 32")
+    box = page.locator("canvas").bounding_box()
+    x, y = box["x"] + box["width"] / 2 + 10, box["y"] + box["height"] / 2 + 10
+    page.mouse.click(x, y)
+    expect(chosen_gpu(page)).to_contain_text("a1 · GPU 6")
+    before = page.url
+    page.mouse.down()
+    page.mouse.move(x + 100, y, steps=4)
+    page.mouse.up()
+    expect(page).not_to_have_url(before)
+    page.mouse.dblclick(x + 100, y)
+    expect(page.get_by_role("heading", name="everywhere")).to_be_visible()
+    page.go_back()
+    expect(chosen_gpu(page)).to_contain_text("a1 · GPU 6")
+
+
 def test_back_undoes_a_filter_and_a_whole_search_and_the_box_follows(page, region):
     region.submit("alpha", 8, tenant="zebra")
     region.submit("omega", 32, "queued", tenant="zebra", clusters=["a", "b"], within="region")
@@ -182,8 +201,11 @@ def test_an_elastic_job_shows_the_size_that_it_has(page, region):
 
 
 def test_numbers_keep_their_digits_and_nouns_agree_with_them(page, region):
-    region.submit("single", 1, tenant="zebra")
-    enter(page, region.token, "tenants")
+    job = region.submit("single", 1, tenant="zebra")
+    enter(page, region.token, f"job?id={job}")
+    expect(page.locator(".story")).to_contain_text("zebra: 1 GPU, class")
+    assert not re.search(r"\b1 (H100 )?(GPU|worker|node)s", page.locator("main").inner_text())
+    page.goto("/#/tenants")
     expect(row(page, "zebra").get_by_role("cell").nth(1)).to_have_text("0.25")
     page.goto("/#/region")
     expect(page.locator(".figures")).to_contain_text("1job running0jobs waiting")
