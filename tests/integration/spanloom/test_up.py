@@ -47,6 +47,14 @@ def test_the_example_region_spans_a_mega_job_and_runs_a_small_one(user):
         assert f"hello from rank {worker}," in user.run("logs", "hello", "--worker", worker).stdout
 
 
+def test_the_commands_that_the_welcome_suggests_work(user):
+    lines = iter(user.up().stdout.readline, "")
+    next(line for line in lines if "In another terminal" in line)
+    for expected in ("Region example", "It spans", "running", "cancelled"):
+        arguments = next(lines).rpartition("spanloom ")[2].split()
+        assert expected in user.run(*arguments).stdout
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a parent-death signal")
 def test_sigkill_leaves_no_process_and_a_restart_restores_the_state(user, small):
     port = free_port()

@@ -132,7 +132,7 @@ def _show_welcome(region: Region, url: str, token_file: Path, *, is_example: boo
     gpus = count_gpus(region)
     command = "spanloom" if shutil.which("spanloom") else shlex.join([sys.executable, "-m", "spanloom"])
     # Larger than any hall of the example, so that the first thing a user sees is a job that spans.
-    make_job = ["  echo '{name: big, gpus: 6144}' > job.yaml"] if is_example else []
+    size = 6144 if is_example else min(gpus, 1)
     # A browser never sends the fragment to the server. A pipe may lead to a log, so it gets no token.
     sign_in = f"#token={token_file.read_text().strip()}" if sys.stdout.isatty() else ""
     echo(
@@ -143,10 +143,9 @@ def _show_welcome(region: Region, url: str, token_file: Path, *, is_example: boo
         "",
         "Ctrl-C stops it. In another terminal, try:",
         f"  {command} status",
-        *make_job,
-        f"  {command} submit job.yaml",
+        f"  {command} submit --name trial --gpus {size}",
         f"  {command} jobs",
-        f"  {command} cancel {'big' if is_example else 'NAME'}",
+        f"  {command} cancel trial",
     )
 
 

@@ -106,7 +106,12 @@ def _describe_run(run: RunSummary) -> Iterator[str]:
     if run.ending:
         ending = _ENDINGS.get(run.ending, run.ending.capitalize())
         ending = ending if run.end_s is not None else f"Stopping ({ending.lower()})"
-        yield f"{ending}: {run.reason.message}" if run.reason and run.ending != "suspended" else f"{ending}."
+        if not run.reason or run.ending == "suspended":
+            yield f"{ending}."
+        elif run.reason.message.startswith(f"{ending.lower()} "):
+            yield f"{ending}{run.reason.message[len(ending) :]}."
+        else:
+            yield f"{ending}: {run.reason.message}"
     if run.evicted_by:
         yield f"Evicted by {_describe_evictor(run.evicted_by)}."
     if worker := run.failed_worker:

@@ -116,7 +116,7 @@ def _show(client: CommandClient, view: SliceView, as_json: bool) -> None:
         print_json(view)
         return
     held = f" with {count(view.held_gpus, 'GPU')} on {count(view.nodes, 'node')}" if view.held_gpus else ""
-    reason = f": {view.reason.message}" if view.reason else ""
+    reason = f": {view.reason.message}" if view.reason and view.reason.code != "cancelled" else ""
     echo(f"Slice {view.name} ({view.id}) is {view.state}{held}{reason}.", *_taken(view))
 
 

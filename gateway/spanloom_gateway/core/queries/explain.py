@@ -32,7 +32,7 @@ from spanloom_gateway.core.state.job import Job, Phase
 from spanloom_gateway.core.state.queue import age
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import Slice, as_gang, slice_of
+from spanloom_gateway.core.state.slices import Slice, as_gang, as_slice, slice_of
 from spanloom_schemas.api.console import JobDetail
 from spanloom_schemas.api.jobs import HIDDEN_ID, Analysis, Plan, Why, Worker
 from spanloom_schemas.log.decisions import JobSubmitted
@@ -153,7 +153,9 @@ def _why_there(state: RegionState, job: Job, placement: Placement) -> tuple[list
     )
     if job.outcome:  # today's neighbours were not its own
         analysis = replace(analysis, contention=None)
-    return [*describe_placement(state.federation, demand, placement), *describe_analysis(analysis)], analysis
+    where = describe_placement(state.federation, demand, placement)
+    kept = _describe_kept_model(job) if len(placement.parts) > 1 else []
+    return where + kept + describe_analysis(analysis), analysis
 
 
 def _why_not(state: RegionState, job: Job) -> tuple[list[str], Analysis]:
@@ -161,7 +163,16 @@ def _why_not(state: RegionState, job: Job) -> tuple[list[str], Analysis]:
     effort.spend(sum(len(cluster.leaves) for cluster in state.clusters.values()))
     analysis = analyse_miss(state.federation, resized(job.demand, job.sizes[0]))
     closed = describe_closed(state, job.demand.clusters) if analysis.ruled_out else []
-    return describe_analysis(analysis) + closed, analysis
+    return describe_analysis(analysis) + closed + _describe_kept_model(job), analysis
+
+
+def _describe_kept_model(job: Job) -> list[str]:
+    """Says why a job that allows several GPU models waits or spans while others are free."""
+    usable, asked = job.demand.models or (), job.spec.accelerator.models or ()
+    if not job.runs or len(usable) != 1 or len(asked) == 1:
+        return []
+    cause = "a slice never changes its model" if as_slice(job) else "what it saved may not suit another model"
+    return [f"It can use only {usable[0]} GPUs, on which it has run: {cause}."]
 
 
 def place_in_line(state: RegionState, job: Job) -> int | None:

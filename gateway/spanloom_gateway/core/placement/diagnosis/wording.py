@@ -80,7 +80,9 @@ def _by_gpus(placement: Placement, part: PlacedPart) -> Iterable[tuple[int, int]
 
 def describe_analysis(analysis: Analysis) -> list[str]:
     lines = []
-    for dimension, spread in analysis.spread.items():
+    # With no other dimension, the one data group is the gang, whose place has been told already.
+    spreads = {} if analysis.spread.keys() == {"data"} else analysis.spread
+    for dimension, spread in spreads.items():
         narrowest_first = list(spread.items())[::-1]
         # Levels above the first that holds every group whole would add nothing.
         last = next((index for index, (_, count) in enumerate(narrowest_first) if count == 1), len(spread))
@@ -94,7 +96,7 @@ def describe_analysis(analysis: Analysis) -> list[str]:
         causes = (_nodes_that(nodes, _NODE_CAUSES[cause]) for cause, nodes in analysis.ruled_out.items())
         lines.append(f"Of {_count(sum(analysis.ruled_out.values()), 'node')}, {join_words(causes, 'and')}.")
     if analysis.nearest:
-        lines.append(f"The hardware could hold it with {_changes(analysis.nearest)}.")
+        lines.append(f"It would fit with {_changes(analysis.nearest)}.")
     return lines
 
 

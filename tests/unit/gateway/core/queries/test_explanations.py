@@ -13,12 +13,13 @@ from spanloom_gateway.core.queries.explain import plan, why
 from spanloom_gateway.core.queries.jobs import encoded_workers_of, workers_of
 from spanloom_gateway.core.queries.region import region_view
 from spanloom_schemas.log.gang import Devices, PlacedPart, Placement
-from spanloom_schemas.log.observations import HealthChanged, InventoryReported
+from spanloom_schemas.log.observations import CheckpointSaved, HealthChanged, InventoryReported
 from spanloom_schemas.parsing.documents import load_document
 from spanloom_schemas.spec.job import JobSpec
 from tests.support.fabrics import HEAVY_GRADIENTS, occupy, search, with_network
 from tests.support.random_regions import random_hall
 from tests.support.regions import RecordedWorld, hall, job, rack, region, without_node
+from tests.support.scripted import ScriptedCore
 
 
 def test_a_plan_gives_spreads_an_estimate_and_the_bottleneck():
@@ -129,3 +130,28 @@ def test_workers_that_are_encoded_once_give_the_same_json(names):
     part = PlacedPart('a"\n', list(range(len(names))), names, [0] * len(names))
     placement = Placement("H100", [Devices((0, 1), ("ib0",), (0,))], [part])
     assert msgspec.json.encode(encoded_workers_of(placement)) == msgspec.json.encode(workers_of(placement))
+
+
+def test_a_job_with_no_parallelism_is_not_told_of_groups():
+    told = plan(RecordedWorld(region(a=[2])).state, job("j", 16), 0)
+    assert told.analysis.spread["data"]["node"] == 2
+    assert not any("group" in line for line in told.explanation)
+
+
+@pytest.mark.parametrize(("models", "is_told"), [(["H100", "MI300X"], True), (["H100"], False)])
+def test_a_job_that_has_saved_is_told_that_it_keeps_a_model_that_it_did_not_name(models, is_told):
+    core = ScriptedCore(region(a=[1, rack(1, "amd")]))
+    core.run("other", 8, accelerator={"vendor": "amd"})
+    core.run("j", 8, command=["train"], accelerator={"models": models})
+    core.hear(CheckpointSaved("a", core.attempt("j").id, "saves/1", 1, False))
+    core.submit("urgent", 8, priority=1, accelerator={"vendor": "nvidia"})
+    core.end("j", "stopped")
+    kept = "It can use only H100 GPUs, on which it has run: what it saved may not suit another model."
+    assert (kept in why(core.state, "j").explanation) == is_told
+
+
+def test_a_slice_that_spans_is_told_that_it_keeps_its_model():
+    core = ScriptedCore(region({"ab": 400}, a=[1], b=[1]))
+    core.run("lab", 16, kind="slice")
+    kept = "It can use only H100 GPUs, on which it has run: a slice never changes its model."
+    assert kept in why(core.state, "lab").explanation

@@ -85,3 +85,10 @@ def test_a_suspended_run_never_reads_as_cancelled(capsys):
         assert "suspended" in text
         assert "cancel" not in text.lower()
     assert core.job("train").runs[0].ended_by == "cancelled"  # which programs rely on
+
+
+def test_a_run_does_not_say_its_ending_twice():
+    core = training()
+    core.cancel("train")
+    core.end("train", "stopped")
+    assert "    Cancelled by tester." in told(core).splitlines()
