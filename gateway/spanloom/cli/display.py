@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 from spanloom.cli.advice import advise_on_job
 from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, describe_gpu_time
-from spanloom.cli.output import count, duration, echo, print_table
+from spanloom.cli.output import duration, echo, print_table
 from spanloom.client.watch import has_ended
 from spanloom_schemas.api.console import JobSummary
 from spanloom_schemas.api.gpu_time import StopCost
 from spanloom_schemas.api.jobs import HIDDEN_ID, JobRecord, Plan, Why, Worker
 from spanloom_schemas.api.timeline import ending_of
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.log.gang import SpineHold
 
 _MAX_NAMED_VICTIMS = 10

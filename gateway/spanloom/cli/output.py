@@ -73,10 +73,6 @@ def number(value: float) -> str:
     return f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def state_counts(jobs: Mapping[str, int]) -> str:
     return ", ".join(f"{amount:,} {state}" for state, amount in jobs.items() if amount) or "none"
 

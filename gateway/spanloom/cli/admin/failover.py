@@ -3,11 +3,11 @@
 import click
 
 from spanloom.cli.options import json_option
-from spanloom.cli.output import count, echo, print_json, print_table, warn
+from spanloom.cli.output import echo, print_json, print_table, warn
 from spanloom.client import connect
 from spanloom.client.routes import segment
 from spanloom_schemas.api.failover import Finalised, Loss, Processes
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 
 _RISK = (
     "Its jobs are placed again. If any still runs there, it then runs twice, and both runs may write the "

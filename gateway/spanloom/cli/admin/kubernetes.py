@@ -10,11 +10,11 @@ import click
 from msgspec.structs import asdict
 
 from spanloom.cli.options import json_option, kubeconfig_option, object_name
-from spanloom.cli.output import count, echo, print_json, print_table
+from spanloom.cli.output import echo, print_json, print_table
 from spanloom.errors import CommandError
 from spanloom.settings import NATS_URL_VARIABLE
 from spanloom_schemas.api.region import ClosedNodes
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.spec.edge import Discovery, EdgeConfig
 from spanloom_schemas.spec.hardware import Inventory, Wiring
 

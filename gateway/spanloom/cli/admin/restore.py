@@ -7,9 +7,9 @@ import click
 
 from spanloom.cli.log_files import format_time, log_lines
 from spanloom.cli.options import json_option, nats_option, replicas_option
-from spanloom.cli.output import count, echo, print_json, progress
+from spanloom.cli.output import echo, print_json, progress
 from spanloom.errors import CommandError
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 
 if TYPE_CHECKING:
     from spanloom_gateway.fold.fold import Fold

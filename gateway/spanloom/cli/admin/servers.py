@@ -24,9 +24,9 @@ from spanloom.cli.options import (
     nats_option,
     replicas_option,
 )
-from spanloom.cli.output import count, echo, print_json
+from spanloom.cli.output import echo, print_json
 from spanloom.settings import DEFAULT_PORT, LOOPBACK
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.region import Region
 from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.fabric_driver import DriverAddress

@@ -12,10 +12,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom.cli.options import COMMAND_LINE, kinds_option, validate_options
-from spanloom.cli.output import count, warn
+from spanloom.cli.output import warn
 from spanloom.errors import CommandError
 from spanloom_schemas.api.region import TenantView
-from spanloom_schemas.errors import InputError, join_words
+from spanloom_schemas.errors import InputError, count, join_words
 from spanloom_schemas.spec.hardware import Vendor
 from spanloom_schemas.spec.job import JobSpec, PerWorker
 from spanloom_schemas.spec.region import JobClass

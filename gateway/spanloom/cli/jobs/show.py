@@ -10,11 +10,12 @@ from spanloom.cli.display import date, describe_estimate, headline
 from spanloom.cli.gpu_time import describe_gpu_time
 from spanloom.cli.jobs.lookup import find_job
 from spanloom.cli.options import json_option
-from spanloom.cli.output import count, duration, echo, number, print_json
+from spanloom.cli.output import duration, echo, number, print_json
 from spanloom.client import Client, connect
 from spanloom.errors import ClientError
 from spanloom_schemas.api.jobs import HIDDEN_ID, Checkpoint, JobRecord
 from spanloom_schemas.api.timeline import Ending, Loss, RunSummary, Timeline
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import JobRef
 
 _LATEST_RUNS = 20

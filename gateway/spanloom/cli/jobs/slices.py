@@ -6,12 +6,12 @@ from typing import get_args
 import click
 
 from spanloom.cli.options import json_option, validate_options
-from spanloom.cli.output import count, duration, echo, print_json, print_table
+from spanloom.cli.output import duration, echo, print_json, print_table
 from spanloom.client import CommandClient, connect
 from spanloom.client.routes import new_key
 from spanloom.errors import CommandError
 from spanloom_schemas.api.jobs import SliceList, SliceView
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.spec.hardware import Machine
 from spanloom_schemas.spec.job import JobSpec, SliceChange
 

@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import asdict
 
 from spanloom.cli.options import json_option, kinds_option
-from spanloom.cli.output import count, echo, print_json, print_table
-from spanloom_schemas.errors import InputError
+from spanloom.cli.output import echo, print_json, print_table
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.hardware import Wiring
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.workload_kinds import WorkloadKind, find_kind

@@ -7,11 +7,12 @@ import click
 
 from spanloom.cli.log_files import format_time
 from spanloom.cli.options import json_option, option_group, validate_options
-from spanloom.cli.output import count, echo, print_json, print_table
+from spanloom.cli.output import echo, print_json, print_table
 from spanloom.cli.region.drain import node_options, selection
 from spanloom.cli.times import length_s, start_time_s, zoned_time_s
 from spanloom.client import connect
 from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.calendar import EntrySpec
 
 _entry_options = option_group(

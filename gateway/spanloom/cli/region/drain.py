@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import click
 
 from spanloom.cli.options import json_option, option_group
-from spanloom.cli.output import count, echo, print_json, print_table
+from spanloom.cli.output import echo, print_json, print_table
 from spanloom.client import connect
 from spanloom.client.routes import segment
 from spanloom.errors import CommandError
 from spanloom_schemas.api.region import DrainChange, DrainView
-from spanloom_schemas.errors import first_few
+from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.hostlist import expand
 
 _POLL_S = 0.5

@@ -9,12 +9,12 @@ from msgspec.structs import asdict
 
 from spanloom.cli.gpu_time import COST_HEADINGS, cost_cells, describe_costs, show_gpu_time
 from spanloom.cli.options import json_option
-from spanloom.cli.output import amounts, count, echo, print_json, print_table, state_counts
+from spanloom.cli.output import amounts, echo, print_json, print_table, state_counts
 from spanloom.client import RefusalError, connect
 from spanloom.errors import CommandError
 from spanloom_schemas.api.gpu_time import GpuTimeReport
 from spanloom_schemas.api.region import ChangeReport, ClusterView, FabricView, SwitchView, TenantView
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.region import as_region_change
 
 _TREE_HEADINGS = ("TENANT", "WEIGHT", "FLOOR", "CEILING", "USED", "BORROWED", "DOMINANT", "SHARE", "WAITING")
