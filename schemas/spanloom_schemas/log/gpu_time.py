@@ -36,34 +36,12 @@ class JobTimeAccount(TimeAccount, omit_defaults=True, gc=False):
     saved_for_stop: bool = False
 
 
-class Totals(Struct, frozen=True, omit_defaults=True, gc=False):
-    """The sums of a tenant's accounts."""
-
-    used: float = 0  # by runs, including what was then lost
-    idle: float = 0
-    unreported: float = 0
-    redone: dict[Cause, float] = field(default_factory=dict)
-    overhead: dict[Cause, float] = field(default_factory=dict)
-
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(
-            self.used + other.used,
-            self.idle + other.idle,
-            self.unreported + other.unreported,
-            _added(self.redone, other.redone),
-            _added(self.overhead, other.overhead),
-        )
-
-
-def _added(losses: dict[Cause, float], more: dict[Cause, float]) -> dict[Cause, float]:
-    return losses | {cause: losses.get(cause, 0) + amount for cause, amount in more.items()}
-
-
-class Reading(Struct, frozen=True):
-    """Every tenant's totals at one time."""
+class SavedReading(Struct, frozen=True):
+    """The ledger at one time."""
 
     at_s: float
-    tenants: dict[str, Totals]
+    idle_per_gpu_s: float
+    changed: list[tuple[str, str, TimeAccount]]  # the accounts that differ from the reading before
 
 
 class SavedLedger(Struct, frozen=True):
@@ -74,4 +52,4 @@ class SavedLedger(Struct, frozen=True):
     waiting_gpus: int
     idle_per_gpu_s: float
     tenants: list[tuple[str, str, TimeAccount]]  # each with its tenant and model
-    history: dict[Period, list[Reading]] = field(default_factory=dict)  # the oldest first
+    history: dict[Period, list[SavedReading]] = field(default_factory=dict)  # the oldest first

@@ -3,20 +3,50 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import pairwise
+
+from msgspec import Struct, field
 
 from spanloom_gateway.core import effort
 from spanloom_gateway.core.queries.gpu_time import hours, largest_first
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader, is_within
-from spanloom_gateway.core.state.gpu_time import PERIODS, Ledger, cause_of
+from spanloom_gateway.core.state.gpu_time import PERIODS, Ledger, Reading, accrue, cause_of
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.api.gpu_time import GoodputHistory, GoodputStep, JobLoss, PeriodTime
-from spanloom_schemas.log.gpu_time import Cause, Period, Reading, Totals
+from spanloom_schemas.log.gpu_time import Cause, Period
 
 _MAX_LOSSES = 10
 _JOBS_PER_STEP = 256
 _TOTALS_PER_STEP = 16
+
+
+class Totals(Struct, frozen=True, gc=False):
+    """The sums of a tenant's accounts."""
+
+    used: float = 0  # by runs, including what was then lost
+    idle: float = 0
+    unreported: float = 0
+    redone: dict[Cause, float] = field(default_factory=dict)
+    overhead: dict[Cause, float] = field(default_factory=dict)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return Totals(
+            self.used + other.used,
+            self.idle + other.idle,
+            self.unreported + other.unreported,
+            _added(self.redone, other.redone),
+            _added(self.overhead, other.overhead),
+        )
+
+
+def _added(losses: dict[Cause, float], more: dict[Cause, float]) -> dict[Cause, float]:
+    if not (losses and more):
+        return losses or more
+    return losses | {cause: losses.get(cause, 0) + amount for cause, amount in more.items()}
+
+
 _NOTHING = Totals()
 
 
@@ -39,7 +69,14 @@ def goodput_history(
         return reader.sees(path) and (tenant is None or is_within(path, tenant))
 
     readings = _readings(ledger, period, now_s)
-    by_leaf = {leaf: _steps_of(leaf, readings) for leaf in readings[-1].tenants if is_shown(leaf)}
+    models: dict[str, list[str]] = defaultdict(list)
+    for leaf, model in ledger.tenants:
+        models[leaf].append(model)
+    by_leaf = {
+        leaf: _steps_of([_totals(reading, leaf, models[leaf]) for reading in readings])
+        for leaf in models
+        if is_shown(leaf)
+    }
     by_path: dict[str, list[Totals]] = {path: [] for path in state.accounts}
     for leaf, steps in by_leaf.items():
         path, whole = leaf, _sum(steps)
@@ -66,21 +103,32 @@ def goodput_history(
 
 def _readings(ledger: Ledger, period: Period, now_s: float) -> list[Reading]:
     """Returns the readings at the ends of the period's steps. The last step is still going on."""
-    found = [each for each in ledger.readings_until(period, now_s) if ledger.since_s < each.at_s < now_s]
+    accounts = ledger.copy_accounts()
+    readings = ledger.readings_until(period, now_s, accounts)
+    found = [each for each in readings if ledger.since_s < each.at_s < now_s]
     step_s, steps = PERIODS[period]
     if not found or (len(found) < steps and found[0].at_s - step_s <= ledger.since_s):
-        found.insert(0, Reading(ledger.since_s, {}))
-    return [*found, ledger.read(now_s)]
+        found.insert(0, Reading(ledger.since_s, 0, {}))
+    return [*found, Reading(*ledger.reading_at(now_s), accounts)]
 
 
-def _steps_of(leaf: str, readings: list[Reading]) -> list[Totals]:
+def _totals(reading: Reading, leaf: str, models: list[str]) -> Totals:
+    parts = []
+    for model in models:
+        if account := reading.accounts.get((leaf, model)):
+            accrue(then := copy(account), reading.at_s, reading.idle_per_gpu_s)
+            used = then.worked + then.served
+            parts.append(Totals(used, then.idle, then.unreported, then.redone, then.overhead))
+    return _sum(parts)
+
+
+def _steps_of(totals: list[Totals]) -> list[Totals]:
     """Returns what each step added to a tenant's totals.
 
     Work is only known to be lost when its run ends. What is lost in a step beyond the time used in it was
     done earlier, so it moves back to the steps before, and any that is older than the period is left out.
     """
     steps, moved = [], _NOTHING
-    totals = [reading.tenants.get(leaf, _NOTHING) for reading in readings]
     for after, before in pairwise(reversed(totals)):
         step = _sum([after, _scaled(before, -1), moved])
         lost = sum(step.redone.values()) + sum(step.overhead.values())

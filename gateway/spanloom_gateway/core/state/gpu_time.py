@@ -1,13 +1,15 @@
 """The ledger of GPU time. Each account holds rates, so neither an event nor a query visits other jobs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from copy import copy, deepcopy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_schemas.log.gang import EndedBy
-from spanloom_schemas.log.gpu_time import Cause, Period, Reading, SavedLedger, TimeAccount, Totals
+from spanloom_schemas.log.gpu_time import Cause, Period, SavedLedger, SavedReading, TimeAccount
 
 _NO_MODEL = ""  # a wait is for no model in particular
 # The length of a step, and how many make the period. Each length is a multiple of the first.
@@ -33,6 +35,17 @@ def _measured_restart_s(job: Job) -> float:
     return job.saving.restart_s or 0
 
 
+Accounts = Mapping[tuple[str, str], TimeAccount]  # by path and model
+
+
+class Reading(NamedTuple):
+    """The ledger at one time. Only a query brings the accounts up to it, so readings can share them."""
+
+    at_s: float
+    idle_per_gpu_s: float
+    accounts: Accounts  # never changed
+
+
 class Ledger:
     def __init__(self, from_s: float = 0, until_s: float = inf, *, keeps_history: bool = True) -> None:
         """It counts only the time between these two."""
@@ -50,7 +63,8 @@ class Ledger:
         """Moves the clock on. It never goes back, though a new leader's may."""
         if at_s > self.now_s:
             if at_s >= self.next_reading_s:
-                self.history = {period: self.readings_until(period, at_s) for period in PERIODS}
+                accounts = self.copy_accounts()
+                self.history = {period: self.readings_until(period, at_s, accounts) for period in PERIODS}
                 self.next_reading_s = (at_s // _SHORTEST_STEP_S + 1) * _SHORTEST_STEP_S
             self.now_s, self.idle_per_gpu_s = self.reading_at(at_s)
 
@@ -62,22 +76,23 @@ class Ledger:
         idle_gpus = min(max(self.built_gpus - self.held_gpus, 0), self.waiting_gpus)
         return now_s, self.idle_per_gpu_s + (now_s - self.now_s) * idle_gpus / self.waiting_gpus
 
-    def readings_until(self, period: Period, at_s: float) -> list[Reading]:
-        """Returns what the period's history will be then, if nothing changes."""
+    def readings_until(self, period: Period, at_s: float, accounts: Accounts) -> list[Reading]:
+        """Returns what the period's history will be then, if the accounts stay as they are."""
         step_s, steps = PERIODS[period]
         last = int(at_s // step_s)
         first = max(int(self.now_s // step_s), last - steps) + 1
-        new = [self.read(float(number * step_s)) for number in range(first, last + 1)]
+        new = [
+            Reading(*self.reading_at(float(number * step_s)), accounts) for number in range(first, last + 1)
+        ]
         return [*self.history.get(period, ()), *new][-steps:]
 
-    def read(self, at_s: float) -> Reading:
-        """Returns the tenants' totals at a time that has not passed, if nothing changes."""
-        clock, by_path = self.reading_at(at_s), defaultdict[str, Totals](Totals)
-        for (path, _), account in self.tenants.items():
-            accrue(then := copy(account), *clock)
-            used = then.worked + then.served
-            by_path[path] += Totals(used, then.idle, then.unreported, then.redone, then.overhead)
-        return Reading(at_s, dict(by_path))
+    def copy_accounts(self) -> Accounts:
+        """Returns the tenants' accounts as they are now. Those that the last reading has too are shared."""
+        last = readings[-1].accounts if (readings := self.history.get("hour")) else {}
+        return {
+            key: old if (old := last.get(key)) is not None and old == account else _copied(account)
+            for key, account in self.tenants.items()
+        }
 
     def accounts_of(self, job: Job, model: str, jobs: Mapping[str, Job]) -> list[TimeAccount]:
         """Returns the job's account, its tenant's, and those of its slice, array or service."""
@@ -102,14 +117,35 @@ class Ledger:
     def save(self) -> SavedLedger:
         tenants = [(path, model, account) for (path, model), account in self.tenants.items()]
         gpus = (self.built_gpus, self.held_gpus, self.waiting_gpus)
-        return SavedLedger(self.since_s, self.now_s, *gpus, self.idle_per_gpu_s, tenants, self.history)
+        history = {period: list(_as_changes(readings)) for period, readings in self.history.items()}
+        return SavedLedger(self.since_s, self.now_s, *gpus, self.idle_per_gpu_s, tenants, history)
 
     def restore(self, saved: SavedLedger) -> None:
         self.since_s, self.now_s, self.idle_per_gpu_s = saved.since_s, saved.now_s, saved.idle_per_gpu_s
         self.built_gpus, self.held_gpus = saved.built_gpus, saved.held_gpus
-        self.waiting_gpus, self.history = saved.waiting_gpus, saved.history
+        self.waiting_gpus = saved.waiting_gpus
+        self.history = {period: list(_from_changes(each)) for period, each in saved.history.items()}
         self.tenants.clear()
-        self.tenants.update(((path, model), deepcopy(account)) for path, model, account in saved.tenants)
+        self.tenants.update(((path, model), _copied(account)) for path, model, account in saved.tenants)
+
+
+def _copied(account: TimeAccount) -> TimeAccount:
+    return replace(account, redone=account.redone.copy(), overhead=account.overhead.copy())
+
+
+def _as_changes(readings: Iterable[Reading]) -> Iterator[SavedReading]:
+    before: Accounts = {}
+    for at_s, idle_per_gpu_s, accounts in readings:
+        changed = [(*key, account) for key, account in accounts.items() if account != before.get(key)]
+        yield SavedReading(at_s, idle_per_gpu_s, changed)
+        before = accounts
+
+
+def _from_changes(readings: Iterable[SavedReading]) -> Iterator[Reading]:
+    accounts: dict[tuple[str, str], TimeAccount] = {}
+    for saved in readings:
+        accounts = accounts | {(path, model): account for path, model, account in saved.changed}
+        yield Reading(saved.at_s, saved.idle_per_gpu_s, accounts)
 
 
 def accrue(account: TimeAccount, now_s: float, idle_per_gpu_s: float) -> None:

@@ -65,3 +65,19 @@ def test_the_history_is_bounded_and_outlasts_a_snapshot():
         assert history == goodput_history(world.state, period)
         assert (len(history.steps), history.total.goodput, history.losses) == (steps, 1, [])
         assert history.steps[0].time.kept == round(8 * history.step_s / HOUR_S, 6)
+
+
+def test_readings_share_and_a_snapshot_omits_the_accounts_that_have_not_changed():
+    world = evicted()
+    world.place("long", 8, tenant="owner")
+    wait_until(world, 24 * 40)
+    world.submit("late", 8, tenant="owner")
+    ledger = world.state.ledger
+    readings = [reading for period in ledger.history.values() for reading in period]
+    assert (len(readings), len({id(reading.accounts) for reading in readings})) == (84, 1)
+
+    ledger.advance(ledger.now_s + 120)
+    before, after = (reading.accounts for reading in ledger.history["hour"][-2:])
+    assert [key for key in after if after[key] is not before[key]] == [("owner", "")]
+    sizes = [len(reading.changed) for reading in ledger.save().history["hour"]]
+    assert sizes == [len(ledger.tenants), *[0] * 28, 1]
