@@ -84,7 +84,7 @@ def run_region(
             _log.warning("Clients will need SPANLOOM_URL and SPANLOOM_TOKEN to find this region: %s", error)
 
         # The URL goes in the environment, because anyone can read a process's arguments.
-        env = {NATS_URL_VARIABLE: _start_nats(supervisor, binary, data) if binary else str(nats_url)}
+        env = {NATS_URL_VARIABLE: _start_nats(supervisor, binary, data, port) if binary else str(nats_url)}
         for_gateway = {DRIVER_VARIABLE: fabric_driver, WEBHOOKS_VARIABLE: webhooks}
         supervisor.start_stage(
             {"gateway": _child_command("gateway", data.path, port, "--", source or data.path)},
@@ -171,10 +171,12 @@ class _Edges:
         return _child_command("edge", self._data.path, cluster, self._max_processes)
 
 
-def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder) -> str:
+def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder, gateway_port: int) -> str:
     store = data.subfolder("nats")
     config = store / "nats.conf"
-    port, token = _check_free(0), secrets.token_hex(32)
+    port, token = gateway_port, secrets.token_hex(32)
+    while port == gateway_port:  # which is still free, so the system may offer it
+        port = _check_free(0)
     text = _NATS_CONFIG.format(
         host=LOOPBACK, port=port, token=token, disk_bytes=shutil.disk_usage(store).total
     )
