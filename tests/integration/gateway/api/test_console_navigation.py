@@ -154,6 +154,23 @@ def test_every_member_of_a_large_slice_is_reached_by_pages_and_links_to_it(page,
     expect(page.get_by_role("heading", name="lab")).to_be_visible()
 
 
+@pytest.mark.parametrize(
+    "group", [{"array": 53}, {"kind": "service", "replicas": 53}], ids=["array", "service"]
+)
+def test_every_member_of_a_large_array_or_service_is_reached_by_pages(page, region, group):
+    job = region.submit("many", 8, None, tenant="apples", **group)
+    eventually(lambda: len(region.call("GET", "/v1/roster?text=many-&limit=1000")["jobs"]) >= 53)
+    enter(page, region.token, f"job?id={job}")
+    links, names = page.get_by_role("cell").get_by_role("link", name="many-"), []
+    for size in (25, 25, 3):
+        if names:
+            page.locator(".pager").filter(has_text="25 jobs").get_by_role("link", name="Next").click()
+            expect(links.first).not_to_have_text(names[-25])
+        expect(links).to_have_count(size)
+        names += links.all_inner_texts()
+    assert len(set(names)) == 53
+
+
 def test_the_present_is_not_on_show_while_the_past_loads(page, region):
     then = sequence_of(region)
     region.submit("today", 8, tenant="zebra")
@@ -254,6 +271,8 @@ def test_a_shrunken_link_and_a_stalled_job_raise_alarms_but_a_member_hears_only_
     expect(other.get_by_role("region", name="Spine links")).to_be_visible()
     expect(other.get_by_label("Alarms")).to_have_text("1 shrunken link")
     assert "zebra" not in other.content()
+    page.goto("/#/links")
+    expect(row(page, "a \N{EN DASH} b")).to_contain_text("Shrunk to 200 Gb/s, with 0 reserved")
     region.call("POST", "/v1/repairs", {"spine": ["a", "b"]})
     expect(other.get_by_label("Alarms")).to_be_hidden()
 
@@ -263,7 +282,10 @@ def test_repeat_offenders_are_listed_with_their_failures(page, region):
     offender = {"cluster": "a", "node": "a0", "standing": "suspect", "review_s": 60, "failures": failures}
     health = region.call("GET", "/v1/health") | {"offenders": [offender]}
     page.route(re.compile("/v1/health"), lambda route: route.fulfill(json=health))
+    alarms = region.call("GET", "/v1/alarms") | {"offenders": 1, "silent_clusters": ["b"]}
+    page.route(re.compile("/v1/alarms"), lambda route: route.fulfill(json=alarms))
     enter(page, region.token, "health")
+    expect(page.get_by_label("Alarms")).to_have_text("1 silent cluster · 1 repeat offender")
     expect(row(page, "suspect")).to_contain_text("A fault in another tenant's job")
     expect(row(page, "suspect")).to_contain_text(f"A crash in {MARKUP}")
 

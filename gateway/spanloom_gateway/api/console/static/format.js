@@ -47,5 +47,7 @@ export const isShrunken = (link) => link.lost_gbps > 0;
 /** Formats what is reserved on a spine link, and says if some of the link is lost. */
 export function linkUse(link) {
   if (isShrunken(link) && !link.gbps && !link.outside_gbps) return "down";
-  return `${bandwidth(link.reserved_gbps, link.gbps)}${isShrunken(link) ? ", shrunken" : ""}`;
+  const use = bandwidth(link.reserved_gbps, link.gbps);
+  const [reserved, whole] = use.split(" of ");
+  return isShrunken(link) ? `Shrunk to ${whole}, with ${reserved} reserved` : use;
 }
