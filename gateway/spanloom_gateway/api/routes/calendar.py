@@ -8,6 +8,7 @@ from aiohttp import web
 
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
+from spanloom_gateway.api.routes.offload import answer
 from spanloom_gateway.core.commands import AddEntry, CancelEntry, RefusedError
 from spanloom_gateway.core.queries.calendar import calendar_view, entry_view
 from spanloom_gateway.core.queries.visibility import Reader
@@ -23,7 +24,7 @@ ROUTES = RouteTable()
 async def _list(call: Call) -> web.Response:
     """List the bookings and maintenance that have not ended."""
     if is_now(call, point := call.query(AsOf)):
-        return reply(calendar_view(call.gateway.state, time.time(), call.reader))
+        return reply(await answer(call, lambda state: calendar_view(state, time.time(), call.reader)))
     return reply(await query_as_of(call, point, partial(_calendar_then, call.reader)))
 
 

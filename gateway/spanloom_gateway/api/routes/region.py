@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from spanloom_gateway.api.auth.limits import Service
 from spanloom_gateway.api.http.routing import Call, RouteTable, reply
 from spanloom_gateway.api.routes.as_of import AsOf, is_now, query_as_of
+from spanloom_gateway.api.routes.offload import answer
 from spanloom_gateway.core.commands import Drain, RefusedError, Trust
 from spanloom_gateway.core.queries.gpu_time import gpu_time_report
 from spanloom_gateway.core.queries.health import alarms, health_view, offender
@@ -103,19 +104,21 @@ async def _change_drain(call: Call) -> web.Response:
 @ROUTES.add("GET", "/v1/health", HealthView, query=HealthQuery, needs="any", filtered=True)
 async def _health(call: Call) -> web.Response:
     """List the unhealthy devices and links, and their jobs."""
-    query = call.query(HealthQuery)
-    if not (query.readings and is_now(call, query)):
+    query, replies = call.query(HealthQuery), None
+    if not is_now(call, query):
         return reply(await query_as_of(call, query, partial(health_view, replies=None, reader=call.reader)))
-    async with call.meter.queued_for(_MONITORS):
-        replies = await ask_monitors(call.gateway.log)
-        await call.meter.pace()
-    return reply(health_view(call.gateway.state, replies, call.reader))
+    if query.readings:
+        async with call.meter.queued_for(_MONITORS):
+            replies = await ask_monitors(call.gateway.log)
+            await call.meter.pace()
+    return reply(await answer(call, partial(health_view, replies=replies, reader=call.reader)))
 
 
 @ROUTES.add("GET", "/v1/alarms", Alarms, query=AsOf, needs="any", filtered=True)
 async def _alarms(call: Call) -> web.Response:
     """Count what is unwell."""
-    return reply(await query_as_of(call, call.query(AsOf), partial(alarms, reader=call.reader)))
+    point, view = call.query(AsOf), partial(alarms, reader=call.reader)
+    return reply(await (answer(call, view) if is_now(call, point) else query_as_of(call, point, view)))
 
 
 @ROUTES.add("DELETE", "/v1/clusters/{cluster}/offenders/{node}", Offender)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.calendar.planning import (
     Obstacle,
     gangs_on,
@@ -21,9 +22,12 @@ from spanloom_schemas.api.calendar import CalendarEntry, CalendarView
 from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import Reason
 
+_NODES_PER_STEP = 4  # with the gangs on them
+
 
 def calendar_view(state: RegionState, now_s: float, reader: Reader = AUDITOR) -> CalendarView:
     entries = sorted(state.calendar.values(), key=lambda entry: entry.spec.from_s)
+    effort.spend(sum(len(entry.nodes) for entry in entries) // _NODES_PER_STEP)
     return CalendarView([entry_view(state, entry, now_s, reader) for entry in entries])
 
 

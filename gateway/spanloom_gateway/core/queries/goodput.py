@@ -19,7 +19,8 @@ from spanloom_schemas.log.gpu_time import Cause, Period
 
 _MAX_LOSSES = 10
 _JOBS_PER_STEP = 256
-_TOTALS_PER_STEP = 16
+_ACCOUNTS_PER_STEP = 32
+_TOTALS_PER_STEP = 3
 
 
 class Totals(Struct, frozen=True, gc=False):
@@ -62,7 +63,7 @@ def goodput_history(
     now_s = max(now_s, ledger.now_s)
     fitting = (name for name, (step_s, steps) in PERIODS.items() if now_s - ledger.since_s <= step_s * steps)
     period = period or next(fitting, "month")
-    effort.spend(len(ledger.tenants) * PERIODS[period][1] // _TOTALS_PER_STEP)
+    effort.spend(len(ledger.tenants) // _ACCOUNTS_PER_STEP)
     effort.spend(len(state.jobs) // _JOBS_PER_STEP)
 
     def is_shown(path: str) -> bool:
@@ -71,12 +72,10 @@ def goodput_history(
     readings = _readings(ledger, period, now_s)
     models: dict[str, list[str]] = defaultdict(list)
     for leaf, model in ledger.tenants:
-        models[leaf].append(model)
-    by_leaf = {
-        leaf: _steps_of([_totals(reading, leaf, models[leaf]) for reading in readings])
-        for leaf in models
-        if is_shown(leaf)
-    }
+        if is_shown(leaf):
+            models[leaf].append(model)
+    effort.spend(sum(map(len, models.values())) * len(readings) // _TOTALS_PER_STEP)
+    by_leaf = {leaf: _steps_of([_totals(each, leaf, models[leaf]) for each in readings]) for leaf in models}
     by_path: dict[str, list[Totals]] = {path: [] for path in state.accounts}
     for leaf, steps in by_leaf.items():
         path, whole = leaf, _sum(steps)

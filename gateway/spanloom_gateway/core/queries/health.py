@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.state.job import Job, Run
 from spanloom_gateway.core.state.region import RegionState
@@ -18,6 +19,10 @@ from spanloom_schemas.values import from_milli
 from spanloom_schemas.wire.monitor import DeviceView, LoggedHealth, MonitorReply
 
 _WORST_FIRST = ("down", "faulty", "throttled", "unknown")
+_DEVICES_PER_STEP = 8
+_WORKERS_PER_STEP = 64
+_GANGS_PER_STEP = 16
+_JOBS_PER_STEP = 256
 
 _Worker = tuple[Job, Run, Devices]
 
@@ -52,7 +57,7 @@ def health_view(state: RegionState, replies: Mapping[str, MonitorReply] | None, 
     return HealthView(
         devices=[_with_jobs(device, workers[device.cluster, device.node]) for device in devices],
         omitted=sum(reply.omitted for reply in replies.values()),
-        links=[link for link in links if link.reasons],
+        links=[link for link in links if link],
         # A source's error may hold an operator's URL.
         sources=[source for reply in replies.values() for source in reply.sources if reader.sees_all],
         unanswered=[cluster for cluster in asked if cluster not in replies],
@@ -79,6 +84,7 @@ def lost_mbps(link: Link) -> int:
 
 
 def _logged_devices(state: RegionState) -> list[DeviceView]:
+    effort.spend((len(state.verdicts) + len(state.nic_verdicts)) // _DEVICES_PER_STEP)
     devices = [
         DeviceView(
             verdict.cluster, verdict.node, verdict.gpu, None, verdict.health, verdict.since_s, verdict.reasons
@@ -91,6 +97,7 @@ def _logged_devices(state: RegionState) -> list[DeviceView]:
 
 
 def _stalled_jobs(state: RegionState, reader: Reader) -> list[StalledJob]:
+    effort.spend(len(state.attempts) // _JOBS_PER_STEP)
     return [
         StalledJob(gang.job.id, gang.job.spec.name, gang.job.tenant, gang.gpus, gang.stall)
         for gang in state.attempts.values()
@@ -144,6 +151,7 @@ def _workers_on(
     workers = defaultdict(list)
     for job, run in _affected_runs(state) if nodes else ():
         for part in run.placement.parts if reader.sees(job.tenant) else ():
+            effort.spend(len(part.nodes) // _WORKERS_PER_STEP)
             for node, at in zip(part.nodes, part.devices, strict=True):
                 if (part.cluster, node) in nodes:
                     workers[part.cluster, node].append((job, run, run.placement.devices[at]))
@@ -152,6 +160,7 @@ def _workers_on(
 
 def _affected_runs(state: RegionState) -> Iterator[tuple[Job, Run]]:
     """Yields unfinished jobs' live runs, and the runs of theirs that bad hardware may have ended."""
+    effort.spend(len(state.jobs) // _JOBS_PER_STEP + len(state.attempts) // _GANGS_PER_STEP)
     for job in state.jobs.values():
         for run in job.runs if job.outcome is None else ():
             if run.end_s is None or run.ended_by in ("fault", "migrated"):
@@ -178,7 +187,8 @@ def _with_jobs(device: DeviceView, workers: Iterable[_Worker]) -> DeviceView:
 
 def _link_view(
     state: RegionState, link: Link, replies: Mapping[str, MonitorReply], reader: Reader
-) -> LinkHealth:
+) -> LinkHealth | None:
+    """Returns None for a link of which neither end complains."""
     reasons: list[str] = []
     stepped_s: list[float] = []
     for end, peer in (link.between, link.between[::-1]):
@@ -187,6 +197,9 @@ def _link_view(
             reasons.append(f"{end} reports {', '.join(symptoms)}")
             if end in replies and peer in replies[end].stepped_s:
                 stepped_s.append(replies[end].stepped_s[peer])
+    if not reasons:
+        return None
+    effort.spend(len(state.attempts) // _GANGS_PER_STEP)
     holders = (attempt for attempt in state.attempts.values() if link in attempt.footprint.links.mbps)
     jobs = {gang.job.id: gang.job.spec.name for gang in holders if reader.sees(gang.job.tenant)}
     return LinkHealth(

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from spanloom_gateway.api.console import pages
+from spanloom_gateway.api.routes import offload
 from spanloom_gateway.core import effort
 from spanloom_gateway.runtime.history import compaction, replayer
 from spanloom_gateway.runtime.log import reader
@@ -122,6 +124,20 @@ async def test_a_plan_and_its_refusal_are_the_same_when_a_fork_works_them_out(ga
     monkeypatch.setattr(effort, "MAX_INLINE_STEPS", -1)
     assert [await gateway.call("POST", "/v1/plans", body) for body in bodies] == here
     assert [status for status, _ in here] == [200, 422]
+
+
+@pytest.mark.parametrize("path", ["alarms", "health?readings=false", "calendar"])
+async def test_a_view_that_proves_long_leaves_the_gateways_thread(gateway, edge, monkeypatch, path):
+    await gateway.reach(await edge.observe(HealthChanged("a", "a1", "faulty", 3)))
+    hours = {"from_s": time.time() + 86400, "to_s": time.time() + 90000}
+    entry = {"name": "launch", "booking": {"tenant": "zebra", "gpus": 8}} | hours
+    assert (await gateway.call("POST", "/v1/calendar", entry))[0] == 201
+    forks, run_in_fork = [], offload.run_in_fork
+    monkeypatch.setattr(offload, "run_in_fork", lambda work: forks.append(work) or run_in_fork(work))
+    here = await gateway.get(f"/v1/{path}")
+    assert not forks
+    monkeypatch.setattr(effort, "MAX_INLINE_STEPS", -1)
+    assert (await gateway.get(f"/v1/{path}"), len(forks)) == (here, 1)
 
 
 async def test_a_position_waits_for_the_log_to_move(gateway):

@@ -1,10 +1,13 @@
 """GPU time over a period. Jobs have 8 GPUs, so each hour is 8 GPU-hours."""
 
 import msgspec
+import pytest
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.queries.goodput import goodput_history
 from spanloom_gateway.core.queries.visibility import Reader
 from spanloom_gateway.core.snapshot import restore, save
+from spanloom_schemas.log.gpu_time import TimeAccount
 from spanloom_schemas.log.saved_state import SavedState
 from spanloom_schemas.spec.region import Tenant
 from tests.support.regions import RecordedWorld, region
@@ -51,6 +54,15 @@ def test_a_member_and_a_filter_get_only_their_tenants():
     ):
         assert (list(history.tenants), history.total.kept, history.losses) == (["owner"], 8, [])
         assert b"guest" not in msgspec.json.encode(history)
+
+
+def test_only_the_tenants_that_are_shown_make_a_history_long():
+    state = evicted().state
+    state.ledger.tenants.update({(f"t{number}", "H100"): TimeAccount() for number in range(1000)})
+    with effort.Limit():
+        assert goodput_history(state, reader=Reader(("owner",))).total.kept == 8
+    with pytest.raises(effort.TooLong), effort.Limit():
+        goodput_history(state)
 
 
 def test_the_history_is_bounded_and_outlasts_a_snapshot():
