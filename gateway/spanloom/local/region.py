@@ -171,7 +171,7 @@ class _Edges:
         return _child_command("edge", self._data.path, cluster, self._max_processes)
 
 
-def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder, gateway_port: int) -> str:
+def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder, gateway_port: int = 0) -> str:
     store = data.subfolder("nats")
     config = store / "nats.conf"
     port, token = gateway_port, secrets.token_hex(32)
