@@ -30,6 +30,7 @@ def watched_page(browser, region):
 
 
 def enter(page, token, view="region"):
+    page.goto("about:blank")  # a console that is open would reload itself for the token
     page.goto(f"/#token={token}")
     expect(page.get_by_role("navigation")).to_be_visible()
     page.goto(f"/#/{view}")

@@ -30,6 +30,13 @@ class LiveRegion:
             self.wait_for(job, state)
         return job
 
+    def roster(self, query="limit=1000"):
+        """Returns the jobs of every page. A busy gateway ends a page early."""
+        pages = [self.call("GET", f"/v1/roster?{query}")]
+        while cursor := pages[-1]["next"]:
+            pages.append(self.call("GET", f"/v1/roster?{query}&cursor={cursor}"))
+        return [job for page in pages for job in page["jobs"]]
+
     def wait_for(self, job, state):
         eventually(lambda: self.call("GET", f"/v1/jobs/{job}")["state"] == state)
 

@@ -35,7 +35,7 @@ def region(running):
     """Empty at the start of each test."""
     region, _ = running
     yield region
-    for job in region.call("GET", "/v1/roster?limit=1000")["jobs"]:
+    for job in region.roster():
         if job["state"] not in ENDED and not job["parents"]:
             region.call("DELETE", f"/v1/jobs/{job['id']}")
     eventually(lambda: region.call("GET", "/v1/region")["jobs"].keys() <= ENDED)
@@ -159,7 +159,7 @@ def test_every_member_of_a_large_slice_is_reached_by_pages_and_links_to_it(page,
 )
 def test_every_member_of_a_large_array_or_service_is_reached_by_pages(page, region, group):
     job = region.submit("many", 8, None, tenant="apples", **group)
-    eventually(lambda: len(region.call("GET", "/v1/roster?text=many-&limit=1000")["jobs"]) >= 53)
+    eventually(lambda: len(region.roster("text=many-&limit=1000")) >= 53)
     enter(page, region.token, f"job?id={job}")
     links, names = page.get_by_role("cell").get_by_role("link", name="many-"), []
     for size in (25, 25, 3):
