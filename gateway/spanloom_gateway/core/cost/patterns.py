@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from spanloom_gateway.core.cost.traffic import Flow
 from spanloom_gateway.core.grid import Axis
+from spanloom_gateway.core.topology.bits import repeated
 
 # A distance, how many transfers go that far from each of some workers, and the mask of those workers.
 Shift = tuple[int, int, int]
@@ -118,8 +119,7 @@ class _Line(Struct, frozen=True):
 
 @lru_cache(maxsize=256)
 def _line(size: int, stride: int, workers: int) -> _Line:
-    period = size * stride
-    return _Line(size, stride, int("1".zfill(period) * (workers // period), 2))
+    return _Line(size, stride, repeated(1, size * stride, workers))
 
 
 def lower_half(axis: Axis, in_rank_order: tuple[Axis, ...]) -> int:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.cost.links import slowness_of
-from spanloom_gateway.core.cost.patterns import Pattern
+from spanloom_gateway.core.cost.patterns import Pattern, moved
 from spanloom_gateway.core.topology.bits import members, width_of
 from spanloom_gateway.core.topology.routing import Channel, Route
 
@@ -116,9 +116,7 @@ class Mesh(Struct, frozen=True):
             own = domains[sender]
             others = everyone ^ own
             for distance, count, sources in pattern.shifts:
-                targets = (
-                    (own & sources) << distance if distance > 0 else (own & sources) >> -distance
-                ) & others
+                targets = moved(own & sources, distance) & others
                 while targets:
                     pair = sender, domain_of(targets.bit_length() - 1)
                     reached = targets & domains[pair[1]]

@@ -26,6 +26,11 @@ def width_of(masks: Iterable[int]) -> int:
     return max([mask.bit_length() - (mask & -mask).bit_length() for mask in masks], default=-1) + 1
 
 
+def repeated(count: int, period: int, size: int) -> int:
+    """Returns a mask of `size` bits that has the first `count` of every period."""
+    return int(("1" * count).zfill(period) * (size // period), 2)
+
+
 def members(mask: int, limit: int | None = None) -> list[int]:
     """Returns the set bits' indices in ascending order, at most `limit` of them."""
     size = mask.bit_count() if limit is None else min(limit, mask.bit_count())

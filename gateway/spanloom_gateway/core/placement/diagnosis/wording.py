@@ -13,7 +13,7 @@ from spanloom_gateway.core.placement.search import Miss
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.api.jobs import Analysis, Contention, Estimate
-from spanloom_schemas.errors import join_words
+from spanloom_schemas.errors import count, join_words
 from spanloom_schemas.log.gang import PlacedPart, Placement
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import MAX_WORKERS
@@ -50,10 +50,10 @@ def describe_placement(federation: Federation, demand: Demand, placement: Placem
     """Says where a gang runs, why there, and what it reserves on the spine."""
     lines = []
     for part in placement.parts:
-        sizes = (misses.GangSize(count, gpus, placement.model) for gpus, count in _by_gpus(placement, part))
+        sizes = (misses.GangSize(amount, gpus, placement.model) for gpus, amount in _by_gpus(placement, part))
         size = join_words(map(_size, sizes), "and")
-        domains = [_count(len(set(part.nodes)), "node")] + [
-            f"{level} {names[0]}" if len(names) == 1 else _count(len(names), level)
+        domains = [count(len(set(part.nodes)), "node")] + [
+            f"{level} {names[0]}" if len(names) == 1 else count(len(names), level)
             for level, names in domains_used(federation.clusters[part.cluster], part)
         ]
         lines.append(f"{part.cluster}: {size}, on {' in '.join(domains)}.")
@@ -85,8 +85,8 @@ def describe_analysis(analysis: Analysis) -> list[str]:
     for dimension, spread in spreads.items():
         narrowest_first = list(spread.items())[::-1]
         # Levels above the first that holds every group whole would add nothing.
-        last = next((index for index, (_, count) in enumerate(narrowest_first) if count == 1), len(spread))
-        counts = " in ".join(_count(count, level) for level, count in narrowest_first[: last + 1])
+        last = next((index for index, (_, amount) in enumerate(narrowest_first) if amount == 1), len(spread))
+        counts = " in ".join(count(amount, level) for level, amount in narrowest_first[: last + 1])
         lines.append(f"Each {dimension} group lies on at most {counts}.")
     if analysis.estimate:
         lines += _estimate(analysis.estimate)
@@ -94,7 +94,7 @@ def describe_analysis(analysis: Analysis) -> list[str]:
         lines.append(_contention(analysis.contention))
     if analysis.ruled_out:
         causes = (_nodes_that(nodes, _NODE_CAUSES[cause]) for cause, nodes in analysis.ruled_out.items())
-        lines.append(f"Of {_count(sum(analysis.ruled_out.values()), 'node')}, {join_words(causes, 'and')}.")
+        lines.append(f"Of {count(sum(analysis.ruled_out.values()), 'node')}, {join_words(causes, 'and')}.")
     if analysis.nearest:
         lines.append(f"It would fit with {_changes(analysis.nearest)}.")
     return lines
@@ -165,7 +165,7 @@ def _link_share(link: Link, gbps: float) -> str:
     ends, switch = " - ".join(link.between), link.switch
     if switch is None:
         return f"Spine {ends}: the run's share is {gbps:g} of {from_milli(link.working_mbps):g} Gb/s."
-    circuits = _count(link.circuits_for(to_milli(gbps)), "circuit")
+    circuits = count(link.circuits_for(to_milli(gbps)), "circuit")
     return (
         f"Switch {switch.name}, {ends}: the run's {gbps:g} Gb/s take {circuits} of "
         f"{switch.port_gbps:g} Gb/s. Setting up a new one delays the start by {switch.reconfigure_s:g} s."
@@ -208,7 +208,7 @@ def _free_slots(by_cluster: dict[str, int | None]) -> str:
 
 
 def _size(size: misses.GangSize) -> str:
-    workers = _count(size.workers, "worker")
+    workers = count(size.workers, "worker")
     return f"{workers} of {size.gpus_per_worker} x {size.model}" if size.gpus_per_worker else workers
 
 
@@ -220,10 +220,10 @@ def _group(group: Group) -> str:
     demand, workers = group.demand, sum(len(workers) for workers, _ in group.members)
     host = zip(demand.host, ("CPUs", "GiB", "Gb/s of RDMA"), strict=True)
     needs = [
-        _count(demand.gpus_per_worker or 0, "GPU"),
+        count(demand.gpus_per_worker or 0, "GPU"),
         *(f"{from_milli(n)} {unit}" for n, unit in host if n),
     ]
-    return f"{_count(workers, 'worker')} ({', '.join(needs)})"
+    return f"{count(workers, 'worker')} ({', '.join(needs)})"
 
 
 def _changes(changes: list[str]) -> str:
@@ -232,7 +232,3 @@ def _changes(changes: list[str]) -> str:
 
 def _duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")

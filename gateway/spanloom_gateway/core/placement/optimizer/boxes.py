@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from itertools import groupby, product
 from math import prod
 
-from spanloom_gateway.core.topology.bits import lowest
+from spanloom_gateway.core.topology.bits import lowest, repeated
 from spanloom_gateway.core.topology.capacity import CapacityIndex
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
@@ -14,6 +14,7 @@ from spanloom_gateway.core.topology.shape import SLOTS
 from spanloom_schemas.spec.hardware import Torus
 
 _MAX_SHAPES_TRIED = 64
+_firsts = lru_cache(maxsize=256)(repeated)
 
 _Run = tuple[
     int, int, int
@@ -87,9 +88,3 @@ def _shifted(torus: Torus, axis: int, stride: int, steps: int, positions: int) -
     firsts = _firsts(steps * stride, period, prod(torus.shape))
     wrapped = (positions & firsts) << (period - steps * stride) if torus.wrap else 0
     return (positions & ~firsts) >> steps * stride | wrapped
-
-
-@lru_cache(maxsize=256)
-def _firsts(count: int, period: int, size: int) -> int:
-    """Returns the first `count` positions of every period."""
-    return int(("1" * count).zfill(period) * (size // period), 2)
