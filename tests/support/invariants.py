@@ -369,6 +369,8 @@ def _check_queue(state):
                 job.tenant, rank, job.priority, job.spec.preemptible, pins_s, job.demand, job.sizes
             ].append(job)
     assert _lines(state) == waiting
+    idle = (job for job in state.jobs.by_age if not (job.outcome or job.attempt or job.is_waiting))
+    assert state.dormant.keys() == {job for job in idle if not as_array(job)}
     assert all(each.job.is_waiting for each in state.reservations.by_key.values())
 
 

@@ -96,12 +96,14 @@ def check_memory(state: RegionState, tenant: str) -> None:
 
 
 def check_buckets(state: RegionState, account: Account) -> None:
+    """Refuses what may add a shape. Dormant jobs count, so that their return needs no check."""
     buckets = len(state.queue.by_leaf.get(account, ()))
+    buckets += len(state.dormant.buckets_by_tenant.get(account.path, ()))
     for slice_ in state.slices.by_tenant.get(account.path, ()):
         buckets += len(slice_.queue.by_leaf.get(account, ()))
     if buckets >= _MAX_BUCKETS:
         raise RefusedError(
             "too_many_waiting",
-            f"{account.path}'s waiting jobs have {_MAX_BUCKETS:,} different shapes and priorities, which is "
-            "the limit; cancel some, or wait until some start",
+            f"{account.path}'s waiting and suspended jobs have {_MAX_BUCKETS:,} different shapes and "
+            "priorities, which is the limit; cancel some, or wait until some start",
         )

@@ -1,6 +1,7 @@
 """The waiting jobs, and the reservations that keep the first blocked ones from starving."""
 
 from bisect import bisect_left, insort
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
 from math import inf
@@ -65,6 +66,10 @@ def _wait_key(job: Job) -> tuple[float, int]:
     return job.waiting_since_s, job.number
 
 
+def _bucket_key(job: Job) -> tuple[int, bool, float]:
+    return job.priority, job.spec.preemptible, (job.spec.time_limit_s or inf) if cannot_save(job) else 0
+
+
 class Queue:
     """The jobs that wait in the region, or in one slice."""
 
@@ -94,7 +99,7 @@ class Queue:
         requests, asked = self.requests_by_class.setdefault(job.class_rank, {}), (job.demand, job.sizes)
         request = requests.get(asked) or requests.setdefault(asked, Request(*asked, resources_of(job.demand)))
         buckets = self._buckets.setdefault((account, request), {})
-        key = (job.priority, job.spec.preemptible, (job.spec.time_limit_s or inf) if cannot_save(job) else 0)
+        key = _bucket_key(job)
         bucket = buckets.get(key)
         if bucket is None:
             bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [])
@@ -136,6 +141,26 @@ def _delete_nested(table: dict[_Outer, dict[_Inner, _Value]], outer: _Outer, inn
         return False
     del table[outer]
     return True
+
+
+class DormantJobs(dict[Job, Hashable]):
+    """The unfinished jobs that hold nothing and are in no queue, with the buckets that they would join.
+
+    They are suspended, paused or await others. Each may join a queue at a time when it cannot be refused.
+    """
+
+    def __init__(self) -> None:
+        self.buckets_by_tenant = defaultdict[str, Counter[Hashable]](Counter)
+
+    def file(self, job: Job, *, is_dormant: bool) -> None:
+        buckets = self.buckets_by_tenant[job.tenant]
+        if before := self.pop(job, None):
+            buckets[before] -= 1
+            if not buckets[before]:
+                del buckets[before]
+        if is_dormant and job.kind.name != "array":  # whose copies count
+            self[job] = (job.submission.slice, job.class_rank, job.demand, job.sizes, *_bucket_key(job))
+            buckets[self[job]] += 1
 
 
 class Reservation(Struct, frozen=True):

@@ -9,7 +9,7 @@ from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.gpu_time import Ledger
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.offenders import Offenders
-from spanloom_gateway.core.state.queue import Queue, Reservations
+from spanloom_gateway.core.state.queue import DormantJobs, Queue, Reservations
 from spanloom_gateway.core.state.saving import asked_grace_s
 from spanloom_gateway.core.state.services import Services
 from spanloom_gateway.core.state.slices import Slice, Slices, slice_of
@@ -67,6 +67,7 @@ class RegionState:
         self.attempts = AttemptTable()
         self.deadlines = Deadlines()
         self.queue = Queue()
+        self.dormant = DormantJobs()
         self.reservations = Reservations()
         self.calendar = Calendar()
         self.vetting = Vetting()
@@ -147,6 +148,9 @@ class RegionState:
             self.jobs.unqueued.pop(job, None)
         else:
             self.jobs.unqueued[job] = attempt is not None and job.outcome is None and attempt.is_running
+        is_dormant = not is_waiting and attempt is None and job.outcome is None
+        if is_dormant or job in self.dormant:
+            self.dormant.file(job, is_dormant=is_dormant)
         if job.spec.kind != "job" or job.membership.slice or job.membership.replica:
             self.services.reindex(job)
             self.slices.reindex(job, self.accounts)

@@ -68,8 +68,8 @@ def change(state: RegionState, command: Change, now_s: float) -> list[Decision]:
         slice_rules.check_resize(state, job, asked.gpus)
     if asked.time_limit_s is not None:
         check_time_limit(state, job, asked.time_limit_s, now_s)
-    is_refiled = asked.priority not in (None, job.priority) or (job.is_waiting and asked.time_limit_s)
-    if is_refiled or (job.suspended and asked.suspended is False):
+    is_reshaped = job.attempt is None and (asked.time_limit_s, asked.gpus) != (None, None)
+    if is_reshaped or asked.priority not in (None, job.priority):
         limits.check_buckets(state, state.accounts[job.tenant])
     events = service_rules.change_service(state, job, command, now_s)
     settings = (asked.priority, asked.suspended, asked.gpus, asked.time_limit_s)

@@ -72,6 +72,41 @@ def test_a_tenant_cannot_wait_with_endless_priorities(core, monkeypatch):
         core.change("z", priority=3)
 
 
+@pytest.mark.parametrize("way", ["after", "suspended", "in a slice", "with no replicas"])
+def test_jobs_that_will_join_a_queue_count_towards_its_shapes(core, monkeypatch, way):
+    monkeypatch.setattr(limits, "_MAX_BUCKETS", 3)
+    core.run("first", 16, tenant="a", priority=9, kind="slice" if way == "in a slice" else "job")
+    if way == "in a slice":
+        core.run("busy", 16, tenant="a", slice="first")
+    keys = {
+        "after": {"after": ["first"], "array": 2},
+        "in a slice": {"slice": "first", "after": ["busy"]},
+        "with no replicas": {"kind": "service", "replicas": 0},
+    }.get(way, {})
+    for priority, name in enumerate("xyz"):
+        core.submit(name, 16, tenant="a", priority=priority, **keys)
+        core.change(name, suspended=way == "suspended")
+    for state in (core.state, restore(save(core.state))):
+        with pytest.raises(RefusedError, match="3 different shapes"):
+            limits.check_buckets(state, state.accounts["a"])
+    core.change("x", suspended=False)  # it is counted already
+    core.cancel("y")
+    core.submit("more", 16, tenant="a", priority=-1)
+    with pytest.raises(RefusedError, match="3 different shapes"):
+        core.submit("too-many", 16, tenant="a", priority=-2)
+
+
+@pytest.mark.parametrize("limit_s", [0, 60])
+@pytest.mark.parametrize("keys", [{}, {"array": 2}, {"after": ["running"]}])
+def test_a_new_time_limit_is_a_new_shape_unless_the_job_runs(core, monkeypatch, keys, limit_s):
+    core.run("running", 16, tenant="a", time_limit_s=30)
+    core.submit("next", 16, tenant="a", time_limit_s=30, **keys)
+    monkeypatch.setattr(limits, "_MAX_BUCKETS", 1)
+    with pytest.raises(RefusedError, match="1 different shapes"):
+        core.change("next", time_limit_s=limit_s)
+    core.change("running", time_limit_s=limit_s)
+
+
 @pytest.mark.parametrize("kind", ["slice", "service"])
 def test_a_tenant_has_only_so_many_slices_or_services(core, monkeypatch, kind):
     monkeypatch.setattr(limits, "_MAX_OF_A_KIND", 2)
