@@ -85,7 +85,7 @@ class DataFolder(msgspec.Struct, frozen=True):
         raise CommandError(f"{self.path} no longer holds a region")
 
     def offer_stamp(self) -> tuple[int, int] | None:
-        """Returns a value that changes with each offer, and is cheaper to poll than the offer itself."""
+        """Returns a value that changes with each new offer, and is cheaper to poll than the offer itself."""
         with contextlib.suppress(FileNotFoundError):
             status = self._offered_file.stat()
             return status.st_ino, status.st_mtime_ns
@@ -100,13 +100,13 @@ class DataFolder(msgspec.Struct, frozen=True):
                 "Choose another folder with --data.",
                 source=str(self.path),
             )
-        write_private(self._offered_file, msgspec.json.encode(region))
+        _write_region(self._offered_file, region)
 
     def mark_accepted(self, named: Region | None) -> None:
         """Records that the gateway has accepted the offered region."""
-        write_private(self._last_file, msgspec.json.encode(self.offered_region()))
+        _write_region(self._last_file, self.offered_region())
         if named:
-            write_private(self._named_file, msgspec.json.encode(named))
+            _write_region(self._named_file, named)
 
     def restarted_by(self, change: RegionChange) -> list[str]:
         """Returns the clusters whose edges the change would restart."""
@@ -139,6 +139,17 @@ def _read_region(path: Path) -> Region | None:
     except ValueError as error:
         cause = f"is damaged ({error}). Delete it, and name the region file again."
         raise InputError(cause, source=str(path)) from error
+
+
+def _write_region(path: Path, region: Region) -> None:
+    """Leaves an unchanged file alone, so that a region can start again on a full disk."""
+    content = msgspec.json.encode(region)
+    if path.exists() and path.read_bytes() == content:
+        return
+    try:
+        write_private(path, content)
+    except OSError as error:
+        raise CommandError(f"{path} cannot be written: {error.strerror}") from error
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -20,7 +20,7 @@ from spanloom.errors import ClientError, CommandError
 from spanloom.local.data_folder import DataFolder, needs_restart
 from spanloom.local.nats_server import find_or_install
 from spanloom.local.supervisor import StopRequestedError, Supervisor
-from spanloom.private_files import write_private
+from spanloom.private_files import create_private
 from spanloom.settings import LOOPBACK, NATS_URL_VARIABLE
 from spanloom_schemas.errors import InputError
 from spanloom_schemas.spec.hardware import ClusterHardware
@@ -180,7 +180,8 @@ def _start_nats(supervisor: Supervisor, binary: Path, data: DataFolder, gateway_
     text = _NATS_CONFIG.format(
         host=LOOPBACK, port=port, token=token, disk_bytes=shutil.disk_usage(store).total
     )
-    write_private(config, text.encode())
+    with create_private(config) as file:  # in the last one's room, as the disk may be full
+        file.write(text.encode())
     supervisor.start_stage({"nats": [binary, "--config", config, "--store_dir", store]}, {})
     supervisor.wait_until(lambda: _is_listening(LOOPBACK, port), "nats-server", _START_TIMEOUT_S)
     return f"nats://{token}@{LOOPBACK}:{port}"

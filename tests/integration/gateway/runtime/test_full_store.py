@@ -10,11 +10,15 @@ import nats.js.errors
 import psutil
 import pytest
 
+from spanloom.errors import CommandError
+from spanloom.files.region import load_region
+from spanloom.local.data_folder import DataFolder
 from spanloom_gateway.audit.verify import verify
 from spanloom_gateway.runtime.history import compaction
 from spanloom_gateway.runtime.log import reserve, writer
 from spanloom_gateway.runtime.log.live import Retention
 from spanloom_schemas.log.observations import PartEnded, PartHeld, PartStarted
+from spanloom_schemas.spec.region import Region
 from spanloom_schemas.wire.assignments import Step
 from tests.support import up
 from tests.support.connected import connected
@@ -63,6 +67,12 @@ async def fill_store(connection):
         with contextlib.suppress(nats.js.errors.APIError):
             while True:
                 await connection.jetstream.publish("hog", os.urandom(size))
+
+
+def fill_disk(disk):
+    with contextlib.suppress(OSError), (disk / "hog").open("wb", buffering=0) as hog:
+        while True:
+            hog.write(bytes(4096))
 
 
 async def until_reserved(connection):
@@ -202,15 +212,27 @@ async def submit_if_ready(gateway):
     return (await gateway.call("POST", "/v1/jobs", {"name": "j", "gpus": 1}))[0] == 201
 
 
+def test_a_data_folder_on_a_full_disk_takes_the_same_region_and_refuses_another(small_disk, user):
+    region = load_region(user.home / user.write("region.json", up.TWO_HALLS))
+    data = DataFolder(small_disk)
+    data.offer(region)
+    data.mark_accepted(region)
+    fill_disk(small_disk)
+
+    data.offer(region)
+    data.mark_accepted(region)
+    with pytest.raises(CommandError, match=r"offered-region\.json cannot be written: No space left"):
+        data.offer(Region(region.config, {}))
+    assert data.offered_region() == data.last_region() == region
+
+
 def test_up_on_a_full_disk_stops_a_cancelled_jobs_workers_and_then_recovers(small_disk, user):
     first = user.up(user.write("region.json", up.TWO_HALLS), "--data", small_disk / "data")
     pid = user.home / "pid"
     user.submit(name="held", gpus=8, command=["sh", "-c", f"echo $$ > {pid}; exec sleep 600"])
     user.wait_for("held", "running")
     worker = psutil.Process(int(up.eventually(lambda: pid.exists() and pid.read_text())))
-    with contextlib.suppress(OSError), (small_disk / "hog").open("wb", buffering=0) as hog:
-        while True:
-            hog.write(bytes(4096))
+    fill_disk(small_disk)
     up.eventually(lambda: "Not ready: NATS's store, or the disk" in user.run("status").stdout)
 
     user.run("cancel", "held")
