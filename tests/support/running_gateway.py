@@ -29,6 +29,10 @@ async def eventually(holds):
     return value
 
 
+async def leads(gateway):
+    return b"\nspanloom_gateway_leads 1.0" in await gateway.get("/metrics")
+
+
 class RunningGateway:
     def __init__(self, nats_url, *, port=None, replicas=1, wait_for_edges=False, **policy):
         self.port = port or free_port()
@@ -114,6 +118,33 @@ class RunningGateway:
     async def stopped(self):
         """Raises what stopped it."""
         await asyncio.wait_for(asyncio.shield(self.task), PATIENCE_S)
+
+
+class Stall:
+    """Stands before NATS, and holds everything back while `flowing` is clear. To NATS, that is a pause."""
+
+    def __init__(self, port):
+        self.port = port
+        self.flowing = asyncio.Event()
+        self.flowing.set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"nats://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+
+    async def _serve(self, from_client, to_client):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self.port)
+        await asyncio.gather(self._carry(from_client, to_server), self._carry(from_server, to_client))
+
+    async def _carry(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                await self.flowing.wait()
+                writer.write(data)
 
 
 class ScriptedEdge:

@@ -1,11 +1,13 @@
 """Builds the next record of the log. The runtime, the simulator and the fault simulation all call this."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 from math import inf
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import (
     AddEntry,
@@ -61,6 +63,19 @@ class Proposal(Struct):
     round_error: Exception | None = None
     job_errors: dict[str, Exception] = field(default_factory=dict)  # by job; the events fail each of these
     size_bytes: int = 0
+
+    def postpone(self, delay_s: float) -> None:
+        """Dates the events later, so that the time taken to decide them shortens no grace and no timeout."""
+        for at, event in enumerate(self.events):
+            times_s = {key: getattr(event, key) for key in _postponed_keys(type(event))}
+            self.events[at] = replace(
+                event, **{key: time_s + delay_s for key, time_s in times_s.items() if time_s is not None}
+            )
+
+
+@cache
+def _postponed_keys(kind: type[Struct]) -> list[str]:
+    return [key for key in kind.__struct_fields__ if key == "at_s" or key.endswith("_by_s")]
 
 
 def next_record(

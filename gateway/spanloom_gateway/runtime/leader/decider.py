@@ -18,7 +18,7 @@ from spanloom_gateway.runtime.leader.long_rounds import LongRounds
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.errors import UnavailableError
-from spanloom_gateway.runtime.process.tasks import TimeBudget, wait_for_event
+from spanloom_gateway.runtime.process.tasks import TimeBudget, run_until_first_done, wait_for_event
 from spanloom_gateway.runtime.telemetry.metrics import Metrics
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.job import JobChange
@@ -92,7 +92,8 @@ class Decider:
         """Fails the requests that are overdue, and sets the timer for the oldest of the others."""
         loop, self._expiry = asyncio.get_running_loop(), None
         now_s, trouble = loop.time(), self._writer.trouble()
-        cause = trouble.message if trouble else f"the log did not answer in {ANSWER_WITHIN_S:g} s"
+        delay = "a long scheduling round did not end" if self._log.is_paused else "the log did not answer"
+        cause = trouble.message if trouble else f"{delay} in {ANSWER_WITHIN_S:g} s"
         for request in chain(self._taken, self._waiting):
             if request.due_s > now_s:
                 self._expiry = loop.call_at(max(request.due_s, now_s + _EXPIRE_EVERY_S), self._expire)
@@ -131,14 +132,14 @@ class Decider:
         # Nothing is applied between deciding and writing, so the record states truly what was read.
         state, search, fits = self._log.fold.state, self._metrics.timed_search, self._writer.fits
         last_round = memory.round_version, memory.next_round_s
+        now_s = time.time()
         decide = partial(
-            next_record, state, memory, now_s=time.time(), fits=fits, search=search, with_round=with_round
+            next_record, state, memory, now_s=now_s, fits=fits, search=search, with_round=with_round
         )
         proposal = self._rounds.begin(state, memory, decide, self._take())
         was_forked = proposal is None
         if proposal is None:
-            with self._log.paused():
-                proposal = await self._rounds.finish(state, memory)
+            proposal = await self._wait_for_fork(memory, now_s)
         while len(self._taken) > len(proposal.outcomes):
             self._waiting.appendleft(self._taken.pop())
         self._report_faults(proposal, has_round=last_round != (memory.round_version, memory.next_round_s))
@@ -155,6 +156,23 @@ class Decider:
                 request.answer.set_result(None)
         self._taken.clear()
         return was_forked
+
+    async def _wait_for_fork(self, memory: LeaderMemory, began_s: float) -> Proposal:
+        """Returns what the fork decided, dated now. Raises DeposedError, and then ends the fork."""
+
+        async def finish() -> Proposal:
+            decided = await self._rounds.finish(self._log.fold.state, memory)
+            await self._log.connection.wait_until_up()
+            decided.postpone(max(time.time() - began_s, 0))
+            return decided
+
+        with self._log.paused():
+            proposal = await run_until_first_done(finish(), self._writer.wait_for_rival()) or Proposal()
+        if not proposal.events:
+            # With no write to wait for, the next round would run before the entries that have gathered.
+            await self._log.catch_up()
+            self._writer.check_fence()
+        return proposal
 
     def _report_faults(self, proposal: Proposal, *, has_round: bool) -> None:
         for job, error in proposal.job_errors.items():

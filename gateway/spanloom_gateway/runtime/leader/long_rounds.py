@@ -57,9 +57,11 @@ class LongRounds:
         except effort.TooLong:
             return None
         except BaseException:
-            if self._fork:
+            if self._fork and self._fork.is_child:
                 self._fork.fail()
             raise
+        if self._fork and not self._fork.is_child:
+            raise GatewayError("a round could not be rolled back") from proposal.round_error
         if self._fork:
             self._fork.answer(lambda: _dump(state, (proposal, vars(memory))))
         return proposal

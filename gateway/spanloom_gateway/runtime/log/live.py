@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
 from spanloom_gateway.fold.fold import Fold, decode_snapshot, tip_of
-from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS, Connection
+from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS, Connection
 from spanloom_gateway.runtime.log.reader import follow_log, read_entry
 from spanloom_gateway.runtime.log.reserve import Reserve
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
@@ -86,6 +86,19 @@ class Log:
         finally:
             self._pause = None
             pause.set()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pause is not None
+
+    async def catch_up(self) -> None:
+        """Waits until all that the stream holds now is applied, however long NATS is away."""
+        while True:
+            await self.connection.wait_until_up()
+            with contextlib.suppress(*TRANSIENT_ERRORS):
+                stored = await self.connection.jetstream.stream_info(self.subjects.stream)
+                return await self.wait_for_sequence(stored.state.last_seq)
+            await asyncio.sleep(RETRY_AFTER_S)
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
         """Waits until `condition` is true, testing it after each batch of entries is applied."""

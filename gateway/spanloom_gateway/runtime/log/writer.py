@@ -107,6 +107,14 @@ class Writer:
         if not self.leads:
             raise DeposedError
 
+    async def wait_for_rival(self) -> None:
+        """Returns once the stream holds another's record, applied or not. No write may be in flight."""
+        while True:
+            await asyncio.sleep(_CONFIRMED_FOR_S)
+            await self._log.connection.wait_until_up()
+            if (await self._last_stored() or 0) > self._fence:
+                return
+
     def fits(self, events: list[Decision]) -> bool:
         return len(encode_record(self._record(events, {}))) <= MAX_MESSAGE_BYTES
 

@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,7 @@ async def run_in_fork(work: Callable[[], T]) -> T:
 class Fork:
     """Splits the process in two, as it is made. The child must `answer` or `fail`, and the parent wait.
 
-    The child must only compute: it has no event loop, no open files and no other threads.
+    The child must only compute: it has no event loop and no open files. It ends if the parent does.
     """
 
     def __init__(self) -> None:
@@ -51,8 +52,15 @@ class Fork:
             kept, last = self._sender.fileno(), max(int(path.name) for path in Path("/dev/fd").iterdir())
             os.closerange(3, kept)
             os.closerange(kept + 1, last + 1)
+            threading.Thread(target=self._end_with_parent, daemon=True).start()
         except BaseException:
             self.fail()
+
+    def _end_with_parent(self) -> None:
+        try:
+            self._sender.recv_bytes()  # the parent sends nothing, so this waits until its end is closed
+        finally:
+            os._exit(1)
 
     def answer(self, work: Callable[[], object]) -> NoReturn:
         """Sends the result of `work` to the parent, and ends the child."""

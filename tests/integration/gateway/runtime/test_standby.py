@@ -13,11 +13,15 @@ from spanloom_gateway.runtime.log.live import Retention
 from spanloom_schemas.log.observations import PartHeld, PartStarted
 from spanloom_schemas.wire.assignments import Heartbeat, Step
 from tests.support.log_builder import SUBJECTS
-from tests.support.running_gateway import PATIENCE_S, TOKEN, RunningGateway, ScriptedEdge, eventually
-
-
-async def leads(gateway):
-    return b"\nspanloom_gateway_leads 1.0" in await gateway.get("/metrics")
+from tests.support.running_gateway import (
+    PATIENCE_S,
+    TOKEN,
+    RunningGateway,
+    ScriptedEdge,
+    Stall,
+    eventually,
+    leads,
+)
 
 
 def with_file(url, written_s, **policy):
@@ -36,33 +40,6 @@ async def is_answered(edge, timeout_s=1):
     with contextlib.suppress(NoReplyError):
         return (await edge.client.request(SUBJECTS.heartbeats("a"), heartbeat, timeout_s)).data == b""
     return False
-
-
-class Stall:
-    """Stands before NATS, and holds everything back while `flowing` is clear. To NATS, that is a pause."""
-
-    def __init__(self, port):
-        self.port = port
-        self.flowing = asyncio.Event()
-        self.flowing.set()
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = f"nats://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-
-    async def _serve(self, from_client, to_client):
-        from_server, to_server = await asyncio.open_connection("127.0.0.1", self.port)
-        await asyncio.gather(self._carry(from_client, to_server), self._carry(from_server, to_client))
-
-    async def _carry(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while data := await reader.read(65536):
-                await self.flowing.wait()
-                writer.write(data)
 
 
 async def test_a_second_gateway_follows_and_each_reads_the_others_writes_at_once(nats_server):

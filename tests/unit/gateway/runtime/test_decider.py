@@ -17,17 +17,18 @@ from tests.support.regions import ACTOR, RecordedWorld, job, region
 WITHIN_S = 0.15
 
 
-async def test_each_command_that_the_log_never_answers_fails_after_its_own_wait(monkeypatch):
+@pytest.mark.parametrize(("is_paused", "cause"), [(False, "the log"), (True, "a long scheduling round")])
+async def test_each_command_that_is_never_answered_fails_after_its_own_wait(is_paused, cause, monkeypatch):
     monkeypatch.setattr(decider, "ANSWER_WITHIN_S", WITHIN_S)
     stuck, now_s = (
-        decider.Decider(Mock(), Mock(trouble=lambda: None), Mock()),
+        decider.Decider(Mock(is_paused=is_paused), Mock(trouble=lambda: None), Mock()),
         asyncio.get_running_loop().time,
     )
 
     async def waited_s(after_s):
         await asyncio.sleep(after_s)
         sent_s = now_s()
-        with pytest.raises(UnavailableError, match="may still be recorded"):
+        with pytest.raises(UnavailableError, match=f"^{cause} .* may still be recorded"):
             await stuck.execute(Cancel("mia", "job"))
         return now_s() - sent_s
 
@@ -55,7 +56,9 @@ async def test_commands_share_a_record_though_every_round_goes_to_a_fork(monkeyp
     monkeypatch.setattr(dispatch, "run_round", long_round)
     log = MagicMock(fold=Mock(state=state), reserve=Mock(is_released=False))
     log.connection.wait_until_up = AsyncMock()
-    leader = decider.Decider(log, Mock(fits=None, append=append), MagicMock(timed_search=find_placement))
+    log.catch_up = AsyncMock()
+    writer = Mock(fits=None, append=append, wait_for_rival=asyncio.Event().wait)
+    leader = decider.Decider(log, writer, MagicMock(timed_search=find_placement))
     monkeypatch.setattr(decider, "TimeBudget", lambda: Mock(is_spent=False))
     answers = asyncio.gather(*(leader.execute(Submit(ACTOR, name, job(name, 1))) for name in "abcdefgh"))
     running = asyncio.ensure_future(leader.run())

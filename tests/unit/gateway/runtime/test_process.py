@@ -3,6 +3,8 @@ import gc
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 import weakref
 
@@ -50,6 +52,21 @@ async def test_cancelling_leaves_no_process():
     task.cancel()
     await asyncio.wait([task])
     assert not copy.is_running()
+
+
+def test_a_copy_ends_with_a_gateway_that_is_killed():
+    script = """
+import time
+from spanloom_gateway.runtime.process.forks import Fork
+fork = Fork()
+if fork.is_child:
+    print("forked", flush=True)
+time.sleep(120)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as gateway:
+        assert gateway.stdout.readline() == b"forked\n"
+        gateway.kill()
+        assert gateway.communicate(timeout=60)[0] == b""  # the output ends only once the copy has closed it
 
 
 class _Cycle:
