@@ -4,39 +4,13 @@ import json
 import re
 import time
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
-from tests.support.console import MARKUP, enter, row, watched_page
-from tests.support.live_region import live_region
+from tests.support.console import MARKUP, enter, row
 from tests.support.up import TWO_HALLS, eventually
 
 REGION = TWO_HALLS | {"tenants": [{"name": "apples", "floor": {"gpus": 16}}, {"name": "zebra"}]}
 SLEEPER = {"command": ["sleep", "600"], "checkpoint_grace_s": 0}
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with live_region(tmp_path_factory.mktemp("home"), REGION) as region, chromium() as browser:
-        yield region, browser
-
-
-@pytest.fixture
-def region(running):
-    """Idle at the start of each test."""
-    region, _ = running
-    yield region
-    for job in region.call("GET", "/v1/jobs")["jobs"]:
-        if job["state"] not in ("cancelled", "failed", "succeeded"):
-            region.call("DELETE", f"/v1/jobs/{job['id']}")
-    eventually(lambda: not region.call("GET", "/v1/holdings")["holdings"])
-
-
-@pytest.fixture
-def page(running, region):
-    with watched_page(running[1], region) as page:
-        yield page
 
 
 def member(region, tenant="apples"):

@@ -5,9 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
-from tests.support.console import MARKUP, enter, legend, row, watched_page
-from tests.support.live_region import live_region
+from tests.support.console import MARKUP, enter, legend, row
 from tests.support.up import TWO_HALLS, eventually
 
 RACKED = {
@@ -21,30 +19,6 @@ REGION = TWO_HALLS | {
     "tenants": [{"name": "apples", "floor": {"gpus": 16}}, {"name": "zebra", "weight": 0.25}],
     "policy": {"stalled_after_s": 1},
 }
-ENDED = {"cancelled", "failed", "succeeded"}
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with live_region(tmp_path_factory.mktemp("home"), REGION) as region, chromium() as browser:
-        yield region, browser
-
-
-@pytest.fixture
-def region(running):
-    """Empty at the start of each test."""
-    region, _ = running
-    yield region
-    for job in region.roster():
-        if job["state"] not in ENDED and not job["parents"]:
-            region.call("DELETE", f"/v1/jobs/{job['id']}")
-    eventually(lambda: region.call("GET", "/v1/region")["jobs"].keys() <= ENDED)
-
-
-@pytest.fixture
-def page(running, region):
-    with watched_page(running[1], region) as page:
-        yield page
 
 
 def chosen_gpu(page):

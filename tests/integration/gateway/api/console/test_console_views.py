@@ -7,9 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.support.browser import chromium
-from tests.support.console import MARKUP, enter, legend, row, watched_page
-from tests.support.live_region import live_region
+from tests.support.console import MARKUP, enter, legend, row
 from tests.support.up import TWO_HALLS, eventually
 
 REGION = TWO_HALLS | {
@@ -17,29 +15,6 @@ REGION = TWO_HALLS | {
     "spine": [],
     "switches": [{"name": "ocs", "ports": {"a": 2, "b": 2}, "port_gbps": 400, "reconfigure_s": 0}],
 }
-
-
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    with live_region(tmp_path_factory.mktemp("home"), REGION) as region, chromium() as browser:
-        yield region, browser
-
-
-@pytest.fixture
-def region(running):
-    """Empty at the start of each test."""
-    region, _ = running
-    yield region
-    for job in region.call("GET", "/v1/jobs")["jobs"]:
-        if job["state"] != "cancelled":
-            region.call("DELETE", f"/v1/jobs/{job['id']}")
-    eventually(lambda: region.call("GET", "/v1/region")["jobs"].keys() <= {"cancelled"})
-
-
-@pytest.fixture
-def page(running, region):
-    with watched_page(running[1], region) as page:
-        yield page
 
 
 def colour_at_middle(page):
