@@ -59,6 +59,20 @@ def show_why(why: Why) -> None:
         echo("", *advice)
 
 
+def show_submitted(why: Why) -> None:
+    """Explains a job that has to wait. One that has its GPUs needs only a line on where."""
+    job = why.job
+    if not job.runs or job.state == "queued":
+        show_why(why)
+        return
+    workers = job.runs[-1].workers
+    gpus = count(sum(len(worker.gpus) for worker in workers), "GPU")
+    nodes = count(len({(worker.cluster, worker.node) for worker in workers}), "node")
+    echo(headline(job), *([job.reason.message] if job.reason else []))
+    echo(f"It got {gpus} on {nodes} in {clusters_of(job)}. `spanloom why {job.id}` says which, and why.")
+    echo(*advise_on_job(job))
+
+
 def describe_estimate(start_s: float | None) -> list[str]:
     if start_s is None:
         return []

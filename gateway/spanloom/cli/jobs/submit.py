@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from spanloom.cli.display import show_plan, show_why
+from spanloom.cli.display import show_plan, show_submitted
 from spanloom.cli.jobs.arguments import (
     JobArguments,
     TrailingCommand,
@@ -46,7 +46,7 @@ def submit(
     idempotency_key: str | None,
     as_json: bool,
 ) -> None:
-    """Submit a job, and show where it runs and why.
+    """Submit a job, and show where it runs or why it waits.
 
     FILE is a job file, a Kubernetes manifest or an sbatch script, and - is standard input. Options
     override what it says.
@@ -76,7 +76,7 @@ def submit(
             with contextlib.redirect_stdout(sys.stderr if follow or interactive else sys.stdout):
                 if index:
                     echo("")
-                show_why(why)
+                show_submitted(why)
         elif not (wait or follow):
             print_json(why.job)
     if interactive:

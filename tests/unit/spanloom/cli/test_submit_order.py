@@ -1,4 +1,4 @@
-"""The jobs of one file are submitted after those that they depend on, and name them by id."""
+"""`submit` sends a file's jobs after those that they depend on, and says briefly how each fares."""
 
 import json
 from pathlib import Path
@@ -45,3 +45,19 @@ def test_a_cycle_submits_nothing(core, spanloom):
     write(alone=[], one=["other"], other=["one"])
     assert "wait for each other" in spanloom("submit", "jobs.yaml", status=2).output
     assert not core.state.jobs
+
+
+def test_a_job_that_runs_gets_two_lines_and_one_that_waits_gets_its_reason(core, spanloom, monkeypatch):
+    def await_decision(client, job, until):
+        if job.state == "starting":
+            core.hold(job.id)
+            core.start(job.id)
+        return why(core.state, job.id)
+
+    monkeypatch.setattr(submit, "await_decision", await_decision)
+    placed = spanloom("submit", "--name", "small", "--gpus", "1").output
+    assert placed.splitlines() == [
+        "small (id0): running",
+        "It got 1 GPU on 1 node in a. `spanloom why id0` says which, and why.",
+    ]
+    assert "waiting for room" in spanloom("submit", "--name", "whole", "--gpus", "32").output
