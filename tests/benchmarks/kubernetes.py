@@ -127,7 +127,7 @@ def report_a_cluster(region):
     reports = len(region.events("spine.reported"))
     began_s = time.monotonic()
     site.edge = site.launch_edge()
-    eventually(lambda: site.edge.says(f"has found {NODES} nodes"), every_s=0.02)
+    eventually(lambda: site.edge.says(f"has found {NODES:,} nodes"), every_s=0.02)
     eventually(lambda: len(region.events("spine.reported")) > reports, every_s=0.02)
     took_s, used_s = time.monotonic() - began_s, cpu_s(site.edge)
     status = Path(f"/proc/{site.edge.process.pid}/status").read_text()

@@ -55,7 +55,9 @@ async def _listen(address: str) -> asyncio.DatagramTransport:
     try:
         return (await loop.create_datagram_endpoint(_Responder, local_addr=host_and_port(address)))[0]
     except (OSError, UnicodeError) as error:
-        raise ReadError("unreachable", f"cannot listen on {address}: {error}") from None
+        raise ReadError(
+            "unreachable", f"cannot listen on {address}, the `probe_listen` address: {error}"
+        ) from None
 
 
 async def probe(address: str, timeout_s: float) -> dict[str, float]:

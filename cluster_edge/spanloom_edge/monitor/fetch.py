@@ -87,7 +87,7 @@ class Fetcher:
         if not stat.S_ISREG(status.st_mode):  # a pipe or /dev/kmsg would block its thread for ever
             raise ReadError("unreachable", f"{path} is not a plain file; read it with a command")
         if max_age_s is not None and time.time() - status.st_mtime > max_age_s:
-            raise ReadError("empty", f"{path} has not been written for {max_age_s:g} s")
+            raise ReadError("empty", f"{path} has not been written for {max_age_s:g} s; check what writes it")
         with path.open("rb") as file:
             data = file.read(min(status.st_size + _CHUNK_BYTES, self._max_bytes + 1))
         self._check_size(len(data))
@@ -95,14 +95,20 @@ class Fetcher:
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
-            raise ReadError("huge", f"more than `most_mib`, {self._telemetry.most_mib:g} MiB")
+            raise ReadError(
+                "huge",
+                f"the answer is over {self._telemetry.most_mib:g} MiB; ask for less, or raise `most_mib`",
+            )
 
     @contextlib.contextmanager
     def _as_read_errors(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
-            raise ReadError("slow", f"no whole answer in {self._telemetry.timeout_s:g} s") from None
+            raise ReadError(
+                "slow",
+                f"no whole answer in {self._telemetry.timeout_s:g} s; check the source, or raise `timeout_s`",
+            ) from None
         except aiohttp.ClientPayloadError:
             raise ReadError("malformed", "the answer is cut short") from None
         except aiohttp.InvalidURL:  # its message would show the password

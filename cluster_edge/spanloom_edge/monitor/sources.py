@@ -33,7 +33,7 @@ async def read_health(
         raise ReadError("unreachable", f"{source.command[0]} exited with {status}")
     # An empty kernel log is a healthy one.
     if source.format != "kernel" and not any(reading.usable for reading in readings):
-        raise ReadError("empty", "no usable reading of a GPU or a NIC")
+        raise ReadError("empty", "no usable reading of a GPU or a NIC; check the source and its `format`")
     return readings
 
 
@@ -45,7 +45,9 @@ async def read_number(fetcher: Fetcher, telemetry: Telemetry, query: str | float
     if len(samples) > 1:
         raise ReadError("malformed", f"the query gives {len(samples)} series; wrap it in sum() or max()")
     if not samples or not samples[0].is_usable:
-        raise ReadError("empty", "the query gives no usable number")
+        raise ReadError(
+            "empty", "the query gives no usable number; check its metric and labels in Prometheus"
+        )
     return samples[0].value
 
 

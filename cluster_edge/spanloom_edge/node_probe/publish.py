@@ -8,6 +8,7 @@ import msgspec
 
 from spanloom_edge.backends.kubernetes.client.api import ApiError, connect
 from spanloom_edge.node_probe.report import ProbeError, collect_report
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.edge import PROBE_ANNOTATION
 
 _log = logging.getLogger(__name__)
@@ -28,7 +29,9 @@ async def publish_forever(node: str, sysfs: Path, kubeconfig: Path | None) -> No
             except (ProbeError, ApiError) as error:
                 level, message, pause_s = logging.WARNING, f"keeps its last report: {error}", _RETRY_S
             else:
-                message = f"has {report.wiring.gpus} GPUs and {len(report.wiring.nics)} NICs"
+                message = (
+                    f"has {count(report.wiring.gpus, 'GPU')} and {count(len(report.wiring.nics), 'NIC')}"
+                )
                 level, pause_s = logging.INFO, _REPORT_EVERY_S
             if message != last_message:
                 last_message = message

@@ -14,7 +14,7 @@ from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS
 from spanloom_edge.node_probe.sysfs import PciDevice, Port, distance, find_gpus, find_machine, find_nics, hops
 from spanloom_edge.probes.detect import parse_wiring
 from spanloom_edge.probes.wiring.common import all_known, find_islands, matrix, place_nics
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.edge import NodeReport
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Nic, Wiring
 
@@ -51,7 +51,9 @@ def _nvidia() -> NodeReport:
     rows = list(filter(None, csv.reader(listing.splitlines(), skipinitialspace=True)))
     wiring = _wiring_from("nvidia-smi", "topo", "-m")
     if len(rows) != wiring.gpus or any(len(row) != len(_NVIDIA_FIELDS) for row in rows):
-        raise ProbeError(f"`nvidia-smi --query-gpu` does not list the {wiring.gpus} GPUs that `topo -m` does")
+        raise ProbeError(
+            f"`nvidia-smi --query-gpu` does not list the {count(wiring.gpus, 'GPU')} that `topo -m` does"
+        )
     addresses, uuids, products, memory, mig = zip(*rows, strict=True)
     return NodeReport(
         wiring,
@@ -72,7 +74,7 @@ def _amd(gpus: Mapping[str, PciDevice]) -> NodeReport:
     # The tools list partitions as if they were GPUs.
     wiring = _wiring_from(*command) if command and not partitioned else _hives(devices)
     if wiring.gpus != len(devices):
-        raise ProbeError(f"AMD's tool lists {wiring.gpus} GPUs, but sysfs has {len(devices)}")
+        raise ProbeError(f"AMD's tool lists {count(wiring.gpus, 'GPU')}, but sysfs has {len(devices)}")
     first = devices[0]
     return NodeReport(
         wiring,

@@ -194,7 +194,8 @@ class Edge:
             self._report_hardware()
         if core.divergence not in (None, divergence):
             _log.warning(
-                "edge %s stops nothing and takes no work until its parts end or it is restarted, because %s",
+                "edge %s stops nothing and takes no work until "
+                "its workers end or it is restarted, because %s",
                 self._cluster,
                 core.divergence,
             )

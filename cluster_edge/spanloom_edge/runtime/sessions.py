@@ -144,7 +144,10 @@ class Sessions:
                 or not host.has_started()
                 or request.open.worker not in host.part.gang.placed.workers
             ):
-                return SessionReply(refusal="the worker is not running, or has no command of Spanloom's")
+                return SessionReply(
+                    refusal="the worker is not running, only holds GPUs, "
+                    "or is another controller's pod, which takes `kubectl exec`"
+                )
             if refusal := self._why_too_many(host):
                 return SessionReply(refusal=refusal)
             self._open(host, Session(request.id, request.open, host.part.gang.tenant))
@@ -169,9 +172,9 @@ class Sessions:
 
     def _why_too_many(self, host: Host) -> str | None:
         if len(host.tasks) >= _MAX_OF_RUN:
-            return f"a run may have {_MAX_OF_RUN} sessions in a cluster at most"
+            return f"a run may have {_MAX_OF_RUN} sessions in a cluster at most; end one first"
         if sum(each.tenant == host.part.gang.tenant for each in self._sessions.values()) >= _MAX_OF_TENANT:
-            return f"a tenant may have {_MAX_OF_TENANT} sessions in a cluster at most"
+            return f"a tenant may have {_MAX_OF_TENANT} sessions in a cluster at most; end one first"
         return None
 
     def _open(self, host: Host, session: Session) -> None:
@@ -183,7 +186,7 @@ class Sessions:
 
         def on_done(_: object) -> None:
             del host.tasks[session.id]
-            session.end(None, "the edge failed to run it")
+            session.end(None, "the edge failed to run it; its log has the cause")
             if is_shell and host.part.attempt in self._hosts:
                 host.finish()
 

@@ -14,6 +14,7 @@ from spanloom_schemas.errors import (
     InputError,
     check_distinct,
     check_known,
+    count,
     describe_unknown,
     errors_in_reference,
     errors_under,
@@ -50,7 +51,9 @@ def resolve_inventory(cluster: ClusterEntry, profiles: Mapping[str, Profile], fo
     _check_profile(cluster.profile, profiles)
     if cluster.machine and not (cluster.nodes or cluster.fabric):
         raise InputError(
-            "needs the cluster's `nodes` or `fabric`; an edge discovers its own", place="machine"
+            "needs the cluster's `nodes` or `fabric`; for a Kubernetes cluster, "
+            "set `discovery.machine` in its edge's file",
+            place="machine",
         )
     if cluster.fabric is None:
         levels, groups = cluster.levels, _listed_groups(cluster, profiles)
@@ -72,7 +75,10 @@ def _variant_name(name: str, machine: Machine | None, profiles: Mapping[str, Pro
         return name
     variant = f"{name} ({machine})"
     if variant in profiles:
-        raise InputError(f"needs the name {quote(variant)}, which a profile has taken", place="machine")
+        raise InputError(
+            f"needs the name {quote(variant)}, which a profile has taken; rename that profile",
+            place="machine",
+        )
     return variant
 
 
@@ -120,7 +126,7 @@ def _expand_names(entry: NodesEntry, place: str, listed_at: dict[str, str]) -> t
         if len(listed_at) > _MAX_NODES:
             raise InputError(f"a cluster has at most {_MAX_NODES:,} nodes")
     if not names:
-        raise InputError("names no node")
+        raise InputError("names no node; give a host list such as a[00-15]")
     return tuple(names)
 
 
@@ -134,7 +140,11 @@ def _listed_groups(cluster: ClusterEntry, profiles: Mapping[str, Profile]) -> tu
 def _path(at: Mapping[str, str], levels: tuple[str, ...], place: str) -> tuple[str, ...]:
     for level in at:
         if level not in levels:
-            cause = describe_unknown("level", level, levels) if levels else "the cluster lists no `levels`"
+            cause = (
+                describe_unknown("level", level, levels)
+                if levels
+                else "the cluster lists no `levels`; add them, widest first"
+            )
             raise InputError(cause, place=key_path(f"{place}.at", level))
     if missing := [quote(level) for level in levels if level not in at]:
         raise InputError(f"needs a domain for {join_words(missing, 'and')}", place=f"{place}.at")
@@ -196,16 +206,20 @@ def _check_level(level: str, inventory: Inventory, place: str) -> None:
         cause = (
             describe_unknown("level", level, inventory.levels)
             if inventory.levels
-            else "the cluster has no levels"
+            else "the cluster has no levels; add `levels`, widest first"
         )
         raise InputError(cause, place=place)
 
 
 def _check_dragonfly(network: Network, dragonfly: Dragonfly, inventory: Inventory) -> None:
     if not inventory.levels:
-        raise InputError("its groups are the domains of the widest level, but the cluster has no levels")
+        raise InputError(
+            "its groups are the domains of the widest level, but the cluster has no levels; add `levels`"
+        )
     if (level := inventory.levels[0]) in network.oversubscription:
-        raise InputError(f"its global links take the place of an oversubscription of {quote(level)}")
+        raise InputError(
+            f"its global links take the place of an oversubscription of {quote(level)}; remove that"
+        )
     groups = {group.path[0] for group in inventory.groups}
     for index, pair in enumerate(dragonfly.pairs):
         check_link_ends(level, pair.between, groups, f"pairs[{index}].between")
@@ -223,6 +237,10 @@ def _check_torus(network: Network, torus: Torus, inventory: Inventory, from_dump
         raise InputError(f"a torus has at most {_MAX_TORUS_AXES} axes", place="shape")
     places, nodes = prod(torus.shape), sum(len(group.names) for group in inventory.groups)
     if places != nodes:
-        raise InputError(f"has {places:,} places, but the cluster lists {nodes:,} nodes", place="shape")
+        raise InputError(
+            f"has {count(places, 'place')}, "
+            f"but the cluster lists {count(nodes, 'node')}; the two must be equal",
+            place="shape",
+        )
     if places > _MAX_TORUS_NODES:
         raise InputError(f"a torus has at most {_MAX_TORUS_NODES:,} nodes", place="shape")

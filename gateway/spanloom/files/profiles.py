@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from spanloom.files.region_file import ProfileEntry
 from spanloom_edge.probes.detect import parse_wiring
-from spanloom_schemas.errors import InputError, errors_in_reference, errors_under, key_path, quote
+from spanloom_schemas.errors import InputError, count, errors_in_reference, errors_under, key_path, quote
 from spanloom_schemas.parsing.documents import load_document, read_text
 from spanloom_schemas.spec.hardware import Nic, Profile, Wiring
 
@@ -26,7 +26,10 @@ def resolve_profiles(declared: Mapping[str, ProfileEntry], folder: Path) -> dict
             profile = profiles[name] = _profile(entry, folder)
             first = first_of_model.setdefault(profile.model, name)
             if profiles[first].vendor != profile.vendor:
-                cause = f"profile {quote(first)} says that {profile.model} is from {profiles[first].vendor}"
+                cause = (
+                    f"profile {quote(first)} says that {profile.model} is "
+                    f"from {profiles[first].vendor}; a model has one vendor"
+                )
                 raise InputError(cause, place="vendor")
     return profiles
 
@@ -37,7 +40,7 @@ def _profile(entry: ProfileEntry, folder: Path) -> Profile:
         if wiring.gpus and not value:
             raise InputError(f"a profile with GPUs needs a `{key}`")
         if value and not wiring.gpus:
-            raise InputError(f"a profile with no GPUs has no `{key}`", place=key)
+            raise InputError(f"a profile with no GPUs has no `{key}`; remove it", place=key)
     return Profile(
         wiring,
         vendor=entry.vendor,
@@ -60,7 +63,11 @@ def _base_wiring(entry: ProfileEntry, folder: Path) -> Wiring:
     with errors_in_reference("wiring", path := folder / entry.wiring):
         wiring = parse_wiring(read_text(path))
     if entry.gpus not in (None, wiring.gpus):
-        raise InputError(f"is {entry.gpus}, but {entry.wiring} shows {wiring.gpus} GPUs", place="gpus")
+        raise InputError(
+            f"is {entry.gpus}, but {entry.wiring} shows {count(wiring.gpus, 'GPU')}; "
+            "remove `gpus` to use the dump's",
+            place="gpus",
+        )
     return wiring
 
 

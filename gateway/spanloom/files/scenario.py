@@ -12,6 +12,7 @@ from spanloom_schemas.errors import (
     InputError,
     check_distinct,
     check_known,
+    count,
     describe_unknown,
     errors_in_reference,
     errors_under,
@@ -80,14 +81,20 @@ def _check_job(job: JobSpec, jobs: Mapping[str, JobSpec], until_s: float) -> Non
         and stem in jobs
         and (jobs[stem].kind == "service" or int(number[:9]) < (jobs[stem].array or 0))
     ):
-        raise InputError(f"{quote(stem)} gives this name to a job of its own", place="name")
+        raise InputError(
+            f"{quote(stem)} gives this name to one of its copies or replicas; choose another", place="name"
+        )
     if job.schedule is not None:
         _check_repeats(until_s / _DAY_S, "schedule")
 
 
 def _check_repeats(times: float, place: str) -> None:
     if times > _MAX_REPEATS:
-        raise InputError(f"it would repeat more than {_MAX_REPEATS:,} times before `until_s`", place=place)
+        raise InputError(
+            f"it would repeat more than {_MAX_REPEATS:,} times before `until_s`; "
+            "make it rarer, or end sooner",
+            place=place,
+        )
 
 
 def _gpus_by_node(region: Region) -> dict[str, dict[str, int]]:
@@ -116,7 +123,7 @@ def _resolve_event(
     if event.cancel is not None:
         check_known("job", event.cancel, jobs, "cancel")
     if event.hang and event.hang in jobs and jobs[event.hang].array:
-        raise InputError("an array has no run of its own", place="hang")
+        raise InputError("an array has no run of its own, so it cannot hang; name a plain job", place="hang")
     for key, kind in (("hang", "job"), ("scale", "service"), ("resize", "slice")):
         name = getattr(event, key)
         if name is not None and (name not in jobs or jobs[name].kind != kind):
@@ -151,7 +158,9 @@ def _cluster_of(event: ScenarioEvent, key: str, gpus_by_cluster: Mapping[str, in
             f"{event.node or event.crash} is in {clusters}, not in {quote(cluster)}", place="cluster"
         )
     if event.gpu is not None and event.gpu >= gpus_by_cluster[cluster]:
-        cause = f"is {event.gpu}, but {event.node} has {gpus_by_cluster[cluster]} GPUs, numbered from 0"
+        cause = (
+            f"is {event.gpu}, but {event.node} has {count(gpus_by_cluster[cluster], 'GPU')}, numbered from 0"
+        )
         raise InputError(cause, place="gpu")
     return cluster
 

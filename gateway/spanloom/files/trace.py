@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from spanloom.files.region import leaf_paths
 from spanloom.files.trace_csv import SPREADSHEET_DAYS, CellFormat, Table, read_table
-from spanloom_schemas.errors import InputError, describe_unknown, errors_in, quote
+from spanloom_schemas.errors import InputError, count, describe_unknown, errors_in, quote
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.parsing.documents import read_text
 from spanloom_schemas.spec.job import JobSpec
@@ -90,7 +90,8 @@ def _warnings(
     rows: Sequence[_TraceJob], skipped: Sequence[InputError], cell_format: CellFormat
 ) -> Iterator[str]:
     if skipped:
-        yield f"left out {len(skipped):,} of {len(skipped) + len(rows):,} rows, the first at {skipped[0]}"
+        total = count(len(skipped) + len(rows), "row")
+        yield f"left out {len(skipped):,} of {total}, the first at {skipped[0]}"
     if cell_format.date_format is None and all(
         isinstance(row.submit, float) and int(row.submit / cell_format.unit_s) in _DAYS_2000_TO_2050
         for row in rows
@@ -111,7 +112,9 @@ def _read_rows(
             row = _RowReader(cells, table, cell_format, leaves).row()
             first = first or row
             if type(row.submit) is not type(first.submit):
-                raise InputError("mixes dates and numbers", place=table.place_of("submit"))
+                raise InputError(
+                    "mixes dates and numbers; write every row's in one way", place=table.place_of("submit")
+                )
             yield row
         except InputError as error:
             placed = InputError(error.cause, place=f"line {line}, {error.place}".removesuffix(", "))

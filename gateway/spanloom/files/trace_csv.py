@@ -10,7 +10,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
+from spanloom_schemas.errors import InputError, count, describe_unknown, join_words, quote
 
 # Each role's normalized headings, best first, for a column that no flag names.
 _USUAL_HEADINGS = {
@@ -52,7 +52,7 @@ class Table(Struct, frozen=True):
 
     def cells_by_role(self, row: list[str]) -> dict[str, str]:
         if any(row[len(self.header) :]):
-            cause = f"has {len(row)} cells, but the header has {len(self.header)}"
+            cause = f"has {count(len(row), 'cell')}, but the header has {len(self.header)}"
             raise InputError(f"{cause}; quote a cell with a separator in it")
         return {role: row[at] if at < len(row) else "" for role, at in self.columns.items()}
 
@@ -72,7 +72,7 @@ def read_table(text: str, named: Mapping[str, str]) -> Table:
             raise InputError(_describe_missing(role, header, named), place=f"line {line}")
     for at in columns.values():
         if list(map(_normalize, header)).count(_normalize(header[at])) > 1:
-            raise InputError(f"two columns are called {quote(header[at])}", place=f"line {line}")
+            raise InputError(f"two columns are called {quote(header[at])}; rename one", place=f"line {line}")
     if by_ends:
         columns.pop("duration", None)
     rows = (

@@ -64,14 +64,18 @@ def as_limits(pods: PodSetSpec, templates: GpuTemplates) -> PodSetSpec:
             own = Counter[str]()
             for name in gpus.keys() & {claim.name for claim in read.resources.claims}:
                 if read.has_gpus:
-                    raise InputError("it asks for GPUs both by a claim and by a limit", place=place)
+                    raise InputError("it asks for GPUs both by a claim and by a limit; keep one", place=place)
                 (resource, count), resources = gpus[name], container["resources"]
                 own[resource] += count
                 resources["limits"] = read.resources.limits | own
                 _drop(resources, "claims", {name})
                 unused.discard(name)
         if unused:
-            raise InputError(f"no container uses the claim {min(unused)!r}", place="spec.resourceClaims")
+            raise InputError(
+                f"no container uses the claim {min(unused)!r}; remove it, "
+                "or list it in a container's `resources.claims`",
+                place="spec.resourceClaims",
+            )
     _drop(spec, "resourceClaims", gpus)
     return replace(pods, template=pods.template | {"spec": spec})
 

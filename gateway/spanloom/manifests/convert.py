@@ -17,7 +17,9 @@ def entry_of(manifest: Object, name: str, workload: Workload, notes: list[Note])
     if workload.first_host and (subdomain := pod_sets[0].template["spec"].get("subdomain")):
         pod_sets = [with_first_worker_address(pods, workload.first_host, subdomain) for pods in pod_sets]
     if workload.suspended and queue is None:  # with a queue, it only waits for Kueue
-        notes.append(Note("spec", "it is suspended, but the job may start at once"))
+        notes.append(
+            Note("spec", "it is suspended, but the job may start at once; `spanloom suspend` holds it back")
+        )
     is_sized_by_role = _differ(pod_sets) and not workload.settings.get("min_gpus")
     # Naming every role would say no more than naming none, and would keep the job in one cluster.
     ends_with = () if all(pods.name in workload.ends_with for pods in pod_sets) else workload.ends_with
@@ -76,7 +78,7 @@ def _size(pod_sets: list[PodSet], is_sized_by_role: bool) -> Json:
     vendors, models = ({getattr(pod, key) for pod in requests} - {None} for key in ("vendor", "model"))
     if len(vendors) > 1 or len(models) > 1:
         asked = " and ".join(sorted(vendors if len(vendors) > 1 else models))
-        cause = f"a job's GPUs are all of one model, but its roles ask for {asked}"
+        cause = f"a job's GPUs are all of one model, but its roles ask for {asked}; choose one"
         raise InputError(cause, place="spec")
     size: Json = {
         "gpus": sum(pods.count * pods.needs.gpus for pods in pod_sets),

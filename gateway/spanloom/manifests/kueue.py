@@ -8,7 +8,7 @@ from spanloom.manifests.kinds import jobset, leader_worker
 from spanloom.manifests.objects import Json, Metadata, Note
 from spanloom.manifests.pod_sets import PodSet, Workload
 from spanloom_edge.backends.kubernetes.discovery.topology import level_of
-from spanloom_schemas.errors import InputError, join_words, key_path, quote
+from spanloom_schemas.errors import InputError, count, join_words, key_path, quote
 from spanloom_schemas.spec.region import JobClass
 
 PREFIX = "kueue.x-k8s.io/"
@@ -117,7 +117,9 @@ def _grouping(pods: PodSet, group_domain: str | None) -> tuple[str, int] | None:
     if size is None:
         raise InputError(f"it also needs {_SLICE_SIZE}", place=_place(pods, _SLICE_LEVEL))
     if pods.count % size:
-        raise InputError(f"{size} does not divide {pods.count} pods evenly", place=_place(pods, _SLICE_SIZE))
+        raise InputError(
+            f"{size} does not divide {count(pods.count, 'pod')} evenly", place=_place(pods, _SLICE_SIZE)
+        )
     return level_for(label), size
 
 

@@ -158,10 +158,13 @@ def _template_notes(pod: Pod, template: Json) -> Iterator[Note]:
             yield Note(f"spec.{key}", instead)
     for place, container in pod.spec.every_container():
         if found := PLACEHOLDER.search(container.image):
-            yield Note(f"{place}.image", f"nothing fills in {found[0]}")
+            yield Note(f"{place}.image", f"nothing fills in {found[0]}, so it is passed on as written")
         for index, variable in enumerate(container.env):
             if PLACEHOLDER.fullmatch(variable.value):
-                yield Note(f"{place}.env[{index}].value", f"nothing fills in {variable.value}")
+                yield Note(
+                    f"{place}.env[{index}].value",
+                    f"nothing fills in {variable.value}, so it is passed on as written",
+                )
             if variable.value_from.field_ref.field_path == "metadata.name":
                 instead = "the edge names the pods; their host names are the controller's"
                 yield Note(f"{place}.env[{index}].valueFrom", instead)

@@ -221,7 +221,10 @@ def _name(head: Object) -> str:
 def _describe_no_workload(items: list[Item]) -> str:
     held = list(dict.fromkeys(f"{item.head.kind} of {item.head.api_version}" for item in items))
     kinds = join_words(dict.fromkeys(row.kind for row in KINDS))
-    return f"it holds {join_words(held[:5] or ['nothing'], 'and')}, and Spanloom runs a {kinds}"
+    return (
+        f"it holds {join_words(held[:5] or ['nothing'], 'and')}, "
+        f"and Spanloom runs a {kinds}; --kinds adds others"
+    )
 
 
 def _is_headless(item: Item) -> bool:

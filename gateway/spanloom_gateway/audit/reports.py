@@ -16,7 +16,7 @@ from spanloom_schemas.api.calendar import CalendarEntry
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.region import RegionView, TenantView
 from spanloom_schemas.api.timeline import Ending, ending_of
-from spanloom_schemas.errors import InputError, describe_unknown, join_words, quote
+from spanloom_schemas.errors import InputError, count, describe_unknown, join_words, quote
 from spanloom_schemas.log.decisions import ClaimCleared, GangPlaced
 from spanloom_schemas.log.gang import EndedBy
 
@@ -141,5 +141,5 @@ def _find_gpu(state: RegionState, node: str, gpu: int, cluster: str | None, held
         raise InputError(f"{join_words(map(quote, homes), 'and')} each have a node {node}; add --cluster")
     home, gpus = homes.popitem()
     if gpu >= gpus and home not in held_in:
-        raise InputError(f"{node} has {gpus} GPUs, numbered from 0, so none is {gpu}")
+        raise InputError(f"{node} has {count(gpus, 'GPU')}, numbered from 0, so none is {gpu}")
     return home

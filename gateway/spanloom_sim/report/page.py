@@ -11,6 +11,7 @@ from msgspec import UNSET
 from spanloom_schemas.api.gpu_time import GpuTime, GpuTimeReport
 from spanloom_schemas.api.jobs import JobRecord
 from spanloom_schemas.api.simulation import SimulationResult
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.scenario import Scenario
 from spanloom_sim.measures import preemptions, timing, waits_s
 from spanloom_sim.report.plots import Line, plot, time_unit
@@ -46,7 +47,7 @@ def report_page(title: str, scenario: Scenario, outcome: SimulationResult) -> st
     }
     if summary.speed is not UNSET:
         figures["mean modelled speed"] = f"{summary.speed:.1%}"
-    region = f"Region {scenario.region.config.name}, {series.gpus:,} GPUs"
+    region = f"Region {scenario.region.config.name}, {count(series.gpus, 'GPU')}"
     return _PAGE.format(
         title=escape(title),
         style=(files("spanloom_sim.report") / "style.css").read_text(),

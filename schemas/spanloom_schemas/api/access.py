@@ -23,7 +23,9 @@ class TokenRequest(Document, frozen=True):
 
     def __post_init__(self) -> None:
         if self.renewable_for_s and not (self.lasts_s and self.lasts_s < self.renewable_for_s):
-            raise ValueError("a token is renewable only for longer than it lasts, so give a shorter lifetime")
+            raise ValueError(
+                "a renewable token needs a lifetime shorter than the time for which it may be renewed"
+            )
 
 
 class RenewalRequest(Document, frozen=True):

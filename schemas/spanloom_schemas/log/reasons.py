@@ -7,6 +7,7 @@ reason may name, or quote a reason that names, a job of another tenant.
 
 from msgspec import Struct
 
+from spanloom_schemas.errors import count
 from spanloom_schemas.values import Message
 
 EVICTION_CODES = ("preempted", "shrunk", "moved_for_floor", "defragmented")
@@ -42,7 +43,7 @@ class Eviction(Struct, frozen=True):
     def reason(self) -> Reason:
         verb = {"preempted": "stopped", "shrunk": "shrunk"}.get(self.code, "moved")
         if self.from_gpus and self.to_gpus:
-            verb += f" from {self.from_gpus} to {self.to_gpus} GPUs"
+            verb += f" from {self.from_gpus} to {count(self.to_gpus, 'GPU')}"
         name = self.preemptor.name if self.preemptor else "another job"
         if self.in_slice:
             name += ", which is ahead in the slice"

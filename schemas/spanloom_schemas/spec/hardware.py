@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.telemetry import Telemetry
 from spanloom_schemas.values import (
     Amount,
@@ -64,10 +65,12 @@ class Wiring(Message, frozen=True):
     def __post_init__(self) -> None:
         joined = [gpu for island in self.islands or () for gpu in island]
         if len(set(joined)) < len(joined):
-            raise ValueError("`islands` names a GPU twice")
+            raise ValueError("`islands` names a GPU twice; each is in one island at most")
         for gpu in (*joined, *(gpu for nic in self.nics for gpu in nic.gpus)):
             if gpu >= self.gpus:
-                raise ValueError(f"GPU {gpu} is named, but the node has {self.gpus} GPUs, numbered from 0")
+                raise ValueError(
+                    f"GPU {gpu} is named, but the node has {count(self.gpus, 'GPU')}, numbered from 0"
+                )
         if len({nic.name for nic in self.nics}) < len(self.nics):
             raise ValueError("`nics` names a NIC twice")
         per_gpu = {
@@ -79,7 +82,7 @@ class Wiring(Message, frozen=True):
         }
         for key, rows in per_gpu.items():
             if any(row is not None and len(row) != self.gpus for row in rows):  # type: ignore[attr-defined]
-                raise ValueError(f"`{key}` needs one entry for each of the {self.gpus} GPUs")
+                raise ValueError(f"`{key}` needs one entry for each GPU, and the node has {self.gpus}")
 
     def near_nics(self, gpu: int) -> list[Nic]:
         """Returns the GPU's nearest NICs, and those that are only more hops away at the same distance."""

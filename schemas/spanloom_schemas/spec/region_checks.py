@@ -91,7 +91,11 @@ def _check_tenant(tenant: Tenant, clusters: Collection[str], allowed: Collection
     for index, cluster in enumerate(tenant.clusters or ()):
         check_known("cluster", cluster, clusters, f"clusters[{index}]")
         if cluster not in allowed:
-            raise InputError(f"its parent may not run in {quote(cluster)}", place=f"clusters[{index}]")
+            raise InputError(
+                f"its parent may not run in {quote(cluster)}; "
+                "add that to the parent's `clusters`, or remove it here",
+                place=f"clusters[{index}]",
+            )
 
 
 def _check_resources(keys: Collection[str], resources: Sequence[str], place: str) -> None:
@@ -106,7 +110,10 @@ def _check_floors(tenant: Tenant, below: Counter[str]) -> dict[str, int]:
     floor = {key: to_milli(amount) for key, amount in tenant.floor.items()}
     for key, amount in floor.items():
         if below[key] > amount:
-            cause = f"is {from_milli(amount)}, but its children's floors add up to {from_milli(below[key])}"
+            cause = (
+                f"is {from_milli(amount)}, but its children's floors add up "
+                f"to {from_milli(below[key])}; raise it, or lower theirs"
+            )
             raise InputError(cause, place=key_path("floor", key))
     guaranteed = {**below, **floor}
     if "gpus" not in floor:
@@ -115,7 +122,9 @@ def _check_floors(tenant: Tenant, below: Counter[str]) -> dict[str, int]:
     for key, ceiling in tenant.ceiling.items():
         if guaranteed.get(key, 0) > to_milli(ceiling):
             floors = "its floor is" if key in floor else "the floors under it add up to"
-            cause = f"is {ceiling}, but {floors} {from_milli(guaranteed[key])}"
+            cause = (
+                f"is {ceiling}, but {floors} {from_milli(guaranteed[key])}; a ceiling cannot be below that"
+            )
             raise InputError(cause, place=key_path("ceiling", key))
     return guaranteed
 
@@ -146,7 +155,9 @@ def check_switched_hardware(
             for one, other in combinations(switch.ports_by_end, 2):
                 if joiner := joined_by.get(frozenset((one, other))):
                     raise InputError(
-                        f"{quote(one)} and {quote(other)} are joined by {joiner} already", place="ports"
+                        f"{quote(one)} and {quote(other)} are joined by {joiner} already; "
+                        "keep only one of the two",
+                        place="ports",
                     )
                 joined_by[frozenset((one, other))] = f"switch {quote(switch.name)}"
             if (cluster := hardware.get(switch.cluster or "")) and cluster.inventory.groups:
@@ -156,14 +167,21 @@ def check_switched_hardware(
 def _check_groups(switch: Switch, inventory: Inventory) -> None:
     if not inventory.levels:
         raise InputError(
-            "its groups are the domains of its widest level, but it has no levels", place="cluster"
+            "a switch joins the domains of its cluster's widest level, so give that cluster `levels`",
+            place="cluster",
         )
     if inventory.network and (inventory.network.dragonfly or inventory.network.torus):
-        raise InputError("its `network` already joins its groups by fixed links", place="cluster")
+        raise InputError(
+            "that cluster's `network` already joins its groups by fixed links; remove that, or this switch",
+            place="cluster",
+        )
     level, group_of = inventory.levels[0], dict[str, str]()
     for group in inventory.groups:
         if group.nvlink_domain and group_of.setdefault(group.nvlink_domain, group.path[0]) != group.path[0]:
-            cause = f"its NVLink domain {quote(group.nvlink_domain)} lies in more than one {level}"
+            cause = (
+                f"its NVLink domain {quote(group.nvlink_domain)} lies in more than one {level}, "
+                "which a switch could part; keep each in one"
+            )
             raise InputError(cause, place="cluster")
     groups = {group.path[0] for group in inventory.groups}
     for name in switch.ports:

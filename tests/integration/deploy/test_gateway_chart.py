@@ -242,7 +242,7 @@ def test_an_edges_credential_reaches_only_its_own_subjects(user, tmp_path):
         config = load_document(user.home / edge, EdgeConfig)
         for url, verdict, words in (
             (edge_url(objects, "a", address), "ok", "answers"),
-            (edge_url(objects, "b", address), "failed", "no log takes"),
+            (edge_url(objects, "b", address), "failed", "no region's log stores"),
             (f"nats://edge-a:mistyped@{address}", "failed", "Authorization"),
             ("edge-a:mistyped", "failed", "cannot be read"),
         ):

@@ -67,7 +67,10 @@ class KubernetesBackend:
         try:
             await self._checkpoints.start()
         except OSError as error:
-            raise InputError(f"cannot listen there: {error.strerror}", place="advertise") from error
+            raise InputError(
+                f"cannot listen there ({error.strerror}); choose another `listen` address or `port`",
+                place="advertise",
+            ) from error
         self._spawn(self._collect_garbage())
         if self._context.config.mode != "observe":
             self._spawn(self._network.run())
@@ -87,7 +90,10 @@ class KubernetesBackend:
                 await self._context.writer.wait_for_writes()
                 await remove_gated(self._api, self._context.config, self._context.writer)
         except (ApiError, TimeoutError) as error:
-            _log.warning("may leave gated pods for the next edge to remove: %s", str(error) or "time ran out")
+            _log.warning(
+                "cannot remove the pods that have yet to start, and leaves them to the next edge: %s",
+                str(error) or "time ran out",
+            )
 
     async def crashed(self) -> None:
         """Raises the error of the first background task to fail. The next edge process adopts the pods."""

@@ -16,6 +16,7 @@ from spanloom_edge.backends.kubernetes.lease import LeaderElection
 from spanloom_edge.backends.kubernetes.writer import Writer
 from spanloom_edge.runtime.edge import Edge
 from spanloom_edge.runtime.logs.store import LogStore
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.edge import EdgeConfig
 from spanloom_schemas.spec.hardware import ClusterHardware, SpineLink
 from spanloom_schemas.wire.subjects import Subjects
@@ -55,7 +56,9 @@ async def _serve(
         if store:  # or its running pods would not be adopted
             await store.pods.synced.wait()
         found = cache.rediscover()
-        _log.info("edge %s has found %d nodes, and is %s", config.cluster, len(cache.nodes), config.mode)
+        _log.info(
+            "edge %s has found %s, in %s mode", config.cluster, count(len(cache.nodes), "node"), config.mode
+        )
         links = tuple(SpineLink(link.peer, link.gbps, link.latency_us) for link in config.links)
         edge = Edge(
             Subjects(config.region), config.cluster, ClusterHardware(found.inventory, links, config.telemetry)

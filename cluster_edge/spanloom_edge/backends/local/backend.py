@@ -27,6 +27,7 @@ from spanloom_edge.runtime.backend import Emit, PartResult
 from spanloom_edge.runtime.checkpoints import LOOPBACK, Channel, CheckpointServer
 from spanloom_edge.runtime.logs.store import LogStore
 from spanloom_edge.runtime.sessions import Host, Session, Sessions
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.gang import AttemptId, Rendezvous
 from spanloom_schemas.log.observations import Endpoint
 from spanloom_schemas.log.reasons import Reason
@@ -127,7 +128,8 @@ class LocalBackend:
             return None
         return Reason(
             "processes_busy",
-            f"the job needs {processes} processes in this cluster, and other jobs have {in_use} of the "
+            f"the job needs {count(processes, 'worker')} in this cluster, "
+            f"and other jobs have {in_use} of the "
             f"{limit} that `--most-processes` allows",
         )
 
@@ -231,7 +233,7 @@ def _permanent_refusal(gang: Gang, max_processes: int) -> Reason | None:
     if processes > max_processes:
         return Reason(
             "too_many_processes",
-            f"the job needs {processes} processes in this cluster, and its local backend runs at most "
+            f"the job needs {count(processes, 'worker')} in this cluster, and its local backend runs at most "
             f"{max_processes}: raise `--most-processes`, or leave `command` out to only hold the GPUs",
         )
     return None

@@ -7,7 +7,7 @@ from msgspec import Struct
 from spanloom_edge.core.health.node import NodeHealth, Verdicts
 from spanloom_edge.core.health.readings import Device, Reading
 from spanloom_edge.core.health.rules import HEALTHY, Verdict
-from spanloom_schemas.errors import InputError, describe_unknown
+from spanloom_schemas.errors import InputError, count, describe_unknown
 from spanloom_schemas.log.observations import HealthChanged, NicHealthChanged
 from spanloom_schemas.spec.hardware import Health, Inventory
 from spanloom_schemas.spec.telemetry import Telemetry
@@ -143,7 +143,9 @@ class ClusterHealth:
         if isinstance(device, str) and device not in node.devices:
             raise InputError(describe_unknown("NIC", device, [nic.name for nic in node.wiring.nics]))
         if device not in node.devices:
-            raise InputError(f"node {name} has {node.wiring.gpus} GPUs, numbered from 0")
+            raise InputError(
+                f"node {name} has no GPU {device}: it has {count(node.wiring.gpus, 'GPU')}, numbered from 0"
+            )
         return node
 
     def _report(self, names: Iterable[str]) -> list[HealthEvent]:

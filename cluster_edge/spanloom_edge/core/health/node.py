@@ -138,7 +138,7 @@ class DeviceHealth:
 Verdicts = dict[Device, Verdict]  # the unhealthy ones
 
 _INJECTED = "injected"
-_DRAIN_LIMITED = "drain_limit: it would be drained, but too many nodes are already"
+_DRAIN_LIMITED = "drain_limit: it looks faulty, but `most_drained_percent` lets no more nodes be taken out"
 _REASON = re.compile(r"(?:NIC (?P<nic>.+?) )?(?P<reason>(?P<signal>\w+): .*)")
 _SIGNALS = {signal.value: signal for signal in Signal}
 _MAX_DOUBLINGS = 32

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Inventory
 from spanloom_schemas.wire.assignments import Gang
@@ -84,7 +85,7 @@ class Ledger:
         if installed is None:
             return Reason("unknown_node", f"the cluster has no node {node}")
         if wanted & ~installed:
-            return Reason("unknown_gpu", f"node {node} has only {installed.bit_count()} GPUs")
+            return Reason("unknown_gpu", f"node {node} has only {count(installed.bit_count(), 'GPU')}")
         gpu = (wanted & ~free).bit_length() - 1
         return Reason("gpu_taken", f"GPU {gpu} of node {node} is held by another worker")
 

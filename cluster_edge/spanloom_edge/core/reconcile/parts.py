@@ -124,7 +124,7 @@ class LivePart(Struct, gc=False):
         part = self.part
         if part.step is Step.RUN and self.phase is Phase.HELD:
             if part.hold not in ("", self.hold):  # or a deposed gateway could start an attempt again
-                return self.give_up("the commit was for an earlier hold of the part")
+                return self.give_up("the order to start was out of date, so the edge ignored it")
             if contact.is_cut_off(part.gang.lost_after_s):
                 return self.give_up(CUT_OFF)
             self.phase = Phase.RUNNING

@@ -38,7 +38,7 @@ from spanloom_schemas.wire.assignments import Assignments, Gang, Part, Step
 # This many of the longest node names still fit in one message.
 _MAX_NODES_NAMED = 512
 _GONE = "its edge restarted, and its workers were gone"
-_STOPPING_STALE = Reason("stopping_strays", "the edge is still stopping stale attempts")
+_STOPPING_STALE = Reason("stopping_strays", "the edge is still stopping the workers of earlier runs")
 
 
 class Reconciler:
@@ -169,7 +169,9 @@ class Reconciler:
         self._contact.now_s = now_s
         effects: Effects = []
         for live in self._leases.pop_expired(now_s):
-            effects += live.give_up("the hold's lease ran out before the gateway's commit arrived")
+            effects += live.give_up(
+                "the edge held its GPUs, but the gateway's order to start did not come in time"
+            )
         for live in self._live.values():
             lost_after_s = live.part.gang.lost_after_s
             if lost_after_s and live.runs and self._contact.is_cut_off(lost_after_s):

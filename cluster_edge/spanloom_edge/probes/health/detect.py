@@ -26,7 +26,9 @@ def parse_health(text: str) -> list[Reading] | None:
     else:
         return None
     if not readings:
-        raise InputError("the health dump identifies no GPU and no NIC", place="line 1")
+        raise InputError(
+            "the health dump identifies no GPU and no NIC; copy the whole output", place="line 1"
+        )
     return sorted(readings, key=lambda item: (item.node or "", isinstance(item.device, str), item.device))
 
 

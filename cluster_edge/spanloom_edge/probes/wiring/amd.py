@@ -73,7 +73,7 @@ def _read_rows(table: Sequence[Line], labels: Sequence[str], measure: _Measure, 
     for a, row in enumerate(rows):
         first, *words = row.text.split()
         if first != labels[a] or len(words) != len(labels):
-            raise row.error(f"expected the row of {labels[a]}, with {len(labels)} cells")
+            raise row.error(f"expected the row of {labels[a]}, with a cell for each GPU")
         for b, cell in enumerate(words):
             _record(cells, measure, a, b, cell, f"line {row.number}")
     if len(rows) < len(labels):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from spanloom_edge.probes.graph import connected
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Distance, Nic
 
 _T = TypeVar("_T")
@@ -12,7 +12,9 @@ _T = TypeVar("_T")
 
 def check_gpu_count(gpus: int, place: str) -> None:
     if not 0 < gpus <= MAX_GPUS_PER_NODE:
-        raise InputError(f"the dump has {gpus} GPUs, but a node has 1 to {MAX_GPUS_PER_NODE}", place=place)
+        raise InputError(
+            f"the dump has {count(gpus, 'GPU')}, but a node has 1 to {MAX_GPUS_PER_NODE}", place=place
+        )
 
 
 def matrix(gpus: int, cell: Callable[[int, int], _T]) -> tuple[tuple[_T, ...], ...]:

@@ -17,6 +17,7 @@ from spanloom_edge.probes.wiring.common import (
     numa_node,
     place_nics,
 )
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.hardware import Distance, Wiring
 
 _DISTANCES = {
@@ -111,7 +112,10 @@ def _read_table(header: Line, below: Sequence[Line]) -> tuple[list[_Row], int]:
 def _check_cells(rows: Sequence[_Row], gpus: int) -> None:
     for at, row in enumerate(rows):
         if len(row.cells) != len(rows):
-            raise row.line.error(f"{row.device} has {len(row.cells)} readable links for {len(rows)} devices")
+            raise row.line.error(
+                f"{row.device} has {count(len(row.cells), 'readable link')} "
+                f"for {count(len(rows), 'device')}; copy the whole output"
+            )
         if row.cells[at] != "X" or row.cells.count("X") > 1:
             raise row.line.error(f"{row.device} must have X in its own column, and only there")
         if at >= gpus and any(map(_nvlinks, row.cells)):

@@ -42,7 +42,10 @@ class LogStore:
         try:
             self._files = await self._in_thread(LogFiles, self._folder, self._max_bytes)
         except OSError as error:
-            raise InputError(f"cannot keep logs here: {error.strerror}", source=str(self._folder)) from error
+            raise InputError(
+                f"cannot keep logs here: {error.strerror}; name another folder with --data",
+                source=str(self._folder),
+            ) from error
         self._expiring = asyncio.create_task(self._expire())
 
     async def __aexit__(self, *_: object) -> None:

@@ -15,6 +15,7 @@ from spanloom.client.output import Interleaver, LogLine
 from spanloom.client.watch import has_ended
 from spanloom.errors import CommandError
 from spanloom_schemas.api.jobs import JobRecord
+from spanloom_schemas.errors import count
 
 _FOLLOW_POLL_S = 0.3
 
@@ -80,7 +81,7 @@ class OutputReader:
         while True:
             output = self._client.send(routes.output(*self._log, self._offset, self._tail))
             if self._tail is None and (dropped := output.offset - self._offset):
-                warn(f"Warning: {dropped:,} bytes were dropped here, to keep the logs within their limit.")
+                warn(f"Warning: dropped {count(dropped, 'byte')} here, to keep the logs within their limit.")
             self._offset, self._tail = output.offset + len(output.data), None
             if not output.data:
                 return

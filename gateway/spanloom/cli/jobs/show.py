@@ -82,7 +82,8 @@ def _describe_job(timeline: Timeline) -> Iterator[str]:
     if timeline.time_limit_s is not None:
         settings.append(f"time limit {number(timeline.time_limit_s)} s")
     if timeline.retries:
-        settings.append(f"{timeline.retries_used} of {timeline.retries} retries used")
+        retries = "1 retry" if timeline.retries == 1 else f"{timeline.retries:,} retries"
+        settings.append(f"{timeline.retries_used:,} of {retries} used")
     yield ", ".join(settings) + "."
     if job.reason and not (timeline.runs and timeline.runs[-1].reason == job.reason):
         yield job.reason.message

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from spanloom.manifests.objects import Json, Metadata, Object
 from spanloom.manifests.pod_sets import PodSet, Workload
-from spanloom_schemas.errors import InputError
+from spanloom_schemas.errors import InputError, count
 from spanloom_schemas.spec.workload_kinds import POD_GROUP_INDEX, POD_GROUP_NAME, POD_GROUP_SIZE, WorkloadKind
 from spanloom_schemas.spec.workload_pods import PodSetSpec, pod_sets_of
 
@@ -20,7 +20,10 @@ def member(row: WorkloadKind, head: Object, tree: Json, members: int) -> PodSetS
     size = sum(pods.count for pods in pod_sets_of(row, tree))
     is_pattern = size > 0 and members == 1 and not head.metadata.name
     if POD_GROUP_SIZE in head.metadata.annotations and size != members and not is_pattern:
-        cause = f"the group has {size} pods, but the file holds {members}; a gang is submitted whole"
+        cause = (
+            f"the group has {count(size, 'pod')}, "
+            f"but the file holds {members}; put the whole group in one file"
+        )
         raise InputError(cause, place=f"metadata.annotations.{POD_GROUP_SIZE}")
     labels, annotations = (
         {key: text for key, text in texts.items() if key not in (*_JOB_KEYS, POD_GROUP_NAME, POD_GROUP_SIZE)}

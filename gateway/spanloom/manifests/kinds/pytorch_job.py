@@ -12,7 +12,7 @@ from spanloom.manifests.pod_sets import (
     commands_and_values,
     with_variables,
 )
-from spanloom_schemas.errors import errors_under
+from spanloom_schemas.errors import count, errors_under
 
 _SPECS = "spec.pytorchReplicaSpecs"
 _ROLES = ("master", "worker")
@@ -127,7 +127,9 @@ def _min_gpus(elastic: _ElasticPolicy, pod_sets: list[PodSet], notes: list[Note]
     workers, gpus_per_pod = pod_sets[-1].count, max(pods.needs.gpus for pods in pod_sets)
     if (elastic.max_replicas or 0) > workers:
         notes.append(
-            Note("spec.elasticPolicy.maxReplicas", f"the job grows to its {workers} replicas at most")
+            Note(
+                "spec.elasticPolicy.maxReplicas", f"the job grows to its {count(workers, 'replica')} at most"
+            )
         )
     if elastic.min_replicas is None or elastic.min_replicas >= workers:
         return None

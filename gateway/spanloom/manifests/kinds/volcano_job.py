@@ -102,7 +102,10 @@ def _label_pods(pods: PodSet, job: str) -> PodSet:
 def _with_pytorch(spec: _Spec, pod_sets: list[PodSet]) -> list[PodSet]:
     master, worker = (spec.argument("pytorch", role, role) for role in ("master", "worker"))
     if master not in (pods.name for pods in pod_sets):
-        raise InputError("no task with pods has the master's name", place="spec.plugins.pytorch")
+        raise InputError(
+            "no task with pods is called {master!r}; rename the master's task, or give the plugin --master",
+            place="spec.plugins.pytorch",
+        )
     variables = {
         "MASTER_ADDR": FIRST_WORKER,
         "MASTER_PORT": spec.argument("pytorch", "port", "23456"),
@@ -116,7 +119,11 @@ def _with_pytorch(spec: _Spec, pod_sets: list[PodSet]) -> list[PodSet]:
 def _with_hosts(spec: _Spec, job: str, pod_sets: list[PodSet]) -> list[PodSet]:
     """Lists each task's hosts in variables, and in files under /etc/volcano."""
     if sum(pods.count for pods in pod_sets) > _MAX_LISTED or len(pod_sets) ** 2 > _MAX_LISTED:
-        raise InputError(f"hosts are listed for up to {_MAX_LISTED:,} pods in 32 tasks", place="spec.plugins")
+        raise InputError(
+            f"hosts are listed for up to {_MAX_LISTED:,} pods in 32 tasks; "
+            "keep only the plugins env, ssh and pytorch",
+            place="spec.plugins",
+        )
     variables, annotations, items = dict[str, str](), {}, []
     for pods in pod_sets:
         task, hosts = pods.name.replace("-", "_"), [f"{job}-{pods.name}-{i}.{job}" for i in range(pods.count)]

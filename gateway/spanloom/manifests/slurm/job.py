@@ -11,7 +11,7 @@ from spanloom.manifests import rendezvous
 from spanloom.manifests.job_file import Entry, JobFile
 from spanloom.manifests.objects import Json, Note
 from spanloom.manifests.slurm.directives import Directive, read_directives
-from spanloom_schemas.errors import InputError, errors_in, quote
+from spanloom_schemas.errors import InputError, count, errors_in, quote
 from spanloom_schemas.parsing.convert import convert_tree
 from spanloom_schemas.spec.job import JobSpec
 from spanloom_schemas.spec.products import short_name
@@ -184,11 +184,12 @@ def _shape(options: _Options, commands: str) -> _Shape:
         tasks = nodes * tasks_per_node if tasks_per_node else max(by_gpus or 0, nodes)
     gpus = gpus or (per_task.count * tasks if per_task else 0)
     if gpus % nodes or (per_node and gpus != per_node.count * nodes):
-        cause = f"{gpus} GPUs do not make {nodes} equal nodes" + (f" of {per_node.count}" if per_node else "")
+        size = f" of {per_node.count}" if per_node else ""
+        cause = f"{count(gpus, 'GPU')} cannot make {count(nodes, 'equal node')}{size}; change one of them"
         raise asked[-1].directive.error(cause) if asked else InputError(cause)
     if tasks < nodes or tasks > nodes * (tasks_per_node or tasks):
         fit = f", of up to {tasks_per_node} each" if tasks_per_node else ""
-        raise InputError(f"--ntasks={tasks} does not go with {nodes} nodes{fit}; change one of them")
+        raise InputError(f"--ntasks={tasks} does not go with {count(nodes, 'node')}{fit}; change one of them")
     model = next((each.model for each in asked if each.model), None) if gpus else None
     return _Shape(
         nodes, tasks, -(-tasks // nodes), gpus // nodes, per_task.count if per_task else None, model
@@ -206,13 +207,13 @@ def _unasked_gpus(
     values = {value for value in values if not re.fullmatch(r"\$\{?\w*GPUS_(?:PER|ON)_NODE", value)}
     # With several tasks on a node, the count might be each task's.
     has_one_task = tasks_per_node == 1 or not (tasks or tasks_per_node)
-    if not has_one_task or len(values) != 1 or not re.fullmatch(r"[1-8]", count := values.pop()):
+    if not has_one_task or len(values) != 1 or not re.fullmatch(r"[1-8]", gpus := values.pop()):
         raise exclusive.error(
             "it stands for however many GPUs a node has; add --gpus-per-node, which may be 0"
         )
-    instead = f"the job may share its nodes, and has --gpus-per-node={count}, as its commands suggest"
+    instead = f"the job may share its nodes, and has --gpus-per-node={gpus}, as its commands suggest"
     options.notes.append(Note(exclusive.place, instead))
-    return _Gpus(int(count), None, exclusive)
+    return _Gpus(int(gpus), None, exclusive)
 
 
 def _nodes(
@@ -221,7 +222,11 @@ def _nodes(
     if stated := options.take("nodes"):
         least, _, most = stated.value.partition("-")
         if most and stated.number(most) != stated.number(least):
-            options.notes.append(Note(stated.place, f"the job has {least} nodes, the least of the range"))
+            options.notes.append(
+                Note(
+                    stated.place, f"the job has {count(stated.number(least), 'node')}, the least of the range"
+                )
+            )
         return stated.number(least)
     if tasks and tasks_per_node:
         return -(-tasks // tasks_per_node)
@@ -255,13 +260,15 @@ def _gpus(directive: Directive | None) -> _Gpus | None:
     if directive is None:
         return None
     if "," in directive.value:
-        raise directive.error("a job's GPUs are all of one model")
-    model, _, count = directive.value.rpartition(":")
-    if not model and re.fullmatch(r"[A-Za-z][\w.-]*|[0-9]+[A-Za-z][\w.-]+", count):
-        model, count = count, "1"
+        raise directive.error("a job's GPUs are all of one model; ask for one")
+    model, _, amount = directive.value.rpartition(":")
+    if not model and re.fullmatch(r"[A-Za-z][\w.-]*|[0-9]+[A-Za-z][\w.-]+", amount):
+        model, amount = amount, "1"
     if re.search(r"[0-9]g\.[0-9]+gb", model):
-        raise directive.error("Spanloom gives out only whole GPUs")
-    return _Gpus(directive.number(count, least=0), short_name(model) or None, directive)
+        raise directive.error(
+            "Spanloom gives out only whole GPUs, not MIG instances; name a model, as in gpu:a100:1"
+        )
+    return _Gpus(directive.number(amount, least=0), short_name(model) or None, directive)
 
 
 def _memory_gib(options: _Options, shape: _Shape, cpus: int) -> float:

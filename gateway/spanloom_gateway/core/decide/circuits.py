@@ -139,5 +139,6 @@ def check_switches(state: RegionState, config: RegionConfig) -> None:
         key = (ports.switch, ports.end)
         if left.get(key, 0) < (least := min(needed[key], ports.count)):
             raise RefusedError(
-                "conflict", f"circuits are in use, so {ports.end} must keep {least} ports on {ports.switch}"
+                "conflict",
+                f"circuits are in use, so {ports.end} must keep {least} of its ports on {ports.switch}",
             )

@@ -3,6 +3,7 @@
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.demand import DIMENSIONS, parallel_sizes, replica_gpus, worker_gpus
 from spanloom_gateway.core.elasticity import divisors, sizes_of
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.job import MAX_WORKERS, JobSpec, Parallelism
 
 _MAX_WORKER_SIZES = 16  # each takes an index and a search of its own
@@ -49,15 +50,18 @@ def _check_workers(spec: JobSpec) -> None:
     for key, factor in (("gpus_per_worker", size), ("workers", workers)):
         if gpus and factor and gpus % factor:
             raise invalid_job(
-                key, f"{factor} does not divide {gpus} GPUs evenly; try {_nearest_divisors(gpus, factor)}"
+                key,
+                f"{factor} does not divide {count(gpus, 'GPU')} evenly; "
+                f"try {_nearest_divisors(gpus, factor)}",
             )
     if size and workers and size * workers != gpus:
         raise invalid_job(
             "workers",
-            f"{workers} workers of {size} GPUs make {size * workers} GPUs, not {gpus}",
+            f"{count(workers, 'worker')} of {count(size, 'GPU')} "
+            f"would have {size * workers:,}, but `gpus` is {gpus:,}",
         )
-    if (count := workers or (gpus // size if size else 1)) > MAX_WORKERS:
-        raise invalid_job("workers", f"{count} workers are more than the limit of {MAX_WORKERS}")
+    if (total := workers or (gpus // size if size else 1)) > MAX_WORKERS:
+        raise invalid_job("workers", f"{total} workers are more than the limit of {MAX_WORKERS}")
 
 
 def _check_worker_sets(spec: JobSpec) -> None:
@@ -126,7 +130,7 @@ def _check_elastic_sizes(spec: JobSpec) -> None:
     sizes = {"min_gpus": [spec.min_gpus] if spec.min_gpus else [], "sizes": list(spec.sizes or ())}
     for key, size in ((key, size) for key, listed in sizes.items() for size in listed):
         if size > spec.gpus:
-            raise invalid_job(key, f"{size} is more than the job's {spec.gpus} GPUs")
+            raise invalid_job(key, f"{size} is more than the job's {count(spec.gpus, 'GPU')}")
         if size % step:
             raise invalid_job(
                 key, f"{size} is not a whole number of data-parallel replicas, of {step} GPUs each"
@@ -168,5 +172,5 @@ def _check_roles(spec: JobSpec) -> None:
     fewest = sizes_of(spec)[0] // size if size else spec.workers or 1
     if fewest <= (counted := sum(role.workers or 0 for role in spec.roles)):
         raise invalid_job(
-            "roles", f"they need more than {counted} workers: see `workers` or `gpus_per_worker`"
+            "roles", f"they need more than {count(counted, 'worker')}: see `workers` or `gpus_per_worker`"
         )

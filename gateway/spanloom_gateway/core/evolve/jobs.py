@@ -15,6 +15,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import ServiceKind, as_service
 from spanloom_gateway.core.state.slices import Slice, as_gang, as_slice, resized_spec, slice_of
 from spanloom_gateway.core.state.tables import memory_bytes
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.decisions import (
     BackOffEnded,
     JobBackedOff,
@@ -257,7 +258,7 @@ def _leave_parents(state: RegionState, job: Job) -> None:
         del array.members[job]
         array.unsuccessful += job.outcome != "succeeded"
         if not array.members and array.unsuccessful:
-            message = f"{array.unsuccessful} of its {whole.spec.array} jobs did not succeed"
+            message = f"{array.unsuccessful} of its {count(whole.spec.array or 0, 'job')} did not succeed"
             end(state, whole, "failed", Reason("array_failed", message))
         elif not array.members:
             end(state, whole, "succeeded", None)

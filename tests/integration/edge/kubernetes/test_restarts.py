@@ -140,7 +140,7 @@ def test_an_edge_that_meets_another_log_stops_nothing_and_books_around_it(region
     region.start_log()
     region.a.start_edge()
 
-    eventually(lambda: region.a.edge.says("they come from another log") and region.fits(gpus=24))
+    eventually(lambda: region.a.edge.says("they come from another region's log") and region.fits(gpus=24))
     fresh = region.submit(**sleeper(gpus=8, clusters=["a"]))
     assert region.wait_for(fresh, "running")["runs"][0]["workers"][0]["node"] != worker["node"]
     assert survivor in region.a.kubelet.running()

@@ -55,6 +55,6 @@ def test_someone_elses_service_is_left_alone_and_the_replica_says_so(region, tmp
     refusal = eventually(
         lambda: [e for e in region.events("part.refused") if e["reason"]["code"] == "name_taken"]
     )
-    assert "spanloom-test-jobs/chat-serve is someone else's" in refusal[0]["reason"]["message"]
+    assert "spanloom-test-jobs/chat-serve already exists" in refusal[0]["reason"]["message"]
     assert (region.a.pods(), region.a.api.call("GET", f"{SERVICES}/chat-serve")) == ([], made)
     region.a.remove(f"{SERVICES}/chat-serve")

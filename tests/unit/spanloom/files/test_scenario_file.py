@@ -81,5 +81,5 @@ def test_a_fault_in_the_region_is_placed_in_the_file_that_holds_it(load):
 
 @pytest.mark.parametrize("maker", ["kind: service", "array: 4"])
 def test_a_job_may_not_have_the_name_of_a_replica_or_of_an_arrays_job(load, maker):
-    with pytest.raises(InputError, match=r"jobs\[1\].job.name: 'many' gives this name to a job of its own"):
+    with pytest.raises(InputError, match=r"jobs\[1\].job.name: 'many' gives this name to one of its copies"):
         load(jobs=f"[{{job: {{name: many, gpus: 1, {maker}}}}}, {{job: {{name: many-3, gpus: 1}}}}]")

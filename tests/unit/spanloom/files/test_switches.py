@@ -59,7 +59,7 @@ def test_the_same_ports_carry_when_switched_what_they_cannot_when_cabled():
         ({"partition_keys": {"first": 9, "last": 8}}, "partition_keys.last", "below"),
         ({"partition_keys": {"first": 1, "last": 0x7FFF}}, "partition_keys.last", "32,?766"),
         ({"hall": {"machine": "vm"}}, "clusters[0].machine", "virtual|bare_metal"),
-        ({"hall": {"machine": "virtual", "nodes": []}}, "clusters[0].machine", "discovers"),
+        ({"hall": {"machine": "virtual", "nodes": []}}, "clusters[0].machine", "discovery.machine"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, keys, place, cause):

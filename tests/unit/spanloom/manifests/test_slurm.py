@@ -84,7 +84,7 @@ def test_the_other_options_carry_over_or_are_named():
     ("options", "said"),
     [
         ("--nodes=$N", r"line 2, --nodes: \$N is a placeholder"),
-        ("-N 2 --gpus=3", "3 GPUs do not make 2 equal nodes"),
+        ("-N 2 --gpus=3", "3 GPUs cannot make 2 equal nodes"),
         ("-N 2 --exclusive", "however many GPUs a node has"),
         ("--gpus-per-socket=2", "depend on the nodes' sockets"),
         ("--gpus-per-nodes=2", "the nearest is 'gpus-per-node'"),

@@ -183,7 +183,10 @@ async def _load(kubeconfig: Path, settings: client.Configuration) -> None:
         cause = str(error) if isinstance(error, config.ConfigException) else type(error).__name__
         raise InputError(f"is not a usable kubeconfig: {cause}", source=str(kubeconfig)) from None
     if not settings.host:
-        raise InputError("its current context names no server", source=str(kubeconfig))
+        raise InputError(
+            "its current context names no server; choose one with `kubectl config use-context`",
+            source=str(kubeconfig),
+        )
 
 
 T = TypeVar("T")

@@ -153,7 +153,10 @@ def _error_reason(ref: ObjectRef, error: ApiError) -> Reason:
 
 
 def _name_taken(ref: ObjectRef) -> Reason:
-    return Reason("name_taken", f"{_described(ref)} is someone else's: give the service another name")
+    return Reason(
+        "name_taken",
+        f"{_described(ref)} already exists, and is not this service's: give the service another name",
+    )
 
 
 def _described(ref: ObjectRef) -> str:

@@ -13,8 +13,8 @@ from spanloom_edge.core.reconcile.orphans import Disposition, Orphan
 _log = logging.getLogger(__name__)
 
 _WHY_KEPT = {
-    Disposition.FOREIGN: "they come from another log",
-    Disposition.UNKNOWN: "the restored log has lost them",
+    Disposition.FOREIGN: "they come from another region's log, or an earlier install's",
+    Disposition.UNKNOWN: "they started after the end of the archive that the log was restored from",
 }
 
 
@@ -35,7 +35,12 @@ class OrphanCollector:
             if orphan.is_running and disposition in _WHY_KEPT and pod_set not in self._kept:
                 self._kept.add(pod_set)
                 why = _WHY_KEPT[disposition]
-                _log.warning("leaves the pods %s/%s-* to run: %s", pod_set.namespace, pod_set.prefix, why)
+                _log.warning(
+                    "leaves the pods %s/%s-* to run, because %s. Delete them if they are not wanted.",
+                    pod_set.namespace,
+                    pod_set.prefix,
+                    why,
+                )
             is_expired = now_s >= self._unwanted_since_s[pod_set] + self._context.config.keep_ended_s
             for worker in self._context.cache.pod_sets[pod_set].values():
                 pod = worker.pod

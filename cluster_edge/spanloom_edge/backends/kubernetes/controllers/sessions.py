@@ -29,7 +29,7 @@ class _Ending(Status, frozen=True):
 
 async def run_session(api: Api, worker: WorkerPod | None, session: Session) -> int:
     if worker is None:
-        raise SessionError("the worker's pod has gone")
+        raise SessionError("the worker's pod has gone; `spanloom show` says why")
     terminal = session.spec.terminal
     marked = (_MARK, "sh", session.id, terminal.kind if terminal else "", *(session.spec.command or SHELL))
     try:
@@ -66,7 +66,7 @@ async def _relay(socket: aiohttp.ClientWebSocketResponse, session: Session) -> i
             await session.print(channel, data)
         elif channel == _STATUS:
             return _exit_code(data)
-    raise SessionError("the connection to the worker's pod was lost")
+    raise SessionError("the connection to the worker's pod was lost; try again")
 
 
 def _exit_code(data: bytes) -> int:

@@ -10,6 +10,7 @@ from spanloom_edge.backends.kubernetes.discovery.models import AMD_PRODUCTS
 from spanloom_edge.backends.kubernetes.discovery.objects import Node
 from spanloom_edge.backends.kubernetes.discovery.results import Claimable, NoteCollector
 from spanloom_edge.backends.kubernetes.discovery.slices import GPU_DRIVERS, NodeDevices, gpu_claims
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.edge import NodeReport
 from spanloom_schemas.spec.hardware import MAX_GPUS_PER_NODE, Vendor
 from spanloom_schemas.spec.products import short_name
@@ -142,9 +143,9 @@ def _less_withdrawn(node: Node, gpus: Gpus, devices: NodeDevices, notes: NoteCol
     )
     if offered == gpus.count:
         return gpus
-    notes.add("gpus_missing", node.metadata.name, detail=f"{offered} of {gpus.count} GPUs")
+    notes.add("gpus_missing", node.metadata.name, detail=f"{offered} of {count(gpus.count, 'GPU')}")
     if not offered:
-        return replace(gpus, closed=f"none of its {gpus.count} GPUs is offered")
+        return replace(gpus, closed=f"no device plugin or DRA driver offers its {count(gpus.count, 'GPU')}")
     return replace(gpus, missing=gpus.count - offered if gpus.resource else 0)
 
 

@@ -61,7 +61,8 @@ def _too_old(client: Client) -> Finding | None:
     if (version.major, version.minor, version.patch) >= _MIN_SERVER_VERSION:
         return None
     message = (
-        f"The server is version {version.major}.{version.minor}.{version.patch}, which accepts stale writes."
+        f"The server is version {version.major}.{version.minor}.{version.patch}, "
+        "which can let a gateway that no longer leads write to the log."
     )
     return Finding(
         "nats", "failed", message, f"upgrade it to {'.'.join(map(str, _MIN_SERVER_VERSION))} or newer"
@@ -81,4 +82,9 @@ async def _try_log(client: Client, config: EdgeConfig, address: str, errors: Seq
     remedy = "check that the gateway has started, that `region` and `cluster` are as in the region file, "
     remedy += "and that the URL is this cluster's"
     cause = str(errors[-1]) if errors else "another stream took the write"
-    return Finding("nats", "failed", f"Connected to {address}, but no log takes {subject}: {cause}.", remedy)
+    return Finding(
+        "nats",
+        "failed",
+        f"Connected to {address}, but no region's log stores what is sent to {subject}: {cause}.",
+        remedy,
+    )

@@ -53,7 +53,7 @@ def refusal_of(context: Context, gang: Gang, workload: Workload | None) -> Refus
     node_of = dict(zip(gang.placed.workers, gang.placed.nodes, strict=True))
     for role, pods in enumerate(each for each in plan.pod_sets if each.name in plan.workers):
         if grace_of(pods.template) > (grace_s := max(gang.grace_s, DEFAULT_GRACE_S)):
-            message = f"terminationGracePeriodSeconds is more than the {grace_s:g} that its tenant may have"
+            message = f"lower terminationGracePeriodSeconds to {grace_s:g}, the most that its tenant may have"
             return Refusal(Reason("invalid_pod", message), lasting=True)
         placed = {node_of[worker] for worker in plan.workers[pods.name]}
         unsuited = {name: why for name, node in nodes.items() if (why := _why_not(node, pods))}

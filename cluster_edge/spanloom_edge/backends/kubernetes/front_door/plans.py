@@ -71,10 +71,10 @@ def plan_of(top: Watched, source: Watched) -> Plan:
     _check_owner(top, source)
     pod_sets = pod_sets_of(source.kind, source.tree)
     if not 0 < sum(pods.count for pods in pod_sets) <= MAX_WORKERS:
-        raise InputError(f"a gang has from 1 to {MAX_WORKERS:,} pods", place="spec")
+        raise InputError(f"a job must have from 1 to {MAX_WORKERS:,} pods", place="spec")
     gpus = {pods.name: _gpus_of(pods) for pods in pod_sets}
     if len(gpus) < len(pod_sets):
-        raise InputError("two of its sets of pods have the same name", place="spec")
+        raise InputError("two of its sets of pods have the same name; rename one", place="spec")
     booked = [pods for pods in pod_sets if gpus[pods.name] or _can_be_pinned(pods) or not any(gpus.values())]
     workers, size = {}, 0
     for pods in booked:
@@ -103,11 +103,14 @@ def _check_owner(top: Watched, source: Watched) -> None:
         raise InputError(cause, place=f"metadata.labels[{_KUEUE_QUEUE}]")
     if top.kind.kind == "Pod" and POD_GROUP_NAME in top.labels and POD_GROUP_SIZE not in top.annotations:
         raise InputError(
-            "a group of pods must state its size", place=f"metadata.annotations[{POD_GROUP_SIZE}]"
+            "a group of pods must state its size in this annotation",
+            place=f"metadata.annotations[{POD_GROUP_SIZE}]",
         )
     for path in _ELASTIC:
         if source.at(path):
-            raise InputError("a gang is booked at one size, so it cannot scale itself", place=path)
+            raise InputError(
+                "a job is booked at one size, so it cannot scale itself; remove this key", place=path
+            )
     for key in (f"{prefix}/exclusive-topology" for prefix in _EXCLUSIVE_TOPOLOGY):
         if key in source.annotations:
             cause = f"its pod affinity could contradict the chosen nodes: give `within` in {OPTIONS} instead"

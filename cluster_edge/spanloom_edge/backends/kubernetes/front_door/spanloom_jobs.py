@@ -19,7 +19,7 @@ def file_of(resource: Watched, tenant: str) -> Json | None:
     """Returns the job file, or None once it has been accepted: a job that is forgotten must not run twice."""
     spec = resource.tree.get("spec", {})
     if spec.get("tenant", tenant) != tenant:
-        raise InputError(f"this namespace's jobs belong to {tenant}", place="tenant")
+        raise InputError(f"this namespace's jobs belong to {tenant}; remove this key", place="tenant")
     return None if resource.at("status.id") else {"name": resource.name} | spec | {"tenant": tenant}
 
 

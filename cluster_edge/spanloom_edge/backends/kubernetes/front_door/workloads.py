@@ -9,6 +9,7 @@ from msgspec import Struct
 from spanloom_edge.backends.kubernetes.front_door.objects import KEY, SUSPENDED, Watched, WatchedPod
 from spanloom_edge.backends.kubernetes.front_door.plans import Plan
 from spanloom_edge.backends.kubernetes.pods import usage
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.observations import PartOutcome
 from spanloom_schemas.spec.workload_kinds import WorkloadKind, api_group
 from spanloom_schemas.spec.workload_pods import PodResources, rank_of
@@ -79,9 +80,15 @@ class Workload(Struct, frozen=True, dict=True):
             return self.plan
         for pod in self.pods:
             if pod.waits and not self.fits(pod):
-                return f"pod {pod.name} has {gpus_of(pod)} GPUs, which its gang does not call for"
+                return (
+                    f"pod {pod.name} asks for {count(gpus_of(pod), 'GPU')}, "
+                    "unlike its workload's pod template"
+                )
             if pod.is_live and not (pod.is_gated or pod.seat) and self.place_of(pod)[0]:
-                return f"pod {pod.name} has no scheduling gate, so the gang cannot start together"
+                return (
+                    f"pod {pod.name} has no scheduling gate, so the pods cannot start together; "
+                    "add spanloom.io/admission to its template's `schedulingGates`"
+                )
         return None
 
     def missing_pods(self) -> str | None:
@@ -95,7 +102,10 @@ class Workload(Struct, frozen=True, dict=True):
         ready = sum(map(is_releasable, booked))
         if ready and ready + done >= self.plan.size:
             return None
-        return f"{ready} of its {max(self.plan.size - done, 1)} pods exist with no other scheduling gate"
+        return (
+            f"only {ready} of its {count(max(self.plan.size - done, 1), 'pod')} can start: "
+            "the rest are missing, or have another scheduling gate"
+        )
 
     def fits(self, pod: WatchedPod) -> bool:
         assert isinstance(self.plan, Plan)

@@ -35,10 +35,22 @@ def admit(gang: Gang, config: EdgeConfig, nodes: dict[str, Node]) -> str | Refus
     if config.mode != "active":
         return Refusal(Reason("edge_not_active", f"its edge is in {config.mode} mode"))
     if gang.workload:  # its templates are only outlines
-        return Refusal(Reason("front_door_closed", "its edge no longer takes workloads"), lasting=True)
+        return Refusal(
+            Reason(
+                "front_door_closed",
+                "its edge's `front_door` no longer takes workloads that were applied with kubectl",
+            ),
+            lasting=True,
+        )
     namespace = namespace_of(gang.tenant, config.namespaces)
     if namespace is None:
-        return Refusal(Reason("no_namespace", f"its edge's `namespaces` has none for tenant {gang.tenant}"))
+        return Refusal(
+            Reason(
+                "no_namespace",
+                f"tenant {gang.tenant} has no namespace there: "
+                "ask an operator to add it to the edge's `namespaces`",
+            )
+        )
     if gang.is_slice:  # it has no pods, which would keep its jobs' pods off its GPUs
         return namespace
     program, shapes = gang.program or Program(), []
@@ -122,7 +134,10 @@ def _template(gang: Gang, written: Json | None, config: EdgeConfig) -> Template 
         message = f"the template is not valid: {error}"
         return Refusal(Reason("invalid_pod", message[:MAX_MESSAGE]), lasting=True)
     if places := ", ".join(violations(template, config.templates)):
-        message = f"the operator's policy does not let a template set {places}"
+        message = (
+            f"the operator's policy does not let a template set {places}: "
+            "remove that, or ask an operator to allow it in the edge's `templates`"
+        )
         return Refusal(Reason("template_forbidden", message[:MAX_MESSAGE]), lasting=True)
     if gang.program and not (gang.program.image or template.shape.containers):
         return Refusal(Reason("no_image", "a pod needs an image: give the job an `image`"), lasting=True)

@@ -22,7 +22,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.state.tenancy import Tenancy
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.errors import describe_unknown, first_few
+from spanloom_schemas.errors import count, describe_unknown, first_few
 from spanloom_schemas.log.decisions import Decision, EntryAdded, EntryEnded, EntryMoved
 from spanloom_schemas.spec.calendar import EntrySpec, TenantGpus
 from spanloom_schemas.spec.region import RegionConfig
@@ -119,14 +119,15 @@ def _choose_nodes(state: RegionState, entry: Entry, asked: TenantGpus, now_s: fl
         state, replace(job, job_class=account.classes[0]) if account and account.classes else job
     )
     if reason := why_never(state, resolved.account, job, resolved.demand):
-        raise RefusedError(reason.code, f"no job of {asked.gpus:,} GPUs could run: {reason.message}")
+        raise RefusedError(reason.code, f"no job of {count(asked.gpus, 'GPU')} could run: {reason.message}")
     if nodes := Planner(state, entry, state.calendar.values(), now_s).choose(Obstacle.PINNED):
         return nodes
     rivals = [name for name, other in state.calendar.items() if other.overlaps(entry)]
     beside = f" beside {first_few(rivals)}" if rivals else ""
     raise RefusedError(
         "conflict",
-        f"the healthy nodes have no room for {asked.gpus:,} GPUs{beside}; book fewer, or at another time",
+        f"the healthy nodes have no room for {count(asked.gpus, 'GPU')}{beside}; "
+        "book fewer, or at another time",
     )
 
 

@@ -19,6 +19,7 @@ from spanloom_gateway.core.state.slice_pool import gpu_masks
 from spanloom_gateway.core.state.slices import Slice, as_slice
 from spanloom_gateway.core.topology.bits import mask_of, members
 from spanloom_gateway.core.topology.node import Node
+from spanloom_schemas.errors import count
 from spanloom_schemas.log.gang import Devices, PlacedPart, Placement, SpineHold
 from spanloom_schemas.log.reasons import Reason
 
@@ -85,7 +86,7 @@ def _resizable(tx: Transaction) -> Iterator[tuple[Slice, Attempt]]:
 
 
 def _resize(attempt: Attempt, booking: Booking) -> Stop:
-    reason = Reason("resized", f"resized from {attempt.gpus} to {booking.footprint.gpus} GPUs")
+    reason = Reason("resized", f"resized from {attempt.gpus} to {count(booking.footprint.gpus, 'GPU')}")
     return Stop(attempt, "resized", reason, booking)
 
 

@@ -156,7 +156,7 @@ def _never_fits(demand: Demand, facts: misses.NoHardware | misses.TooLarge | mis
 def _no_hardware(demand: Demand, facts: misses.NoHardware) -> str:
     have = ", ".join(f"{gpus:,} {model}" for model, gpus in sorted(facts.gpus_by_model.items())) or "no GPUs"
     if facts.limiting_keys is None:
-        return f"the job needs {demand.gpus:,} GPUs of one model, and the region has {have}"
+        return f"the job needs {count(demand.gpus, 'GPU')} of one model, and the region has {have}"
     keys = ", ".join(facts.limiting_keys) or f"the limit of {MAX_WORKERS} workers"
     return f"no node in {', '.join(demand.clusters)} can meet {keys}; the region has {have}"
 

@@ -37,7 +37,10 @@ def test_what_the_tool_could_not_read_is_unknown():
     ("text", "error"),
     [
         (ROCM_SMI.replace("GPU3  PCIE", "GPU3  XGMI"), "line 14: .* 3 and 0 is both PCIE and XGMI"),
-        (ROCM_SMI.replace("GPU1  XGMI 0", "GPU1  0"), "line 12: expected the row of GPU1, with 4 cells"),
+        (
+            ROCM_SMI.replace("GPU1  XGMI 0", "GPU1  0"),
+            "line 12: expected the row of GPU1, with a cell for each GPU",
+        ),
         (ROCM_SMI.partition("===== Link")[0], "line 7: the table of link types is missing"),
         (ROCM_SMI.partition("GPU[3]")[0], "line 19: the NUMA node of GPU3 is missing"),
         (ROCM_SMI * 2, "line 23: this table is repeated"),

@@ -199,7 +199,7 @@ def test_a_switch_may_gain_ports_under_traffic_but_not_lose_or_change_them():
     config = core.state.config
     check_switches(core.state, replace(config, switches=(switch({"a": 4, "b": 2}),)))
     for switches in ((), (switch({"a": 1, "b": 2}),), (switch({"a": 2, "b": 2}, port_gbps=50),)):
-        with pytest.raises(RefusedError, match=r"carries traffic|a must keep 2 ports"):
+        with pytest.raises(RefusedError, match=r"carries traffic|a must keep 2 of its ports"):
             check_switches(core.state, replace(config, switches=switches))
 
 

@@ -158,7 +158,7 @@ def test_a_failed_gpu_costs_only_itself_and_a_restarting_plugin_closes_the_node(
     failed["status"]["allocatable"]["nvidia.com/gpu"] = "7"
     assert find(failed).inventory == find(restarting).inventory == find(node(labels=labels)).inventory
     assert (find(failed).closed, find(failed).access["n0"].missing_gpus) == ({}, 1)
-    assert find(restarting).closed == {"n0": "none of its 8 GPUs is offered"}
+    assert find(restarting).closed == {"n0": "no device plugin or DRA driver offers its 8 GPUs"}
 
 
 def test_a_tainted_gpu_costs_only_itself():

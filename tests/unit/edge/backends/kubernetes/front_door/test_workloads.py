@@ -110,7 +110,7 @@ def test_a_gang_with_an_ungated_pod_or_one_of_another_size_is_refused():
 
 def test_a_resumed_job_waits_only_for_the_pods_that_have_not_succeeded():
     job = job_with()
-    assert found(job, pod(job))[0].missing_pods() == "1 of its 2 pods exist with no other scheduling gate"
+    assert found(job, pod(job))[0].missing_pods().startswith("only 1 of its 2 pods can start")
     assert found(job, pod(job), pod(job, phase="Succeeded"))[0].missing_pods() is None
 
 
