@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from spanloom_gateway.core.state.calendar import Entry
 from spanloom_gateway.core.state.faults import fault_behind
 from spanloom_gateway.core.state.job import STALLED, Attempt, Job, Phase, Run
 from spanloom_gateway.core.state.region import RegionState
@@ -99,13 +100,22 @@ class Lifecycle:
                 reason = Reason("fabric_timeout", f"it ran out of time {reason.message}")
             return [GangAborted(now_s, attempt.id, reason), back_off(job, reason, now_s)]
         if report is None and attempt.all_held:
-            return self.commit(attempt)
+            entry = self._entry_overrun_by(attempt) if self.state.calendar else None
+            return [GangAborted(now_s, attempt.id, entry.reason)] if entry else self.commit(attempt)
         reason, clusters, nodes = _why_not_held(attempt, report)
         abort = GangAborted(now_s, attempt.id, reason)
         if isinstance(report, PartRefused) and self.fails_on(report):
             return [abort, JobFailed(now_s, job.id, reason)]
         role = report.role if isinstance(report, PartRefused) else None
         return [abort, keep_away(job, reason, clusters, nodes, now_s, role)]
+
+    def _entry_overrun_by(self, attempt: Attempt) -> Entry | None:
+        """Finds an entry before which the job's time limit would have ended it, had it started sooner."""
+        job = self.job
+        if not (job.spec.time_limit_s and job.is_charged and job.kind.name == "job"):
+            return None
+        closed = self.state.entries_closed_to(job, self.now_s)
+        return next((entry for entry in closed if entry.place.overlaps(attempt.placement)), None)
 
     def stop(self, attempt: Attempt) -> GangStopped:
         """Stops a committed gang: at once if it has failed, and otherwise with time to save."""

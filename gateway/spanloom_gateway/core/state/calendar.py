@@ -18,12 +18,15 @@ from spanloom_gateway.core.state.saving import (
 from spanloom_gateway.core.topology.node import Node
 from spanloom_schemas.log.decisions import EntryAdded
 from spanloom_schemas.log.gang import Place
+from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.calendar import EntrySpec
 
 SHORTEST_RUN_S = 600  # that is worth starting in a place which must then be cleared
 _UNLENT_S = 900  # at the start of a booking, so that a tenant who comes on time waits for no one
 _TEARDOWN_S = 30  # for workers to go, after their grace
 _REPLICAS_NOTICE_S = 1800  # in which a service's replicas leave one at a time
+_FOR_A_TENANT = Reason("booked", "moved off nodes that are booked for another tenant")
+_FOR_MAINTENANCE = Reason("maintenance", "moved off nodes that are due for maintenance")
 
 NodeNames = dict[str, tuple[str, ...]]  # by cluster
 
@@ -47,6 +50,11 @@ class Entry(Struct, eq=False):
     @property
     def place(self) -> Place:
         return Place(dict(self.names), self.spec.from_s)
+
+    @property
+    def reason(self) -> Reason:
+        """Why a gang must leave."""
+        return _FOR_A_TENANT if self.tenant else _FOR_MAINTENANCE
 
     @property
     def gpus(self) -> int:

@@ -19,12 +19,9 @@ from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.saving import is_safe_to_stop
 from spanloom_gateway.core.state.services import is_ready
 from spanloom_schemas.log.decisions import EntryBegan, EntryEnded, EntryMoved
-from spanloom_schemas.log.reasons import Reason
 
 _MAX_EVENTS = 128  # in one round. The next follows at once.
 _RETRY_S = 60  # for a spare, when none could be found
-_FOR_A_TENANT = Reason("booked", "moved off nodes that are booked for another tenant")
-_FOR_MAINTENANCE = Reason("maintenance", "moved off nodes that are due for maintenance")
 
 
 def keep_calendar(tx: Transaction, memory: LeaderMemory, repair: Repair) -> None:
@@ -64,6 +61,8 @@ def _look_after(tx: Transaction, entry: Entry, rest: EntryRest, repair: Repair) 
 def _clear(tx: Transaction, entry: Entry, gangs: list[Attempt], repair: Repair) -> float:
     """Stops the gangs whose time has come, and returns when to look again."""
     again_s = tx.now_s + SHORTEST_RUN_S  # a job that starts meanwhile is not due to leave before then
+    if tx.now_s < entry.spec.from_s:  # unless it was let in for a time limit, which may be raised
+        again_s = min(again_s, entry.ask_by_s(tx.state.tenancy.root.max_grace_s))
     for gang in gangs:
         job = gang.job
         if job.spec.preemptible or gang.run is None:
@@ -122,4 +121,4 @@ def _send_away(tx: Transaction, entry: Entry, gang: Attempt, repair: Repair) -> 
         if gang.run and (job.kind.name == "slice" or job.membership.replica):
             with tx.minding_calendar(job):
                 successor = repair(tx, gang) or replacement(tx, gang)
-        tx.relocate(Stop(gang, "migrated", _FOR_A_TENANT if entry.tenant else _FOR_MAINTENANCE, successor))
+        tx.relocate(Stop(gang, "migrated", entry.reason, successor))

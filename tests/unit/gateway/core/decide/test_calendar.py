@@ -27,6 +27,7 @@ from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
 from tests.support.invariants import check
 from tests.support.regions import ACTOR, RecordedWorld, job, region
+from tests.support.scripted import ScriptedCore
 from tests.support.stories import advance, endings, nodes, sizes
 
 HOUR_S = 3600
@@ -107,6 +108,26 @@ def test_work_that_could_not_leave_starts_there_only_if_it_ends_first(keys, star
     book(world, 8)
     world.place("first", 8, tenant="lab", priority=1)
     assert (world.submit("late", 8, tenant="lab", **keys).state == "running") is starts
+
+
+def test_a_job_whose_limit_is_raised_at_the_last_moment_still_leaves_on_time():
+    world = world_of(1)
+    book(world, 8)
+    world.place("filler", 8, time_limit_s=START_S - 100, checkpoint_grace_s=30, **SAVES)
+    until(world, START_S - 110)
+    world.command(Change(ACTOR, "filler", JobChange(time_limit_s=0)))
+    until(world, START_S)
+    assert world.job("filler").runs[0].end_s == START_S - 40
+
+
+@pytest.mark.parametrize(("held_after_s", "state"), [(5, "starting"), (15, "queued")])
+def test_a_job_that_is_let_in_for_its_limit_starts_only_if_that_still_ends_first(held_after_s, state):
+    core = ScriptedCore(region(a=[1]))
+    core.do(AddEntry(ACTOR, spec("firmware", maintenance={"cluster": "a"})))
+    core.submit("short", 8, command=["x"], time_limit_s=START_S - 70)  # and a minute's grace
+    core.now_s += held_after_s
+    core.hold("short")
+    assert (core.job("short").state, len(core.job("short").runs)) == (state, state == "starting")
 
 
 def test_why_names_the_time_and_the_cure_but_no_tenant():
