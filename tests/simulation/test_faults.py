@@ -4,7 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from spanloom_edge.core.reconcile.orphans import Orphans
-from spanloom_gateway.core.evolve import fabric, gangs, slices
+from spanloom_gateway.core.decide.calendar import keeping
+from spanloom_gateway.core.evolve import dependencies, fabric, gangs, slices
+from spanloom_gateway.core.state.calendar import Entry
+from spanloom_gateway.core.state.job import Attempt
 from spanloom_gateway.core.state.vetting import Vetting
 from spanloom_sim.faults.checkers import ViolationError
 from spanloom_sim.faults.environment import Stream
@@ -57,6 +60,12 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
         play_until_one_fails()
 
 
+def ignoring_limits(attempt, next_step_s=Attempt.next_step_s):
+    """Keeps only the time limit that the job was submitted with."""
+    job = attempt.job
+    return next_step_s(replace(attempt, job=replace(job, spec=job.submission.spec)))
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "without_it", "violation", "first"),
     [
@@ -69,8 +78,13 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
             "outside its slice",
             0,
         ),
-        (Orphans, "unknown_parts", lambda orphans: [], "two live attempts", 194),  # no earlier seed fails
-        (Vetting, "must_ask", lambda *_: False, "eviction in vain", 0),
+        (Orphans, "unknown_parts", lambda orphans: [], "two live attempts", 200),  # no earlier seed fails
+        (Vetting, "must_ask", lambda *_: False, "eviction in vain", 70),
+        (dependencies, "attach", lambda *_: None, "which has not succeeded", 0),
+        (Entry, "admits", lambda *_: True, "in the calendar's way", 0),
+        (keeping, "_send_away", lambda *_: None, "is in the way of", 11),
+        (Entry, "overlaps", lambda *_: False, "booked twice", 11),
+        (Attempt, "next_step_s", ignoring_limits, "is past its time limit", 36),
     ],
     ids=[
         "the wait for circuits",
@@ -78,6 +92,11 @@ def test_without_the_attempt_check_a_seed_fails(monkeypatch):
         "a slice's wait for its jobs",
         "the report of orphans",
         "the edges' vetting",
+        "the wait for dependencies",
+        "keeping out of the calendar",
+        "clearing an entry's nodes",
+        "keeping entries apart",
+        "a changed time limit",
     ],
 )
 def test_without_a_safeguard_its_checker_fails_a_seed(monkeypatch, owner, name, without_it, violation, first):

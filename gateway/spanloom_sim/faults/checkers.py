@@ -18,6 +18,7 @@ from spanloom_schemas.log.gang import AttemptId, SpineHold
 from spanloom_schemas.log.records import Entry
 from spanloom_sim.faults.environment import Machines
 from spanloom_sim.faults.fabric_driver import FabricDriver
+from spanloom_sim.faults.job_rules import JobRules
 from spanloom_sim.faults.scenario import CANNOT_RUN, CEILINGS
 
 
@@ -140,11 +141,11 @@ class PartialGangs:
 def no_leaked_reservation(state: RegionState, machines: Machines, driver: FabricDriver) -> None:
     """Checks that nothing is held or running, once every job has ended."""
     all_nodes = (node for cluster in state.clusters.values() for node in cluster.nodes.values())
-    nodes = [node.name for node in all_nodes if node.held or node.unknown]
+    nodes = [node.name for node in all_nodes if node.held or node.unknown or node.in_maintenance]
     links = [link.between for link in state.federation.spine.links.values() if link.reserved_mbps]
     fabric = [*state.fabric.circuits, *state.fabric.partitions, *driver.circuits, *driver.partitions]
     leaks = [*nodes, *links, *fabric, *state.tenancy.root.used, *state.reservations.by_key, *machines.running]
-    if leaks:
+    if leaks := [*leaks, *state.calendar]:
         raise ViolationError(f"leaked reservation: {leaks}")
 
 
@@ -156,16 +157,21 @@ def no_eviction_in_vain(state: RegionState, event: Event) -> None:
 
 
 def audit_and_replay_agree(entries: list[Entry], live: Iterable[Fold]) -> None:
-    """Checks the invariants of `audit verify`, and that a replay of the log gives each gateway's state."""
+    """Checks `JobRules`, the invariants of `audit verify`, and that a replay gives each gateway's state."""
     replayed = Fold()
-    invariants = Invariants(replayed)
+    invariants, rules = Invariants(replayed), JobRules()
     for fold in sorted(live, key=lambda fold: fold.sequence):
         for entry in entries[replayed.sequence : fold.sequence]:
-            for event in replayed.admit(entry):
+            breaches: list[str] = []
+            for event in (events := replayed.admit(entry)):
                 evolve(replayed.state, event)
                 no_eviction_in_vain(replayed.state, event)
                 if breach := invariants.breach_by(event):
                     raise ViolationError(f"record {entry.sequence} fails the audit: {breach}")
+                breaches += rules.after_event(replayed.state, event)
+            breaches += rules.after_record(replayed.state, events) if entry.holds_decisions else ()
+            if breaches:
+                raise ViolationError(f"{breaches[0]}, in record {entry.sequence}")
         if fold.sequence and _api_views(replayed.state) != _api_views(fold.state):
             raise ViolationError(f"replay differs from a live state at record {fold.sequence}")
 

@@ -99,7 +99,7 @@ class _Simulation:
             *(part for report, _ in state.contact.unknown_parts.values() for part in report.parts),
         ]
         fabric = state.fabric.circuits or state.fabric.partitions or driver.circuits or driver.partitions
-        is_busy = booked or fabric or self._env.machines.running or self._users.unanswered
+        is_busy = booked or fabric or state.calendar or self._env.machines.running or self._users.unanswered
         return len(state.jobs.finished) == len(state.jobs) and not is_busy
 
     def _check(self) -> None:
@@ -150,7 +150,7 @@ class _Simulation:
 
     def _end_long_running(self) -> None:
         """Cancels slices and services, and kills the replicas of any service that a restore has lost."""
-        self._users.cancel_long_running(self._state)
+        self._users.wind_up(self._state)
         machines = self._env.machines
         for site in self._sites:
             for attempt, workers in machines.of_cluster(site.cluster).items():

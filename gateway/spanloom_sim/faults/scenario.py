@@ -6,11 +6,12 @@ from random import Random
 
 from msgspec.structs import replace
 
-from spanloom_gateway.core.commands import Cancel, Change, Command, Submit
+from spanloom_gateway.core.commands import AddEntry, Cancel, CancelEntry, Change, Command, Submit
 from spanloom_gateway.core.state.job import Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service, is_ready
 from spanloom_gateway.core.state.slices import as_slice
+from spanloom_schemas.spec.calendar import EntrySpec, Maintenance, TenantGpus
 from spanloom_schemas.spec.hardware import ClusterHardware, Inventory, NodeGroup, Profile, SpineLink, Wiring
 from spanloom_schemas.spec.job import JobChange, JobSpec, Rollout
 from spanloom_schemas.spec.region import KeyRange, Policy, Region, RegionConfig, Switch, Tenant
@@ -49,10 +50,17 @@ def random_region(rng: Random) -> Region:
 
 
 def random_jobs(rng: Random) -> list[JobSpec]:
-    """Returns plain jobs, and perhaps a service or slices. A slice comes before the jobs in it."""
+    """Returns plain jobs, and perhaps a service or slices. Each comes after those that it names."""
     extra = rng.choice([[], _slice(rng, "s"), _slice(rng, "s") + _slice(rng, "t"), [_service(rng)]])
     jobs = [_job(rng, f"j{number}") for number in range(2 if extra else 4)]
-    return extra + jobs + ([] if extra else [replace(_job(rng, CANNOT_RUN), priority=2)])
+    specs = extra + ([] if extra else [replace(_job(rng, CANNOT_RUN), priority=2)]) + jobs
+    for index, spec in enumerate(specs):
+        own = (each for each in specs[:index] if each.kind == "job" and each.tenant == spec.tenant)
+        # A slice whose jobs awaited others could hold the GPUs that those need, for ever.
+        earlier = [each.name for each in own if spec.slice in (None, each.slice)]
+        if spec.kind == "job" and earlier and rng.random() < 0.25:
+            specs[index] = replace(spec, after=tuple(sorted(set(rng.choices(earlier, k=2)))))
+    return specs
 
 
 def _job(rng: Random, name: str) -> JobSpec:
@@ -63,6 +71,8 @@ def _job(rng: Random, name: str) -> JobSpec:
         priority=rng.randrange(2),
         spine_gbps=rng.choice([100, 300]),
         checkpoint_grace_s=3,
+        checkpoint_on_request=rng.random() < 0.5,
+        time_limit_s=rng.choice([None, None, 20, 40]),
         retries=2,
         start_timeout_s=START_TIMEOUT_S,
         lost_after_s=rng.choice([None, 8]),
@@ -98,6 +108,7 @@ def _service(rng: Random) -> JobSpec:
         gpus=2,
         min_gpus=None,
         gpus_per_worker=None,
+        time_limit_s=None,
         retries=0,
         replicas=2,
         ports={"http": 80},
@@ -105,8 +116,17 @@ def _service(rng: Random) -> JobSpec:
     )
 
 
+def random_entry(rng: Random, name: str, now_s: float) -> EntrySpec:
+    from_s = now_s + rng.choice([5, 15, 45])
+    entry = EntrySpec(name, from_s, from_s + rng.uniform(5, 25), stop_unsaved=rng.random() < 0.8)
+    if rng.random() < 0.6:
+        return replace(entry, booking=TenantGpus(rng.choice(["owner", "guest"]), rng.choice([4, 8, 16])))
+    cluster = rng.choice("ab")
+    return replace(entry, maintenance=Maintenance(cluster, rng.choice([None, (f"{cluster}0",)])))
+
+
 class Users:
-    """Submits the jobs until each is answered, changes them, and cancels those that never finish."""
+    """Submits the jobs until each is answered, changes them and the calendar, and cancels endless ones."""
 
     def __init__(self, env: Environment, send_command: Callable[[Command], None]) -> None:
         self.unanswered: list[Submit] = []
@@ -114,6 +134,10 @@ class Users:
         self._env = env
         self._send_command = send_command
         self._specs = random_jobs(env.rng)
+        for _ in range(env.rng.choice([0, 2, 5])):
+            env.clock.at(env.rng.uniform(2, env.faults_end_s), self._change_calendar)
+        for _ in range(env.rng.choice([0, 2, 5])):
+            env.clock.at(env.rng.uniform(2, env.faults_end_s), self._suspend_or_limit)
         for spec in self._specs:
             submit = Submit(ACTOR, spec.name, spec, request_key=spec.name)
             latest_s = 20 if spec.kind == "job" else 5
@@ -126,10 +150,10 @@ class Users:
         ]
 
     def retry(self) -> None:
-        """Sends each unanswered submission, but for those whose slice is itself unanswered."""
+        """Sends each unanswered submission, but for those that name a job which is itself unanswered."""
         awaited = {submit.job for submit in self.unanswered}
         for submit in self.unanswered:
-            if submit.spec.slice not in awaited:
+            if awaited.isdisjoint((submit.spec.slice, *submit.spec.after)):
                 self._send_command(submit)
 
     def cancel_or_reprioritise(self) -> None:
@@ -150,9 +174,27 @@ class Users:
                 update = JobChange(command=("work", str(rng.random())))
                 self._send_command(Change(ACTOR, spec.name, rng.choice([scale, update])))
 
-    def cancel_long_running(self, state: RegionState) -> None:
-        """Cancels each service whose replicas are all ready, and each slice that has no jobs left."""
+    def _suspend_or_limit(self) -> None:
+        rng = self._env.rng
+        name = rng.choice(self._specs).name
+        if rng.random() < 0.6:
+            self._send_command(Change(ACTOR, name, JobChange(time_limit_s=rng.choice([0, 8, 60]))))
+        else:
+            self._send_command(Change(ACTOR, name, JobChange(suspended=True)))
+            resume = Change(ACTOR, name, JobChange(suspended=False))
+            self._env.after(rng.uniform(0, 12), partial(self._send_command, resume))
+
+    def _change_calendar(self) -> None:
+        rng = self._env.rng
+        name = rng.choice("xyz")
+        entry = random_entry(rng, name, self._env.clock.now_s)
+        self._send_command(AddEntry(ACTOR, entry) if rng.random() < 0.85 else CancelEntry(ACTOR, name))
+
+    def wind_up(self, state: RegionState) -> None:
+        """Resumes all jobs. Cancels each service whose replicas are all ready, and each empty slice."""
         for job in state.jobs.by_age:
+            if job.suspended and job.outcome is None and not job.membership.replica:
+                self._send_command(Change(ACTOR, job.id, JobChange(suspended=False)))
             if job.outcome is None and not self.unanswered and _is_ready_to_cancel(state, job):
                 self._send_command(Cancel(ACTOR, job.id))
 
