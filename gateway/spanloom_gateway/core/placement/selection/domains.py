@@ -53,6 +53,8 @@ def select(capacity: CapacityIndex, workers: int, depth: int, units: tuple[int, 
     largest = [*map(max, capacity.domains_by_slots[depth + 1 :]), capacity.max_per_node()]
     min_spread, best_spread = [-(-workers // size) for size in largest], _spread_to_nodes(best, workers)
     while best_spread != min_spread and (domain := next(domains, None)) is not None:
+        if [_fewest_children(capacity, depth, domain, workers), *min_spread[1:]] >= best_spread:
+            continue  # it could at best tie, and counting its children is far cheaper than filling them
         selection = select_in(capacity, depth, domain, workers, units)
         if (spread := _spread_to_nodes(selection, workers)) < best_spread:
             best, best_spread = selection, spread
@@ -131,10 +133,7 @@ def _fill(
     leaf_depth = len(capacity.slots) - 1
     if depth == leaf_depth:
         return [(domains[0], workers)]
-    children = sum(map(capacity.tree.levels[depth].children.__getitem__, domains))
-    by_slots = capacity.domains_by_slots[depth + 1]
-    bins = [(slots, child_mask) for slots, mask in by_slots.items() if (child_mask := mask & children)]
-    bins.sort()
+    bins = _bins(capacity, depth + 1, sum(map(capacity.tree.levels[depth].children.__getitem__, domains)))
     taken = _fewest_bins(bins, workers)
     assert taken is not None, "a domain's slots are at most the sum of its children's"
     if depth + 1 == leaf_depth:
@@ -145,6 +144,20 @@ def _fill(
         return in_largest
     in_tightest = _fill_children(capacity, depth + 1, _fill_bins(bins, tight, workers), units)
     return min(in_tightest, in_largest, key=lambda leaves: _spread(capacity, depth, leaves))
+
+
+def _bins(capacity: CapacityIndex, depth: int, domains: int) -> Bins:
+    """Groups a mask of domains by their free slots."""
+    by_slots = capacity.domains_by_slots[depth]
+    return sorted([(slots, own) for slots, mask in by_slots.items() if (own := mask & domains)])
+
+
+def _fewest_children(capacity: CapacityIndex, depth: int, domain: int, workers: int) -> int:
+    """Returns a lower bound on the children of a domain that the workers take. It is 0 for a leaf."""
+    if depth + 1 == len(capacity.slots):
+        return 0
+    bins = _bins(capacity, depth + 1, capacity.tree.levels[depth].children[domain])
+    return sum(_fewest_bins(bins, workers) or ())
 
 
 def _fill_children(capacity: CapacityIndex, depth: int, children: Amounts, units: tuple[int, ...]) -> Amounts:
@@ -206,13 +219,16 @@ def _tighten(bins: Bins, taken: list[int], need: int) -> list[int]:
     taken = taken.copy()
     untaken: list[int] = []  # the smaller sizes that have bins left
     for index, (size, mask) in enumerate(bins):
-        for smaller in untaken if taken[index] else ():
+        may_swap = taken[index] and untaken and size - bins[untaken[-1]][0] <= slack
+        for smaller in untaken if may_swap else ():
             saved = size - bins[smaller][0]
             if 0 < saved <= slack:
                 swaps = min(taken[index], bins[smaller][1].bit_count() - taken[smaller], slack // saved)
                 taken[index] -= swaps
                 taken[smaller] += swaps
                 slack -= swaps * saved
+                if not slack:
+                    return taken
         if taken[index] < mask.bit_count():
             untaken.append(index)
     return taken
@@ -224,7 +240,10 @@ def _fill_bins(bins: Bins, taken: list[int], need: int) -> Amounts:
     for index, count in enumerate(taken):
         if count:
             size, mask = bins[index]
-            amounts += zip(members(mask, count), repeat(size))
+            if count == 1:  # as in most fragmented domains
+                amounts.append((lowest(mask), size))
+            else:
+                amounts += zip(members(mask, count), repeat(size))
             need -= size * count
     if need:
         amounts[-1] = (amounts[-1][0], size + need)
