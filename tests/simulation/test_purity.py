@@ -10,6 +10,7 @@ from spanloom_gateway.core.commands import Schedule
 from spanloom_gateway.core.decide import record
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.state.job import Attempt
+from spanloom_gateway.core.state.resources import Tally
 from spanloom_gateway.core.state.slice_pool import SlicePool
 from spanloom_gateway.core.topology.node import NodeType
 from spanloom_sim.faults.runner import play
@@ -50,6 +51,8 @@ def _attributes(found):
     if isinstance(found, SlicePool):  # its nodes are indexed on demand, and only its bookings are state
         nodes = (node for cluster in found.live.clusters.values() for node in cluster.nodes.values())
         return {(node.cluster, node.name): (node.held, node.shared_workers) for node in nodes if node.held}
+    if isinstance(found, Tally):
+        return {"total": found.total()}
     if isinstance(found, tuple):
         return dict(enumerate(found))
     names = found.__struct_fields__ if isinstance(found, Struct) else getattr(found, "__slots__", None)

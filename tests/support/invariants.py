@@ -24,6 +24,7 @@ def check(state):
     _check_nodes(state)
     _check_links(state)
     _check_tenants(state)
+    _check_gang_index(state)
     _check_ledgers(state)
     _check_queue(state)
     _check_agenda(state)
@@ -314,6 +315,14 @@ def _check_tenants(state):
         }
 
 
+def _check_gang_index(state):
+    by_node = defaultdict(Counter)
+    for gang in (gang for account in state.accounts.values() for gang in account.gangs):
+        for node, gpus in (worker for part in gang.footprint.nodes.values() for worker in part):
+            by_node[node][gang] += gpus.bit_count()
+    assert state.tenancy.gang_index.by_node == {node: dict(gangs) for node, gangs in by_node.items()}
+
+
 def _add_idle_gpus(totals, attempts):
     in_use = Counter()
     for attempt in attempts:
@@ -370,6 +379,7 @@ def _check_queue(state):
             ].append(job)
     assert _lines(state) == waiting
     idle = (job for job in state.jobs.by_age if not (job.outcome or job.attempt or job.is_waiting))
+    idle = (job for job in idle if not job.has_finished)
     assert state.dormant.keys() == {job for job in idle if not as_array(job)}
     assert all(each.job.is_waiting for each in state.reservations.by_key.values())
 

@@ -127,7 +127,9 @@ class _Meter:
 
 def _rates(leaf: Account, idle: Amounts) -> Iterator[_Rate]:
     """Yields a tenant's use by model. Models without a floor share the rest of the `gpus` floor by use."""
-    running = {key: amount for key, amount in leaf.history.running.items() if key.startswith(_MODEL_PREFIX)}
+    running = {
+        key: amount for key, amount in leaf.history.running.total().items() if key.startswith(_MODEL_PREFIX)
+    }
     shared = leaf.floor.get(OTHER_MODELS, leaf.floor.get("gpus", 0))
     sharing = sum(amount for key, amount in running.items() if key not in leaf.floor)
     for key, amount in running.items():

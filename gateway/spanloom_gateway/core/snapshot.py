@@ -12,6 +12,7 @@ from spanloom_gateway.core.state.exclusive import gang_charge
 from spanloom_gateway.core.state.job import Attempt, Job, Membership, Phase, Placements, Retries, Run
 from spanloom_gateway.core.state.offenders import Offenders
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
+from spanloom_gateway.core.state.resources import Tally
 from spanloom_gateway.core.state.saving import update_unsaved_since
 from spanloom_gateway.core.state.services import ServiceKind, as_service
 from spanloom_gateway.core.state.slices import as_slice
@@ -81,7 +82,9 @@ def save(state: RegionState) -> SavedState:
             for (tenant, model), reservation in state.reservations.by_key.items()
         ],
         histories={
-            path: SavedHistory(account.history.running, account.history.last_average, account.history.as_of_s)
+            path: SavedHistory(
+                account.history.running.total(), account.history.last_average, account.history.as_of_s
+            )
             for path, account in state.accounts.items()
         },
         moves=list(attempts.recent_moves),
@@ -163,7 +166,8 @@ def restore(saved: SavedState, max_finished_jobs: int | None = None) -> RegionSt
     state.tokens = {token.token: token for token in saved.tokens}
     for path, stored in saved.histories.items():
         history = state.accounts[path].history
-        history.running, history.last_average, history.as_of_s = astuple(stored)
+        running, history.last_average, history.as_of_s = astuple(stored)
+        history.running = Tally(running)
     _restore_jobs(state, saved)
     _restore_attempts(state, saved)
     state.vetting.restore(saved.vetting, state.jobs)

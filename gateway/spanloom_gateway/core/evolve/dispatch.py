@@ -145,20 +145,27 @@ _OUTSIDE_EVENTS = {
     observations.NicHealthChanged,
 }
 
+# One look-up for each event: its function, whether that takes an attempt, and the two sets' answers.
+_RULES: dict[type, tuple[Callable[..., Any], bool, bool, bool]] = {
+    kind: (apply, kind in _APPLY_TO_ATTEMPT, kind not in _FREES_NOTHING, kind in _OUTSIDE_EVENTS)
+    for kind, apply in (_APPLY | _APPLY_TO_ATTEMPT).items()
+}
+
 
 def evolve(state: RegionState, event: decisions.Decision | observations.Observation) -> None:
     """Applies one event. Events must come in the log's order."""
-    kind = type(event)
+    apply, is_step, may_free, is_outside = _RULES[type(event)]
     if (at_s := getattr(event, "at_s", None)) is not None:
         state.now_s = at_s
         state.ledger.advance(at_s)
     state.version += 1
-    state.capacity_version += kind not in _FREES_NOTHING
-    if state.jobs.preempted_peers and kind in _OUTSIDE_EVENTS:
+    if may_free:
+        state.capacity_version += 1
+    if is_outside:
         state.jobs.preempted_peers.clear()
-    if step := _APPLY_TO_ATTEMPT.get(kind):
-        gangs.apply(state, event, step)
+    if is_step:
+        gangs.apply(state, event, apply)
     else:
-        _APPLY[kind](state, event)
+        apply(state, event)
     if at_s is not None:  # new hardware counts from the next decision, since its report has no time
         state.ledger.built_gpus = state.federation.built_gpus

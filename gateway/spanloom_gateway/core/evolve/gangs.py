@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from spanloom_gateway.core.state.job import Attempt, Job, Phase, Placements, Run
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import may_have_saved, save_interval_s, update_unsaved_since
 from spanloom_gateway.core.state.slices import as_slice
+from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_schemas.log.decisions import (
     ClaimCleared,
     GangAborted,
@@ -24,6 +26,7 @@ from spanloom_schemas.log.decisions import (
     GraceExpired,
     RunStalled,
 )
+from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.log.observations import (
     AddressesFound,
     CheckpointPolled,
@@ -40,6 +43,7 @@ from spanloom_schemas.log.observations import (
 from spanloom_schemas.log.reasons import Reason
 
 Step = Callable[[RegionState, Attempt, Any], None]
+_NAME = attrgetter("name")
 
 
 def apply(state: RegionState, event: Any, step: Step) -> None:
@@ -49,11 +53,11 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
         return
     cluster = getattr(event, "cluster", None)
     if cluster is not None and (
-        attempt.phase is Phase.CLAIMED or cluster not in attempt.footprint.nodes or cluster in attempt.gone
+        attempt.phase.is_claimed or cluster not in attempt.footprint.nodes or cluster in attempt.gone
     ):
         return
     step(state, attempt, event)
-    if state.silent or attempt.job.spec.lost_after_s is not None:
+    if state.federation.silent or attempt.job.spec.lost_after_s is not None:
         note_silence(state, attempt)
     # These two change no assignment, and are half of a start's events.
     settle(state, attempt, concerns_edges=step not in (part_held, part_started))
@@ -62,6 +66,7 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
 def placed(state: RegionState, event: GangPlaced) -> None:
     job = state.jobs[event.attempt.job]
     footprint = slices.footprint_for(state, job, event.placement)
+    _share_names(event.placement, footprint)
     phase = Phase.CLAIMED if event.hold_by_s is None else Phase.HOLDING
     charge = gang_charge(event.placement, footprint) if job.is_charged else {}
     state.attempts.placements += 1
@@ -75,13 +80,21 @@ def placed(state: RegionState, event: GangPlaced) -> None:
     attempt.is_active = job.is_charged
     attach(attempt)
     book(state, attempt)
-    if phase is Phase.CLAIMED:
+    if phase.is_claimed:
         state.attempts.claims[attempt] = None
-    slices.displace_if_closed(state, job)
+    if job.involves_slice:
+        slices.displace_if_closed(state, job)
     check_hardware(state, attempt)  # a node may have failed between the search and this record
     settle(state, attempt)
-    if backing := slices.leaving_backing(as_slice(job)):
+    if job.involves_slice and (backing := slices.leaving_backing(as_slice(job))):
         settle(state, backing)
+
+
+def _share_names(placement: Placement, footprint: Footprint) -> None:
+    """Swaps the decoded names for the nodes' own, or every run would keep a copy of each."""
+    for part in placement.parts:
+        if len(part.nodes) > 1:
+            part.nodes[:] = map(_NAME, footprint.nodes[part.cluster].nodes)
 
 
 def attach(attempt: Attempt) -> None:
@@ -133,8 +146,10 @@ def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> Non
     attempt.rendezvous, attempt.saved_s = event.rendezvous, event.at_s
     attempt.run = Run(attempt.id, attempt.placement, event.at_s, charge=attempt.charge)
     job.runs.append(attempt.run)
-    state.jobs.forget_old_runs(job)
-    slices.committed(state, attempt)
+    if len(job.runs) > 1:
+        state.jobs.forget_old_runs(job)
+    if job.involves_slice:
+        slices.committed(state, attempt)
     job.demand = on_one_model(job, job.demand)
     update_unsaved_since(attempt)
     index_if_shrunk(state, attempt)
@@ -145,7 +160,7 @@ def committed(state: RegionState, attempt: Attempt, event: GangCommitted) -> Non
 
 
 def _record_usage(state: RegionState, job: Job, run: Run, times: int) -> None:
-    for account in state.accounts[job.tenant].lineage[:-1]:
+    for account in state.tenancy.accounts[job.tenant].lineage[:-1]:
         account.history.change(run.charge, times, state.now_s, state.config.policy.half_life_s)
         account.cached_usage.clear()
 

@@ -63,7 +63,8 @@ def admit(state: RegionState, event: JobSubmitted, membership: Membership) -> Jo
     if event.after:
         own = None if membership.array else dependencies.of_submission(state, event)
         dependencies.attach(state, job, own)
-    join_parents(job)
+    if membership.slice or membership.array:
+        join_parents(job)
     state.reindex(job)
     return job
 
@@ -118,7 +119,9 @@ def renew_demand(state: RegionState, job: Job) -> None:
 
 
 def _demand(state: RegionState, submission: JobSubmitted, spec: JobSpec) -> Demand:
-    account = state.accounts.get(submission.tenant)  # a job that has ended may have outlived its tenant
+    account = state.tenancy.accounts.get(
+        submission.tenant
+    )  # a job that has ended may have outlived its tenant
     clusters = account.clusters if account else ()
     return demand_of(as_gang(spec), submission.vendor, clusters, state.config, submission.tenant)
 
@@ -209,8 +212,10 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
         state.vetting.forget(job)
         if state.jobs.dependants:
             dependencies.ended(state, job)
-        _end_members(state, job)
-        _leave_parents(state, job)
+        if job.kind.name != "job":
+            _end_members(state, job)
+        if job.membership.slice or job.membership.array:
+            _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):
         if attempt is not None and attempt.run is None:
             gangs.abandon(state, attempt)

@@ -1,6 +1,6 @@
 """Keeps a slice and the jobs in it in step: which of them must leave, and when its GPUs may be freed.
 
-The shared code calls these for every job. They do nothing for one that neither is a slice nor runs in one.
+Only `footprint_for` is of use to a job that neither is a slice nor runs in one.
 """
 
 from collections.abc import Collection, Iterable
@@ -18,7 +18,7 @@ from spanloom_schemas.log.gang import Placement
 
 def footprint_for(state: RegionState, job: Job, placement: Placement) -> Footprint:
     """Returns what a placement occupies: of its slice's pool for a job in a slice, or else of the region."""
-    if slice_ := slice_of(job):
+    if job.involves_slice and (slice_ := slice_of(job)):
         return slice_.pool.footprint_of(placement, job.demand.host)
     return gang_footprint(state.federation, job.demand, placement)
 

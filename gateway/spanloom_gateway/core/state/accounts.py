@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from spanloom_gateway.core.state.exclusive import ExclusiveCharge, ExclusiveNodes
 from spanloom_gateway.core.state.job import Attempt
-from spanloom_gateway.core.state.resources import Amounts, add, amounts_of
+from spanloom_gateway.core.state.resources import Amounts, Tally, add, amounts_of
 from spanloom_schemas.spec.region import JobClass, Tenant
 from spanloom_schemas.values import to_milli
 
@@ -30,19 +30,20 @@ class UsageHistory:
     """An exponential average of what a branch's runs held, in whole thousandths so that shares stay exact."""
 
     def __init__(self) -> None:
-        self.running: Amounts = {}
+        self.running = Tally()
         self.last_average: Amounts = {}
         self.as_of_s: float = 0
 
     def change(self, amounts: Amounts, times: int, at_s: float, half_life_s: float | None) -> None:
         self.last_average = self.average(at_s, half_life_s) if half_life_s else {}
         self.as_of_s = max(self.as_of_s, at_s)
-        add(self.running, amounts, times)
+        self.running.add(amounts, times)
 
     def average(self, at_s: float, half_life_s: float) -> Amounts:
         weight = 0.5 ** (max(at_s - self.as_of_s, 0) / half_life_s)
         average = {resource: round(amount * weight) for resource, amount in self.last_average.items()}
-        add(average, {resource: round(amount * (1 - weight)) for resource, amount in self.running.items()})
+        running = self.running.total()
+        add(average, {resource: round(amount * (1 - weight)) for resource, amount in running.items()})
         return average
 
 
@@ -70,9 +71,12 @@ class Account:
         caps_s = (tenant.most_grace_s, parent.max_grace_s if parent else None)
         self.max_grace_s: float = min(cap_s for cap_s in caps_s if cap_s is not None)
 
-        self.used: Amounts = {}  # until its gangs are gone, which is what a ceiling limits
+        self._used = Tally()
         self.active: Amounts = {}  # by the gangs that are not leaving, which is what shares are made of
-        self.used_nodes, self.active_nodes = ExclusiveNodes(), ExclusiveNodes()  # a leaf's, for those two
+        self.used_nodes, self.active_nodes = (
+            ExclusiveNodes(),
+            ExclusiveNodes(),
+        )  # a leaf's, for `used` and that
         self.gangs: dict[Attempt, None] = {}  # those gangs, for a leaf
         self.gangs_by_rank: dict[tuple[int, int], int] = {}  # counts, by class and priority
         self.elastic_gangs = 0  # how many run above their least size
@@ -83,12 +87,17 @@ class Account:
         self.cached_usage: dict[object, Usage] = {}
         self.cached_children_by_share: list[Account] | None = None
 
+    @property
+    def used(self) -> Amounts:
+        """What its gangs hold until they are gone, which is what a ceiling limits."""
+        return self._used.total()
+
     def charge(self, amounts: Amounts, times: int = 1) -> None:
         idle = self.used_nodes.count(amounts, times) if isinstance(amounts, ExclusiveCharge) else None
         for account in self.lineage:
-            add(account.used, amounts, times)
+            account._used.add(amounts, times)
             if idle:
-                add(account.used, idle)
+                account._used.add(idle)
 
     def add_active(self, amounts: Amounts, times: int = 1) -> None:
         idle = self.active_nodes.count(amounts, times) if isinstance(amounts, ExclusiveCharge) else None

@@ -103,16 +103,13 @@ class Ledger:
             accounts += [whole.gpu_time for whole in wholes if whole is not None]
         return accounts
 
-    def count_wait(self, job: Job, is_queued: bool, jobs: Mapping[str, Job]) -> None:
-        """Notes whether the job waits for the region's GPUs, which it does until a run is committed."""
-        attempt, own = job.attempt, job.gpu_time
-        waits = is_queued or (attempt is not None and attempt.run is None)
-        if change := (job.spec.gpus if waits and job.is_charged else 0) - own.asks_gpus:
-            own.asks_gpus += change
-            self.waiting_gpus += change
-            for account in self.accounts_of(job, _NO_MODEL, jobs):
-                accrue(account, self.now_s, self.idle_per_gpu_s)
-                account.waiting_gpus += change
+    def count_wait(self, job: Job, gpus: int, jobs: Mapping[str, Job]) -> None:
+        """Notes that the job waits for this many more of the region's GPUs, or fewer."""
+        job.gpu_time.asks_gpus += gpus
+        self.waiting_gpus += gpus
+        for account in self.accounts_of(job, _NO_MODEL, jobs):
+            accrue(account, self.now_s, self.idle_per_gpu_s)
+            account.waiting_gpus += gpus
 
     def save(self) -> SavedLedger:
         tenants = [(path, model, account) for (path, model), account in self.tenants.items()]

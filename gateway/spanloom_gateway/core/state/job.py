@@ -43,8 +43,11 @@ class Phase(Enum):
     STOPPING = "stopping"
     ABORTED = "aborted"  # its job has moved on, and it lasts only until the edges let go
 
-
-_LEAVING = (Phase.CHECKPOINTING, Phase.STOPPING, Phase.ABORTED)
+    def __init__(self, name: str) -> None:
+        # Looking a member up in its class is slow, so the questions that every event asks are answered here.
+        self.is_claimed = name == "claimed"
+        self.is_committed = name == "committed"
+        self.is_leaving = name in ("checkpointing", "stopping", "aborted")
 
 
 class Run(Struct, eq=False):
@@ -110,11 +113,11 @@ class Attempt(Struct, eq=False):
 
     @property
     def is_leaving(self) -> bool:
-        return self.phase in _LEAVING
+        return self.phase.is_leaving
 
     @property
     def is_running(self) -> bool:
-        return len(self.started) == len(self.placement.parts) and self.phase is Phase.COMMITTED
+        return self.phase.is_committed and len(self.started) == len(self.placement.parts)
 
     @property
     def all_held(self) -> bool:
@@ -134,15 +137,16 @@ class Attempt(Struct, eq=False):
 
         Both runs would write the same checkpoint. A replica has none, and a gang halts without a peer.
         """
+        if self.run is None or len(self.placement.parts) > 1:
+            return False
         job, spec = self.job, self.job.spec
         has_program = bool(spec.image or spec.command or spec.template or spec.roles or spec.per_cluster)
-        is_exempt = spec.lost_after_s or job.membership.replica or job.outcome
-        return has_program and not is_exempt and self.run is not None and len(self.placement.parts) == 1
+        return has_program and not (spec.lost_after_s or job.membership.replica or job.outcome)
 
     @property
     def can_be_released(self) -> bool:
         """Whether every part has gone and, for a slice, the jobs on its GPUs have too."""
-        return self.all_gone and not (self.is_leaving and self.footprint.nodes)
+        return self.all_gone and not (self.phase.is_leaving and self.footprint.nodes)
 
     def first_failure(self) -> PartEnded | PartRefused | None:
         """Returns the report of the first part that went without finishing its work."""
@@ -175,7 +179,7 @@ class Attempt(Struct, eq=False):
         """Returns when it must be committed, aborted, stopped or released. 0 means at once."""
         if self.gone and self.can_be_released:
             return 0
-        if self.is_leaving:
+        if self.phase.is_leaving:
             return self.deadline_s
         if self.job.suspended or self.fault or self.eviction or self.is_displaced:
             return 0
@@ -232,6 +236,9 @@ class Kind:
         return False
 
 
+_PLAIN = Kind()
+
+
 class Membership(Struct):
     """The larger things that a job is part of. An array's copy may also run in a slice."""
 
@@ -266,7 +273,9 @@ class Job(Struct, eq=False):
     priority: int
     demand: Demand
     sizes: Sequence[int]  # in GPUs, ascending
-    kind: Kind = Kind()
+    involves_slice: bool  # it is one, or was submitted to one
+    is_charged: bool  # its gangs count against its tenant; a slice is charged in place of its jobs
+    kind: Kind = _PLAIN
     membership: Membership = field(default_factory=Membership)
     size_bytes: int = 0  # its memory, as counted against its tenant
     suspended: bool = False
@@ -286,8 +295,21 @@ class Job(Struct, eq=False):
     @classmethod
     def submitted(cls, event: JobSubmitted, number: int, demand: Demand) -> Job:
         spec = event.spec
-        rank = CLASSES.index(spec.job_class)
-        return cls(event, event.job, spec, event.tenant, rank, number, spec.priority, demand, sizes_of(spec))
+        rank, sizes = CLASSES.index(spec.job_class), sizes_of(spec)
+        is_hosted = event.slice is not None
+        return cls(
+            event,
+            event.job,
+            spec,
+            event.tenant,
+            rank,
+            number,
+            spec.priority,
+            demand,
+            sizes,
+            involves_slice=is_hosted or spec.kind == "slice",
+            is_charged=not is_hosted,
+        )
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -298,11 +320,6 @@ class Job(Struct, eq=False):
     def queue_key(self) -> tuple[int, int, int]:
         """Sorts one tenant's jobs into the order in which they run."""
         return (-self.class_rank, -self.priority, self.number)
-
-    @property
-    def is_charged(self) -> bool:
-        """Whether its gangs count against its tenant. A slice is charged in place of the jobs in it."""
-        return self.membership.slice is None
 
     @property
     def slice_name(self) -> str | None:
@@ -325,6 +342,11 @@ class Job(Struct, eq=False):
         return self.dependencies.met_s if self.dependencies else self.submission.at_s
 
     @property
+    def has_finished(self) -> bool:
+        """Whether its last run did all its work, so that the record which releases it ends the job."""
+        return bool(self.runs) and self.runs[-1].ended_by == "finished" and self.membership.replica is None
+
+    @property
     def is_waiting(self) -> bool:
         """Whether it would start now, given room."""
         back_off = self.retries.back_off
@@ -335,6 +357,7 @@ class Job(Struct, eq=False):
             and not (self.suspended or is_paused or self.runs_unknown)
             and self.kind.can_queue
             and not (self.dependencies and self.dependencies.awaited)
+            and not (self.runs and self.has_finished)
         )
 
     def made_progress(self, run: Run) -> bool:
@@ -358,9 +381,10 @@ class Job(Struct, eq=False):
             if self.dependencies and self.dependencies.failure and self.outcome is None:
                 return None if self.membership.array else 0  # copies end with their array
             return self.kind.due_s(back_off.until_s if back_off and self.outcome is None else None)
+        step_s = attempt.next_step_s()
         if attempt.give_up is not None:
-            return earliest(attempt.next_step_s(), attempt.give_up[0])
-        return self.kind.due_s(attempt.next_step_s())
+            return earliest(step_s, attempt.give_up[0])
+        return step_s if self.kind is _PLAIN else self.kind.due_s(step_s)
 
 
 def earliest(one_s: float | None, other_s: float | None) -> float | None:

@@ -2,10 +2,10 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import islice
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -107,16 +107,16 @@ class Queue:
             request.leaves |= account.leaves
             by_pin_s = request.leaves_by_pin_s
             by_pin_s[bucket.pins_for_s] = by_pin_s.get(bucket.pins_for_s, 0) | account.leaves
-        insort(request.by_wait, job, key=_wait_key)
-        insort(bucket.jobs, job, key=age)
+        _insert(request.by_wait, job, _wait_key)
+        _insert(bucket.jobs, job, age)
         self.bucket_of[job] = bucket
         self._cached_fronts.pop(account, None)
 
     def remove(self, job: Job) -> None:
         if bucket := self.bucket_of.pop(job, None):
-            del bucket.jobs[bisect_left(bucket.jobs, job.number, key=age)]
-            by_wait = bucket.request.by_wait
-            del by_wait[bisect_left(by_wait, _wait_key(job), key=_wait_key)]
+            jobs, by_wait = bucket.jobs, bucket.request.by_wait  # it is most often the first of each
+            del jobs[0 if jobs[0] is job else bisect_left(jobs, job.number, key=age)]
+            del by_wait[0 if by_wait[0] is job else bisect_left(by_wait, _wait_key(job), key=_wait_key)]
             self._cached_fronts.pop(bucket.account, None)
             if not bucket.jobs:
                 self._drop(bucket)
@@ -124,14 +124,21 @@ class Queue:
     def _drop(self, bucket: Bucket) -> None:
         account, request = bucket.account, bucket.request
         _delete_nested(self.by_leaf, account, bucket)
-        if _delete_nested(
-            self._buckets, (account, request), (bucket.priority, bucket.preemptible, bucket.pins_for_s)
-        ):
+        key = (bucket.priority, bucket.preemptible, bucket.pins_for_s)
+        if was_last := _delete_nested(self._buckets, (account, request), key):
             request.leaves &= ~account.leaves
-        if all(pin_s != bucket.pins_for_s for _, _, pin_s in self._buckets.get((account, request), ())):
+        if was_last or all(pin_s != bucket.pins_for_s for _, _, pin_s in self._buckets[account, request]):
             toggle(request.leaves_by_pin_s, bucket.pins_for_s, account.leaves)
         if not request.leaves:
             _delete_nested(self.requests_by_class, bucket.class_rank, (request.demand, request.sizes))
+
+
+def _insert(jobs: list[Job], job: Job, key: Callable[[Job], Any]) -> None:
+    """Keeps the list sorted. A new job goes last, which takes no search to tell."""
+    if jobs and key(job) < key(jobs[-1]):
+        insort(jobs, job, key=key)
+    else:
+        jobs.append(job)
 
 
 def _delete_nested(table: dict[_Outer, dict[_Inner, _Value]], outer: _Outer, inner: _Inner) -> bool:

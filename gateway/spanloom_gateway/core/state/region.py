@@ -127,7 +127,8 @@ class RegionState:
 
     def grace_s(self, job: Job) -> float:
         """Returns the time that the job gets to checkpoint, which its tenant may cap."""
-        account = self.accounts.get(job.tenant, self.tenancy.root)  # an aborted gang may outlive its tenant
+        tenancy = self.tenancy
+        account = tenancy.accounts.get(job.tenant, tenancy.root)  # an aborted gang may outlive its tenant
         return min(asked_grace_s(job), account.max_grace_s)
 
     def nodes_named(self, names: NodeNames) -> dict[Node, None]:
@@ -142,16 +143,20 @@ class RegionState:
         """Brings the queues and indexes up to date with a job that has changed."""
         self.deadlines.update(job)
         attempt = job.attempt
-        is_waiting = attempt is None and job.is_waiting
-        self.ledger.count_wait(job, is_waiting, self.jobs)
-        if is_waiting or (attempt is None and job.outcome is not None):
+        is_waiting = is_dormant = False
+        if attempt is not None:
+            self.jobs.unqueued[job] = job.outcome is None and attempt.is_running
+        elif job.outcome is not None or (is_waiting := job.is_waiting):
             self.jobs.unqueued.pop(job, None)
         else:
-            self.jobs.unqueued[job] = attempt is not None and job.outcome is None and attempt.is_running
-        is_dormant = not is_waiting and attempt is None and job.outcome is None
+            self.jobs.unqueued[job], is_dormant = False, not job.has_finished
+        # It waits for the region's GPUs until a run is committed.
+        waits = job.is_charged and (is_waiting if attempt is None else attempt.run is None)
+        if change := (job.spec.gpus if waits else 0) - job.gpu_time.asks_gpus:
+            self.ledger.count_wait(job, change, self.jobs)
         if is_dormant or job in self.dormant:
             self.dormant.file(job, is_dormant=is_dormant)
-        if job.spec.kind != "job" or job.membership.slice or job.membership.replica:
+        if job.involves_slice or job.spec.kind != "job" or job.membership.replica:
             self.services.reindex(job)
             self.slices.reindex(job, self.accounts)
         if job.is_charged and (is_waiting or job in self.queue.bucket_of):

@@ -1,7 +1,9 @@
 """Amounts of the resources that tenants are charged for, in thousandths, by the names that files use."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter
 
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.topology.federation import Federation
@@ -12,6 +14,9 @@ from spanloom_schemas.spec.hardware import Profile
 from spanloom_schemas.values import to_milli
 
 Amounts = dict[str, int]  # a resource that is not used has no entry
+
+_MAX_PENDING = 32
+_TYPE = attrgetter("type")
 
 
 def amounts_of(written: Mapping[str, float]) -> Amounts:
@@ -41,8 +46,44 @@ def add(total: Amounts, amounts: Amounts, times: int = 1) -> None:
             total.pop(resource, None)
 
 
+class Tally:
+    """A sum that is seldom read. Gangs of one size share their charge, so until then it only counts those."""
+
+    __slots__ = ("_pending", "_total")
+
+    def __init__(self, total: Amounts | None = None) -> None:
+        self._total = total or {}
+        self._pending: dict[int, _Multiple] = {}  # by the amounts' identity
+
+    def add(self, amounts: Amounts, times: int = 1) -> None:
+        """The amounts must not be changed afterwards."""
+        if multiple := self._pending.get(id(amounts)):
+            multiple.times += times
+            return
+        if len(self._pending) >= _MAX_PENDING:
+            self.total()
+        self._pending[id(amounts)] = _Multiple(amounts, times)
+
+    def total(self) -> Amounts:
+        if self._pending:
+            for multiple in self._pending.values():
+                add(self._total, multiple.amounts, multiple.times)
+            self._pending.clear()
+        return self._total
+
+
+@dataclass(slots=True)
+class _Multiple:
+    amounts: Amounts
+    times: int
+
+
 def charge_of(placement: Placement, footprint: Footprint) -> Amounts:
-    """Returns what a tenant is charged for a gang with this placement."""
+    """Returns what a tenant is charged for a gang with this placement. Gangs may share the result."""
+    if len(footprint.nodes) == 1 and not placement.spine_gbps:
+        (only,) = footprint.nodes.values()
+        if len(kinds := {*map(_TYPE, only.nodes)}) == 1 and not only.hosts:
+            return _uniform_charge(*kinds, only.gpu_count, only.host, len(only.nodes))
     charge: Amounts = {"spine_gbps": to_milli(placement.spine_gbps)} if placement.spine_gbps else {}
     gpus_per_worker = len(placement.devices[0].gpus)
     for allocation in footprint.nodes.values():
@@ -56,6 +97,11 @@ def charge_of(placement: Placement, footprint: Footprint) -> Amounts:
         for node_type in dict.fromkeys(types):
             add(charge, _cached_gpu_amounts(node_type, gpus_per_worker * types.count(node_type)))
     return charge
+
+
+@lru_cache(maxsize=4096)
+def _uniform_charge(node_type: NodeType, gpus: int, host: HostResources, workers: int) -> Amounts:
+    return host_amounts(host, workers) | gpu_amounts(node_type.profile, gpus)
 
 
 @lru_cache(maxsize=4096)

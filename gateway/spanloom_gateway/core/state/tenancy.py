@@ -1,9 +1,9 @@
 """The tenant tree as a whole, with each branch's share of the region's hardware."""
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from math import lcm
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from spanloom_gateway.core.state.accounts import ROOT, Account
 from spanloom_gateway.core.state.floors import Protection, set_floors
@@ -12,10 +12,10 @@ from spanloom_gateway.core.state.journal import Journal
 from spanloom_gateway.core.state.resources import Amounts
 from spanloom_gateway.core.topology.footprint import NodeAllocation
 from spanloom_gateway.core.topology.node import Node
-from spanloom_schemas.spec.region import RESOURCES, RegionConfig, Tenant
+from spanloom_schemas.spec.region import CLASSES, RESOURCES, RegionConfig, Tenant
 
 
-class GangKey(NamedTuple):
+class GangKey(Struct, frozen=True, gc=False):
     """Gangs with one key differ as victims only in where they are, and in when they last saved."""
 
     tenant: str
@@ -31,24 +31,34 @@ class GangIndex:
 
     def __init__(self) -> None:
         self.by_tenant: dict[str, dict[GangKey, dict[Attempt, None]]] = {}  # once for each of its clusters
-        self.by_node: dict[Node, dict[Attempt, int]] = defaultdict(dict)  # with its GPUs there
+        # With their GPUs there. A gang's nodes may share a value that has no other gang: never change that.
+        self.by_node: dict[Node, dict[Attempt, int]] = {}
 
     def add(self, gang: Attempt) -> None:
-        groups = self.by_tenant.setdefault(gang.job.tenant, {})
+        groups, by_node = self.by_tenant.setdefault(gang.job.tenant, {}), self.by_node
         for part in gang.footprint.nodes.values():
             groups.setdefault(_key(gang, part), {})[gang] = None
-            for node, gpus in part:
-                on_node = self.by_node[node]
-                on_node[gang] = on_node.get(gang, 0) + gpus.bit_count()
+            alone: dict[Attempt, int] = {gang: -1}
+            for node, mask in part:
+                gpus = mask.bit_count()
+                if (on_node := by_node.get(node)) is None:
+                    by_node[node] = alone = alone if alone[gang] == gpus else {gang: gpus}
+                    continue
+                if len(on_node) == 1:
+                    on_node = by_node[node] = on_node.copy()
+                on_node[gang] = on_node.get(gang, 0) + gpus
 
     def remove(self, gang: Attempt) -> None:
-        groups = self.by_tenant[gang.job.tenant]
+        groups, by_node = self.by_tenant[gang.job.tenant], self.by_node
         for part in gang.footprint.nodes.values():
             del groups[key := _key(gang, part)][gang]
             if not groups[key]:
                 del groups[key]
-            for node in part.nodes:
-                self.by_node[node].pop(gang, None)
+            for node in dict.fromkeys(part.nodes):
+                if len(by_node[node]) == 1:
+                    del by_node[node]
+                else:
+                    del by_node[node][gang]
 
 
 def _key(gang: Attempt, part: NodeAllocation) -> GangKey:
@@ -68,7 +78,7 @@ class Tenancy:
         self.root = Account(top, None)
         self.accounts = {ROOT: self.root}  # by path, parents first
         self.leaves: list[Account] = []  # by their bits in a mask
-        self.gangs_by_class = Counter[int]()
+        self.gangs_by_class = [0] * len(CLASSES)  # counts, by rank
         self.gang_index = GangIndex()
         self.changes = Journal[Account]()  # leaves whose gangs, floor or waiting jobs have changed
         self.capacity: Amounts = {}
@@ -117,20 +127,26 @@ class Tenancy:
 
         A trial does only this: it needs no index, since a job that a round has handled is no victim in it.
         """
-        account = self.accounts[attempt.job.tenant]
+        job = attempt.job
+        account = self.accounts[job.tenant]
+        protection = self._cached_protections.get(account)
         if times > 0:
             account.gangs[attempt] = None
-            self.protection(account).add(attempt)
+            if protection:
+                protection.add(attempt)
         else:
             del account.gangs[attempt]
-            self.protection(account).remove(attempt)
+            if protection:
+                protection.remove(attempt)
         account.add_active(attempt.charge, times)
-        rank = attempt.job.rank
-        account.gangs_by_rank[rank] = account.gangs_by_rank.get(rank, 0) + times
-        if not account.gangs_by_rank[rank]:
-            del account.gangs_by_rank[rank]
-        self.gangs_by_class[rank[0]] += times
-        account.elastic_gangs += times * can_shrink(attempt)
+        rank, by_rank = (job.class_rank, job.priority), account.gangs_by_rank
+        if count := by_rank.get(rank, 0) + times:
+            by_rank[rank] = count
+        else:
+            del by_rank[rank]
+        self.gangs_by_class[job.class_rank] += times
+        if job.submission.spec.min_gpus and can_shrink(attempt):
+            account.elastic_gangs += times
         return account
 
     def protection(self, leaf: Account) -> Protection:
@@ -142,7 +158,7 @@ class Tenancy:
         return gang in self.protection(self.accounts[gang.job.tenant]).protected_gpus
 
     def runs_class_below(self, class_rank: int) -> bool:
-        return any(self.gangs_by_class[lower] for lower in range(class_rank))
+        return any(self.gangs_by_class[:class_rank])
 
     def share(self, account: Account) -> int:
         """Returns the branch's dominant share over its weight. Only siblings' shares can be compared."""

@@ -65,7 +65,8 @@ class Vetting(Struct):
             del self.questions[program_key(job)]
 
     def forget(self, job: Job) -> None:
-        self.close(job)
+        if self.questions:
+            self.close(job)
         self.accepted.pop(job.id, None)
         self.ruled_out.pop(job.id, None)
 

@@ -1,6 +1,6 @@
 """The capacity index for one worker shape in one cluster: how many workers fit in each domain."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from spanloom_gateway.core.topology.bits import toggle
 from spanloom_gateway.core.topology.node import Availability
@@ -31,7 +31,12 @@ class CapacityIndex:
         self.stale = set(range(len(by_leaf)))
         self._availability_by_leaf = by_leaf
         self._hidden = hidden or [0] * len(by_leaf)
-        self._sums = [[0] * len(level.paths) for level in tree.levels]  # before rounding to a multiple
+        sums = [[0] * len(level.paths) for level in tree.levels]  # before rounding to a multiple
+        parents = [level.parents for level in tree.levels]
+        self._leaf_sums = sums[-1]
+        self._upwards = [
+            *zip(self.slots, sums, self.domains_by_slots, shape.multiples, parents, strict=False)
+        ][::-1]
         self._fits: dict[Availability, Fit] = {}
         self.refresh()
 
@@ -40,8 +45,8 @@ class CapacityIndex:
 
     def refresh(self) -> None:
         """Recounts the leaves in `stale`. It is one flat loop because every search starts here."""
-        fits, leaves_by_fit, leaf_sums = self._fits, self.leaves_by_fit, self._sums[-1]
-        changed = []
+        fits, leaves_by_fit, leaf_sums = self._fits, self.leaves_by_fit, self._leaf_sums
+        gains = {}
         for leaf in self.stale:
             nodes_by_fit: dict[Fit, int] = {}
             total, shown = 0, ~self._hidden[leaf]
@@ -53,17 +58,13 @@ class CapacityIndex:
                     nodes_by_fit[fit] = nodes_by_fit.get(fit, 0) | nodes
                     total += (fit & SLOTS) * nodes.bit_count()
             old_fits, self.nodes_by_fit[leaf] = self.nodes_by_fit[leaf], nodes_by_fit
-            for fit in old_fits:
-                if fit not in nodes_by_fit:
-                    toggle(leaves_by_fit, fit, 1 << leaf)
-            for fit in nodes_by_fit:
-                if fit not in old_fits:
-                    leaves_by_fit[fit] = leaves_by_fit.get(fit, 0) | 1 << leaf
-            if leaf_sums[leaf] != total:
-                leaf_sums[leaf] = total
-                changed.append(leaf)
+            for fit in old_fits.keys() ^ nodes_by_fit.keys():
+                toggle(leaves_by_fit, fit, 1 << leaf)
+            if total != leaf_sums[leaf]:
+                gains[leaf] = total - leaf_sums[leaf]
         self.stale.clear()
-        self._update_domains(changed)
+        if gains:
+            self._update_domains(gains)
 
     def _cache_fit(self, availability: Availability) -> Fit:
         if len(self._fits) >= _MAX_CACHED_FITS:
@@ -71,25 +72,20 @@ class CapacityIndex:
         fit = self._fits[availability] = fit_of(self.shape, availability)
         return fit
 
-    def _update_domains(self, changed: Collection[int]) -> None:
-        """Moves the changed leaves, and then their ancestors, to the buckets for their new slots."""
-        depth = len(self.slots)
-        while changed and depth:
-            depth -= 1
-            slots, sums, buckets = self.slots[depth], self._sums[depth], self.domains_by_slots[depth]
-            multiple, parents = self.shape.multiples[depth], self.tree.levels[depth].parents
-            sums_above, affected = self._sums[depth - 1], set()
-            for domain in changed:
-                old, new = slots[domain], sums[domain] - sums[domain] % multiple
+    def _update_domains(self, gains: dict[int, int]) -> None:
+        """Moves the leaves that have gained or lost slots, and then their ancestors, to their new buckets."""
+        for slots, sums, buckets, multiple, parents in self._upwards:
+            gains_above: dict[int, int] = {}
+            for domain, gain in gains.items():
+                total = sums[domain] = sums[domain] + gain
+                old, new = slots[domain], total - total % multiple
                 if old == new:
                     continue
-                slots[domain], bit = new, 1 << domain
-                if old:
-                    toggle(buckets, old, bit)
+                slots[domain], bit, parent = new, 1 << domain, parents[domain]
+                if old and (others := buckets.pop(old) ^ bit):
+                    buckets[old] = others
                 if new:
                     buckets[new] = buckets.get(new, 0) | bit
-                if depth:
-                    sums_above[parent := parents[domain]] += new - old
-                    affected.add(parent)
-            changed = affected
+                gains_above[parent] = gains_above.get(parent, 0) + new - old
+            gains = gains_above
         self.total = self.slots[0][0]

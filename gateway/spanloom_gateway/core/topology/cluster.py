@@ -25,15 +25,18 @@ class _View:
         self.indexes: dict[WorkerShape, CapacityIndex] = {}
         self.hidden_names: tuple[str, ...] = ()
         self.hidden = [0] * leaves  # masks of those nodes
+        self.is_stale = False  # whether one of the newest indexes may be
 
     def mark_stale(self, leaves: set[int]) -> None:
         for capacity in self.indexes.values():
             capacity.stale |= leaves
+            self.is_stale = True
 
     def refresh_newest(self) -> None:
         for capacity in islice(reversed(self.indexes.values()), _MAX_INDEXES_KEPT_FRESH):
             if capacity.stale:
                 capacity.refresh()
+        self.is_stale = False
 
 
 class Cluster:
@@ -134,10 +137,11 @@ class Cluster:
         """Updates the newest indexes while the gateway is idle, so the next search need not."""
         if self._changed:
             self._mark_stale()
-        self._whole.refresh_newest()
+        if self._whole.is_stale:
+            self._whole.refresh_newest()
         if self._has_hidden:
             self._partial.refresh_newest()
-        self._has_hidden = False
+            self._has_hidden = False
 
     def _mark_stale(self) -> None:
         self._whole.mark_stale(self._changed)

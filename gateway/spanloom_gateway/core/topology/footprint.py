@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from functools import lru_cache
 from itertools import repeat
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,10 +12,12 @@ from msgspec.structs import replace
 from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.load import Sender
-from spanloom_gateway.core.topology.node import SHARED, HostResources, Node
+from spanloom_gateway.core.topology.node import SHARED, HostResources, Node, update_nodes
 from spanloom_gateway.core.topology.spine import Link
 from spanloom_schemas.log.gang import Placement
 from spanloom_schemas.values import to_milli
+
+_GPU_COUNT = attrgetter("gpu_count")
 
 
 class NodeAllocation(Struct, frozen=True, eq=False):
@@ -36,11 +40,11 @@ class NodeAllocation(Struct, frozen=True, eq=False):
 
     def take(self) -> None:
         self.book()
-        _update(self.nodes)
+        update_nodes(self.nodes)
 
     def release(self) -> None:
         self.unbook()
-        _update(self.nodes)
+        update_nodes(self.nodes)
 
     def book(self) -> None:
         """Leaves the nodes' availability for the caller to update, as `unbook` does."""
@@ -101,7 +105,7 @@ class Footprint(Struct, frozen=True):
 
     @property
     def gpus(self) -> int:
-        return sum([allocation.gpu_count for allocation in self.nodes.values()])
+        return sum(map(_GPU_COUNT, self.nodes.values()))
 
     def gpus_in(self, clusters: Collection[str]) -> int:
         return sum([held.gpu_count for cluster, held in self.nodes.items() if cluster in clusters])
@@ -146,7 +150,7 @@ def take_all(footprints: Iterable[Footprint]) -> None:
         for allocation in footprint.nodes.values():
             allocation.book()
             nodes += allocation.nodes
-    _update(dict.fromkeys(nodes))
+    update_nodes(dict.fromkeys(nodes))
 
 
 def release_all(footprints: Iterable[Footprint]) -> None:
@@ -156,12 +160,10 @@ def release_all(footprints: Iterable[Footprint]) -> None:
         for allocation in footprint.nodes.values():
             allocation.unbook()
             nodes += allocation.nodes
-    _update(dict.fromkeys(nodes))
+    update_nodes(dict.fromkeys(nodes))
 
 
-def _update(nodes: Iterable[Node]) -> None:
-    for node in nodes:
-        node.update_availability()
+_mask_of = lru_cache(maxsize=4096)(mask_of)
 
 
 def footprint_of(
@@ -175,13 +177,13 @@ def footprint_of(
 
     `hosts` has each worker's host resources, if the workers differ.
     """
-    masks = [mask_of(devices.gpus) for devices in placement.devices]
+    masks = [_mask_of(devices.gpus) for devices in placement.devices]
     nodes = {}
     for part in placement.parts:
         by_name = federation.clusters[part.cluster].nodes
-        gpus = [masks[index] for index in part.devices]
+        gpus = [*map(masks.__getitem__, part.devices)]
         nodes[part.cluster] = NodeAllocation(
-            nodes=[by_name[name] for name in part.nodes],
+            nodes=[*map(by_name.__getitem__, part.nodes)],
             gpus=gpus,
             host=host,
             gpu_count=sum(map(int.bit_count, gpus)) if hosts else len(gpus) * masks[0].bit_count(),

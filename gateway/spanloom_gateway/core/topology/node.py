@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import groupby
@@ -275,6 +276,25 @@ class Node:
             self.leaf.move(1 << self.position, before, self.availability)
 
 
+def update_nodes(nodes: Collection[Node]) -> None:
+    """Updates their availability. Neighbours that change alike move together, and share one tuple."""
+    if len(nodes) == 1:
+        for node in nodes:
+            node.update_availability()
+        return
+    for (leaf, before, after), alike in groupby(nodes, _change_of):
+        mask = 0
+        for node in alike:
+            node.availability = after
+            mask |= 1 << node.position
+        if leaf is not None:
+            leaf.move(mask, before, after)
+
+
+def _change_of(node: Node) -> tuple[Leaf | None, Availability, Availability]:
+    return node.leaf, node.availability, node.compute_availability()
+
+
 class Leaf:
     """A domain of the lowest level, such as a rack, with its nodes grouped by availability."""
 
@@ -296,12 +316,12 @@ class Leaf:
             self.nodes += alike
             toggle(self.nodes_by_availability, availability, (1 << len(self.nodes)) - (1 << first))
 
-    def move(self, bit: int, before: Availability, after: Availability) -> None:
-        """Moves a node to the group for its new availability, and marks the leaf for recounting."""
+    def move(self, nodes: int, before: Availability, after: Availability) -> None:
+        """Moves these nodes to the group for their new availability, and marks the leaf for recounting."""
         masks = self.nodes_by_availability
-        if rest := masks[before] ^ bit:
+        if rest := masks[before] ^ nodes:
             masks[before] = rest
         else:
             del masks[before]
-        masks[after] = masks.get(after, 0) | bit
+        masks[after] = masks.get(after, 0) | nodes
         self._changed_leaves.add(self.index)

@@ -151,7 +151,7 @@ class RegionPolicy:
         """Most jobs of a tenant that has the region to itself have none, which takes no search to tell."""
         state = self._tx.state
         return bool(
-            len(account.gangs) < state.tenancy.gangs_by_class.total()
+            len(account.gangs) < sum(state.tenancy.gangs_by_class)
             or self._claim
             or account.leaves & self._memory.outranking
             or state.reservations.of(job)
