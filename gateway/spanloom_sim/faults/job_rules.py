@@ -7,7 +7,14 @@ from spanloom_gateway.core.state.calendar import Entry
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event
-from spanloom_schemas.log.decisions import EntryAdded, EntryBegan, EntryMoved, GangPlaced, GangStopped
+from spanloom_schemas.log.decisions import (
+    EntryAdded,
+    EntryBegan,
+    EntryMoved,
+    GangPlaced,
+    GangStopped,
+    WriterStarted,
+)
 from spanloom_schemas.log.gang import AttemptId
 
 # A round may put a stop off for a second, and a new leader begins that second again.
@@ -40,7 +47,8 @@ class JobRules:
                 is_shared = is_at_once and not one.nodes.keys().isdisjoint(other.nodes)
                 if is_shared and (one.tenant or other.tenant):
                     yield f"booked twice: {one.spec.name} and {other.spec.name} share a node"
-        for gang in state.attempts.values():
+        has_round = not any(isinstance(event, WriterStarted | EntryAdded) for event in events)
+        for gang in state.attempts.values() if has_round else ():
             if cause := _why_overdue(state, gang):
                 seconds = self._overdue_at.setdefault(gang.id, set())
                 seconds.add(int(state.now_s))

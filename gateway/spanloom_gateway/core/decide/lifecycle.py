@@ -100,7 +100,7 @@ class Lifecycle:
                 reason = Reason("fabric_timeout", f"it ran out of time {reason.message}")
             return [GangAborted(now_s, attempt.id, reason), back_off(job, reason, now_s)]
         if report is None and attempt.all_held:
-            entry = self._entry_overrun_by(attempt) if self.state.calendar else None
+            entry = self._entry_in_the_way(attempt) if self.state.calendar else None
             return [GangAborted(now_s, attempt.id, entry.reason)] if entry else self.commit(attempt)
         reason, clusters, nodes = _why_not_held(attempt, report)
         abort = GangAborted(now_s, attempt.id, reason)
@@ -109,10 +109,10 @@ class Lifecycle:
         role = report.role if isinstance(report, PartRefused) else None
         return [abort, keep_away(job, reason, clusters, nodes, now_s, role)]
 
-    def _entry_overrun_by(self, attempt: Attempt) -> Entry | None:
-        """Finds an entry before which the job's time limit would have ended it, had it started sooner."""
+    def _entry_in_the_way(self, attempt: Attempt) -> Entry | None:
+        """Finds an entry that has closed the gang's nodes to it since it was placed."""
         job = self.job
-        if not (job.spec.time_limit_s and job.is_charged and job.kind.name == "job"):
+        if not (job.is_charged and job.kind.name == "job") or job.membership.replica:
             return None
         closed = self.state.entries_closed_to(job, self.now_s)
         return next((entry for entry in closed if entry.place.overlaps(attempt.placement)), None)
