@@ -78,7 +78,7 @@ class Gateway:
         self.changes = RegionChanges(self.log, self._leadership, local_edges)
         self.metrics.leads.set_function(lambda: writer.leads)
         self.log.fold.watchers.append(JobTelemetry(self.log.fold, writer, self.metrics, tracer).observe)
-        self._notifier = Notifier(webhooks, self.log.fold, writer, self.metrics.registry)
+        self._notifier = Notifier(webhooks, self.log, writer, self.metrics.registry)
         self._unavailable_reason: str | None = "the gateway is waiting for NATS"
 
     async def run(self, nats_url: str, replicas: int) -> None:
@@ -89,7 +89,7 @@ class Gateway:
             last_sequence = await self.log.open(replicas)
             self._unavailable_reason = "the gateway is still reading the log"
             loops = (self.log.run(), self._peers.run(), self._participate(last_sequence), watch_event_loop())
-            await run_until_first_done(*loops, self._notifier.run())
+            await run_until_first_done(*loops)
         finally:
             self._unavailable_reason = "the gateway is stopping"
             await connection.close()
@@ -188,6 +188,7 @@ class Gateway:
             self._monitors.run,
             self._fabric.run,
             self.log.reserve.run,
+            self._notifier.run,
             compactor.run,
         )
         leadership = self._leadership.run(partial(self._file.first_decisions, self.log.fold), loops)

@@ -1,7 +1,7 @@
 """Hands the news in each applied entry to the webhooks that want it.
 
-A gateway does so only for the entries of its own terms as leader. So none sends history, and no two send
-the same message.
+Every gateway words the same messages with the same ids, and only the leader sends them. So what one leader
+leaves unsent, the next has.
 """
 
 import asyncio
@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry
 
 from spanloom_gateway.core.queries.visibility import Reader
-from spanloom_gateway.fold.fold import Event, Fold
+from spanloom_gateway.fold.fold import Event
+from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 from spanloom_gateway.runtime.webhooks.messages import encode_message, news_in
-from spanloom_gateway.runtime.webhooks.sender import Sender, WebhookMetrics
+from spanloom_gateway.runtime.webhooks.positions import StoredPosition
+from spanloom_gateway.runtime.webhooks.sender import Message, Sender, WebhookMetrics, has_expired
 from spanloom_schemas.log.decisions import RegionConfigured
 from spanloom_schemas.spec.webhooks import Webhook
 
@@ -24,20 +26,22 @@ _logger = logging.getLogger(__name__)
 
 class Notifier:
     def __init__(
-        self, webhooks: Sequence[Webhook], fold: Fold, writer: Writer, registry: CollectorRegistry
+        self, webhooks: Sequence[Webhook], log: Log, writer: Writer, registry: CollectorRegistry
     ) -> None:
-        self._fold = fold
+        self._fold = log.fold
         self._writer = writer
         metrics = WebhookMetrics(registry)
         self._senders = [
-            Sender(webhook, f"webhooks[{index}], for {webhook.tenant},", metrics)
+            Sender(
+                webhook, f"webhooks[{index}], for {webhook.tenant},", StoredPosition(log, webhook), metrics
+            )
             for index, webhook in enumerate(webhooks)
         ]
         if webhooks:
-            fold.watchers.append(self._observe)
+            log.fold.watchers.append(self._observe)
 
     async def run(self) -> None:
-        """Delivers until cancelled. A deposed leader goes on with what it has queued."""
+        """Delivers for one term of leadership."""
         await run_until_first_done(asyncio.Event().wait(), *(sender.run() for sender in self._senders))
 
     def warn_of_unknown_tenants(self) -> None:
@@ -47,20 +51,22 @@ class Notifier:
                 _logger.warning("%s gets nothing: the region has no such tenant", sender.name)
 
     def _observe(self, events: Sequence[Event]) -> None:
-        if not self._writer.leads:
+        if has_expired(self._fold.state.now_s):  # which keeps the replay of a long log quick
             return
         try:
             self._queue_news(events)
         except Exception:  # webhooks must never stop the reader of the log
             _logger.exception("could not word the news in record %d", self._fold.sequence)
-        if any(isinstance(event, RegionConfigured) for event in events):
+        if self._writer.leads and any(isinstance(event, RegionConfigured) for event in events):
             self.warn_of_unknown_tenants()
 
     def _queue_news(self, events: Sequence[Event]) -> None:
-        state = self._fold.state
-        entry = f"{state.log.id}-{state.log.incarnation}-{self._fold.sequence}"
+        state, sequence = self._fold.state, self._fold.sequence
+        entry = f"{state.log.id}-{state.log.incarnation}-{sequence}"
         for number, news in enumerate(news_in(state, events)):
             for index, sender in enumerate(self._senders):
                 reader = Reader((sender.webhook.tenant,))
                 if news.kind in sender.webhook.events and reader.sees(news.job.tenant):
-                    sender.send_later(f"{entry}-{number}-{index}", encode_message(state, news, reader))
+                    body = encode_message(state, news, reader)
+                    position = (state.log.incarnation, sequence, number)
+                    sender.send_later(Message(f"{entry}-{number}-{index}", body, position, state.now_s))

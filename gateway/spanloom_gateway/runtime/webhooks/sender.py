@@ -5,12 +5,14 @@ import base64
 import hmac
 import logging
 import time
+from collections import deque
 from http import HTTPStatus
 
 import aiohttp
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from spanloom_gateway.runtime.webhooks.positions import Position, StoredPosition
 from spanloom_schemas.spec.webhooks import Webhook
 
 _MAX_QUEUED = 1000
@@ -36,10 +38,11 @@ class WebhookMetrics:
             self.messages.labels(outcome)  # a series that first appears at 1 shows no increase
 
 
-class _Message(Struct, frozen=True):
+class Message(Struct, frozen=True):
     id: str
     body: bytes
-    expires_s: float
+    position: Position
+    at_s: float
 
 
 class _Failure(Struct, frozen=True):
@@ -54,43 +57,74 @@ def signature(key: bytes, message_id: str, at_s: int, body: bytes) -> str:
     return f"v1,{base64.b64encode(digest).decode()}"
 
 
+def has_expired(at_s: float) -> bool:
+    """Whether news of that time is too old to be sent."""
+    return time.time() >= at_s + _EXPIRES_AFTER_S
+
+
 class Sender:
-    def __init__(self, webhook: Webhook, name: str, metrics: WebhookMetrics) -> None:
+    """A follower's queue holds the latest messages, of which it sends the rest if it comes to lead."""
+
+    def __init__(
+        self, webhook: Webhook, name: str, position: StoredPosition, metrics: WebhookMetrics
+    ) -> None:
         self.webhook = webhook
         self.name = name
+        self._position = position
         self._metrics = metrics
-        self._queue = asyncio.Queue[_Message](_MAX_QUEUED)
+        self._queue = deque[Message]()
+        self._has_news = asyncio.Event()
+        self._is_sending = False
         self._last_cause: str | None = None
 
-    def send_later(self, message_id: str, body: bytes) -> None:
+    def send_later(self, message: Message) -> None:
         """Queues a message, in place of the oldest if the queue is full."""
-        if self._queue.full():
-            self._queue.get_nowait()
-            self._count("overflowed")
-        self._queue.put_nowait(_Message(message_id, body, time.monotonic() + _EXPIRES_AFTER_S))
-        self._metrics.queued.inc()
+        self._queue.append(message)
+        self._has_news.set()
+        self._metrics.queued.inc(self._is_sending)
+        if len(self._queue) > _MAX_QUEUED:
+            self._queue.popleft()
+            if self._is_sending:
+                self._count("overflowed")
 
     async def run(self) -> None:
+        """Delivers for one term of leadership, from where the last leader stopped."""
+        served = await self._position.load()
+        self._queue = deque(message for message in self._queue if message.position > served)
+        self._is_sending = True
+        self._metrics.queued.inc(len(self._queue))
         timeout = aiohttp.ClientTimeout(total=_ANSWER_WITHIN_S)
-        async with aiohttp.ClientSession(
-            timeout=timeout, cookie_jar=aiohttp.DummyCookieJar(), trust_env=True
-        ) as session:
-            while True:
-                message = await self._queue.get()
-                try:
-                    self._count(await self._deliver(session, message))
-                except asyncio.CancelledError:  # the metrics go with the process
-                    _logger.warning("%s stops with messages unsent: %d", self.name, self._queue.qsize() + 1)
-                    raise
+        try:
+            async with aiohttp.ClientSession(
+                timeout=timeout, cookie_jar=aiohttp.DummyCookieJar(), trust_env=True
+            ) as session:
+                while True:
+                    await self._send_next(session)
+        finally:
+            self._is_sending = False
+            self._metrics.queued.dec(len(self._queue))
+
+    async def _send_next(self, session: aiohttp.ClientSession) -> None:
+        while not self._queue:
+            self._has_news.clear()
+            await self._has_news.wait()
+        message = self._queue.popleft()
+        try:
+            outcome = await self._deliver(session, message)
+            await self._position.save(message.position)
+        except asyncio.CancelledError:  # this gateway may lead again
+            self._queue.appendleft(message)
+            raise
+        self._count(outcome)
 
     def _count(self, outcome: str) -> None:
         self._metrics.messages.labels(outcome).inc()
         self._metrics.queued.dec()
 
-    async def _deliver(self, session: aiohttp.ClientSession, message: _Message) -> str:
+    async def _deliver(self, session: aiohttp.ClientSession, message: Message) -> str:
         """Tries until the message has an outcome, and returns that."""
         pause_s = _FIRST_PAUSE_S
-        while time.monotonic() < message.expires_s:
+        while not has_expired(message.at_s):
             failure = await self._post(session, message)
             self._log_change(failure.cause if failure else None)
             if failure is None:
@@ -102,7 +136,7 @@ class Sender:
             pause_s = min(2 * pause_s, _MAX_PAUSE_S)
         return "expired"
 
-    async def _post(self, session: aiohttp.ClientSession, message: _Message) -> _Failure | None:
+    async def _post(self, session: aiohttp.ClientSession, message: Message) -> _Failure | None:
         now_s = int(time.time())
         headers = {
             "Content-Type": "application/json",

@@ -1,6 +1,7 @@
 """Real gateways, and receivers on loopback."""
 
 import base64
+import contextlib
 import hmac
 import json
 import logging
@@ -138,10 +139,43 @@ async def test_neither_a_follower_nor_a_takeover_nor_a_restart_sends_anything_ag
     assert [name for name, _ in heard(receiver)] == ["before", "after", "restarted"]
 
 
-async def test_a_gateway_that_stops_says_how_many_messages_it_loses(nats_server, caplog):
-    async with with_webhooks(nats_server, f"http://127.0.0.1:{free_port()}") as gateway:
-        await submit_and_cancel(gateway, "one", "two")
-    assert "stops with messages unsent: 2" in caplog.text
+@pytest.mark.parametrize("has_follower", [True, False], ids=["failover", "restart"])
+async def test_the_next_leader_delivers_what_is_left_under_the_same_ids(nats_server, has_follower):
+    is_down = threading.Event()
+    with serving(lambda _: (503 if is_down.is_set() else 200, b"")) as receiver:
+        first, second = (with_webhooks(nats_server, receiver.url) for _ in range(2))
+
+        async def has_been_tried():
+            return ("two", "cancelled") in heard(receiver)
+
+        async with contextlib.AsyncExitStack() as stack:
+            async with first:
+                await submit_and_cancel(first, "one")
+                await until_counted(first, "delivered", 1)
+                is_down.set()
+                await submit_and_cancel(first, "two", "three")
+                await eventually(has_been_tried)
+                if has_follower:
+                    await stack.enter_async_context(second)
+            is_down.clear()
+            if not has_follower:
+                await stack.enter_async_context(second)
+            await until_counted(second, "delivered", 2)
+            assert b"webhook_queued 0.0" in await second.get("/metrics")
+    names = [name for name, _ in heard(receiver)]
+    assert list(dict.fromkeys(names)) == ["one", "two", "three"]
+    assert (names.count("one"), names.count("three")) == (1, 1)
+    assert len({(request.headers["webhook-id"], request.body) for request in receiver.requests}) == 3
+
+
+async def test_a_new_webhook_gets_no_history(nats_server):
+    with serving(accept) as receiver:
+        async with RunningGateway(nats_server.url) as gateway:
+            await submit_and_cancel(gateway, "before")
+        async with with_webhooks(nats_server, receiver.url) as gateway:
+            await submit_and_cancel(gateway, "after")
+            await until_counted(gateway, "delivered", 1)
+    assert heard(receiver) == [("after", "cancelled")]
 
 
 async def test_a_tenant_that_the_region_lacks_is_warned_of(nats_server, caplog):
