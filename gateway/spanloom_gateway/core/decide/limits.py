@@ -10,6 +10,7 @@ from spanloom_gateway.core.decide.validation import invalid_job
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.tables import memory_bytes
+from spanloom_schemas.errors import count
 from spanloom_schemas.spec.job import JobSpec
 
 _MAX_GPUS = 2**22
@@ -53,9 +54,9 @@ def _check_number(key: str, number: int, limit: int) -> None:
         raise invalid_job(key, f"{number:,} is more than the limit of {limit:,}")
 
 
-def _check_length(key: str, count: int, limit: int) -> None:
-    if count > limit:
-        raise invalid_job(key, f"its {count:,} entries are more than the limit of {limit:,}")
+def _check_length(key: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise invalid_job(key, f"its {length:,} entries are more than the limit of {limit:,}")
 
 
 def check_copies(spec: JobSpec, key: str, copies: int) -> None:
@@ -74,7 +75,7 @@ def check_tenant_has_room(state: RegionState, account: Account, spec: JobSpec) -
     if (idle := state.count_not_started(account)) + (spec.array or 1) > limit:
         raise RefusedError(
             "too_many_waiting",
-            f"{tenant} has {idle:,} jobs waiting or suspended, and the policy's limit is {limit:,}",
+            f"{tenant} has {count(idle, 'job')} waiting or suspended, and the policy's limit is {limit:,}",
         )
     check_memory(state, tenant)
     check_buckets(state, account)
