@@ -2,6 +2,19 @@
 
 python -m tests.bed pytest tests/bed     # what `make bed` runs
 python -m tests.bed bash                 # to look around
+
+In that shell `pytest tests/bed`, `kubectl` and `helm` work, with the kubeconfigs in $SPANLOOM_BED/hall-*/.
+The image is built once, when the bed starts.
+
+Each cluster has an API server, a scheduler, a controller manager, CoreDNS and three nodes, two of which offer
+eight GPUs. Pod addresses are routed between the clusters, and no plugin enforces NetworkPolicies. NATS and
+the archives have local volumes, and both clusters share one folder. Spanloom runs as three NATS servers, two
+gateways and an edge in each cluster, with TLS from a private authority. So that a dead kubelet is noticed
+quickly, the node controller waits 30 s, and the edges' `not_ready_s` and `abandon_after_s` are 5.
+
+Images come from a registry in the bed. The stand-ins for `python`, `nats` and `busybox` are made from
+Debian's packages, so Python is in /usr/bin. Only the build of Spanloom's image has the machine's network. The
+machine's kernel settings are read-only, and every file is on a private tmpfs.
 """
 
 import os

@@ -96,6 +96,8 @@ def test_whatever_an_older_gateway_cannot_read_is_listed_under_a_later_format(ve
     assert listed - {word.name for word in new} == set(), "these are misspelt, or not new"
 
 
-def test_the_manual_lists_every_kind_of_event():
-    catalogue = (HERE.parents[1] / "docs/log.md").read_text()
-    assert set(re.findall(r"`([a-z_.]+\.v[0-9]+)`", catalogue)) == TAGS
+def test_the_manual_names_only_real_events_and_the_schemas_describe_them_all():
+    named = set(re.findall(r"`([a-z_.]+\.v[0-9]+)`", (HERE.parents[1] / "docs/log.md").read_text()))
+    assert named
+    assert named <= TAGS
+    assert [kind for kind in get_args(Decision | Observation) if not kind.__doc__] == []

@@ -93,7 +93,10 @@ class Client:
         return self._send(routes.read(job))
 
     def jobs(self, **filters: Unpack[Filters]) -> Iterator[JobRecord]:
-        """Yields the matching jobs, oldest first. Each page is fetched when it is reached."""
+        """Yields the matching jobs, oldest first. Each page is fetched when it is reached.
+
+        `array` and `slice` take an id.
+        """
         cursor = None
         while True:
             page = self._send(routes.page(filters, cursor))
@@ -165,7 +168,10 @@ class Client:
     def exec(
         self, job: JobOrId, command: Sequence[str] = (), *, worker: int = 0, terminal: Terminal | None = None
     ) -> Session:
-        """Starts a command, or else a shell, inside a worker of the caller's own job."""
+        """Starts a command, or else a shell, inside a worker of the caller's own job.
+
+        Use the session in `with`. Once its `output` has ended, it has an `exit_code`.
+        """
         return Session(self._send, job, self._send(opening(job, command, worker, terminal)))
 
     def slices(self) -> list[SliceView]:
@@ -239,7 +245,10 @@ class Client:
         key: str = "",
         **query: object,
     ) -> T:
-        """Sends a request to any route, and decodes the answer as `type_`."""
+        """Sends a request to any route, and decodes the answer as `type_`.
+
+        That may be `dict` or `bytes`.
+        """
         return self._send(routes.any_route(method, path, type_, body, query, key))
 
     def _send(self, request: Request[T]) -> T:

@@ -53,6 +53,8 @@ class FormatFinalised(_Decision, frozen=True, tag="format.finalised.v1"):
 
 
 class TokenIssued(_Decision, frozen=True, tag="token.issued.v1"):
+    """An API token is issued."""
+
     actor: str
     token: str  # the token's id, which is not secret
     holder: str  # the actor recorded for the token's requests
@@ -63,12 +65,16 @@ class TokenIssued(_Decision, frozen=True, tag="token.issued.v1"):
 
 
 class TokenRenewed(_Decision, frozen=True, tag="token.renewed.v1"):
+    """An API token has a new expiry."""
+
     actor: str
     token: str
     expires_s: float
 
 
 class TokenRevoked(_Decision, frozen=True, tag="token.revoked.v1"):
+    """An API token is no longer accepted."""
+
     actor: str
     token: str
 
@@ -98,20 +104,28 @@ class PartGivenUp(_Decision, frozen=True, tag="part.given_up.v1"):
 
 
 class RegionConfigured(_Decision, frozen=True, tag="region.configured.v1"):
+    """The clusters, tenants, storage and policy, whole."""
+
     actor: str
     config: RegionConfig
     file: RegionConfig | None = None  # the region file that was merged into `config`, where they differ
 
 
 class ClusterFellSilent(_Decision, frozen=True, tag="cluster.silent.v1"):
+    """No heartbeat came for `silent_after_s`, not counting time when the gateway was cut off or paused."""
+
     cluster: str
 
 
 class ClusterHeard(_Decision, frozen=True, tag="cluster.heard.v1"):
+    """A silent cluster's heartbeats are back."""
+
     cluster: str
 
 
 class JobSubmitted(_Decision, frozen=True, tag="job.submitted.v1"):
+    """A job is accepted."""
+
     actor: str
     job: str
     spec: JobSpec
@@ -124,6 +138,8 @@ class JobSubmitted(_Decision, frozen=True, tag="job.submitted.v1"):
 
 
 class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):
+    """A person changed the keys that are not None."""
+
     actor: str
     job: str
     priority: int | None = None
@@ -133,6 +149,8 @@ class JobChanged(_Decision, frozen=True, tag="job.changed.v1"):
 
 
 class JobCancelled(_Decision, frozen=True, tag="job.cancelled.v1"):
+    """A person ended the job."""
+
     actor: str
     job: str
 
@@ -145,11 +163,15 @@ class SliceJobsCancelled(_Decision, frozen=True, tag="slice.jobs_cancelled.v1"):
 
 
 class JobFailed(_Decision, frozen=True, tag="job.failed.v1"):
+    """The job has ended, and will not be tried again."""
+
     job: str
     reason: Reason
 
 
 class JobSucceeded(_Decision, frozen=True, tag="job.succeeded.v1"):
+    """The job has ended well."""
+
     job: str
     reason: Reason | None = None  # why a slice ended
 
@@ -167,6 +189,8 @@ class JobBackedOff(_Decision, frozen=True, tag="job.backed_off.v1"):
 
 
 class BackOffEnded(_Decision, frozen=True, tag="job.back_off_ended.v1"):
+    """The job's back-off is over."""
+
     job: str
 
 
@@ -204,10 +228,14 @@ class JobReserved(_Decision, frozen=True, tag="job.reserved.v1"):
 
 
 class ReservationLapsed(_Decision, frozen=True, tag="job.reservation_lapsed.v1"):
+    """The job is no longer next in line."""
+
     job: str
 
 
 class ServiceChanged(_Decision, frozen=True, tag="service.changed.v1"):
+    """A person changed a service's count, schedule or rollout."""
+
     actor: str
     job: str
     replicas: int | None = None
@@ -236,6 +264,8 @@ class ServiceScheduled(_Decision, frozen=True, tag="service.scheduled.v1"):
 
 
 class RolloutHalted(_Decision, frozen=True, tag="service.halted.v1"):
+    """A rollout has stopped, because its new replicas fail."""
+
     job: str
     halt: Halt
 
@@ -286,10 +316,14 @@ class EntryMoved(_Decision, frozen=True, tag="calendar.moved.v1"):
 
 
 class EntryBegan(_Decision, frozen=True, tag="calendar.began.v1"):
+    """The time of a booking or of maintenance has come."""
+
     name: str
 
 
 class EntryEnded(_Decision, frozen=True, tag="calendar.ended.v1"):
+    """A booking or maintenance is over. With an `actor`, it was cancelled."""
+
     name: str
     actor: str | None = None  # who cancelled it
 
@@ -367,6 +401,8 @@ class GangStopped(_Decision, frozen=True, tag="gang.stopped.v1"):
 
 
 class GraceExpired(_Decision, frozen=True, tag="gang.grace_expired.v1"):
+    """The run's time to checkpoint is over."""
+
     attempt: AttemptId
 
 

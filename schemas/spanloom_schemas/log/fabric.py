@@ -29,6 +29,8 @@ class _FabricEvent(Message, frozen=True, tag_field="type"):
 
 
 class CircuitsChanged(_FabricEvent, frozen=True, tag="circuits.changed.v1"):
+    """The circuits to connect and disconnect, as a new version of the fabric."""
+
     connected: tuple[Circuit, ...] = ()
     disconnected: tuple[Circuit, ...] = ()
 
@@ -42,6 +44,8 @@ class PartitionSet(_FabricEvent, frozen=True, tag="partition.set.v1"):
 
 
 class PartitionRemoved(_FabricEvent, frozen=True, tag="partition.removed.v1"):
+    """A slice's partition key is free again."""
+
     job: str
     key: int
 

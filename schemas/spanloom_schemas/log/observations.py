@@ -32,6 +32,8 @@ class SpineReported(_Observation, frozen=True, tag="spine.reported.v1"):
 
 
 class HealthChanged(_Observation, frozen=True, tag="health.changed.v1"):
+    """A node or a GPU has a new verdict."""
+
     node: str
     health: Health | Literal["unknown"]  # unknown is shown, and counts as healthy
     gpu: Count | None = None  # None: the whole node, whose GPUs' own verdicts it replaces
@@ -67,6 +69,8 @@ class NodesRestricted(_Observation, frozen=True, tag="nodes.restricted.v1"):
 
 
 class PartHeld(_Observation, frozen=True, tag="part.held.v1"):
+    """The edge has set the part's GPUs aside, and awaits the commit."""
+
     attempt: AttemptId
     rendezvous: Rendezvous | None = None  # from the part that has worker 0
     hold: str = ""  # identifies this hold, because an attempt may be held again after an edge restarts
@@ -104,6 +108,8 @@ class ObservedWorker(Message, frozen=True):
 
 
 class PartStarted(_Observation, frozen=True, tag="part.started.v1"):
+    """The part's workers run."""
+
     attempt: AttemptId
     workers: tuple[ObservedWorker, ...] = ()
     traceparent: str = ""
@@ -203,6 +209,8 @@ class CheckpointPolled(_Observation, frozen=True, tag="checkpoint.polled.v1"):
 
 
 class CheckpointSaved(_Observation, frozen=True, tag="checkpoint.saved.v1"):
+    """The run reported a checkpoint."""
+
     attempt: AttemptId
     path: str | None = None
     step: Count | None = None

@@ -23,5 +23,5 @@ def test_the_examples_run_against_a_local_region_that_they_find_by_themselves(us
 
 
 def test_the_manual_lists_every_method():
-    listed = set(re.findall(r"`(\w+)\(", MANUAL.partition("### Methods")[2].partition("\n#")[0]))
+    listed = set(re.findall(r"`(\w+)`", MANUAL.partition("| To | Methods |")[2].partition("\n\n")[0]))
     assert listed == {name for name in vars(spanloom.AsyncClient) if name[0] != "_"} - {"aclose"}

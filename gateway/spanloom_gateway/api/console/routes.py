@@ -73,7 +73,10 @@ async def _file(call: Call) -> web.Response:
 
 @ROUTES.add("GET", "/v1/position", Position, query=PositionQuery, needs="any", filtered=True)
 async def _position(call: Call) -> web.Response:
-    """Read the log's sequence and time: now, at a point, or once it has moved on."""
+    """Read the log's sequence and time: now, at a point, or once it has moved on.
+
+    With `after`, it waits up to 20 s for that.
+    """
     query, log = call.query(PositionQuery), call.gateway.log
     if query.after == log.fold.sequence:
         with contextlib.suppress(TimeoutError):

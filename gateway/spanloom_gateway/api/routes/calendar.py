@@ -34,7 +34,10 @@ def _calendar_then(reader: Reader, state: RegionState) -> CalendarView:
 
 @ROUTES.add("POST", "/v1/calendar", CalendarEntry, status=HTTPStatus.CREATED, body=EntrySpec)
 async def _add(call: Call) -> web.Response:
-    """Book GPUs for a tenant, or plan maintenance."""
+    """Book GPUs for a tenant, or plan maintenance.
+
+    The same body sent again changes nothing.
+    """
     spec = await call.body(EntrySpec)
     await call.gateway.execute(AddEntry(call.actor, spec))
     return reply(_find(call, spec.name), HTTPStatus.CREATED)

@@ -53,7 +53,10 @@ async def _export(call: Call) -> web.StreamResponse:
 
 @ROUTES.add("GET", "/v1/audit/usage", UsageTable, query=UsageQuery, needs="auditor")
 async def _usage(call: Call) -> web.Response:
-    """Count GPU-hours, by any of tenant, user, job, cluster, model and day."""
+    """Count GPU-hours, by any of tenant, user, job, cluster, model and day.
+
+    Each request replays the whole log.
+    """
     log, query = call.gateway.log, call.query(UsageQuery)
     keys = tuple(dict.fromkeys(query.by.split(","))) if query.by else ()
     for key in keys:

@@ -32,7 +32,10 @@ class OutputQuery(Document, frozen=True):
     "POST", "/v1/jobs/{id}/sessions", SessionState, status=HTTPStatus.CREATED, body=SessionSpec, **_OWNERS
 )
 async def _open(call: Call) -> web.Response:
-    """Run a command inside a worker of your own job. It starts once the session is in the log."""
+    """Run a command inside a worker of your own job. It starts once the session is in the log.
+
+    It ends after 15 s with no request.
+    """
     require_owner(call.gateway.state.job(call.job_id), call.actor)
     spec = await call.body(SessionSpec)
     _, attempt = find_worker(call.gateway.state, call.job_id, spec.worker)
@@ -45,14 +48,20 @@ async def _open(call: Call) -> web.Response:
 
 @ROUTES.add("PUT", f"{_ONE}/input", SessionState, body=SessionInput, **_OWNERS)
 async def _write(call: Call) -> web.Response:
-    """Send a session input, or its terminal's new size."""
+    """Send a session input, or its terminal's new size.
+
+    It takes up to 128 KiB. Send again what lies past the answer's `input_offset`.
+    """
     given = await call.body(SessionInput)
     return reply(await _ask_edge(call, call.request.match_info["session"], write=given))
 
 
 @ROUTES.add("GET", f"{_ONE}/output", SessionState, query=OutputQuery, **_OWNERS)
 async def _read(call: Call) -> web.Response:
-    """Wait briefly for a session's next batch of output, or its end."""
+    """Wait briefly for a session's next batch of output, or its end.
+
+    That is up to 2 s. The last answer has `exit_code` or `error`.
+    """
     batch = call.query(OutputQuery).batch
     return reply(await _ask_edge(call, call.request.match_info["session"], read=batch))
 

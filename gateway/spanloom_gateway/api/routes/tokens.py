@@ -22,7 +22,10 @@ ROUTES = RouteTable()
 
 @ROUTES.add("POST", "/v1/tokens", NewToken, status=HTTPStatus.CREATED, body=TokenRequest)
 async def _issue(call: Call) -> web.Response:
-    """Issue an API token."""
+    """Issue an API token.
+
+    Its secret is given only once.
+    """
     request = await call.body(TokenRequest)
     if request.holder in _RESERVED_ACTORS:
         raise RefusedError("reserved_name", f"holder: the log uses {request.holder} for another actor")

@@ -24,7 +24,10 @@ class LogsQuery(Document, frozen=True):
 
 @ROUTES.add("GET", "/v1/jobs/{id}/logs", _BYTES, query=LogsQuery, needs="member", filtered=True)
 async def _logs(call: Call) -> web.Response:
-    """Read a worker's exact bytes from an offset."""
+    """Read a worker's exact bytes from an offset.
+
+    The answer is 404 if they were dropped.
+    """
     query = call.query(LogsQuery)
     output = await _read(call, query)
     if query.tail is None and output.offset != query.offset:  # the caller would lose count
@@ -34,7 +37,10 @@ async def _logs(call: Call) -> web.Response:
 
 @ROUTES.add("GET", "/v1/jobs/{id}/output", Output, query=LogsQuery, needs="member", filtered=True)
 async def _output(call: Call) -> web.Response:
-    """Read what is kept of a worker's output from an offset, with its times."""
+    """Read what is kept of a worker's output from an offset, with its times.
+
+    It skips what was dropped.
+    """
     return reply(await _read(call, call.query(LogsQuery)))
 
 

@@ -1,4 +1,8 @@
-"""Keeps a service's replicas apart, so that losing a rack or a cluster loses few of them."""
+"""Keeps a service's replicas apart, so that losing a rack or a cluster loses few of them.
+
+A replica that spans clusters is placed as any job is, and so is one larger than a rack that has a `model` or
+needs circuits.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

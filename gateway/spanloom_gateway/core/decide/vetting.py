@@ -1,6 +1,9 @@
 """Has the edges judge a waiting job before anything is stopped for it, and acts on their refusals.
 
 A question books nothing. Each round finds the job's victims again, and stops them once no answer is missing.
+
+One acceptance does for an array or a revision, and the job keeps its turn and its nodes meanwhile. A job is
+not vetted where it has run, or if it only holds GPUs. A full quota passes, since the victims may be using it.
 """
 
 from collections.abc import Iterator

@@ -22,7 +22,7 @@ _LIVE_STATES = [state for state in get_args(JobState) if state != "rejected"]  #
 _POOL_FIELDS = {
     "gpus": "All GPUs.",
     "free_gpus": "GPUs that a job could have now.",
-    "unhealthy_gpus": "GPUs that are not healthy.",
+    "unhealthy_gpus": "GPUs that are faulty or throttled.",
     "islands": "NVLink or xGMI islands.",
     "whole_islands": "Islands whose GPUs are all free and healthy.",
 }
@@ -76,7 +76,7 @@ def _pool_gauges(state: RegionState, region: RegionView) -> Iterator[Metric]:
     for field, help_text in _POOL_FIELDS.items():
         yield _gauge(field, help_text, labels, ((key, getattr(pool, field)) for key, pool in pools.items()))
     used, scattered = _count_gpus(state)
-    yield _gauge("used_gpus", "GPUs that jobs hold.", labels, ((key, used[key]) for key in pools))
+    yield _gauge("used_gpus", "GPUs held, busy or not.", labels, ((key, used[key]) for key in pools))
     help_text = "Free GPUs on nodes that are not wholly free."
     yield _gauge("scattered_gpus", help_text, labels, ((key, scattered[key]) for key in pools))
     largest = (
@@ -118,7 +118,7 @@ def _load_gauges(region: RegionView) -> Iterator[Metric]:
 def _spine_gauges(region: RegionView) -> Iterator[Metric]:
     for name, field, help_text in (
         ("capacity", "gbps", "What the link can carry for Spanloom now, in each direction."),
-        ("reserved", "reserved_gbps", "What runs hold on the link."),
+        ("reserved", "reserved_gbps", "What runs have reserved on the link."),
         ("outside", "outside_gbps", "Reported traffic from outside Spanloom."),
     ):
         rates = ((link.between, getattr(link, field) * _BYTES_PER_GIGABIT) for link in region.spine)

@@ -27,12 +27,14 @@ def tenant_gpu_time(state: RegionState) -> Iterator[Metric]:
 def _families(state: RegionState, prefix: str, labels: list[str], accounts: _ByLabels) -> Iterator[Metric]:
     spent = CounterMetricFamily(f"{prefix}_gpu_seconds", "GPU time, by outcome.", labels=[*labels, "outcome"])
     lost = CounterMetricFamily(
-        f"{prefix}_lost_gpu_seconds", "What stops have cost, by cause.", labels=[*labels, "cause"]
+        f"{prefix}_lost_gpu_seconds", "`redone` and `overhead` together, by cause.", labels=[*labels, "cause"]
     )
     unreported = CounterMetricFamily(
-        f"{prefix}_unreported_gpu_seconds", "Redone at most, by jobs that report nothing.", labels=labels
+        f"{prefix}_unreported_gpu_seconds", "The part of `redone` that is only an upper bound.", labels=labels
     )
-    unsaved = GaugeMetricFamily(f"{prefix}_unsaved_gpu_seconds", "What faults could destroy.", labels=labels)
+    unsaved = GaugeMetricFamily(
+        f"{prefix}_unsaved_gpu_seconds", "Work that running jobs have yet to save.", labels=labels
+    )
     for key, own in accounts.items():
         total = summed(state.ledger, own)
         redone, overhead = sum(total.redone.values()), sum(total.overhead.values())

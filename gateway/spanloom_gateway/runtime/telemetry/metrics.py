@@ -56,13 +56,16 @@ class Metrics:
         self._found, self._missed = searches.labels("found"), searches.labels("missed")
         self.waits = QueueWaits(fold, self.registry)
         self.aborted_starts = Counter(
-            "spanloom_aborted_starts", "Gangs given up before their commit.", registry=self.registry
+            "spanloom_aborted_starts", "Jobs placed, but given up before starting.", registry=self.registry
         )
         self._runs_ended = Counter(
-            "spanloom_runs_ended", "Runs, by cause.", ["ended_by"], registry=self.registry
+            "spanloom_runs_ended", "Runs that have ended, by cause.", ["ended_by"], registry=self.registry
         )
         self._gpus_released = Counter(
-            "spanloom_released_gpus", "The GPUs of those runs.", ["ended_by"], registry=self.registry
+            "spanloom_released_gpus",
+            "The GPUs of runs that have ended.",
+            ["ended_by"],
+            registry=self.registry,
         )
         for cause in get_args(EndedBy):  # a series that first appears at 1 shows no increase
             self._runs_ended.labels(cause)
@@ -93,7 +96,7 @@ class _StateCollector(Collector):
             "spanloom_observations_set_aside", "Malformed messages in the log.", len(fold.set_aside)
         )
         yield CounterMetricFamily(
-            "spanloom_observations_repeated", "Batches that the log holds again.", len(fold.repeated)
+            "spanloom_observations_repeated", "Edges' messages that were repeated.", len(fold.repeated)
         )
         if fold.state.config.name:
             yield from region_gauges(fold.state)
@@ -108,15 +111,25 @@ class HealthCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         log, trouble = self._log, self._trouble()
-        troubles = GaugeMetricFamily("spanloom_trouble", "1 for what /readyz reports.", labels=["cause"])
+        troubles = GaugeMetricFamily(
+            "spanloom_trouble", "1 for why the region is not ready.", labels=["cause"]
+        )
         for code in _TROUBLES:
             troubles.add_metric([code], trouble is not None and trouble.code == code)
         yield troubles
         lag, use = max(log.fold.sequence - log.archived, 0) if log.archive else None, log.reserve.use
         for name, help_text, value in (  # a value of None gives no series
-            ("spanloom_archive_lag_records", "Applied, but not archived.", lag),
-            ("spanloom_store_used_bytes", "Of the NATS account.", use.used_bytes if use else None),
-            ("spanloom_store_limit_bytes", "Of the NATS account.", use.limit_bytes if use else None),
+            ("spanloom_archive_lag_records", "Records read, but not yet archived.", lag),
+            (
+                "spanloom_store_used_bytes",
+                "What NATS stores, over all replicas.",
+                use.used_bytes if use else None,
+            ),
+            (
+                "spanloom_store_limit_bytes",
+                "What NATS may store, if it has a limit.",
+                use.limit_bytes if use else None,
+            ),
         ):
             yield GaugeMetricFamily(name, help_text, value)
 
@@ -167,9 +180,11 @@ class QueueWaits(Collector):
                 earliest_s[rank] = min(
                     earliest_s[rank], self._queued_since_s(job, job.runs[-1] if job.runs else None)
                 )
-        wanted = GaugeMetricFamily("spanloom_waiting_gpus", "What waiting jobs ask for.", labels=["class"])
+        wanted = GaugeMetricFamily(
+            "spanloom_waiting_gpus", "GPUs that waiting jobs ask for.", labels=["class"]
+        )
         longest = GaugeMetricFamily(
-            "spanloom_longest_wait_seconds", "Among the jobs that wait now.", labels=["class"]
+            "spanloom_longest_wait_seconds", "The longest wait now.", labels=["class"]
         )
         for rank, name in enumerate(CLASSES):
             wanted.add_metric([name], gpus[rank])

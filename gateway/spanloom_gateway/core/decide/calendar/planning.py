@@ -1,4 +1,8 @@
-"""Chooses the nodes of a calendar entry that is for a tenant, and says which gangs are in an entry's way."""
+"""Chooses the nodes of a calendar entry that is for a tenant, and says which gangs are in an entry's way.
+
+It takes the smallest domain that costs no work. Bookings at different times share nodes only once half the
+region, or part of the floors, would otherwise be in the calendar.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,8 @@
-"""Preemption for fair share: which tenants are richer than the preemptor's, and stay so."""
+"""Preemption for fair share: which tenants are richer than the preemptor's, and stay so.
+
+Outside its floor, a job evicts peers at most once until a job arrives, ends or is changed, or the
+configuration or the hardware changes. It takes over its victim's standing, and is backfill only if that was.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""The price of a stop, which is the GPU time that it wastes, and when an optional stop pays."""
+"""The price of a stop, which is the GPU time that it wastes, and when an optional stop pays.
+
+Against a wide job, whose GPUs are lent while it waits, work that can never be saved counts up to
+`_WHOLE_RUN_WEIGHT` times, but never as more GPUs than the wide job has, and not in a repair.
+"""
 
 from collections.abc import Collection, Iterable
 from enum import IntEnum
