@@ -34,7 +34,8 @@ def test_the_example_region_spans_a_mega_job_and_runs_a_small_one(user):
     assert [cluster["state"] for cluster in clusters] == ["ready"] * 3
     assert sum(pool["gpus"] for cluster in clusters for pool in cluster["pools"]) > 10_000
 
-    shown = user.run("submit", EXAMPLES / "mega.yaml").stdout
+    user.run("submit", EXAMPLES / "mega.yaml")
+    shown = user.run("why", "mega").stdout
     assert len(shown.splitlines()) < 30
     assert re.search(r"hall-a - hall-b +3,200", shown)
     (run,) = user.wait_for("mega", "running")["runs"]
@@ -50,7 +51,7 @@ def test_the_example_region_spans_a_mega_job_and_runs_a_small_one(user):
 def test_the_commands_that_the_welcome_suggests_work(user):
     lines = iter(user.up().stdout.readline, "")
     next(line for line in lines if "In another terminal" in line)
-    for expected in ("Region example", "It spans", "running", "cancelled"):
+    for expected in ("Region example", "nodes in hall-a, hall-b", "running", "cancelled"):
         arguments = next(lines).rpartition("spanloom ")[2].split()
         assert expected in user.run(*arguments).stdout
 
