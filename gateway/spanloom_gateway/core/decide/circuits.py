@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations, count
 
 from spanloom_gateway.core.commands import RefusedError, ReportFabric
@@ -26,7 +27,7 @@ from spanloom_schemas.spec.region import RegionConfig
 def plan_fabric(state: RegionState, memory: LeaderMemory, now_s: float) -> list[FabricEvent]:
     fabric = state.fabric
     is_planned = memory.fabric_planned_at == fabric.changes
-    if is_planned and not any(_has_ended(state, slice_id) for slice_id in fabric.partitions):
+    if is_planned and not (fabric.partitions and any(map(partial(_has_ended, state), fabric.partitions))):
         return []
     versions = count(fabric.version + 1)
     events: list[FabricEvent] = []

@@ -12,6 +12,7 @@ from spanloom_gateway.core.placement.search import Search, find_placement
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.decisions import Decision
 from spanloom_schemas.log.formats import first_too_new
+from spanloom_schemas.log.packing import FORMAT_VERSION
 
 _HANDLERS: dict[type, Callable[[RegionState, Any, float], list[Decision]]] = {
     commands.Submit: jobs.submit,
@@ -50,7 +51,7 @@ def decide(
         events = run_round(state, memory or LeaderMemory(), now_s, search)
     else:
         events = _HANDLERS[type(command)](state, command, now_s)
-    if events:
+    if events and state.log.format < FORMAT_VERSION:
         _require_format(events, state.log.format)
     return events
 

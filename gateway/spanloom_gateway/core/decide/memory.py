@@ -42,6 +42,14 @@ class EntryRest(Struct, frozen=True):
     clear_at_s: float = 0
 
 
+class QueueRest(Struct, frozen=True):
+    """A pass over the queue that still holds once its round's record is applied, if nothing else comes."""
+
+    version: int  # of the state, then
+    tenancy_version: int
+    until_s: float
+
+
 class LeaderMemory:
     """The soft state that goes with one `RegionState`. It is all that `decide` writes to."""
 
@@ -56,6 +64,7 @@ class LeaderMemory:
         self.rested_at = -1
         self.rests_until_s: float | None = None
         self.wake_s = self.awaits_saves_from_s = inf
+        self.queue_rest: QueueRest | None = None  # left by the last round
         self.job_errors: dict[str, Exception] = {}  # of the last round, by job id, for the caller to log
         # Work that is left to do. Services and slices go by id, so that an ended one is not kept alive.
         self.services_due_s: dict[str, float] = {}
@@ -81,26 +90,37 @@ class LeaderMemory:
         self._capacity_version = self._health_changes = -1
         self._leaves_read = self._services_read = self._slices_read = 0  # versions of the journals
 
-    def begin_round(self, state: RegionState, now_s: float) -> None:
-        """Takes in what has changed in the state. A round that is run again starts from the same timers."""
+    def begin_round(self, state: RegionState, now_s: float) -> bool:
+        """Takes in what has changed in the state, and returns whether the last pass over the queue holds.
+
+        A round that is run again starts from the same timers.
+        """
         if self._round != (state.version, now_s):
             self._round, self._timers_before = (state.version, now_s), self.timers
         self.timers = replace(self._timers_before)
+        queue_rests = self.queue_rest is not None and _still_holds(self.queue_rest, state, now_s)
+        self.queue_rest = None
         if self._capacity_version != state.capacity_version:
             self._capacity_version, self.no_slice_can_grow = state.capacity_version, False
-            self.no_room.clear()
-            self.no_room_outside.clear()
+            if not queue_rests:
+                self.no_room.clear()
+                self.no_room_outside.clear()
         if self._tenancy is not state.tenancy:
             self._tenancy, self.leaves_to_assess, self._leaves_read = state.tenancy, {}, 0
             self.claiming_floor = self.outranking = 0
         self._read_journals(state)
+        return queue_rests
+
+    @property
+    def has_paused_defrag(self) -> bool:
+        """Whether this round has searched in vain for moves."""
+        return self.timers.defrag_paused_until_s != self._timers_before.defrag_paused_until_s
 
     def _read_journals(self, state: RegionState) -> None:
         tenancy, services, slices = state.tenancy, state.services, state.slices
         if self._leaves_read != tenancy.changes.version:
-            self.leaves_to_assess |= dict.fromkeys(
-                tenancy.changes.since(self._leaves_read, tenancy.leaves.copy)
-            )
+            for leaf in tenancy.changes.since(self._leaves_read, tenancy.leaves.copy):
+                self.leaves_to_assess[leaf] = None
             self._leaves_read = tenancy.changes.version
         if self._services_read != services.changes.version:
             self.services_due_s |= dict.fromkeys(
@@ -120,3 +140,9 @@ class LeaderMemory:
                 self.slices_to_fill[slice_id] = None
             else:
                 self.slices_to_fill.pop(slice_id, None)
+
+
+def _still_holds(rest: QueueRest, state: RegionState, now_s: float) -> bool:
+    # Were the record lost, and as many other events applied in its place, its jobs would still be due.
+    is_unchanged = (state.version, state.tenancy.changes.version) == (rest.version, rest.tenancy_version)
+    return is_unchanged and now_s < rest.until_s and not state.deadlines.due(now_s)

@@ -27,6 +27,9 @@ from spanloom_schemas.log.reasons import Reason
 
 _MAX_WORKERS_PER_ROUND = 3000
 
+# The numbers of events and of leaving gangs, the placements not yet taken, and the trial's own.
+_Savepoint = tuple[int, int, list[Footprint], int]
+
 
 class Stop(Struct, frozen=True):
     """A gang that must checkpoint and stop, and where its job goes on, if anywhere."""
@@ -70,12 +73,7 @@ class Transaction:
         self._workers_handled = 0  # placed, or tried as gone
         self._search = search
         self._trial = Trial(state.tenancy)
-        root = state.tenancy.root  # an aborted gang is charged nothing, so its tenant may be gone
-        self._leaving: list[tuple[Footprint, Account, Amounts]] = [
-            (attempt.footprint, state.accounts.get(attempt.job.tenant, root), attempt.charge)
-            for attempt in state.attempts.leaving
-            if state.is_reachable(attempt)
-        ]
+        self._leaving = _leaving_gangs(state) if state.attempts.leaving else []
         # These are applied only when something reads the state, so a round's last step never pays for them.
         self._placed: list[Footprint] = []
         self._stopped: list[Attempt] = []
@@ -87,27 +85,28 @@ class Transaction:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._trial.__exit__()
+        self._trial.roll_back(0)
 
-    @contextmanager
-    def containing(self, job: Job) -> Iterator[None]:
+    def containing(self, job: Job) -> "_Turn":
         """Marks one job's turn. If it raises, it is undone, the job fails, and the round goes on."""
-        self._count_stopped()
-        events, leaving, placed = len(self.events), len(self._leaving), self._placed.copy()
-        savepoint = self._trial.savepoint()
-        try:
-            yield
-        except Exception as error:
-            self._trial.roll_back(savepoint)
-            del self.events[events:], self._leaving[leaving:]
-            self._placed, self._stopped = placed, []
-            at_fault = error.job if isinstance(error, JobError) else job
-            self.errors[at_fault] = error
-            self.handled |= {job, at_fault}
+        if self._stopped:
+            self._count_stopped()
+        return _Turn(
+            self, job, (len(self.events), len(self._leaving), self._placed.copy(), self._trial.savepoint())
+        )
+
+    def fail_turn(self, job: Job, error: Exception, savepoint: _Savepoint) -> None:
+        events, leaving, placed, in_trial = savepoint
+        self._trial.roll_back(in_trial)
+        del self.events[events:], self._leaving[leaving:]
+        self._placed, self._stopped = placed, []
+        at_fault = error.job if isinstance(error, JobError) else job
+        self.errors[at_fault] = error
+        self.handled |= {job, at_fault}
 
     def wake_at(self, time_s: float) -> None:
-        if time_s > self.now_s:
-            self.wake_s = min(self.wake_s, time_s)
+        if self.now_s < time_s < self.wake_s:
+            self.wake_s = time_s
 
     def await_saves(self, from_s: float = 0) -> None:
         self.awaits_saves_from_s = min(self.awaits_saves_from_s, from_s)
@@ -126,7 +125,8 @@ class Transaction:
     @property
     def available_gpus(self) -> int:
         """The GPUs that are free or being vacated. No larger job can start without an eviction."""
-        self._count_stopped()
+        if self._stopped:
+            self._count_stopped()
         return self.state.federation.built_gpus - self.state.tenancy.root.active.get("gpus", 0) // 1000
 
     @property
@@ -152,7 +152,7 @@ class Transaction:
     ) -> Booking | Miss | AtCeiling:
         """Finds the best place on what is free now."""
         self._take_pending()
-        search = partial(spread.search, self.search) if spread else self.search
+        search = partial(spread.search, self.search) if spread else self._search
         return find_booking(self.state.federation, account, demand, search)
 
     def try_book(self, account: Account, demand: Demand, spread: Spread | None = None) -> Booking | None:
@@ -312,13 +312,43 @@ class Transaction:
             self._trial.count_gang(gang, 1)
 
     def _take_pending(self) -> None:
-        self._count_stopped()
+        if self._stopped:
+            self._count_stopped()
         while self._placed:
             self._trial.take(self._placed.pop())
 
     def _count_stopped(self) -> None:
         while self._stopped:
             self._trial.count_gang(self._stopped.pop(), -1)
+
+
+class _Turn:
+    """Undoes one job's turn if it raises. It is a class because a generator costs three times as much."""
+
+    __slots__ = ("_job", "_savepoint", "_tx")
+
+    def __init__(self, tx: Transaction, job: Job, savepoint: _Savepoint) -> None:
+        self._tx = tx
+        self._job = job
+        self._savepoint = savepoint
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._tx.fail_turn(self._job, error, self._savepoint)
+        return True
+
+
+def _leaving_gangs(state: RegionState) -> list[tuple[Footprint, Account, Amounts]]:
+    root = state.tenancy.root  # an aborted gang is charged nothing, so its tenant may be gone
+    return [
+        (attempt.footprint, state.accounts.get(attempt.job.tenant, root), attempt.charge)
+        for attempt in state.attempts.leaving
+        if state.is_reachable(attempt)
+    ]
 
 
 def named_nodes(places: Iterable[Place]) -> dict[str, tuple[str, ...]]:
@@ -332,4 +362,4 @@ def named_nodes(places: Iterable[Place]) -> dict[str, tuple[str, ...]]:
 
 
 def _count_workers(footprint: Footprint) -> int:
-    return sum(len(allocation.nodes) for allocation in footprint.nodes.values())
+    return sum([len(allocation.nodes) for allocation in footprint.nodes.values()])

@@ -51,11 +51,7 @@ class Bucket(Struct, eq=False):
     pins_for_s: float  # how long it may keep a reservation's holder off its GPUs: 0 if it can save
     request: Request
     jobs: list[Job]  # oldest first; never empty
-
-    @property
-    def shape(self) -> Hashable:
-        """All but the priority. If a bucket is blocked, so are the lower ones of its shape."""
-        return (self.account, self.request, self.preemptible, self.pins_for_s)
+    shape: Hashable  # all but the priority: if a bucket is blocked, so are the lower ones of its shape
 
 
 def age(job: Job) -> int:
@@ -102,7 +98,8 @@ class Queue:
         key = _bucket_key(job)
         bucket = buckets.get(key)
         if bucket is None:
-            bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [])
+            shape = (account, request, *key[1:])
+            bucket = buckets[key] = Bucket(account, job.class_rank, *key, request, [], shape)
             self.by_leaf.setdefault(account, {})[bucket] = None
             request.leaves |= account.leaves
             by_pin_s = request.leaves_by_pin_s
@@ -188,6 +185,9 @@ class Reservations:
 
     def of(self, job: Job) -> list[Reservation]:
         return [self.by_key[key] for key in self._keys.get(job, ())]
+
+    def has_any(self, job: Job) -> bool:
+        return bool(self._keys.get(job))
 
     def make(self, job: Job, event: JobReserved, serial: int) -> None:
         for model in event.models or (None,):

@@ -26,7 +26,9 @@ def save_interval_s(job: Job) -> float | None:
 
 def saves(job: Job) -> bool:
     """Whether the job is known to save, on request or by itself."""
-    return saves_on_request(job) or save_interval_s(job) is not None
+    spec, seen = job.spec, job.saving  # spelled out, since a search for victims asks it of every gang
+    on_request = (spec.checkpoint_on_request or seen.answers) and not seen.overran
+    return on_request or (seen.interval_s or spec.checkpoint_every_s) is not None
 
 
 def may_have_saved(job: Job) -> bool:

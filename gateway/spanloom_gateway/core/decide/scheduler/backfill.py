@@ -33,6 +33,7 @@ class Backfill:
         self._job = job
         self.holders = reserver.holders_ahead(job) if is_behind_holders else {}
         self.entries = tx.state.entries_closed_to(job, tx.now_s) if tx.state.calendar else []
+        self._places: list[Place] | None = None
 
     @property
     def is_shut_out(self) -> bool:
@@ -87,11 +88,14 @@ class Backfill:
 
     def places(self, *, may_choose: bool = False) -> list[Place]:
         """Returns the places to keep out of, except those that its time limit lets it leave in time."""
-        tx, places = self._tx, [entry.place for entry in self.entries]
+        if self._places is not None and not may_choose:
+            return self._places
+        tx, places = self._tx, [entry.place for entry in self.entries] if self.entries else []
         for holder, keys in self.holders.items():
             place = self._reserver.place_of(holder, keys, may_choose=may_choose)
             if place and not _ends_before(tx.state, self._job, place, tx.now_s):
                 places.append(place)
+        self._places = places
         return places
 
     def _find_outside(self, places: list[Place], find: Callable[[Job], _Found]) -> _Found:

@@ -57,7 +57,7 @@ class JobOrder:
 
     def __init__(self, buckets: Iterable[Bucket], handled: Collection[Job]) -> None:
         self._handled = handled
-        self._heap = sorted((bucket.jobs[0].queue_key, 0, bucket) for bucket in buckets)
+        self._heap = sorted([(bucket.jobs[0].queue_key, 0, bucket) for bucket in buckets])
 
     def first(self, is_worth_trying: Callable[[Bucket], bool]) -> Job | None:
         """Returns the first job. A bucket that fails the test is dropped for good."""

@@ -4,7 +4,7 @@ Sets of tenants are bit masks of leaves, so a full region costs little however m
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import reduce
 from itertools import islice
 from math import inf
@@ -22,6 +22,7 @@ from spanloom_gateway.core.state.queue import Bucket, Request
 from spanloom_gateway.core.state.region import RegionState
 
 _LEAVES = attrgetter("leaves")
+_RANK = attrgetter("class_rank", "priority")
 _POOREST_LEAVES = 4  # for each sort of hardware, that may evict for fair share or get a reservation
 
 
@@ -56,17 +57,19 @@ class Tier:
         self._counted: int | None = None  # the GPUs available when `_open_leaves` was worked out
         self._open_leaves = 0
 
-    def next_job(self, holders: list[Job]) -> Job | None:
+    def next_job(self, holders: Callable[[], list[Job]]) -> Job | None:
         """Returns the next job. The tenant of a reservation's holder goes first, and then DRF decides."""
         while competing := self._competing():
-            leaf = self._first_holder(holders, competing)
-            if leaf is None:
-                leaf = self._drf.next(competing, self._saturated)
-            else:
+            if not competing & (competing - 1):
+                leaf = self._tx.state.tenancy.leaves[competing.bit_length() - 1]
+            elif holder := self._first_holder(holders(), competing):
+                leaf = holder
                 self._drf.reset()
+            else:
+                leaf = self._drf.next(competing, self._saturated)
             if leaf not in self._orders:
                 buckets = self._tx.state.queue.front(leaf)
-                in_class = (bucket for bucket in buckets if bucket.class_rank == self._class_rank)
+                in_class = [bucket for bucket in buckets if bucket.class_rank == self._class_rank]
                 self._orders[leaf] = JobOrder(in_class, self._tx.handled)
             if job := self._orders[leaf].first(self._is_worth_trying):
                 return job
@@ -152,7 +155,7 @@ def _assess_leaves(tx: Transaction, memory: LeaderMemory) -> None:
     for leaf in memory.leaves_to_assess:
         buckets = tx.state.queue.front(leaf)
         lowest = min(leaf.gangs_by_rank, default=None)
-        outranks = lowest is not None and any(bucket.jobs[0].rank > lowest for bucket in buckets)
+        outranks = lowest is not None and max(map(_RANK, buckets), default=lowest) > lowest
         outranks |= bool(buckets and leaf.elastic_gangs)  # an elastic gang's surplus goes to its equals too
         claims = bool(leaf.floor) and any(_fits_floor(tx, bucket) for bucket in buckets)
         memory.outranking = memory.outranking & ~leaf.leaves | leaf.leaves * outranks
@@ -175,6 +178,9 @@ def _poorest_waiting(state: RegionState, requests: Iterable[Request]) -> int:
         by_hardware[request.demand.vendor, request.demand.models, size] |= request.leaves
     found = 0
     for waiting in set(by_hardware.values()):
+        if not waiting & (waiting - 1):
+            found |= waiting * _may_take_more(state, state.tenancy.leaves[waiting.bit_length() - 1])
+            continue
         poorest = poorest_leaves(state.tenancy, state.tenancy.root, waiting)
         hopeful = (leaf for leaf in poorest if _may_take_more(state, leaf))
         found |= sum(leaf.leaves for leaf in islice(hopeful, _POOREST_LEAVES))

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from heapq import nlargest
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
 from math import inf
-from operator import itemgetter
+from operator import attrgetter, countOf, itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,6 +27,8 @@ _DOMAINS_COMPARED = 8  # in each scope: those with the most free GPUs
 _HEADROOM = 2  # a domain this many times the job's size empties far sooner than one that only just holds it
 _MAX_NODES_NAMED = 4096  # in the log; a larger part of a cluster is reserved as all of it
 _UNKNOWN_S = 1e18  # when a job with no time limit ends
+_AVAILABILITY, _CONDITION, _FREE = attrgetter("availability"), attrgetter("condition"), itemgetter(1)
+_KIND = attrgetter("cluster", "type")
 
 
 class _Outlook(Struct, frozen=True):
@@ -77,12 +79,11 @@ def _for_all_gpus(scope: Scope) -> Scope:
 def is_too_small(state: RegionState, holder: Job, place: Place) -> bool:
     """Whether the place has lost so much hardware that the holder could not run there."""
     federation = state.federation
-    sound = [
-        federation.cached(_sound_gpus, (cluster, names, federation.health_changes))
-        for cluster, names in place.nodes.items()
-        if cluster in federation.clusters and cluster not in federation.silent
-    ]
-    return bool(place.nodes) and sum(sound) < holder.sizes[0]
+    sound = 0
+    for cluster, names in place.nodes.items():
+        if cluster in federation.clusters and cluster not in federation.silent:
+            sound += federation.cached(_sound_gpus, (cluster, names, federation.health_changes))
+    return bool(place.nodes) and sound < holder.sizes[0]
 
 
 def _sound_gpus(federation: Federation, asked: tuple[str, tuple[str, ...] | None, int]) -> int:
@@ -96,7 +97,7 @@ def _open_parts(domains: Iterator[list[Node]], closed: set[Node]) -> Iterator[li
 
 
 def _free_gpus(nodes: list[Node]) -> int:
-    return sum([node.availability[1].bit_count() for node in nodes])
+    return sum(map(int.bit_count, map(_FREE, map(_AVAILABILITY, nodes))))
 
 
 def _domains(scope: Scope) -> Iterator[list[Node]]:
@@ -163,10 +164,11 @@ class _EndTimes(dict[Attempt, float]):
 
 def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | None:
     """Returns None if the domain will never have room. It leaves out nodes that free up too late."""
-    on_node, workers, usable, unpinned = ends_s.state.tenancy.gang_index.by_node, scope.variant.workers, [], 0
-    for node in nodes:
-        slots, last_s, standing, is_pinned = slots_if_idle(scope.sites[node.cluster], node), -inf, 0, False
-        for gang, gpus in on_node.get(node, {}).items():
+    workers, usable, unpinned = scope.variant.workers, [], 0
+    for alike, gangs in _runs_of_alike(ends_s.state, nodes):
+        node, last_s, standing, is_pinned = alike[0], -inf, 0, False
+        slots = slots_if_idle(scope.sites[node.cluster], node)
+        for gang, gpus in gangs.items():
             if (end_s := ends_s[gang]) == inf:
                 standing += gpus
             elif end_s > last_s:
@@ -174,18 +176,27 @@ def _outlook(scope: Scope, nodes: list[Node], ends_s: _EndTimes) -> _Outlook | N
             is_pinned = is_pinned or gang in ends_s.unsaved
         if standing:
             slots = min(slots, (node.type.gpus - standing) // (scope.worker_gpus or 1))
-        if slots:
-            usable.append((ends_s.now_s if last_s == -inf else last_s, slots, node))
+        if slots := slots * len(alike):
+            usable.append((ends_s.now_s if last_s == -inf else last_s, slots, alike))
             unpinned += slots * (not is_pinned)
     usable.sort(key=itemgetter(0))
     for (start_s, _, _), total in zip(usable, accumulate(slots for _, slots, _ in usable), strict=True):
         if total >= workers:
-            kept = [node for end_s, _, node in usable if end_s <= start_s]
+            kept = [*chain.from_iterable(alike for end_s, _, alike in usable if end_s <= start_s)]
             is_whole = start_s == _UNKNOWN_S and len(kept) + _closed(nodes) == len(nodes)
             return _Outlook(
                 scope, nodes if is_whole else kept, start_s, max(workers - unpinned, 0), _free_gpus(kept)
             )
     return None
+
+
+def _runs_of_alike(state: RegionState, nodes: list[Node]) -> Iterator[tuple[list[Node], dict[Attempt, int]]]:
+    """Yields each run of neighbours that have the same gangs and would hold the same if idle."""
+    gangs = map(state.tenancy.gang_index.by_node.get, nodes)
+    degraded = {node: node for cluster in state.clusters.values() for node in cluster.degraded_nodes}
+    at = 0
+    for (own, _, _), run in groupby(zip(gangs, map(_KIND, nodes), map(degraded.get, nodes), strict=True)):
+        yield nodes[at : (at := at + len([*run]))], own or {}
 
 
 def _needed(outlook: _Outlook, ends_s: _EndTimes) -> list[Node]:
@@ -195,11 +206,11 @@ def _needed(outlook: _Outlook, ends_s: _EndTimes) -> list[Node]:
     if len(scope.sites) > 1 or outlook.start_s <= ends_s.now_s:
         return outlook.nodes
     (site,), freed = scope.sites.values(), Counter[frozenset[Attempt]]()
-    for node in outlook.nodes:
-        in_the_way = frozenset(gang for gang in on_node.get(node, ()) if ends_s[gang] > ends_s.now_s)
+    for alike, gangs in _runs_of_alike(ends_s.state, outlook.nodes):
+        in_the_way = frozenset(gang for gang in gangs if ends_s[gang] > ends_s.now_s)
         if any(ends_s[gang] == inf for gang in in_the_way):
             return outlook.nodes
-        freed[in_the_way] += slots_if_idle(site, node)
+        freed[in_the_way] += slots_if_idle(site, alike[0]) * len(alike)
     totals = 1 << freed.pop(frozenset(), 0)  # a bit for each number of workers that there may be room for
     for slots in freed.values():
         totals |= totals << slots
@@ -214,4 +225,4 @@ def _needed(outlook: _Outlook, ends_s: _EndTimes) -> list[Node]:
 
 
 def _closed(nodes: list[Node]) -> int:
-    return sum(node.condition == CLOSED for node in nodes)
+    return countOf(map(_CONDITION, nodes), CLOSED)

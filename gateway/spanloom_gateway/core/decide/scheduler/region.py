@@ -54,7 +54,7 @@ class RegionPolicy:
 
     def next_job(self) -> Job | None:
         while not self.is_cut_short:
-            job = self._tier.next_job(self._reserver.untried_holders())
+            job = self._tier.next_job(self._reserver.untried_holders)
             if job is None:
                 if (tier := next(self._tiers, None)) is None:
                     break
@@ -106,7 +106,8 @@ class RegionPolicy:
 
     def make_room(self, job: Job, obstacle: Miss | AtCeiling) -> Nomination | None:
         tx, tier, bucket = self._tx, self._tier, self._tx.state.queue.bucket_of[job]
-        keys = [] if self._backfill and self._backfill.is_shut_out else self._reserver.keys_for(job, obstacle)
+        is_shut_out = self._backfill and self._backfill.entries and self._backfill.is_shut_out
+        keys = [] if is_shut_out else self._reserver.keys_for(job, obstacle)
         is_next = self._reserver.is_next(job, keys)
         may_preempt = (is_next or bucket.account.leaves & tier.preempting) and self._may_have_victims(
             job, bucket.account
@@ -154,7 +155,7 @@ class RegionPolicy:
             len(account.gangs) < sum(state.tenancy.gangs_by_class)
             or self._claim
             or account.leaves & self._memory.outranking
-            or state.reservations.of(job)
+            or state.reservations.has_any(job)
             or job in state.reservations.recovering
         )
 

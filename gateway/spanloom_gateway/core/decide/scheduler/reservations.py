@@ -1,8 +1,5 @@
 """Gives the first blocked job its reservation, and keeps jobs that cannot save out of its way."""
 
-from functools import reduce
-from operator import or_
-
 from spanloom_gateway.core.decide.booking import AtCeiling
 from spanloom_gateway.core.decide.preemption.candidates import goes_before, overdue_at_s
 from spanloom_gateway.core.decide.scheduler.places import choose_place, is_too_small
@@ -29,19 +26,20 @@ class Reserver:
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
-        self._holders = {key: reservation.job for key, reservation in tx.state.reservations.by_key.items()}
         self._tried: set[Job] = set()
-        self._places = {
-            held.job: held.place
-            for held in tx.state.reservations.by_key.values()
-            if held.place and not is_too_small(tx.state, held.job, held.place)
-        }
+        self._holders: dict[ReservationKey, Job] = {}
+        self._places: dict[Job, Place] = {}
+        for key, held in tx.state.reservations.by_key.items():
+            self._holders[key] = held.job
+            if held.place and not is_too_small(tx.state, held.job, held.place):
+                self._places[held.job] = held.place
 
     def holding_leaves(self) -> int:
         """Returns a mask of the tenants with a reservation, or with a job that a fault has put out."""
-        state = self._tx.state
-        jobs = (*self._holders.values(), *state.reservations.recovering)
-        return reduce(or_, (state.accounts[job.tenant].leaves for job in jobs), 0)
+        state, leaves = self._tx.state, 0
+        for job in (*self._holders.values(), *state.reservations.recovering):
+            leaves |= state.accounts[job.tenant].leaves
+        return leaves
 
     def untried_holders(self) -> list[Job]:
         """Returns the jobs that a fault has put out, and then the holders of each model's reservation."""
@@ -55,16 +53,15 @@ class Reserver:
     def keys_for(self, job: Job, obstacle: Miss | AtCeiling) -> list[ReservationKey]:
         """Returns the reservations that would be of use to a blocked job."""
         federation = self._tx.state.federation
-        models = federation.cached(
-            _models_with_healthy_room, (resized(job.demand, job.sizes[0]), federation.health_changes)
-        )
-        if isinstance(obstacle, Miss):
-            return [(ROOT, model) for model in models]
-        return [(obstacle.account.path, None)] if models else []
+        keys = federation.cached(_keys_of_models, (job.demand, job.sizes[0], federation.health_changes))
+        return keys if isinstance(obstacle, Miss) or not keys else [(obstacle.account.path, None)]
 
     def is_next(self, job: Job, keys: list[ReservationKey]) -> bool:
         """Whether the job has, or would get, the reservation of some model."""
-        return any(key[0] == ROOT and self._may_have(job, key) for key in keys)
+        for key in keys:  # noqa: SIM110 (every blocked job asks this, and a generator would double its cost)
+            if key[0] == ROOT and self._may_have(job, key):
+                return True
+        return False
 
     def keep_turn(self, job: Job) -> None:
         """Keeps later jobs from taking over whatever reservations the job has."""
@@ -78,7 +75,7 @@ class Reserver:
         if won:
             self._holders.update(dict.fromkeys(won, job))
             tx.events.append(JobReserved(tx.now_s, job.id, won[0][0], _models_of(won)))
-        elif not keys and tx.state.reservations.of(job):
+        elif not keys and tx.state.reservations.has_any(job):
             self._holders = {key: holder for key, holder in self._holders.items() if holder is not job}
             tx.events.append(ReservationLapsed(tx.now_s, job.id))
 
@@ -129,14 +126,21 @@ def _models_of(keys: list[ReservationKey]) -> tuple[str, ...]:
 
 
 def _held_back_until_s(state: RegionState, job: Job, holder: Job) -> float:
-    if job.waiting_since_s < holder.waiting_since_s:  # or one holder after another would starve it
+    if job.waiting_since_s < (
+        since_s := holder.waiting_since_s
+    ):  # or one holder after another would starve it
         return overdue_at_s(state, job)
-    return holder.waiting_since_s + _PATIENCE * state.config.policy.unsaved_protection_s
+    return since_s + _PATIENCE * state.config.policy.unsaved_protection_s
 
 
-def _models_with_healthy_room(federation: Federation, asked: tuple[Demand, int]) -> list[str]:
+def _keys_of_models(federation: Federation, asked: tuple[Demand, int, int]) -> list[ReservationKey]:
+    demand, gpus, _ = asked  # the last is the version of the hardware's health
+    return [(ROOT, model) for model in _models_with_healthy_room(federation, resized(demand, gpus))]
+
+
+def _models_with_healthy_room(federation: Federation, demand: Demand) -> list[str]:
     """Returns the models on which the job would fit if all others left, as near as counting can tell."""
-    options = federation.cached(options_for, asked[0])
+    options = federation.cached(options_for, demand)
     models = [
         variant.model
         for variant in options.local

@@ -53,7 +53,7 @@ class VictimSearches:
         if failed.pays_at_s is not None:
             tx.wake_at(max(failed.pays_at_s, failed.paused_until_s))
             tx.await_saves(failed.paused_until_s)
-        if state.reservations.of(job):
+        if state.reservations.has_any(job):
             tx.wake_at(overdue_at_s(state, job))
         return None
 
