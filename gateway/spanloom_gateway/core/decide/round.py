@@ -48,6 +48,7 @@ from spanloom_schemas.log.decisions import (
     ReportsDated,
     VettingEnded,
 )
+from spanloom_schemas.log.gang import AttemptId
 
 _MAX_ADVANCED = 128  # jobs in one round. The rest stay due, so the next round follows at once.
 _MAX_DEFERRAL_S = 1
@@ -173,8 +174,15 @@ def _requeues_a_job(state: RegionState, event: Decision) -> bool:
     if isinstance(event, GangStopped):
         return state.attempts[event.attempt].all_gone  # its GPUs are free a round before it is released
     if isinstance(event, GangReleased):
-        return event.ended_by != "finished"
+        return event.ended_by != "finished" or _is_awaited(state, event.attempt)
     return isinstance(event, _REQUEUE)
+
+
+def _is_awaited(state: RegionState, attempt: AttemptId) -> bool:
+    if not (dependants := state.jobs.dependants):
+        return False
+    job = state.attempts[attempt].job
+    return job.id in dependants or job.array_id in dependants
 
 
 def _schedule_region(tx: Transaction, memory: LeaderMemory, *, queue_rests: bool) -> bool:

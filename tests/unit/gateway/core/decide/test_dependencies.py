@@ -192,3 +192,15 @@ def test_a_colleagues_old_job_of_the_same_name_does_not_free_a_resubmission(core
     core.cancel("broken")
     spec = spec_to_resubmit(core.state, core.state.jobs["train"], Resubmission(), "bo", AUDITOR)
     assert core.ask(Submit("bo", "again", spec))[0].after == ("broken",)
+
+
+@pytest.mark.parametrize("array", [None, 1])
+def test_a_dependant_gets_the_gpus_that_it_awaited_before_a_younger_job(array):
+    core, running = ScriptedCore(region(a=[1])), "first-0" if array else "first"
+    core.submit("first", 8, array=array)
+    core.hold(running)
+    core.start(running)
+    core.submit("dependant", 8, after=["first"])
+    core.submit("younger", 8)
+    core.end(running, "finished")
+    assert (core.status("dependant"), core.state.jobs["younger"].placements.count) == ("starting", 0)
