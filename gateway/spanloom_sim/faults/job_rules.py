@@ -32,7 +32,8 @@ class JobRules:
             case GangPlaced(at_s, attempt) if gang := state.attempts.get(attempt):
                 yield from _placed_too_soon(state, gang.job)
                 for entry in _entries_in_the_way(state, gang, at_s):
-                    yield f"in the calendar's way: {attempt} is placed on the nodes of {entry.spec.name}"
+                    if not _stays_on(entry, gang.job):
+                        yield f"in the calendar's way: {attempt} is placed on the nodes of {entry.spec.name}"
             case GangStopped(at_s, attempt, "time_limit") if gang := state.attempts.get(attempt):
                 if not _is_past_its_limit(gang, at_s):
                     yield f"stopped too soon: {attempt} has not reached its time limit"
@@ -62,6 +63,11 @@ def _placed_too_soon(state: RegionState, job: Job) -> Iterator[str]:
     for name in job.spec.after:
         if state.jobs[name].outcome != "succeeded":
             yield f"placed too soon: {job.id} depends on {name}, which has not succeeded"
+
+
+def _stays_on(entry: Entry, job: Job) -> bool:
+    """A slice is placed anew at each change, and may keep the nodes that it has until it must leave."""
+    return job.kind.name == "slice" and bool(job.runs) and entry.place.overlaps(job.runs[-1].placement)
 
 
 def _is_past_its_limit(gang: Attempt, now_s: float) -> bool:
