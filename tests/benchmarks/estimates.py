@@ -3,38 +3,53 @@
 import random
 from statistics import median
 
+from msgspec.structs import replace
+
 from spanloom_gateway.core.commands import Submit
 from spanloom_gateway.core.queries.forecast.starts import estimate_starts
+from spanloom_schemas.spec.calendar import EntrySpec, Maintenance
 from spanloom_schemas.spec.region import Tenant
-from spanloom_schemas.spec.scenario import Scenario, ScenarioJob
+from spanloom_schemas.spec.scenario import Scenario, ScenarioEvent, ScenarioJob
 from spanloom_sim.simulate import ScenarioPlayer
 from spanloom_sim.world import World
 from tests.benchmarks.figures import Figure, cpu_s, percentile
 from tests.support.regions import ACTOR, job, region
 
-HOUR_S = 3600
+HOUR_S, DAY_S = 3600, 86400
 SIZES = (1, 1, 2, 4, 8, 8, 8, 16, 32, 64)
 SEEDS = (1, 2, 3)
-# The tenants, the least part of its limit that a job uses, and whether jobs save on request.
+# The tenants, the least part of its limit that a job uses, whether jobs save on request, and what else.
 CASES = {
     "one tenant, whole limits": (1, 0.999, False),
     "four tenants, whole limits": (4, 0.999, False),
     "four tenants, whole limits, saving": (4, 0.999, True),
     "four tenants, 30 to 100% of limits": (4, 0.3, False),
+    "four tenants, whole limits, half await another": (4, 0.999, False, "after"),
+    "four tenants, whole limits, daily maintenance": (4, 0.999, False, "calendar"),
 }
 
 
-def scenario(seed, tenants, least_used, saves):
+def scenario(seed, tenants, least_used, saves, extra=None):
     """Three days of arrivals that ask for all the time of 256 GPUs in two clusters."""
     rng, entries, at_s = random.Random(seed), [], 0
+    newest = {}
     gap_s = sum(SIZES) / len(SIZES) * 3.75 * HOUR_S * (1 + least_used) / 2 / 256
     while (at_s := at_s + rng.expovariate(1 / gap_s)) < 72 * HOUR_S:
         limit_s, tenant = rng.choice((1, 2, 4, 8)) * HOUR_S, f"t{rng.randrange(tenants)}"
         spec = job(f"j{len(entries)}", rng.choice(SIZES), tenant=tenant, time_limit_s=limit_s)
+        if extra == "after" and tenant in newest and rng.random() < 0.5:
+            spec = replace(spec, after=(newest[tenant],))
+        newest[tenant] = spec.name
         runs_s = limit_s * rng.uniform(least_used, 0.999)
         entries.append(ScenarioJob(spec, at_s, runs_s, 30 if saves else None))
     where = region(a=[8, 8], b=[8, 8], tenants=tuple(Tenant(f"t{at}") for at in range(tenants)))
-    return Scenario(region=where, until_s=240 * HOUR_S, jobs=tuple(entries))
+    days = (1, 2, 3) if extra == "calendar" else ()
+    out = (
+        EntrySpec(f"day{day}", day * DAY_S, day * DAY_S + 4 * HOUR_S, maintenance=Maintenance("a"))
+        for day in days
+    )
+    events = tuple(ScenarioEvent(at_s=1, calendar=entry) for entry in out)
+    return Scenario(region=where, until_s=240 * HOUR_S, jobs=tuple(entries), events=events)
 
 
 def waits(played):
@@ -43,7 +58,7 @@ def waits(played):
     ScenarioPlayer(world, played)
     for entry in played.jobs:
         world.run_until(entry.at_s)
-        if world.state.jobs[name := entry.job.name] in world.state.queue.bucket_of:
+        if world.state.jobs[name := entry.job.name].attempt is None:
             told_s[name] = estimate_starts(world.state, entry.at_s).get(name)
     world.run_until(played.until_s)
     for name, start_s in told_s.items():

@@ -19,7 +19,7 @@ def queue_view(state: RegionState, reader: Reader, limit: int) -> QueueView:
     leaves = [leaf for leaf in state.queue.by_leaf if reader.sees(leaf.path)]
     first = dict.fromkeys(job for job in holders(state) if reader.sees(job.tenant))
     shares, reasons, rows = Shares(state), Reasons(state), []
-    rest = shares.in_turn({leaf: line_of(state, leaf) for leaf in leaves})
+    rest = shares.in_turn({leaf: line_of(state.queue, leaf) for leaf in leaves})
     for job in islice(chain(first, (job for job in rest if job not in first)), limit):
         effort.spend(1 + len(state.queue.by_leaf[state.accounts[job.tenant]]) // _BUCKETS_PER_STEP)
         shares.charge(job, {"gpus": to_milli(job.sizes[0])})

@@ -1,7 +1,7 @@
-"""The free GPUs of one model in one cluster, node by node, as a forecast takes and returns them."""
+"""The free GPUs of one model in one cluster, or of a slice, node by node, as a forecast uses them."""
 
-from collections import defaultdict
-from collections.abc import Set
+from collections import Counter, defaultdict
+from collections.abc import Callable, Set
 from math import inf
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from msgspec import Struct
 from spanloom_gateway.core.topology.node import Node
 
 Holding = list[tuple[Node, int]]  # nodes, each with a number of its GPUs
+DomainOf = Callable[[Node], object]
 
 
 class Reserved(Struct, frozen=True):
@@ -23,14 +24,14 @@ class Pool:
         self.free_gpus = 0
         self.endless_gpus = 0  # held by jobs that have no time limit
         self.timed_gpus = 0
-        self.changes_s = inf  # when the calendar next takes or returns some of its nodes
         self.idle_from_s: dict[Node, float] = {}
         self._free: dict[Node, int] = {}
         self._by_free: dict[int, dict[Node, None]] = defaultdict(dict)
 
-    def is_predictable(self, at_s: float) -> bool:
-        """Whether time limits govern most of it then. Otherwise room will probably come in another way."""
-        return at_s < self.changes_s and self.endless_gpus <= self.timed_gpus + self.free_gpus
+    @property
+    def is_predictable(self) -> bool:
+        """Whether time limits govern most of it. Otherwise room will probably come in another way."""
+        return self.endless_gpus <= self.timed_gpus + self.free_gpus
 
     def add(self, node: Node, gpus: int) -> None:
         """Frees some of a node's GPUs or, if the number is negative, takes them."""
@@ -48,6 +49,15 @@ class Pool:
             for free, nodes in self._by_free.items()
             if free >= worker_gpus
         )
+
+    def outside_roomiest(self, worker_gpus: int, closed: Set[Node], domain_of: DomainOf) -> Set[Node]:
+        """Returns the closed nodes, and all but those of the domain that has room for most workers."""
+        domains = {node: domain_of(node) for node, free in self._free.items() if free and node not in closed}
+        slots = Counter[object]()
+        for node, domain in domains.items():
+            slots[domain] += self._free[node] // worker_gpus
+        best = max(slots, key=slots.__getitem__, default=None)
+        return closed | {node for node, domain in domains.items() if domain != best}
 
     def take(self, workers: int, worker_gpus: int, closed: Set[Node]) -> Holding:
         """Takes room for up to this many workers from the fullest nodes that hold one."""
@@ -72,16 +82,24 @@ class Pool:
             elif not is_standing:
                 self.endless_gpus += gpus
 
-    def release(self, holding: Holding) -> None:
+    def release(self, holding: Holding, end_s: float, *, is_standing: bool) -> None:
         for node, gpus in holding:
-            self.timed_gpus -= gpus
+            if end_s < inf:
+                self.timed_gpus -= gpus
+            elif not is_standing:
+                self.endless_gpus -= gpus
             self.add(node, gpus)
 
-    def reserve(self, workers: int, worker_gpus: int) -> Reserved:
-        """Returns the nodes that are the first to be idle, and together hold these workers."""
-        nodes: set[Node] = set()
+    def reserve(
+        self, workers: int, worker_gpus: int, closed: Set[Node], domain_of: DomainOf | None
+    ) -> Reserved:
+        """Returns the nodes of one domain that are the first to be idle, and together hold these workers."""
+        nodes, slots = defaultdict[object, set[Node]](set), Counter[object]()
         for node in sorted(self.idle_from_s, key=self.idle_from_s.__getitem__):
-            nodes.add(node)
-            if (workers := workers - node.type.gpus // worker_gpus) <= 0:
-                return Reserved(nodes, self.idle_from_s[node])
-        return Reserved(nodes, inf)
+            if node not in closed:
+                domain = domain_of(node) if domain_of else None
+                nodes[domain].add(node)
+                slots[domain] += node.type.gpus // worker_gpus
+                if slots[domain] >= workers:
+                    return Reserved(nodes[domain], self.idle_from_s[node])
+        return Reserved(set(self.idle_from_s), inf)

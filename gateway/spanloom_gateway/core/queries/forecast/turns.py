@@ -8,6 +8,7 @@ from operator import attrgetter
 from spanloom_gateway.core import effort
 from spanloom_gateway.core.state.accounts import ROOT, Account
 from spanloom_gateway.core.state.job import Job
+from spanloom_gateway.core.state.queue import Queue
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.resources import Amounts, add
 from spanloom_schemas.values import to_milli
@@ -16,9 +17,9 @@ _BUCKETS_PER_STEP = 16
 _Key = tuple[bool, int, list[tuple[float, str]]]
 
 
-def line_of(state: RegionState, leaf: Account) -> Iterator[Job]:
+def line_of(queue: Queue, leaf: Account) -> Iterator[Job]:
     """Yields one tenant's waiting jobs in order, and visits only as many as are taken."""
-    buckets = state.queue.by_leaf[leaf]
+    buckets = queue.by_leaf.get(leaf, {})
     effort.spend(1 + len(buckets) // _BUCKETS_PER_STEP)
     return merge(*(bucket.jobs for bucket in buckets), key=attrgetter("queue_key"))
 

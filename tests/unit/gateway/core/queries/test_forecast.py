@@ -8,7 +8,7 @@ from spanloom_gateway.core.queries.forecast import starts
 from spanloom_gateway.core.queries.forecast.starts import estimate_starts
 from spanloom_gateway.core.queries.queue import queue_view
 from spanloom_gateway.core.queries.visibility import AUDITOR, Reader
-from spanloom_schemas.spec.calendar import EntrySpec, Maintenance
+from spanloom_schemas.spec.calendar import EntrySpec, Maintenance, TenantGpus
 from spanloom_schemas.spec.region import Policy, Tenant
 from tests.support.invariants import fingerprint
 from tests.support.regions import ACTOR, region
@@ -84,7 +84,7 @@ def test_nothing_is_said_where_jobs_without_limits_hold_most_gpus():
 
 
 def test_nothing_is_said_of_a_job_that_waits_for_more_than_gpus(core):
-    core.submit("bound", 16, within="rack", **timed(100))
+    core.submit("alone", 16, exclusive=True, **timed(100))
     assert estimates(core) == {}
     hungry = ScriptedCore(region(a=[1]))
     hungry.run("first", 1, per_worker={"cpus": 60}, **timed(1000))
@@ -92,11 +92,73 @@ def test_nothing_is_said_of_a_job_that_waits_for_more_than_gpus(core):
     assert estimates(hungry) == {}
 
 
-def test_nothing_is_said_past_a_change_in_the_calendar(core):
+def test_a_job_that_is_bound_to_a_rack_waits_for_a_whole_one():
+    core = ScriptedCore(region(a=[2, 2]))
+    for name, limit_s in [("a", 100), ("b", 900), ("c", 200), ("d", 800)]:
+        core.run(name, 8, **timed(limit_s))
+    core.submit("bound", 16, within="rack", **timed(100))
+    core.submit("quick", 8, **timed(300))
+    assert estimates(core) == {"quick": 100, "bound": 800}
+
+
+def test_a_job_that_would_overrun_maintenance_starts_after_it(core):
     core.do(AddEntry(ACTOR, EntrySpec("firmware", 4000, 9000, maintenance=Maintenance("a"))))
-    core.submit("fits", 8, **timed(500))
     core.submit("too-long", 8, **timed(8000))
-    assert estimates(core) == {"fits": 1000}
+    core.submit("fits", 8, **timed(500))
+    assert estimates(core) == {"fits": 1000, "too-long": 9000}
+
+
+def test_nodes_that_are_out_are_expected_back():
+    core = ScriptedCore(region(a=[1]))
+    core.do(AddEntry(ACTOR, EntrySpec("firmware", 0, 9000, maintenance=Maintenance("a"))))
+    core.submit("waits", 8)
+    assert estimates(core) == {"waits": 9000}
+
+
+def test_a_booking_starts_its_tenants_job_and_the_job_that_it_stops_keeps_its_place():
+    core = ScriptedCore(region(a=[1], **TWO))
+    core.run("saver", 8, tenant="lab", checkpoint_on_request=True, **timed(6000))
+    core.do(AddEntry(ACTOR, EntrySpec("launch", 5000, 9000, TenantGpus("ops", 8))))
+    core.submit("younger", 8, tenant="lab", **timed(7000))
+    core.submit("booked", 8, tenant="ops", **timed(4000))
+    assert estimates(core) == {"booked": 5000, "younger": 9000 + 1000}
+
+
+def test_dependants_start_in_their_order_once_all_that_they_await_has_ended(core):
+    core.submit("sweep", 8, array=2, after=["short"], **timed(500))
+    core.submit("report", 0, workers=1, after=["sweep"], **timed(100))
+    core.submit("last", 8, after=["report", "long"], **timed(100))
+    core.submit("younger", 8, **timed(700))
+    assert estimates(core) == {
+        **{"sweep": 1000, "sweep-0": 1000, "sweep-1": 1500},
+        **{"report": 2000, "younger": 2000, "last": 3000},
+    }
+
+
+def test_nothing_is_said_of_a_job_that_awaits_one_with_no_estimate_or_no_limit(core):
+    core.submit("alone", 8, exclusive=True, **timed(100))
+    core.submit("endless", 8)
+    core.submit("suspended", 8, after=["short"], **timed(100))
+    core.change("suspended", suspended=True)
+    for name in ("alone", "endless", "suspended"):
+        core.submit(f"after-{name}", 1, after=[name])
+    assert estimates(core) == {"endless": 1100}
+
+
+def test_a_job_that_pauses_after_a_crash_starts_when_the_pause_ends():
+    core = ScriptedCore(region(a=[1]))
+    core.run("crashes", 8, retries=1)
+    core.end("crashes", "failed")
+    assert estimates(core) == {"crashes": 1}
+
+
+def test_jobs_in_a_slice_take_turns_on_its_gpus_for_as_long_as_it_lasts():
+    core = ScriptedCore(region(a=[2]))
+    core.run("team", 4, kind="slice", lifetime_s=2000)
+    core.run("first", 2, slice="team", **timed(1000))
+    for name, gpus in [("wide", 4), ("narrow", 2), ("whole", 4), ("too-late", 4)]:
+        core.submit(name, gpus, slice="team", **timed(400))
+    assert estimates(core) == {"wide": 1000, "narrow": 1400, "whole": 1800}
 
 
 def test_a_long_queue_is_cut_short_and_moved_off_the_thread(core, monkeypatch):
