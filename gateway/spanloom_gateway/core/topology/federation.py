@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -57,7 +56,7 @@ class Federation:
             return False
         self.clusters[report.cluster] = Cluster(report.cluster, inventory, previous)
         self.clusters = dict(sorted(self.clusters.items()))
-        self.load.forget(lambda sender: report.cluster in sender.clusters)
+        self.load.forget(sender for sender in self.load.senders if report.cluster in sender.clusters)
         self._hardware_changed()
         return True
 
@@ -66,7 +65,7 @@ class Federation:
     ) -> None:
         self.members = members
         self.spine.apply(links, switches)
-        self.load.forget(attrgetter("spans"))
+        self.load.forget(self.load.spanning)
         self._hardware_changed()
 
     def _hardware_changed(self) -> None:
@@ -90,7 +89,7 @@ class Federation:
 
     def report_links(self, cluster: str, links: Iterable[SpineLink]) -> None:
         self.spine.report(cluster, links)
-        self.load.forget(attrgetter("spans"))
+        self.load.forget(self.load.spanning)
         self._cache.clear()
 
     def refresh_indexes(self) -> None:

@@ -1,6 +1,6 @@
 """Keeps the load on the region's links in step with the gangs that are booked."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Protocol
@@ -35,10 +35,11 @@ class Sender:
     def book(self, times: int) -> None:
         self._bookings += times
         region = self._region
-        if self._bookings > 0:
-            region.senders[self] = None
-        else:
-            region.senders.pop(self, None)
+        for booked in (region.senders, region.spanning) if self.spans else (region.senders,):
+            if self._bookings > 0:
+                booked[self] = None
+            else:
+                booked.pop(self, None)
         if self.is_applied == (self._bookings > 0):
             region.changed.pop(self, None)
         else:
@@ -58,6 +59,7 @@ class NetworkLoad:
 
     def __init__(self) -> None:
         self.senders: dict[Sender, None] = {}
+        self.spanning: dict[Sender, None] = {}  # those that hold part of the spine
         self.changed: dict[Sender, None] = {}
 
     def refresh(self, max_gangs: int | None = None) -> None:
@@ -66,9 +68,9 @@ class NetworkLoad:
             sender.apply(sender in self.senders)
             del self.changed[sender]
 
-    def forget(self, is_outdated: Callable[[Sender], bool]) -> None:
+    def forget(self, senders: Iterable[Sender]) -> None:
         """Has these gangs measured again, because the hardware under them has changed."""
-        for sender in filter(is_outdated, self.senders | self.changed):
+        for sender in senders:
             sender.apply(False)
             sender.loads = None
             self.changed[sender] = None

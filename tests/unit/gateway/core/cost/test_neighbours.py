@@ -138,6 +138,18 @@ def test_loads_follow_a_new_inventory_and_come_back_from_a_snapshot():
     assert loads(world) == after
 
 
+def test_a_report_of_the_spine_has_only_the_gangs_that_hold_it_measured_again():
+    world = RecordedWorld(region({"ab": 100}, a=with_network(hall("a", 2, 2), **THIN), b=[1]))
+    book(world, job("local", 24, **CHATTY))
+    spanning = book(world, job("j", 16, within="region", spine_gbps=100, **CHATTY))
+    before, load = loads(world), world.state.federation.load
+    world.record(SpineReported("a", (SpineLink("b", 100, outside_gbps=50),)))
+    assert [sender.spans for sender in load.changed] == [True]
+    assert loads(world) == before
+    spanning.release()
+    assert not load.spanning
+
+
 def test_the_spine_keeps_its_load_and_outside_traffic_eats_into_a_share():
     world = RecordedWorld(region({"ab": 100}, a=[1], b=[1]))
     spec = job("j", 16, spine_gbps=100, **CHATTY)
