@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.cost.hosts import Hosts, hosts_of
 from spanloom_gateway.core.cost.tiers import Mesh, Tier, tier_of
+from spanloom_gateway.core.topology.bits import masks_of
 from spanloom_gateway.core.topology.cluster import Cluster
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Leaf, Node
@@ -20,6 +20,7 @@ from spanloom_schemas.spec.region import group_end
 
 if TYPE_CHECKING:
     from spanloom_gateway.core.cost.torus import OnTorus
+    from spanloom_gateway.core.topology.torus import TorusLinks
 
 _DOMAINS_SAMPLED = 2  # of each level
 _FEW_DOMAINS = 16  # for which a sample would save nothing
@@ -47,7 +48,7 @@ class Embedding(Struct, frozen=True):
                 meshes=self.on_spine,
                 is_sample=True,
             )
-        if self.leaves + len(self.hosts.shared) <= _FEW_DOMAINS and not self.tori:
+        if self.leaves + len(self.hosts.shared_gbps) <= _FEW_DOMAINS and not self.tori:
             return self
         return replace(
             self,
@@ -93,15 +94,15 @@ def embed(
     federation: Federation, nodes: Sequence[Node], devices: Sequence[Devices], spine: SpineShare | None
 ) -> Embedding:
     """Workers are numbered as they are listed."""
+    first, leaves = federation.clusters[nodes[0].cluster].routing, [node.leaf for node in nodes]
+    has_sharp = spine is None and first.network.sharp
+    if first.torus and spine is None:  # its leaves do not matter, and a box has very many
+        tori = [_on_torus(first.torus, [node.name for node in nodes])]
+        return Embedding(hosts_of(nodes, devices), [], [], tori, [], has_sharp, len(set(leaves)))
     by_cluster: dict[str, dict[Leaf, int]] = {}
-    start, leaves = 0, [node.leaf for node in nodes]
-    for leaf, run in groupby(leaves):
+    for leaf, workers in masks_of(leaves).items():
         assert leaf is not None, "a placement lies on nodes of the inventory"
-        end, own = start + len([*run]), by_cluster.setdefault(nodes[start].cluster, {})
-        own[leaf] = own.get(leaf, 0) | (1 << end) - (1 << start)
-        start = end
-    first = federation.clusters[nodes[0].cluster]
-    has_sharp = spine is None and first.routing.network.sharp
+        by_cluster.setdefault(leaf.nodes[0].cluster, {})[leaf] = workers
     found = Embedding(hosts_of(nodes, devices), [], [], [], [], has_sharp, sum(map(len, by_cluster.values())))
     for name, own in by_cluster.items():
         cluster = federation.clusters[name]
@@ -110,9 +111,15 @@ def embed(
             found.on_spine.append(_mesh_of_groups(own, nodes, partial(spine.between_groups, name)))
     if spine and len(by_cluster) > 1:
         clusters = {name: sum(own.values()) for name, own in by_cluster.items()}
-        found.on_spine.append(Mesh(clusters, lambda at: nodes[at].cluster, spine.route, [*clusters]))
+        found.on_spine.append(Mesh(clusters, lambda at: nodes[at].cluster, spine.route))
     found.meshes.extend(found.on_spine)
     return found
+
+
+def _on_torus(links: "TorusLinks", nodes: list[str]) -> "OnTorus":
+    from spanloom_gateway.core.cost.torus import OnTorus  # only a torus needs NumPy
+
+    return OnTorus(links, nodes)
 
 
 def _add_cluster(
@@ -121,10 +128,8 @@ def _add_cluster(
     routing = cluster.routing
     network, levels = routing.network, routing.levels
     if routing.torus:
-        from spanloom_gateway.core.cost.torus import OnTorus  # only a torus needs NumPy
-
-        names = [node.name if node.cluster == cluster.name else None for node in nodes]
-        found.tori.append(OnTorus(routing.torus, names))
+        names = [node.name if node.cluster == cluster.name else "" for node in nodes]
+        found.tori.append(_on_torus(routing.torus, names))
         return
     rails_depth = levels.index(network.rails) if network.rails in levels else len(levels)
     domains: dict[Channel, int] = {}
@@ -184,4 +189,4 @@ def _mesh_of_groups(
         assert leaf is not None
         return leaf.path[0]
 
-    return Mesh(groups, group_at, route, [*groups])
+    return Mesh(groups, group_at, route)

@@ -9,9 +9,9 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spanloom_gateway.core.cost.patterns import Pattern
+from spanloom_gateway.core.cost.patterns import Partition, Pattern
 from spanloom_gateway.core.cost.traffic import Flow
-from spanloom_gateway.core.topology.bits import mask_of, width_of
+from spanloom_gateway.core.topology.bits import mask_of
 from spanloom_gateway.core.topology.node import Node, NodeType
 from spanloom_gateway.core.topology.routing import MIN_GBPS, Channel, network_gbps
 from spanloom_schemas.log.gang import Devices
@@ -53,11 +53,9 @@ class Hosts(Struct, frozen=True):
     island_ranks: int  # the fewest that any worker has
     rails: dict[int, int]  # the workers whose hosts give the gang each mask of GPU indices
     alone: dict[float, int]  # the workers that have a host to themselves, by its Gb/s
-    # The other hosts, with their workers and their islands' workers. No set spans over `width`.
-    shared: Sequence[int] = ()
+    shared: Partition | None = None  # the workers of each other host
     shared_gbps: Sequence[float] = ()
-    islands: Sequence[int] = ()
-    width: int = 0
+    islands: Partition | None = None  # of those hosts, if some have several
     scale: float = 1  # how many shared hosts each of these stands for
 
     def use(self, flow: Flow, pattern: Pattern) -> HostUse:
@@ -71,31 +69,28 @@ class Hosts(Struct, frozen=True):
                 fill, busiest, at_gbps = most / gbps, among, gbps
         if not self.shared:
             return HostUse(port, fill, busiest, at_gbps, pattern.total)
-        shared, islands = [*self.shared], [*self.islands]
-        for count, workers, gbps in zip(
-            pattern.leaving(shared, self.width), shared, self.shared_gbps, strict=True
-        ):
+        shared = self.shared
+        for count, workers, gbps in zip(pattern.leaving(shared), shared.sets, self.shared_gbps, strict=True):
             if count / gbps > fill:
                 fill, busiest, at_gbps = count / gbps, workers, gbps
-        inside = pattern.inside(shared, self.width)
+        inside = pattern.inside(shared)
         if inside and self.port.gbps < port.gbps:
             port = self.port
-        if islands and inside > pattern.inside(islands, self.width) and _PCIE.gbps < port.gbps:
+        if self.islands and inside > pattern.inside(self.islands) and _PCIE.gbps < port.gbps:
             port = _PCIE
         return HostUse(port, fill, busiest, at_gbps, max(pattern.total - inside * self.scale, 0))
 
     def sample(self, count: int) -> "Hosts":
         """Returns the same with only about this many of the shared hosts, evenly spaced."""
-        if (step := len(self.shared) // count) < 2:
+        if not self.shared or (step := len(self.shared.sets) // count) < 2:
             return self
-        shared = self.shared[step // 2 :: step]
-        workers = sum(shared)
+        shared = Partition(self.shared.sets[step // 2 :: step])
         return replace(
             self,
             shared=shared,
             shared_gbps=self.shared_gbps[step // 2 :: step],
-            islands=[island for island in self.islands if island & workers],
-            scale=len(self.shared) / len(shared),
+            islands=self.islands and Partition(own for own in self.islands.sets if own & shared.everyone),
+            scale=len(self.shared.sets) / len(shared.sets),
         )
 
 
@@ -127,8 +122,8 @@ def hosts_of(nodes: Sequence[Node], devices: Sequence[Devices]) -> Hosts:
             alone[gbps] |= members
     port = min((wiring.port for wiring in wirings), key=lambda port: (port.gbps, port.name))
     island_ranks = min(wiring.island_ranks for wiring in wirings)
-    islands = islands if len(islands) > len(shared) else []
-    return Hosts(port, island_ranks, rails, alone, shared, shared_gbps, islands, width_of(shared))
+    split = Partition(islands) if len(islands) > len(shared) else None
+    return Hosts(port, island_ranks, rails, alone, Partition(shared) if shared else None, shared_gbps, split)
 
 
 def _pooled(runs: list[_Run]) -> tuple[int, int, float, list[int]]:

@@ -6,11 +6,13 @@ A link's *fill* is the transfers that it carries in one call of a flow, for each
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import mul
+from operator import attrgetter, mul
 
 from msgspec import Struct
 
 from spanloom_gateway.core.topology.routing import FULL, Channel, Exposure
+
+_USERS = attrgetter("users")
 
 
 class Bottleneck(Struct, frozen=True):
@@ -33,6 +35,10 @@ class ChannelUse(Struct, frozen=True):
     channels: Sequence[Channel]
     transfers: Sequence[float]
     fill: float  # the greatest, with each raised by the load that it meets
+
+    @property
+    def is_shared(self) -> bool:
+        return any(map(_USERS, self.channels))
 
     def fills(self) -> list[float]:
         return [count / channel.gbps for count, channel in zip(self.transfers, self.channels, strict=True)]

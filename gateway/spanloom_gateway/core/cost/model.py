@@ -34,16 +34,9 @@ class Cost:
     def unlimited_s(self) -> float:
         return sum([flow.unlimited_s() for flow in self.flows])
 
-    @property
-    def has_full_uplinks(self) -> bool:
-        """Whether uplinks below the widest level limit some flow."""
-        return any(
-            use.fill > own.hosts.fill and use.channels[0].parent for own in self.flows for use in own.channels
-        )
-
     def harm_gpus(self) -> float:
         """Returns the GPUs whose time it would cost the gangs that already use its links."""
-        if not self.uses_links:
+        if not any(use.is_shared for flow in self.flows for use in flow.uses):
             return 0
         flows = zip(self.flows, self._idle[1], strict=True)
         on_tori = [use.harm(demands) for flow, demands in flows for use in flow.tori]

@@ -1,13 +1,15 @@
 """Counts a flow's transfers between sets of workers, without visiting workers or transfers.
 
 Workers are numbered in the order of a layout, and a set of them is a bit mask. On a grid, all transfers
-go one of a few distances, so those of one distance are counted with one shift of the mask.
+go one of a few distances, so those of one distance are found with a few shifts of masks.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from math import prod
+from operator import or_
 
 from msgspec import Struct
 
@@ -17,9 +19,65 @@ from spanloom_gateway.core.topology.bits import repeated
 
 # A distance, how many transfers go that far from each of some workers, and the mask of those workers.
 Shift = tuple[int, int, int]
+_Counts = tuple[tuple[int, int], ...]  # each a count, and a mask of the workers that it applies to
 _Pairs = dict[tuple[int, int], int]  # transfers between two workers of the block
 
 _MAX_DISTANCES = 16  # along one axis of an all-to-all; in a longer one, each stands for those nearest to it
+
+
+class Partition:
+    """Sets of workers, no two of which overlap."""
+
+    __slots__ = ("_digits", "_together", "_totals", "everyone", "sets")
+
+    def __init__(self, sets: Iterable[int]) -> None:
+        self.sets = merged = [*sets]
+        # For each binary digit of a set's number, the workers whose sets have a one there.
+        self._digits = []
+        while len(merged) > 1:
+            self._digits.append(sum(odd := merged[1::2]))
+            merged = [*map(or_, merged[::2], [*odd, 0])]
+        self.everyone = sum(merged)
+        self._together: dict[int, int] = {}
+        self._totals: dict[_Counts, list[int]] = {}
+
+    def together(self, distance: int) -> int:
+        """Returns the workers whose sets also hold the worker that is this far on."""
+        if (found := self._together.get(distance)) is None:
+            if distance < 0:
+                found = self.together(-distance) << -distance
+            else:
+                found = self.everyone & self.everyone >> distance
+                for digit in self._digits:
+                    found ^= found & (digit ^ digit >> distance)
+            self._together[distance] = found
+        return found
+
+    def totals(self, counts: _Counts) -> list[int]:
+        """Adds up the counts of each set's workers."""
+        if (totals := self._totals.get(counts)) is None:
+            totals = self._totals[counts] = self.added([0] * len(self.sets), counts, 1)
+        return totals
+
+    def added(self, totals: list[int], counts: Sequence[tuple[int, int]], sign: int) -> list[int]:
+        for count, workers in _by_digit(counts) if len(counts) > 2 else counts:
+            if workers:
+                count *= sign
+                totals = [
+                    total + count * (own & workers).bit_count()
+                    for total, own in zip(totals, self.sets, strict=True)
+                ]
+        return totals
+
+
+def _by_digit(counts: Sequence[tuple[int, int]]) -> Iterable[tuple[int, int]]:
+    """Adds up all workers' counts at once, into a mask for each binary digit of the sums."""
+    digits: dict[int, int] = {}
+    for count, carry in counts:
+        while carry:
+            held = digits.get(count, 0)
+            digits[count], carry, count = held ^ carry, held & carry, 2 * count
+    return digits.items()
 
 
 class Pattern:
@@ -30,37 +88,27 @@ class Pattern:
     def __init__(self, key: str, shifts: list[Shift], sent: dict[int, int], received: dict[int, int]) -> None:
         """`sent` has the workers by their number of transfers, as has `received` unless it is the same."""
         self.key = key  # equal for equal patterns of one job, which a cache may have made twice
-        self.shifts, self._sent, self._received = shifts, sent, received
+        self.shifts, self._sent, self._received = shifts, (*sent.items(),), (*received.items(),)
         self.total = sum([count * sources.bit_count() for _, count, sources in shifts])
         both_ways: dict[tuple[int, int], int] = defaultdict(int)
         for distance, count, sources in shifts:
             both_ways[abs(distance), sources if distance > 0 else sources >> -distance] += count
-        self._both_ways = sorted([(distance, count, lower) for (distance, lower), count in both_ways.items()])
+        self._both_ways = [(distance, count, lower) for (distance, lower), count in both_ways.items()]
 
-    def leaving(self, domains: list[int], width: int) -> list[int]:
-        """Returns the transfers out of each set or into it, whichever is more. None spans over `width`."""
-        totals = _totals(self._sent, domains)
+    def leaving(self, domains: Partition) -> list[int]:
+        """Returns the transfers out of each set or into it, whichever is more."""
+        totals = domains.totals(self._sent)
         if self._received:
-            totals = [*map(max, totals, _totals(self._received, domains))]
-        for distance, count, lower in self._both_ways:
-            if distance >= width:
-                break
-            totals = [
-                total - count * (mask >> distance & mask & lower).bit_count()
-                for total, mask in zip(totals, domains, strict=True)
-            ]
-        return totals
+            totals = [*map(max, totals, domains.totals(self._received))]
+        return domains.added(totals, self._staying(domains), -1)
 
-    def inside(self, domains: list[int], width: int) -> int:
+    def inside(self, domains: Partition) -> int:
         """Returns the transfers that stay in one of these sets."""
-        return sum(
-            [
-                count * (mask >> distance & mask & lower).bit_count()
-                for distance, count, lower in self._both_ways
-                if distance < width
-                for mask in domains
-            ]
-        )
+        return sum([count * lower.bit_count() for count, lower in self._staying(domains)])
+
+    def _staying(self, domains: Partition) -> list[tuple[int, int]]:
+        together = domains.together
+        return [(count, own) for far, count, lower in self._both_ways if (own := lower & together(far))]
 
     def between(self, senders: int, receivers: int) -> int:
         return sum(
@@ -73,23 +121,14 @@ class Pattern:
     def busiest(self, workers: int) -> tuple[int, int]:
         """Returns the most transfers that one of these workers sends or receives, and those that do."""
         busiest = 0, workers
-        for by_total in (self._sent, self._received):
-            for total, mask in by_total.items():
-                if total > busiest[0] and mask & workers:
-                    busiest = total, mask & workers
+        for total, mask in self._sent + self._received:
+            if total > busiest[0] and mask & workers:
+                busiest = total, mask & workers
         return busiest
 
 
 def moved(workers: int, distance: int) -> int:
     return workers << distance if distance > 0 else workers >> -distance
-
-
-def _totals(by_total: dict[int, int], domains: list[int]) -> list[int]:
-    if len(by_total) == 1:
-        ((total, own),) = by_total.items()
-        return [total * (mask & own).bit_count() for mask in domains]
-    rows = [[total * (mask & own).bit_count() for mask in domains] for total, own in by_total.items()]
-    return [*map(sum, zip([0] * len(domains), *rows, strict=True))]
 
 
 def _by_total(counts: list[tuple[int, int]], everyone: int) -> dict[int, int]:

@@ -7,8 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.cost.links import slowness_of
-from spanloom_gateway.core.cost.patterns import Pattern, moved
-from spanloom_gateway.core.topology.bits import members, width_of
+from spanloom_gateway.core.cost.patterns import Partition, Pattern, moved
+from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.routing import Channel, Route
 
 
@@ -16,8 +16,7 @@ class Tier(Struct, frozen=True):
     """Domains of one level, whose traffic to any other takes their uplinks."""
 
     height: int  # above the hosts, from 1
-    domains: list[int]  # each a mask of workers
-    width: int  # the most workers that one spans
+    domains: Partition
     uplinks: list[Channel]  # of each domain; empty if they can never limit a gang
     slowness: list[float]  # of each of those
     # Pairs of sets of workers on different rails, whose traffic takes the uplinks even inside a domain.
@@ -30,16 +29,16 @@ class Tier(Struct, frozen=True):
 
     def transfers(self, pattern: Pattern) -> tuple[float, Sequence[float]]:
         """Returns the transfers that leave domains in all, and those on each of `uplinks`."""
-        counts = pattern.leaving(self.domains, self.width)
+        counts = pattern.leaving(self.domains)
         if self.bypasses:
             counts = [
                 _leaving_on_nics(pattern, mask, hosts) if (hosts := self.bypasses.get(mask)) else count
-                for count, mask in zip(counts, self.domains, strict=True)
+                for count, mask in zip(counts, self.domains.sets, strict=True)
             ]
         for one, other in self.detours:
             counts = [
                 count + pattern.between(mask & one, mask & other)
-                for count, mask in zip(counts, self.domains, strict=True)
+                for count, mask in zip(counts, self.domains.sets, strict=True)
             ]
         total = sum(counts) * self.scale
         if self.lanes:
@@ -48,25 +47,24 @@ class Tier(Struct, frozen=True):
 
     def sample(self, count: int) -> "Tier":
         """Returns the tier with only the domains that have the most workers for their bandwidth."""
-        if len(self.domains) <= 2 * count:
+        if len(sets := self.domains.sets) <= 2 * count:
             return self
         lanes = self.lanes or [(domain, 1) for domain in range(len(self.uplinks))]
         strains = [
-            self.domains[domain].bit_count() * share * slowness
+            sets[domain].bit_count() * share * slowness
             for (domain, share), slowness in zip(lanes, self.slowness, strict=True)
         ]
         middle = len(lanes) // 2  # the ends of a pipeline send less
         order = [*range(middle, len(lanes)), *range(middle)]
         kept = sorted(order, key=strains.__getitem__, reverse=True)[:count]
-        domains = [self.domains[lanes[at][0]] for at in kept] or self.domains[1 : count + 1]
+        domains = [sets[lanes[at][0]] for at in kept] or sets[1 : count + 1]
         return replace(
             self,
-            domains=domains,
-            width=width_of(domains),
+            domains=Partition(domains),
             uplinks=[self.uplinks[at] for at in kept],
             slowness=[self.slowness[at] for at in kept],
             lanes=[(domain, lanes[at][1]) for domain, at in enumerate(kept) if self.lanes],
-            scale=len(self.domains) / len(domains),
+            scale=len(sets) / len(domains),
         )
 
 
@@ -79,14 +77,14 @@ def _leaving_on_nics(pattern: Pattern, domain: int, hosts: list[int]) -> int:
 
 def tier_of(height: int, domains: dict[Channel, int], can_limit: bool, rails: dict[int, int] | None) -> Tier:
     """`rails` gives the workers on each mask of rails, if rails meet only above this level."""
-    masks, uplinks = [*domains.values()], [*domains] if can_limit else []
+    masks, uplinks = Partition(domains.values()), [*domains] if can_limit else []
     if not rails:
-        return Tier(height, masks, width_of(masks), uplinks, slowness_of(uplinks))
+        return Tier(height, masks, uplinks, slowness_of(uplinks))
     apart = [
         (rails[one], rails[other]) for one, other in permutations(rails, 2) if one & other not in (one, other)
     ]
     if not uplinks or all(own.bit_count() >= len(uplinks[0].rails) for own in rails):
-        return Tier(height, masks, width_of(masks), uplinks, slowness_of(uplinks), apart)
+        return Tier(height, masks, uplinks, slowness_of(uplinks), apart)
     uplinks, lanes = [], []
     for domain, (uplink, mask) in enumerate(domains.items()):
         indices = {index for own, workers in rails.items() if workers & mask for index in members(own)}
@@ -97,43 +95,49 @@ def tier_of(height: int, domains: dict[Channel, int], can_limit: bool, rails: di
         )
         uplinks += used
         lanes += [(domain, 1 / len(used))] * len(used)
-    return Tier(height, masks, width_of(masks), uplinks, slowness_of(uplinks), apart, lanes)
+    return Tier(height, masks, uplinks, slowness_of(uplinks), apart, lanes)
 
 
-class Mesh(Struct, frozen=True):
+class Mesh:
     """Domains of which each pair has a route of its own: clusters, or the groups of a dragonfly."""
 
-    domains: dict[str, int]
-    domain_of: Callable[[int], str]  # of a worker
-    route: Callable[[str, str], Route]
-    senders: Sequence[str]  # the domains whose traffic is followed
+    def __init__(
+        self,
+        domains: dict[str, int],
+        domain_of: Callable[[int], str],
+        route: Callable[[str, str], Route],
+        senders: Sequence[int] = (),
+    ) -> None:
+        """`domain_of` takes a worker. Given some domains' workers as `senders`, it follows only theirs."""
+        self._domains, self._domain_of, self._route = domains, domain_of, route
+        self._senders = Partition(senders or domains.values())
+        self._everyone = sum(domains.values())
 
     def add_transfers(self, pattern: Pattern, counts: dict[Channel, int]) -> tuple[float, float]:
         """Adds to each channel's count. Returns the transfers' total latency, and the greatest."""
-        domains, domain_of, everyone = self.domains, self.domain_of, sum(self.domains.values())
+        domains, domain_of, senders = self._domains, self._domain_of, self._senders
         pairs: dict[tuple[str, str], int] = {}
-        for sender in self.senders:
-            own = domains[sender]
-            others = everyone ^ own
-            for distance, count, sources in pattern.shifts:
-                targets = moved(own & sources, distance) & others
-                while targets:
-                    pair = sender, domain_of(targets.bit_length() - 1)
-                    reached = targets & domains[pair[1]]
-                    pairs[pair] = pairs.get(pair, 0) + count * reached.bit_count()
-                    targets ^= reached
+        for distance, count, sources in pattern.shifts:
+            crossing = sources & (senders.everyone ^ senders.together(distance))
+            targets = crossing and moved(crossing, distance) & self._everyone
+            while targets:
+                last = targets.bit_length() - 1
+                sender, receiver = pair = domain_of(last - distance), domain_of(last)
+                reached = targets & domains[receiver] & moved(domains[sender], distance)
+                pairs[pair] = pairs.get(pair, 0) + count * reached.bit_count()
+                targets ^= reached
         total_s = longest_s = 0.0
         for pair, count in pairs.items():
-            route = self.route(*pair)
+            route = self._route(*pair)
             for channel in route.channels:
                 counts[channel] = counts.get(channel, 0) + count
             if route.latency_s:
                 total_s, longest_s = total_s + count * route.latency_s, max(longest_s, route.latency_s)
-        return total_s * len(domains) / len(self.senders), longest_s
+        return total_s * len(domains) / len(self._senders.sets), longest_s
 
     def sample(self, count: int) -> "Mesh":
         """Returns the mesh with only the traffic from its largest domains."""
-        if len(self.senders) <= count:
+        if len(self._domains) <= count:
             return self
-        largest_first = sorted(self.senders, key=lambda key: -self.domains[key].bit_count())
-        return replace(self, senders=largest_first[:count])
+        largest_first = sorted(self._domains.values(), key=int.bit_count, reverse=True)
+        return Mesh(self._domains, self._domain_of, self._route, largest_first[:count])

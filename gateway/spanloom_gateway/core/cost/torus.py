@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import repeat
 
 import numpy as np
 from msgspec import Struct
@@ -19,11 +20,10 @@ _MAX_ROUTES = 2**17  # of one flow; only a wide all-to-all has more
 class OnTorus:
     """The workers of a gang that lie on one torus."""
 
-    def __init__(self, links: TorusLinks, nodes: Sequence[str | None]) -> None:
-        """`nodes` has each worker's node, or None if that is in another cluster."""
+    def __init__(self, links: TorusLinks, nodes: Sequence[str]) -> None:
+        """`nodes` has each worker's node, or no name if that is in another cluster."""
         self.links = links
-        positions = links.positions
-        self._positions = np.array([positions.get(name or "", -1) for name in nodes])
+        self._positions = np.fromiter(map(links.positions.get, nodes, repeat(-1)), np.int64, len(nodes))
         self._workers = max(int(np.count_nonzero(self._positions >= 0)), 1)
         self._is_whole = bool(self._positions.min() >= 0)
         self._mean_hops: dict[int, list[float]] = {}
@@ -41,12 +41,12 @@ class OnTorus:
         return max([count for _, count, _ in pattern.shifts]) / self.links.torus.link_gbps
 
     def mean_fill(self, pattern: Pattern) -> float:
-        """Returns the flow's fill on its busiest axis, if every node's links took an equal share."""
+        """Returns the flow's fill on its busiest axis, if all the nodes' links along it shared equally."""
         hops = [
             [count * sources.bit_count() * along for along in self._hops_between(abs(distance))]
             for distance, count, sources in pattern.shifts
         ]
-        return max(map(sum, zip(*hops, strict=True))) / self._workers / self.links.torus.link_gbps
+        return max(map(sum, zip(*hops, strict=True))) / (2 * self._workers) / self.links.torus.link_gbps
 
     def _hops_between(self, distance: int) -> list[float]:
         """Returns the mean hops along each axis between workers whose numbers are this far apart."""
@@ -70,8 +70,8 @@ class TorusUse:
         self._links, transfers, hops = links.routes(sources, targets, counts)
         self._fills: Floats = transfers / links.torus.link_gbps
         self._loads = links.loads[self._links]
-        self._is_shared = bool(self._loads.any())
-        self._stretched: Floats = self._fills * (1 + self._loads / FULL) if self._is_shared else self._fills
+        self.is_shared = bool(self._loads.any())
+        self._stretched: Floats = self._fills * (1 + self._loads / FULL) if self.is_shared else self._fills
         self.fill = float(self._stretched.max())
         further = np.maximum(hops - 1, 0)  # past each transfer's first
         self.further_hops, self.longest = int(further @ counts), int(further.max())
@@ -94,7 +94,7 @@ class TorusUse:
 
     def harm(self, demands: Demands) -> float:
         """Counts only the link where it is worst, and there only the gangs that the link already limits."""
-        if not self._is_shared:
+        if not self.is_shared:
             return 0
         return demands.share * float((self._fills * self._all.exposures[self._links]).max()) / FULL
 

@@ -1,7 +1,7 @@
 """What a training step sends: for each dimension, which collective, how often, and among which ranks."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import ceil, prod, sqrt
 from typing import Literal
 
@@ -48,12 +48,16 @@ class Flow(Struct, frozen=True, eq=False):
         return self.transfer_bytes * self.sent * self.calls
 
 
-class Traffic(Struct, frozen=True, eq=False):
+class Traffic(Struct, frozen=True, eq=False, dict=True):
     flows: tuple[Flow, ...]
     axes: tuple[Axis, ...]  # in rank order
     gpus: int
     bubble: float = 0
     step_s: float = 1  # without its communication
+
+    @cached_property
+    def heaviest_first(self) -> list[Flow]:
+        return sorted(self.flows, key=lambda flow: -flow.step_bytes * flow.ranks * flow.leaves_workers)
 
     def mbps_to_reserve(self, bytes_per_step: float) -> int:
         return ceil(round(bytes_per_step * 8 / 1e9 / (self.step_s * _SHARE_OF_STEP_ON_SPINE), 6)) * 1000

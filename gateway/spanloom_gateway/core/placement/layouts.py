@@ -47,13 +47,11 @@ def narrowest_first(traffic: Traffic, layouts: tuple[Layout, ...], leaf_workers:
 
 @lru_cache(maxsize=256)
 def thinnest_cut_first(traffic: Traffic, layouts: tuple[Layout, ...]) -> Sequence[Layout]:
-    return sorted(layouts, key=lambda layout: bytes_across(traffic, layout.axes[-1]))
+    return sorted(layouts, key=lambda layout: sum(bytes_across(traffic, layout.axes[-1])))
 
 
 @lru_cache(maxsize=1024)
-def bytes_across(traffic: Traffic, axis: Axis) -> float:
-    """Returns the bytes that a step sends from the lower half of an axis to the upper."""
+def bytes_across(traffic: Traffic, axis: Axis) -> Sequence[float]:
+    """Returns the bytes that each flow sends in a step from the lower half of an axis to the upper."""
     lower = lower_half(axis, traffic.axes)
-    return sum(
-        [flow.step_bytes * pattern_of(flow, traffic.axes).between(lower, ~lower) for flow in traffic.flows]
-    )
+    return [flow.step_bytes * pattern_of(flow, traffic.axes).between(lower, ~lower) for flow in traffic.flows]

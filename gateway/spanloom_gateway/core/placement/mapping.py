@@ -1,7 +1,8 @@
 """Maps each worker to a node and devices in the selected domains, so that groups stay close together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby, islice
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -28,6 +29,7 @@ _NodesByLeaf = dict[int, Sequence[Node]]  # a node is listed once for each of it
 # Workers that make no whole group of the largest unit yet: first the loose ones, then groups of each unit.
 _Tiers = list[list[Node]]
 _Ancestors = tuple[int, ...]
+_Place = TypeVar("_Place")
 
 
 def map_workers(variant: Variant, layout: Layout, parts: Parts) -> WorkerMap:
@@ -45,6 +47,15 @@ def nodes_in_order(variant: Variant, parts: Parts, units: tuple[int, ...]) -> li
     """Lists each worker's node, in an order in which domains hold whole groups of these units."""
     by_leaf = [(chosen.capacity.tree, _nodes_by_leaf(site.cluster, chosen)) for site, chosen in parts]
     return _in_layout_order(by_leaf, units, share_nodes=variant.whole_node is None)
+
+
+def domains_in_order(shares: Iterable[tuple[_Place, int]], units: tuple[int, ...]) -> list[_Place]:
+    """Lists each worker's domain of the widest level, as `nodes_in_order` would given these shares."""
+    ordered: list[_Place] = []
+    tiers: list[list[_Place]] = [[] for _ in units]
+    for domain, share in shares:
+        _add_workers(tiers, [domain] * share, units, ordered)
+    return ordered
 
 
 def select_across_clusters(variant: Variant, chain: Chain, units: tuple[int, ...]) -> Parts:
@@ -164,7 +175,9 @@ def _change_path(
         pending.append([[] for _ in units])
 
 
-def _add_workers(tiers: _Tiers, nodes: Sequence[Node], units: tuple[int, ...], ordered: list[Node]) -> None:
+def _add_workers(
+    tiers: list[list[_Place]], nodes: Sequence[_Place], units: tuple[int, ...], ordered: list[_Place]
+) -> None:
     """Adds workers that share a node or leaf. They form their own groups, the largest first."""
     start, size, above = 0, len(nodes), ordered
     for tier in range(len(units) - 1, -1, -1):
@@ -182,7 +195,7 @@ def _pass_up(child: _Tiers, parent: _Tiers, units: tuple[int, ...], ordered: lis
         _promote(parent, units, ordered)
 
 
-def _promote(tiers: _Tiers, units: tuple[int, ...], ordered: list[Node]) -> None:
+def _promote(tiers: list[list[_Place]], units: tuple[int, ...], ordered: list[_Place]) -> None:
     """Moves each tier's complete groups to the next tier, and from the last tier to `ordered`."""
     for tier, unit in enumerate(units):
         nodes = tiers[tier]

@@ -93,7 +93,8 @@ class Variant(Struct, frozen=True, dict=True):
         """What it reserves between neighbouring parts, if it spans."""
         mbps = self.demand.spine_mbps
         if not mbps and self.is_priced and self.demand.model:
-            mbps = self.traffic.mbps_to_reserve(bytes_across(self.traffic, self.spanning_layouts[0].axes[-1]))
+            across = bytes_across(self.traffic, self.spanning_layouts[0].axes[-1])
+            mbps = self.traffic.mbps_to_reserve(sum(across))
         return mbps or self.demand.default_spine_mbps
 
     def _bound_axes(self) -> int:

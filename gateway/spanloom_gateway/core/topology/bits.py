@@ -1,7 +1,7 @@
 """Sets of small integers, held as bit masks."""
 
 from collections.abc import Iterable, Iterator
-from itertools import compress, count, islice
+from itertools import compress, count, groupby, islice
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
@@ -21,9 +21,15 @@ def lowest(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 
 
-def width_of(masks: Iterable[int]) -> int:
-    """Returns the most bits that one of the masks spans, from its lowest set bit to its highest."""
-    return max([mask.bit_length() - (mask & -mask).bit_length() for mask in masks], default=-1) + 1
+def masks_of(keys: Iterable[_Key]) -> dict[_Key, int]:
+    """Returns the positions at which each key stands."""
+    masks: dict[_Key, int] = {}
+    start = 0
+    for key, run in groupby(keys):
+        end = start + len([*run])
+        masks[key] = masks.get(key, 0) | (1 << end) - (1 << start)
+        start = end
+    return masks
 
 
 def repeated(count: int, period: int, size: int) -> int:

@@ -1,7 +1,7 @@
 """A cluster's network: the channels that traffic can saturate, and the load that gangs put on them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Final
 
@@ -101,13 +101,15 @@ class Routing:
             route = self._global_routes[one, other] = Route((link,), 0)
         return route
 
-    def spare_gbps(self, one: str, others: list[str]) -> list[float]:
-        """Returns the bandwidth that a new gang would get from one group to each of the others."""
-        links = (self.global_links.get((one, other)) for other in others)
-        return [
-            link.gbps / (1 + link.load / FULL) if link and link.load else self._global_gbps(one, other)
-            for link, other in zip(links, others, strict=True)
-        ]
+    def best_joined(self, one: str, others: Iterable[str]) -> str:
+        """Returns the first of these groups to which a new gang would get the most bandwidth from one."""
+        spare = {}
+        for other in others:
+            link = self.global_links.get((one, other))
+            if not (self._link_counts or (link and link.load)):
+                return other
+            spare[other] = self._global_gbps(one, other) / (1 + (link.load if link else 0) / FULL)
+        return max(spare, key=spare.__getitem__)
 
     def uplink(self, path: Path) -> Channel:
         """Returns the uplinks of a domain of a declared level."""

@@ -11,6 +11,9 @@ from spanloom_schemas.spec.hardware import Inventory, Torus
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+_BATCH = 4096  # routes, whose arrays fit the processor's cache
+_PLACES_PER_HOP = 8  # following one hop takes as long as adding up this many places on the rings
+
 
 class TorusLinks:
     """Links are numbered by axis, direction, ring, and then in the order in which traffic passes them."""
@@ -35,12 +38,22 @@ class TorusLinks:
         self._links = np.concatenate(
             [np.tile(own.reshape(-1, side), 2).ravel() for own, side in zip(rings, torus.shape, strict=True)]
         )
+        ahead = np.arange(1 - (longest := max(torus.shape)), longest)
+        self._steps: Integers = ahead - np.sign(ahead) * sides * (2 * abs(ahead) > sides) * torus.wrap
+        self._no_step = np.arange(longest - 1, self._steps.size, len(ahead))[:, None]
+        own_rings, backward = self._ring_by_source + self._ring_by_target, 2 * self.size + sides - 1
+        self._leaving = self._links[
+            np.concatenate([own_rings + self.coordinates, own_rings + backward - self.coordinates])
+        ]
+
+    def node_loads(self) -> Integers:
+        """Returns the load of the busiest link that leaves each position."""
+        loads: Integers = self.loads[self._leaving].max(axis=0)
+        return loads
 
     def steps(self, ahead: Integers) -> Integers:
         """Turns differences of coordinates into steps along each axis, by the shorter way round."""
-        if self.torus.wrap:
-            return np.where(2 * abs(ahead) > self._sides, ahead - np.sign(ahead) * self._sides, ahead)
-        return ahead
+        return self._steps.take(ahead + self._no_step)
 
     def routes(
         self, sources: Integers, targets: Integers, counts: Integers
@@ -49,22 +62,34 @@ class TorusLinks:
 
         Returns their links, of which some may repeat, all the transfers on each, and each route's hops.
         """
+        first, hops = self._runs(sources[:_BATCH], targets[:_BATCH])
+        lengths, places = hops.ravel(), len(self._links)
+        if len(sources) <= _BATCH and (ends := lengths.cumsum())[-1] < places // _PLACES_PER_HOP:
+            links = self._links[(first.ravel() + lengths - ends).repeat(lengths) + np.arange(ends[-1])]
+            transfers = np.bincount(links, np.concatenate([counts] * len(hops)).repeat(lengths))
+            return links, transfers[links].astype(float, copy=False), hops.sum(axis=0)
+        # With so many hops, it is less work to mark the ends of each run, and add up along the rings.
+        marks, all_hops = np.zeros(places, np.int64), np.empty_like(sources)
+        for start in range(0, len(sources), _BATCH):
+            batch = slice(start, start + _BATCH)
+            if start:
+                first, hops = self._runs(sources[batch], targets[batch])
+            weights, all_hops[batch] = np.concatenate([counts[batch]] * len(hops)), hops.sum(axis=0)
+            np.add.at(marks, first.ravel(), weights)
+            np.subtract.at(marks, (first + hops).ravel(), weights)
+        by_axis = marks.cumsum(out=marks).reshape(len(hops), -1)
+        laps = [own.reshape(-1, 2, side) for own, side in zip(by_axis, self.torus.shape, strict=True)]
+        totals = np.concatenate([(own[:, 0] + own[:, 1]).ravel() for own in laps])
+        links = (totals > 0).nonzero()[0]
+        return links, totals[links].astype(float), all_hops
+
+    def _runs(self, sources: Integers, targets: Integers) -> tuple[Integers, Integers]:
+        """Returns each route's first place on the rings and its hops, in a row for each axis."""
         start = self.coordinates.take(sources, axis=1)
         steps = self.steps(self.coordinates.take(targets, axis=1) - start)
         first = np.where(steps < 0, 2 * self.size + self._sides - 1 - start, start)
         first += self._ring_by_source.take(sources, axis=1) + self._ring_by_target.take(targets, axis=1)
-        hops = abs(steps)
-        first, lengths, weights = first.ravel(), hops.ravel(), np.concatenate([counts] * len(hops))
-        ends, places = lengths.cumsum(), len(self._links)
-        if ends[-1] < places:
-            links = self._links[(first + lengths - ends).repeat(lengths) + np.arange(ends[-1])]
-            transfers = np.bincount(links, weights.repeat(lengths))
-            return links, transfers[links].astype(float, copy=False), hops.sum(axis=0)
-        # With so many hops, it is less work to mark the ends of each run, and add up along the rings.
-        marks = np.bincount(first, weights, places) - np.bincount(first + lengths, weights, places)
-        transfers = np.bincount(self._links, marks.cumsum())
-        links = transfers.nonzero()[0]
-        return links, transfers[links].astype(float, copy=False), hops.sum(axis=0)
+        return first, abs(steps)
 
     def name(self, link: int) -> str:
         shape = self.torus.shape

@@ -1,6 +1,7 @@
 """Chooses among placements by their price: what a gang would suffer there, and make others suffer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from spanloom_gateway.core.cost.embedding import SpineShare
 from spanloom_gateway.core.demand import Demand
@@ -8,22 +9,27 @@ from spanloom_gateway.core.grid import Layout
 from spanloom_gateway.core.placement.layouts import narrowest_first
 from spanloom_gateway.core.placement.mapping import Chain, Select, WorkerMap, nodes_in_order
 from spanloom_gateway.core.placement.optimizer import candidates
-from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Selected
+from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Ground, Selected, ground_of
+from spanloom_gateway.core.placement.optimizer.chains import in_group_chains
 from spanloom_gateway.core.placement.optimizer.local_search import improve
-from spanloom_gateway.core.placement.optimizer.pricing import (
-    Draft,
-    Priced,
-    draft_of,
-    in_best_layout,
-    in_layout,
-)
+from spanloom_gateway.core.placement.optimizer.pricing import Draft, Priced, draft_of
 from spanloom_gateway.core.placement.variants import Bounds, Site, Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link, have_ports
 
-# A search gives up on clusters of one kind once candidates with this many leaves in all have brought no gain.
-_PATIENCE_LEAVES = 12
-_FEW_WORKERS = 16
+_Source = Callable[[Ground], Iterator[Candidate]]
+_SOURCES: tuple[_Source, ...] = (
+    candidates.in_boxes,
+    candidates.on_rails,
+    candidates.plain_choice,
+    candidates.on_whole_islands,
+    in_group_chains,
+    candidates.on_quiet_leaves_nearby,
+    candidates.on_quiet_leaves_anywhere,
+    candidates.in_other_domains,
+)
+_DELAY_PER_FAILURE = 0.08
+_DELAY_AMONG_UNEQUAL_HOSTS = 0.5  # a guess, since other hosts may themselves be faster
 
 
 def cheapest_in_one_cluster(
@@ -31,109 +37,79 @@ def cheapest_in_one_cluster(
 ) -> tuple[Variant, WorkerMap]:
     """Prices candidates in the order of preference. A later one must be cheaper by a margin."""
     federation.load.refresh()
-    comparison = _Comparison(federation, demand)
-    for candidate in comparison.candidates(preferred_first):
-        comparison.consider(candidate)
-    best = comparison.finish()
+    by_kind: dict[object, _Comparison] = defaultdict(_Comparison)
+    winner: tuple[Priced, Ground] | None = None
+    for feasible, plain in preferred_first:
+        if not (comparison := by_kind[feasible[1].kind]).is_settled:
+            best = comparison.best_with(ground := ground_of(federation, feasible, plain))
+            if winner is None or best.beats(winner[0]):
+                winner = best, ground
+    assert winner is not None, "some site holds the gang"
+    best, ground = winner
+    could_share_hosts = best.draft.embedding.hosts.shared or ground.capacity.max_per_node() > 1
+    if demand.model and (could_share_hosts or not (ground.site.has_equal_nodes and best.is_unlimited)):
+        best = improve(federation, demand, [(ground.site, ground.capacity)], None, best)
     return best.draft.variant, best.mapping()
 
 
 class _Comparison:
-    def __init__(self, federation: Federation, demand: Demand) -> None:
-        self._federation, self._demand = federation, demand
-        self._best: tuple[Priced, Candidate] | None = None
-        self._has_all_layouts = False  # whether the best has been tried in them all
-        # For each kind of site: the layout that suits it, and how many more leaves may be tried in vain.
-        self._layouts: dict[object, Layout] = {}
-        self._patience: dict[object, int] = {}
+    """Compares candidates in sites of one kind, for longer the more delay there is to save.
 
-    def _is_open(self, kind: object) -> bool:
-        return self._patience.get(kind, 1) > 0
-
-    def candidates(self, preferred_first: Iterable[Selected]) -> Iterator[Candidate]:
-        """Yields each site's first choices, and then its other domains, while they are worth a try."""
-        tried = []
-        for feasible, made in preferred_first:
-            if self._is_open(kind := feasible[1].kind):
-                tried.append((feasible, selection := made or candidates.plain_choice(feasible)))
-                yield from self._while_open(
-                    kind, candidates.first_choices(self._federation, feasible, selection)
-                )
-                if self._demand.model and not feasible[1].has_equal_nodes:
-                    yield from candidates.on_whole_islands(feasible)
-                if not (self._is_open(kind) and self._best):
-                    continue
-                if _is_typical(self._best[0], feasible[1]):
-                    self._patience[kind] = 0
-                    continue
-                yield from self._while_open(kind, candidates.group_chains(feasible))
-                if self._best[0].meets_neighbours:
-                    yield from candidates.on_quiet_leaves(feasible, selection, anywhere=False)
-                if self._best[0].cost.has_full_uplinks:
-                    yield from candidates.on_quiet_leaves(feasible, selection, anywhere=True)
-        for feasible, selection in tried:
-            yield from self._while_open(feasible[1].kind, candidates.alternatives(feasible, selection))
-
-    def _while_open(self, kind: object, each: Iterator[Candidate]) -> Iterator[Candidate]:
-        while self._is_open(kind) and (candidate := next(each, None)):
-            yield candidate
-
-    def consider(self, candidate: Candidate) -> None:
-        site, draft = candidate.feasible[1], self._draft(candidate)
-        suited = self._layouts.get(site.kind)
-        if (layout := next(filter(draft.allows, [suited] if suited else _layouts_for(draft)), None)) is None:
-            return
-        priced = in_layout(draft, layout)
-        if not suited:
-            priced = in_best_layout(priced, _layouts_for(draft))
-            self._layouts[site.kind] = priced.layout
-        if self._best is None or priced.beats(self._best[0]):
-            self._best, self._has_all_layouts = (priced, candidate), not suited
-            self._patience[site.kind] = _PATIENCE_LEAVES
-        else:
-            self._patience[site.kind] = (
-                self._patience.get(site.kind, _PATIENCE_LEAVES) - draft.embedding.leaves
-            )
-        if site.has_equal_nodes and priced.is_unlimited and len(draft.embedding.hosts.alone) < 2:
-            self._patience[site.kind] = 0
-
-    def finish(self) -> Priced:
-        assert self._best is not None, "the plain choice meets the bounds in every layout"
-        best, candidate = self._best
-        if not self._demand.model:
-            return best
-        _, site, capacity, _ = candidate.feasible
-        if not self._has_all_layouts:
-            best = in_best_layout(best, _layouts_for(best.draft))
-        could_share_hosts = best.draft.embedding.hosts.shared or capacity.max_per_node() > 1
-        if best.is_unlimited and site.has_equal_nodes and not could_share_hosts:
-            return best
-        return improve(self._federation, self._demand, [(site, capacity)], None, best)
-
-    def _draft(self, candidate: Candidate) -> Draft:
-        variant, _, capacity, _ = candidate.feasible
-        if candidate.nodes:
-            bounds = Bounds(self._federation, self._demand, variant)
-            return draft_of(self._federation, variant, capacity.shape, candidate.nodes, None, bounds)
-        nodes = nodes_in_order(variant, candidate.parts, variant.kept_units)
-        return draft_of(self._federation, variant, candidate.parts[0][1].capacity.shape, nodes, None)
-
-
-def _is_typical(priced: Priced, site: Site) -> bool:
-    """Whether a gang would fare alike in any of the site's domains.
-
-    That needs a large gang, equal links, no neighbours, and no delay from cuts through groups that other
-    domains might hold whole.
+    With none, the comparison ends. Otherwise each source is drawn on until one of its candidates fails to
+    win, and beyond that while the failures since the last win are few for the delay.
     """
-    network = site.cluster.routing.network
-    if (
-        priced.draft.variant.workers <= _FEW_WORKERS
-        or network.torus
-        or (network.dragonfly and network.dragonfly.pairs)
-    ):
-        return False
-    slowest = max(priced.cost.flows, key=lambda own: own.seconds - own.unlimited_s()).flow
-    return not (priced.meets_neighbours or priced.layout.axes[-1].dimensions.isdisjoint(slowest.dimensions))
+
+    def __init__(self) -> None:
+        self.is_settled = False
+        self._best: Priced | None = None
+        self._failed: set[_Source] = set()
+        self._patience = 1.0  # failures that are still allowed
+
+    def best_with(self, ground: Ground) -> Priced:
+        """Returns the cheapest in this site and the earlier ones."""
+        for source in _SOURCES:
+            ground.best = self._best
+            offered = source(ground)
+            while (self._patience > 0 or source not in self._failed) and (candidate := next(offered, None)):
+                draft = _draft(ground, candidate)
+                if not (won := self._challenge(draft, candidate.layout)):
+                    self._failed.add(source)
+                    self._patience -= 1
+                    continue
+                self._best = won
+                if not (delay := _delay_in(won, ground.site)):
+                    self.is_settled = True
+                    return won
+                self._patience = delay / _DELAY_PER_FAILURE
+        assert self._best is not None, "the plain choice meets the bounds in every layout"
+        return self._best
+
+    def _challenge(self, draft: Draft, made_for: Layout | None) -> Priced | None:
+        """Tries a draft in its own layout or else the best one's, and if it wins there, in the others."""
+        if self._best is None:
+            layout = made_for or _layouts_for(draft)[0]
+            won = draft.in_layout(layout) if draft.allows(layout) else None
+        else:
+            layout, limit_s = made_for or self._best.layout, self._best.to_beat_s
+            is_likely = made_for or draft.sample is draft.embedding or draft.likeliest([layout], limit_s)
+            won = draft.under(layout, limit_s) if is_likely else None
+        return draft.in_best_layout(won, _layouts_for(draft)) if won and not made_for else won
+
+
+def _delay_in(priced: Priced, site: Site) -> float:
+    """Returns the share of the price that links and neighbours add, and so that other nodes could save."""
+    if not site.has_equal_nodes or len(priced.draft.embedding.hosts.alone) > 1:
+        return _DELAY_AMONG_UNEQUAL_HOSTS
+    return 0 if priced.is_unlimited else 1 - priced.cost.unlimited_s() / priced.price_s
+
+
+def _draft(ground: Ground, candidate: Candidate) -> Draft:
+    federation, variant = ground.federation, ground.variant
+    if candidate.parts:
+        nodes = candidate.nodes or nodes_in_order(variant, candidate.parts, variant.kept_units)
+        return draft_of(federation, variant, candidate.parts[0][1].capacity.shape, nodes, None)
+    bounds = Bounds(federation, variant.demand, variant)
+    return draft_of(federation, variant, ground.capacity.shape, candidate.nodes, None, bounds)
 
 
 def _layouts_for(draft: Draft) -> Sequence[Layout]:
@@ -158,9 +134,10 @@ def cheapest_across(
     def priced_in(layout: Layout, kept: tuple[int, ...]) -> Priced:
         parts = select(layout.units)
         nodes = nodes_in_order(variant, parts, kept)
-        return in_layout(draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine), layout)
+        return draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine).in_layout(layout)
 
-    best = in_best_layout(priced_in(layouts[0], variant.kept_units), layouts)
+    best = priced_in(layouts[0], variant.kept_units)
+    best = best.draft.in_best_layout(best, layouts)
     if best.layout is not layouts[0]:  # the parts were cut to suit another
         recut = priced_in(best.layout, best.layout.units)
         best = recut if recut.beats(best) else best

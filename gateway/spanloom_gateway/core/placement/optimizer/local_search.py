@@ -9,7 +9,7 @@ from spanloom_gateway.core.cost.embedding import SpineShare
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.grid import layout_of
 from spanloom_gateway.core.placement.mapping import Chain
-from spanloom_gateway.core.placement.optimizer.pricing import Priced, draft_of, in_layout
+from spanloom_gateway.core.placement.optimizer.pricing import Priced, draft_of
 from spanloom_gateway.core.placement.variants import Bounds, Site, workers_are_independent
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.capacity import CapacityIndex
@@ -50,7 +50,7 @@ def improve(
                     continue
                 tried.add(pattern)
                 if bounds.are_met_by(nodes):
-                    priced = in_layout(draft_of(federation, variant, shape, nodes, spine), as_ranked)
+                    priced = draft_of(federation, variant, shape, nodes, spine).in_layout(as_ranked)
                     heappush(unexplored, (rank := _rank(priced), len(tried), nodes))
                     if rank < least:
                         best, least, last_gain = priced, rank, len(tried)

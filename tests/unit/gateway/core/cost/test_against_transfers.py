@@ -8,7 +8,7 @@ import pytest
 
 from spanloom_gateway.core.cost.embedding import SpineShare, embed
 from spanloom_gateway.core.cost.model import cost_in
-from spanloom_gateway.core.cost.patterns import pattern_of
+from spanloom_gateway.core.cost.patterns import Partition, pattern_of
 from spanloom_gateway.core.cost.traffic import traffic_of
 from spanloom_gateway.core.demand import DIMENSIONS
 from spanloom_gateway.core.grid import layout_of
@@ -67,7 +67,7 @@ def test_transfers_between_any_sets_of_workers_are_counted_exactly(seed):
         assert pattern.total == sum(one != other for one, other in pairs)
         assert flow.leaves_workers == (pattern.total > 0)
         assert pattern.between(mask_of(chosen), ~mask_of(chosen)) == out
-        assert pattern.leaving([mask_of(chosen)], len(numbers)) == [max(out, back)]
+        assert pattern.leaving(Partition([mask_of(chosen)])) == [max(out, back)]
 
 
 @pytest.mark.parametrize("experts", [18, 64, 100, 1024])
@@ -77,7 +77,7 @@ def test_a_long_all_to_all_is_sampled_with_little_error(experts):
     pattern = pattern_of(traffic.flows[0], traffic.axes)
     assert pattern.total == experts * (experts - 1)
     for inside in (1, 5, experts // 4, experts // 2):
-        assert pattern.leaving([(1 << inside) - 1], inside) == [
+        assert pattern.leaving(Partition([(1 << inside) - 1])) == [
             pytest.approx(inside * (experts - inside), rel=0.04)
         ]
 

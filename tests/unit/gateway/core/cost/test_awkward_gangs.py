@@ -81,5 +81,5 @@ def test_a_wide_all_to_all_follows_a_bounded_number_of_routes_that_carry_it_all(
 
 def test_workers_in_another_cluster_add_no_hops_to_a_torus():
     links = TorusLinks("a", Torus((16,), 100), hall("a", 16))
-    half = torus.OnTorus(links, [f"a0-{at}" for at in range(4)] + [None] * 4)
-    assert half.mean_fill(pattern_along("pipeline", 8)) == pytest.approx(3 / 4 / 100)
+    half = torus.OnTorus(links, [f"a0-{at}" for at in range(4)] + [""] * 4)
+    assert half.mean_fill(pattern_along("pipeline", 8)) == pytest.approx(3 / 8 / 100)

@@ -1,11 +1,18 @@
 """How a job's model, its rank order and the cluster's network change where it lands."""
 
+import random
+from collections import Counter
+from math import prod
+
 import pytest
 from msgspec.structs import replace
 
+from spanloom_gateway.core.cost.gangs import cost_of
 from spanloom_gateway.core.decide.admission import resolve
+from spanloom_gateway.core.placement.optimizer.boxes import Boxes
 from spanloom_gateway.core.placement.search import find_placement
 from spanloom_schemas.spec.hardware import Distance, Inventory, Nic, NodeGroup, Wiring
+from tests.benchmarks.cost_search import KINDS, NETWORKS, ground_for, least_price_s, part_used, price_s
 from tests.support.fabrics import HEAVY_ACTIVATIONS, HEAVY_GRADIENTS, analyse, occupy, search, with_network
 from tests.support.regions import RecordedWorld, hall, job, profile, rack, region
 
@@ -106,8 +113,73 @@ def torus(wrap):
 
 def test_in_a_torus_a_job_gets_a_box_in_which_each_worker_is_next_to_the_last():
     world = torus(wrap=False)
-    occupy(world, "a0-1", "a1-0")
+    occupy(world, "a0-1", "a1-0", "a2-2", "a3-1", "a3-3")
     assert names(search(world, job("j", 32))) == ["a0-2", "a0-3", "a1-3", "a1-2"]
+
+
+def scattered_torus(seed):
+    inventory = with_network(hall("a", *[16] * 64), torus={"shape": [8, 8, 16], "link_gbps": 400})
+    world, rng = RecordedWorld(region(a=inventory)), random.Random(seed)
+    for group in inventory.groups:
+        occupy(world, *rng.sample(group.names, rng.randint(1, 8)))
+    return world
+
+
+def fullest_links(world, spec):
+    """Returns the transfers on each flow's fullest link, by the flow's first dimension."""
+    demand, placement = resolve(world.state, spec).demand, search(world, spec).as_placement()
+    flows = cost_of(world.state.federation, demand, placement).cost.flows
+    return {own.flow.dimensions[0]: round(own.fill * 400) for own in flows}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_among_nodes_in_use_no_two_steps_of_the_heaviest_ring_share_a_link(seed):
+    spec = job("j", 1024, parallelism=GRID, model=HEAVY_GRADIENTS)
+    assert fullest_links(scattered_torus(seed), spec)["data"] == 8  # one for each GPU of a node
+
+
+def test_an_expert_group_in_a_torus_is_a_cube_and_not_a_row():
+    inventory = with_network(hall("a", *[16] * 64), torus={"shape": [8, 8, 16], "link_gbps": 400})
+    model = HEAVY_ACTIVATIONS | {"expert_parameters": 10**8}
+    spec = job("j", 128, parallelism={"tensor": 8, "expert": 8}, model=model)
+    # Of 2 x 2 x 2 nodes, four pairs cross a link, each with eight GPUs. In a row sixteen would.
+    assert fullest_links(RecordedWorld(region(a=inventory)), spec)["expert"] == 4 * 8
+
+
+def test_a_gang_that_fills_a_torus_is_folded_to_fit_it():
+    inventory = with_network(hall("a", *[16] * 20), torus={"shape": [4, 5, 16], "link_gbps": 400})
+    spec = job("j", 2560, parallelism={"tensor": 8, "pipeline": 8}, model=HEAVY_GRADIENTS)
+    assert fullest_links(RecordedWorld(region(a=inventory)), spec)["data"] == 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_box_gives_each_worker_a_free_place_of_its_own(seed):
+    rng = random.Random(seed)
+    shape = rng.choice([[70], [9, 8], [3, 5, 7], [2, 3, 1, 4, 3], [14, 15, 12]])
+    racks = [10] * (prod(shape) // 10) + [prod(shape) % 10 or 1]
+    network = {"shape": shape, "link_gbps": 400, "wrap": rng.random() < 0.5}
+    world = RecordedWorld(region(a=with_network(hall("a", *racks[: -(-prod(shape) // 10)]), torus=network)))
+    nodes = [*world.state.clusters["a"].nodes]
+    occupy(world, *(taken := rng.sample(nodes, len(nodes) // 5)))
+    gpus, pipeline, replicas = rng.choice([2, 8]), rng.choice([1, 2, 3]), rng.choice([5, 7, 12])
+    sizes = {"tensor": gpus, "pipeline": pipeline}
+    spec = job(
+        "j", gpus * pipeline * replicas, gpus_per_worker=gpus, parallelism=sizes, model=HEAVY_GRADIENTS
+    )
+    ground = ground_for(world, spec)
+    boxes = Boxes(ground.federation, ground.site.cluster, ground.capacity, ground.variant)
+    found = [Counter(node.name for node in boxes.nodes_in(box)) for box in boxes.each()]
+    assert found
+    for workers in found:
+        assert workers.total() == pipeline * replicas
+        assert max(workers.values()) <= 8 // gpus
+        assert workers.keys().isdisjoint(taken)
+
+
+def test_in_a_dragonfly_the_groups_the_layout_and_the_cuts_are_chosen_together():
+    world = part_used(NETWORKS["dragonfly"], is_busy=False, seed=1)
+    spec = job("j", 4096, **KINDS["dense"])
+    assert price_s(world, spec) == pytest.approx(least_price_s(world, spec), rel=0.005)
 
 
 def test_with_no_free_box_a_job_in_a_torus_still_runs():

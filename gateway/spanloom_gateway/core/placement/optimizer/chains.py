@@ -1,0 +1,87 @@
+"""Chooses a gang's groups in a dragonfly, and its layout with them.
+
+What crosses the global links follows from each group's share of the workers, so many chains and layouts
+can be priced on those links alone before any node is picked.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, compress
+
+from msgspec.structs import replace
+
+from spanloom_gateway.core import effort
+from spanloom_gateway.core.cost.tiers import Mesh
+from spanloom_gateway.core.grid import Layout
+from spanloom_gateway.core.placement.mapping import domains_in_order, nodes_in_order, select_in_groups
+from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Ground
+from spanloom_gateway.core.placement.optimizer.pricing import Draft
+from spanloom_gateway.core.placement.selection.domains import divide
+from spanloom_gateway.core.topology.bits import masks_of
+
+_MAX_CHAINS = 8
+_MAX_GROUPS = 12  # no further chain is tried once the chains so far have this many
+_MAX_LAYOUTS = 4
+_NEAR_ENOUGH = 1.5  # a layout that is this much slower on the best nodes so far may still win on others
+
+
+def in_group_chains(ground: Ground) -> Iterator[Candidate]:
+    """Yields the chains whose global links cost less than the best placement so far, the cheapest first."""
+    variant, best, found = ground.variant, ground.best, []
+    assert best is not None, "the plain choice comes first"
+    limit_s, groups, units = best.to_beat_s, 0, variant.layout.units
+    layouts: list[Layout] = []
+    for chain in chains_of(ground):
+        layouts = layouts or best.draft.likeliest(variant.layouts, best.price_s * _NEAR_ENOUGH)[:_MAX_LAYOUTS]
+        shares = divide({group: ground.capacity.slots[1][group] for group in chain}, variant.workers, units)
+        drafts: dict[tuple[int, ...], Draft] = {}
+        for layout in layouts:
+            for kept in dict.fromkeys([variant.kept_units, layout.units]):
+                if kept not in drafts:
+                    drafts[kept] = _on_global_links(ground, best.draft, shares, kept)
+                if priced := drafts[kept].under(layout, limit_s):
+                    limit_s = priced.to_beat_s
+                    found.append((chain, layout, kept))
+        if (groups := groups + len(chain)) >= _MAX_GROUPS:
+            break
+    for chain, layout, kept in reversed(found):
+        parts = select_in_groups(variant, ground.site, ground.capacity, chain, units)
+        yield Candidate(parts, layout, nodes_in_order(variant, parts, kept))
+
+
+def _on_global_links(ground: Ground, like: Draft, shares: dict[int, int], kept: tuple[int, ...]) -> Draft:
+    effort.spend(2)
+    paths = ground.capacity.tree.levels[1].paths
+    groups = domains_in_order([(paths[group][0], share) for group, share in shares.items()], kept)
+    mesh = Mesh(masks_of(groups), groups.__getitem__, ground.site.cluster.routing.global_route)
+    return like.on(replace(like.embedding, tiers=[], meshes=[mesh], leaves=len(shares)))
+
+
+def chains_of(ground: Ground) -> Iterator[list[int]]:
+    """Yields chains of the fewest groups, each followed by the one with the most spare bandwidth to it."""
+    routing, capacity, workers = ground.site.cluster.routing, ground.capacity, ground.variant.workers
+    if ground.plain.depth or not (routing.network.dragonfly and routing.levels):
+        return
+    if capacity.tree.depth_of(routing.levels[0]) != 1:
+        return
+    slots, names = capacity.slots[1], [path[0] for path in capacity.tree.levels[1].paths]
+    numbers = {name: group for group, name in enumerate(names)}
+    largest_first = sorted(compress(range(len(slots)), slots), key=slots.__getitem__, reverse=True)
+    fewest = 1 + bisect_left([*accumulate(map(slots.__getitem__, largest_first))], workers)
+
+    def could_join(chain: list[int], rest: list[int]) -> list[int]:
+        """Returns the groups with which the largest of the rest can still complete the chain."""
+        others = rest[: fewest - len(chain) - 1]
+        min_slots = workers - sum(map(slots.__getitem__, chain + others))
+        return rest[: bisect_right(rest, -min_slots, key=lambda group: -slots[group])]
+
+    for first in could_join([], largest_first)[:_MAX_CHAINS]:
+        chain, rest = [first], [group for group in largest_first if group != first]
+        while len(chain) < fewest:
+            chain.append(
+                numbers[
+                    routing.best_joined(names[chain[-1]], map(names.__getitem__, could_join(chain, rest)))
+                ]
+            )
+            rest.remove(chain[-1])
+        yield chain
