@@ -20,12 +20,46 @@ _GPUS = 102_400
 _JOBS = 20_000  # of one node each
 _WAITING = _JOBS - _GPUS // 8
 _SLICE_ARRAYS = 190
+_CROWD = 4096
+_SLICE = {"name": "team", "kind": "slice", "gpus": 8, "tenant": TENANTS[1]}
 _UNPLACEABLE = {"name": "plan", "gpus": 4096, "tenant": TENANTS[0]}
 _HUGE = _UNPLACEABLE | {"gpus": 65_536, "parallelism": {"tensor": 8, "pipeline": 16}, "spine_gbps": 800}
 _HUGE |= {"model": {"parameters": 405 * 10**9}}
 
 
 def measure():
+    yield from _large_jobs_and_queues()
+    yield from _crowds_that_run()
+
+
+def _crowds_that_run():
+    """Each case stops thousands of running gangs in one record."""
+    with live_region(shared_ring(_GPUS), watched.__name__) as live:
+        during, many = partial(_during, live), f"{_CROWD:,}"
+        service = {"name": "chat", "kind": "service", "replicas": _CROWD, "gpus": 1, "tenant": TENANTS[3]}
+        chat = _start_inside_floor(live, service, 0)
+        yield from during(
+            f"a service of {many} replicas ends", lambda: (live.cancel_all(chat), live.settle())
+        )
+        team = _start_inside_floor(live, _SLICE | {"gpus": _CROWD}, 0)
+        _start_crowd(live, {"tenant": _SLICE["tenant"], "slice": _SLICE["name"]})
+        yield from during(
+            f"a slice that runs {many} jobs ends", lambda: (live.cancel_all(team), live.settle())
+        )
+        _start_giants(live, less=_CROWD)
+        _start_crowd(live, {"tenant": TENANTS[0]})
+        claim = {"name": "claim", "gpus": _CROWD, "tenant": TENANTS[2]}
+        yield from during(f"a floor evicts {many}", lambda: (live.submit_all([claim]), live.settle(_CROWD)))
+
+
+def _start_crowd(live, keys):
+    live.submit_all(
+        [{"name": "sweep", "gpus": 1, "array": MAX_ARRAY_JOBS} | keys] * (_CROWD // MAX_ARRAY_JOBS)
+    )
+    live.settle()
+
+
+def _large_jobs_and_queues():
     where = shared_ring(_GPUS)
     with live_region(where, watched.__name__) as live:
         during, array, service, giants = partial(_during, live), [], [], []
@@ -69,15 +103,15 @@ def _during(live, what, action):
 
 
 def _start_array(live):
-    """One event stands for all its jobs, and applying an event cannot give way."""
+    """One event stands for all its jobs."""
     ids = live.submit_all([{"name": "sweep", "gpus": 1, "tenant": TENANTS[0], "array": MAX_ARRAY_JOBS}])
     live.settle()
     return ids
 
 
-def _start_giants(live):
+def _start_giants(live, less=0):
     giant = {"name": "giant", "gpus": _GPUS // len(HALLS), "tenant": TENANTS[0], "priority": 1}
-    ids = live.submit_all([giant] * len(HALLS))
+    ids = live.submit_all([giant] * (len(HALLS) - 1) + [giant | {"gpus": giant["gpus"] - less}])
     live.settle()
     return ids
 
@@ -119,7 +153,7 @@ def _surge(live, replicas):
 
 
 def _crowd_slice(live):
-    team = _start_inside_floor(live, {"name": "team", "kind": "slice", "gpus": 8, "tenant": TENANTS[1]}, 1)
+    team = _start_inside_floor(live, _SLICE, 1)
     sweep = {"name": "sweep", "gpus": 1, "tenant": TENANTS[1], "slice": "team", "array": MAX_ARRAY_JOBS}
     for _ in range(_SLICE_ARRAYS):
         live.call("POST", "/v1/jobs", sweep)

@@ -14,7 +14,6 @@ from spanloom_gateway.core.queries.visibility import (
     StoredReason,
     job_ref,
     reason_in_event,
-    subject_of,
     visible_reason,
 )
 from spanloom_gateway.core.state.job import Job
@@ -33,6 +32,7 @@ from spanloom_schemas.log.decisions import (
     JobSubmitted,
     LogRestored,
     ReplicasAdded,
+    subject_of,
 )
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.reasons import JobRef

@@ -6,7 +6,7 @@ The live gateway and offline replay share this code, so they cannot disagree.
 import logging
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -15,15 +15,16 @@ from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.chain import Chain, Head, Tip
-from spanloom_schemas.log.decisions import Decision, RegionConfigured
+from spanloom_schemas.log.decisions import Decision, RegionConfigured, subject_of
 from spanloom_schemas.log.observations import Observation
-from spanloom_schemas.log.records import Entry, decode_batch
+from spanloom_schemas.log.records import Body, Entry, Record, decode_batch
 from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
 from spanloom_schemas.spec.region import RegionConfig
 from spanloom_schemas.values import Message, TraceContext
 
 Event = Decision | Observation
 
+_STEP = 256  # events, or jobs that one event makes or ends: a few milliseconds
 _MAX_SEQUENCES = 1000
 _MAX_SESSIONS = 64  # per edge. Only a live session resends a batch, so old ones can be dropped.
 
@@ -69,28 +70,45 @@ class Fold:
 
     def apply(self, entry: Entry) -> None:
         """Applies the next entry. Raises BrokenLogError, and changes nothing, if it breaks the chain."""
-        events = self.admit(entry)
-        for event in events:
-            evolve(self.state, event)
+        for _ in self.apply_in_steps(entry):
+            pass
+
+    def apply_in_steps(self, entry: Entry) -> Iterator[None]:
+        """Does what `apply` does, but pauses now and then in a long record of decisions.
+
+        At a pause the record has reached some of its jobs and not others, and `sequence` has not moved.
+        """
+        decided = self.chain.verify(entry)
+        events: Sequence[Event]
+        if decided:
+            events = decided[1].events
+            yield from _evolve_in_steps(self.state, events)
+        else:
+            events = self._new_observations(entry)
+            for event in events:
+                evolve(self.state, event)
+        self._advance(entry, decided, events)
         for watcher in self.watchers:
             watcher(events)
 
     def admit(self, entry: Entry) -> Sequence[Event]:
         """Adds the entry to the chain and returns its events, which the caller must all `evolve`."""
-        events: Sequence[Event]
-        if decided := self.chain.extend(entry):
+        decided = self.chain.verify(entry)
+        events = decided[1].events if decided else self._new_observations(entry)
+        self._advance(entry, decided, events)
+        return events
+
+    def _advance(self, entry: Entry, decided: tuple[Record, Body] | None, events: Sequence[Event]) -> None:
+        self.chain.append(entry, decided[0] if decided else None)
+        self.events += len(events) or 1
+        if decided:
             record, body = decided
             self.fence, self.fence_hash, self.epoch = entry.sequence, record.hash, body.epoch
-            events = body.events
             for event in events:
                 if isinstance(event, RegionConfigured) and event.actor == OPERATOR:
                     self.started_config = event.file or event.config
             if body.traces:
                 self._add_traces(body.traces)
-        else:
-            events = self._new_observations(entry)
-        self.events += len(events) or 1
-        return events
 
     def save(self) -> Snapshot:
         """Returns a snapshot that shares this fold's containers, so encode it before the next entry."""
@@ -148,6 +166,21 @@ class Fold:
         if len(counters) > _MAX_SESSIONS:
             del counters[next(iter(counters))]
         return batch.events
+
+
+def _evolve_in_steps(state: RegionState, events: Sequence[Event]) -> Iterator[None]:
+    done, unfinished = 0, list[Iterator[None]]()
+    for at, event in enumerate(events):
+        # A job takes its step whole: between its release and its end it would seem to wait.
+        if done >= _STEP and subject_of(event) != subject_of(events[at - 1]):
+            done = 0
+            yield
+        evolve(state, event, unfinished.append)
+        done += 1
+        for _ in unfinished.pop() if unfinished else ():
+            if (done := done + 1) > _STEP:
+                done = 0
+                yield
 
 
 class _Versioned(Message, frozen=True):

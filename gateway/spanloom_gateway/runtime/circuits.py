@@ -104,7 +104,7 @@ class FabricReconciler:
         fold = self._log.fold
         self._failures = 0
         while True:
-            await self._log.wait_until(lambda: may_ask(fold.state))
+            await self._log.wait_until(lambda: not self._log.is_midway and may_ask(fold.state))
             if desired := desired_fabric(fold.state):
                 await self._send(desired)
                 await self._pause(desired.version)

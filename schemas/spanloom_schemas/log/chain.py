@@ -59,17 +59,23 @@ class Chain:
 
     def extend(self, entry: Entry) -> tuple[Record, Body] | None:
         """Verifies and appends the next entry. Returns its record and body, if it holds decisions."""
+        decided = self.verify(entry)
+        self.append(entry, decided[0] if decided else None)
+        return decided
+
+    def verify(self, entry: Entry) -> tuple[Record, Body] | None:
+        """Does the first half of `extend`, which changes nothing."""
         expected = self.sequence + 1
         if entry.sequence != expected:
             raise BrokenLogError(expected, f"it is missing, and record {entry.sequence} is in its place")
-        decided, public = None, entry.data
-        if entry.holds_decisions:
-            record, _ = decided = self._check(entry)
-            public = f"{record.hash}\n".encode() + record.body
-        heading = f"entry {self.hashes[-1]} {expected} {entry.subject}\n"
+        return self._check(entry) if entry.holds_decisions else None
+
+    def append(self, entry: Entry, record: Record | None) -> None:
+        """Appends the entry that was last verified, with the record that it holds."""
+        public = f"{record.hash}\n".encode() + record.body if record else entry.data
+        heading = f"entry {self.hashes[-1]} {entry.sequence} {entry.subject}\n"
         self.hashes.append(hashlib.sha256(heading.encode() + public).hexdigest())
-        self.sequence = expected
-        return decided
+        self.sequence = entry.sequence
 
     def _check(self, entry: Entry) -> tuple[Record, Body]:
         try:

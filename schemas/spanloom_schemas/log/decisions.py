@@ -466,3 +466,9 @@ Decision = (
     | GangReleased
     | FabricEvent
 )
+
+
+def subject_of(event: Message) -> str | None:
+    """Returns the id of the job that a decision or an observation is about, if any."""
+    attempt = getattr(event, "attempt", None)
+    return attempt.job if attempt else getattr(event, "job", None)

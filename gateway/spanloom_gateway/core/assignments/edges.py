@@ -42,15 +42,21 @@ class Projection:
         self._versions: dict[str, int] = {}
         # Where versions begin. From zero, an idle edge would take a restarted gateway for a rewound log.
         self._first_version = 0
+        self._to_gather: list[AttemptId] = []
+        self._parts: dict[str, list[Part]] = defaultdict(list)  # gathered and not yet sent, by cluster
+        self._gone: dict[str, list[AttemptId]] = defaultdict(list)
 
     def version(self, cluster: str) -> int:
         return self._versions.get(cluster, self._first_version)
 
-    def changes(self, state: RegionState, version: int, now_s: float) -> dict[str, Assignments]:
-        """Returns each cluster's changes since the last call. `version` is the last sequence applied."""
-        parts: dict[str, list[Part]] = defaultdict(list)
-        gone: dict[str, list[AttemptId]] = defaultdict(list)
-        for attempt_id in _take_changed(state):
+    def gather(self, state: RegionState, now_s: float, count: int | None = None) -> bool:
+        """Works ahead on `count` attempts, and returns whether more are left.
+
+        The state must then stay as it is until `changes`.
+        """
+        left, parts, gone = self._to_gather or list(_take_changed(state)), self._parts, self._gone
+        self._to_gather = left[count:] if count else []
+        for attempt_id in left[:count]:
             before = self._sent.pop(attempt_id, {})
             attempt = state.attempts.get(attempt_id)
             wanted = self._wanted(state, attempt, before, now_s) if attempt else {}
@@ -62,6 +68,12 @@ class Projection:
             for cluster in before:
                 if cluster not in wanted:
                     gone[cluster].append(attempt_id)
+        return bool(self._to_gather)
+
+    def changes(self, state: RegionState, version: int, now_s: float) -> dict[str, Assignments]:
+        """Returns each cluster's changes since the last call. `version` is the last sequence applied."""
+        self.gather(state, now_s)
+        parts, gone, self._parts, self._gone = self._parts, self._gone, defaultdict(list), defaultdict(list)
         self._first_version = self._first_version or version
         to_vet = self._new_questions(state)
         affected = {*parts, *gone, *to_vet}

@@ -33,8 +33,8 @@ from spanloom_schemas.log.decisions import (
     ReportsDated,
     ServiceUpdated,
     VettingBegan,
+    subject_of,
 )
-from spanloom_schemas.log.gang import AttemptId
 from spanloom_schemas.log.packing import MAX_MESSAGE_BYTES
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.values import TraceContext
@@ -231,9 +231,4 @@ def _belong_together(before: Decision, after: Decision) -> bool:
     """Victims stop only with the placement that they make room for, and a job takes its step whole."""
     if isinstance(before, GangStopped) and (before.preempted_by or isinstance(after, GangPlaced)):
         return True
-    return _job_of(before) == _job_of(after)
-
-
-def _job_of(event: Decision) -> str | None:
-    attempt: AttemptId | None = getattr(event, "attempt", None)
-    return attempt.job if attempt else getattr(event, "job", None)
+    return subject_of(before) == subject_of(after)

@@ -30,7 +30,8 @@ from spanloom_gateway.core.topology.tree import Path
 from spanloom_schemas.log.services import Replica
 
 _FRAGMENTATION_SHIFT = 32  # leaves, of a fit, the harm to the fabric, and the islands that a worker touches
-_DOMAINS_PER_STEP = 64
+_DOMAINS_PER_STEP = 32
+_REPLICAS_PER_STEP = 8
 
 _Rank = tuple[int, ...]
 Rack = tuple[str, Path]  # a cluster, and the lowest domain in it
@@ -127,7 +128,9 @@ def _least(domains: list[int], measures: list[int]) -> list[int]:
 
 def sibling_footprints(state: RegionState, replica: Replica) -> Iterator[Footprint]:
     """Yields what the replicas of the same revision occupy. Those of other revisions are to go."""
-    for job in state.services.live[replica.service].kind.members:
+    replicas = state.services.live[replica.service].kind.members
+    effort.spend(len(replicas) // _REPLICAS_PER_STEP)
+    for job in replicas:
         gang = job.successor or job.attempt
         if gang and gang.is_active and revision_of(job) == replica.revision:
             yield gang.footprint

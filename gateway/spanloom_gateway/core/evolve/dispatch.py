@@ -1,6 +1,7 @@
 """Sends each event to the function that applies it. Every recorded fact is accepted, however stale."""
 
 from collections.abc import Callable
+from types import GeneratorType
 from typing import Any
 
 from spanloom_gateway.core.evolve import (
@@ -14,6 +15,7 @@ from spanloom_gateway.core.evolve import (
     services,
     vetting,
 )
+from spanloom_gateway.core.evolve.steps import Steps, take_all
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log import decisions, observations
 from spanloom_schemas.log.fabric import (
@@ -152,8 +154,15 @@ _RULES: dict[type, tuple[Callable[..., Any], bool, bool, bool]] = {
 }
 
 
-def evolve(state: RegionState, event: decisions.Decision | observations.Observation) -> None:
-    """Applies one event. Events must come in the log's order."""
+def evolve(
+    state: RegionState,
+    event: decisions.Decision | observations.Observation,
+    finish: Callable[[Steps], None] = take_all,
+) -> None:
+    """Applies one event. Events must come in the log's order.
+
+    `finish` is given any steps that are left. They must be taken before the next event.
+    """
     apply, is_step, may_free, is_outside = _RULES[type(event)]
     if (at_s := getattr(event, "at_s", None)) is not None:
         state.now_s = at_s
@@ -165,7 +174,7 @@ def evolve(state: RegionState, event: decisions.Decision | observations.Observat
         state.jobs.preempted_peers.clear()
     if is_step:
         gangs.apply(state, event, apply)
-    else:
-        apply(state, event)
+    elif isinstance(steps := apply(state, event), GeneratorType):
+        finish(steps)
     if at_s is not None:  # new hardware counts from the next decision, since its report has no time
         state.ledger.built_gpus = state.federation.built_gpus

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from spanloom_gateway.core.demand import Demand, demand_of
 from spanloom_gateway.core.elasticity import sizes_of
 from spanloom_gateway.core.evolve import dependencies, gangs
+from spanloom_gateway.core.evolve.steps import Steps, take_all
 from spanloom_gateway.core.state.arrays import Array, array_of, as_array
 from spanloom_gateway.core.state.job import Job, JobOutcome, Membership
 from spanloom_gateway.core.state.queue import Queue, age
@@ -38,23 +39,29 @@ _SERVICE_ENDED = Reason("service_ended", "its service has ended")
 _SLICE_ENDED = Reason("slice_ended", "its slice has ended")
 
 
-def submitted(state: RegionState, event: JobSubmitted) -> None:
+def submitted(state: RegionState, event: JobSubmitted) -> Steps | None:
     key = event.request_key
     first = None if key is None else state.jobs.request_keys.get((event.actor, key))
     # A job that has ended is no twin from the same record: the writer had forgotten it, and its key.
     if first is not None and state.jobs[first].outcome is None:
-        return
+        return None
     state.jobs.forget_finished(state.attempts.values())
     job = admit(state, event, Membership())
+    return _join(state, job, event) if event.spec.array or event.slice is not None else None
+
+
+def _join(state: RegionState, job: Job, event: JobSubmitted) -> Steps:
+    """Makes an array's copies, and has them or the job join their slice."""
     for index in range(event.spec.array or 0):
         spec = replace(event.spec, name=f"{event.spec.name}-{index}", array=None)
         copy = replace(event, job=f"{job.id}-{index}", spec=spec, request_key=None)
         admit(state, copy, Membership(array=job, array_index=index))
+        yield
     if host := job.membership.slice:
         state.reindex(host)  # it is no longer idle
     if event.slice is not None and (host is None or host.outcome is not None):  # earlier in this record
         for orphan in (job, *job.kind.members):
-            _cancel(state, orphan, _SLICE_ENDED)
+            take_all(_cancel(state, orphan, _SLICE_ENDED))
 
 
 def admit(state: RegionState, event: JobSubmitted, membership: Membership) -> Job:
@@ -126,11 +133,12 @@ def _demand(state: RegionState, submission: JobSubmitted, spec: JobSpec) -> Dema
     return demand_of(as_gang(spec), submission.vendor, clusters, state.config, submission.tenant)
 
 
-def changed(state: RegionState, event: JobChanged) -> None:
+def changed(state: RegionState, event: JobChanged) -> Steps:
     if job := state.jobs.get(event.job):  # or else it ended, and was forgotten, earlier in the same record
         # Copies and replicas follow their parent. The jobs in a slice have settings of their own.
         for affected in (job, *(() if as_slice(job) else job.kind.members)):
             _change(state, affected, event)
+            yield
 
 
 def _change(state: RegionState, job: Job, event: JobChanged) -> None:
@@ -184,28 +192,32 @@ def reservation_lapsed(state: RegionState, event: ReservationLapsed) -> None:
     state.reservations.drop(state.jobs[event.job])
 
 
-def failed(state: RegionState, event: JobFailed) -> None:
-    end(state, state.jobs[event.job], "failed", event.reason)
+def failed(state: RegionState, event: JobFailed) -> Steps:
+    return _end(state, state.jobs[event.job], "failed", event.reason)
 
 
-def succeeded(state: RegionState, event: JobSucceeded) -> None:
-    end(state, state.jobs[event.job], "succeeded", event.reason)
+def succeeded(state: RegionState, event: JobSucceeded) -> Steps:
+    return _end(state, state.jobs[event.job], "succeeded", event.reason)
 
 
-def cancelled(state: RegionState, event: JobCancelled) -> None:
+def cancelled(state: RegionState, event: JobCancelled) -> Steps:
     if job := state.jobs.get(event.job):
-        _cancel(state, job, Reason("cancelled", f"cancelled by {event.actor}"))
+        yield from _cancel(state, job, Reason("cancelled", f"cancelled by {event.actor}"))
 
 
-def _cancel(state: RegionState, job: Job, reason: Reason) -> None:
+def _cancel(state: RegionState, job: Job, reason: Reason) -> Steps:
     if job.outcome is None:
         if job.attempt is not None and job.attempt.run is not None:
             gangs.cancel(state, job.attempt, reason)
-        end(state, job, "cancelled", reason)
+        yield from _end(state, job, "cancelled", reason)
 
 
 def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None) -> None:
     """Gives the job its outcome, ends its members, and abandons its attempts that have not run."""
+    take_all(_end(state, job, outcome, reason))
+
+
+def _end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None) -> Steps:
     if job.outcome is None:
         job.outcome, job.reason = outcome, reason
         state.jobs.finish(job)
@@ -213,7 +225,7 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
         if state.jobs.dependants:
             dependencies.ended(state, job)
         if job.kind.name != "job":
-            _end_members(state, job)
+            yield from _end_members(state, job)
         if job.membership.slice or job.membership.array:
             _leave_parents(state, job)
     for attempt in (job.successor, job.attempt):
@@ -222,7 +234,7 @@ def end(state: RegionState, job: Job, outcome: JobOutcome, reason: Reason | None
     state.reindex(job)
 
 
-def _end_members(state: RegionState, job: Job) -> None:
+def _end_members(state: RegionState, job: Job) -> Steps:
     members: Iterable[Job] = job.kind.members
     if slice_ := as_slice(job):
         slice_.queue = Queue()
@@ -230,26 +242,27 @@ def _end_members(state: RegionState, job: Job) -> None:
             # The rest hold nothing, and wait for `slice_jobs_cancelled`.
             placed = [attempt.job for attempt in slice_.attempts]
             members = {*placed, *filter(None, (each.membership.array for each in placed))}
-    _end_each(state, job, sorted(members, key=age))
+    return _end_each(state, job, sorted(members, key=age))
 
 
-def slice_jobs_cancelled(state: RegionState, event: SliceJobsCancelled) -> None:
+def slice_jobs_cancelled(state: RegionState, event: SliceJobsCancelled) -> Steps:
     state.jobs.forget_finished(state.attempts.values())  # or the next submission would forget them all
     if job := state.jobs.get(event.job):
-        _end_each(state, job, list(islice(job.kind.members, event.count)))
+        yield from _end_each(state, job, list(islice(job.kind.members, event.count)))
 
 
-def _end_each(state: RegionState, job: Job, members: list[Job]) -> None:
+def _end_each(state: RegionState, job: Job, members: list[Job]) -> Steps:
     for member in members:
+        yield
         match job.kind:
             case ServiceKind():
-                _cancel(state, member, _SERVICE_ENDED)
+                yield from _cancel(state, member, _SERVICE_ENDED)
             case Array() if job.reason and job.reason.code == DEPENDENCY_FAILED:
                 end(state, member, "failed", job.reason)
             case Array() if job.reason != _SLICE_ENDED:  # or else the slice ends each copy itself
-                _cancel(state, member, job.reason or _SLICE_ENDED)
+                yield from _cancel(state, member, job.reason or _SLICE_ENDED)
             case Slice() if job.outcome == "cancelled":
-                _cancel(state, member, _SLICE_ENDED)
+                yield from _cancel(state, member, _SLICE_ENDED)
             case Slice():  # a run is left to be displaced, which lets it checkpoint
                 end(state, member, "cancelled", _SLICE_ENDED)
 

@@ -7,6 +7,7 @@ empty one, for each cluster that has been accounted for since.
 from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve import gangs
+from spanloom_gateway.core.evolve.steps import Steps
 from spanloom_gateway.core.state.job import Attempt, Phase
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.vetting import answer_within_s
@@ -59,13 +60,14 @@ def _silence_changed(state: RegionState) -> None:
             state.reindex(attempt.job)
 
 
-def lost(state: RegionState, event: ClusterLost) -> None:
+def lost(state: RegionState, event: ClusterLost) -> Steps:
     fell_silent(state, event)
     if state.log.incarnation > 1:
         _set_unknown_parts(state, event.cluster, ())
     message = f"{event.actor} declared the cluster lost"
     for attempt in list(state.attempts):
         gangs.apply(state, PartEnded(event.cluster, attempt, "lost", message), gangs.part_gone)
+        yield
 
 
 def part_given_up(state: RegionState, event: PartGivenUp) -> None:

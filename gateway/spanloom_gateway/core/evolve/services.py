@@ -5,6 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve import gangs, jobs
+from spanloom_gateway.core.evolve.steps import Steps
 from spanloom_gateway.core.state.job import Attempt, Membership
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import ServiceKind, as_service, has_been_ready, revision_of
@@ -64,7 +65,7 @@ def halted(state: RegionState, event: RolloutHalted) -> None:
     _update(state, event.job, halt=event.halt)
 
 
-def replicas_added(state: RegionState, event: ReplicasAdded) -> None:
+def replicas_added(state: RegionState, event: ReplicasAdded) -> Steps:
     if not (service := _live(state, event.job)):
         return
     job = state.jobs[event.job]
@@ -84,6 +85,7 @@ def replicas_added(state: RegionState, event: ReplicasAdded) -> None:
         if job.suspended:
             replica.suspended = True
             state.reindex(replica)
+        yield
     _update(state, job.id, made=event.first + event.count)
 
 

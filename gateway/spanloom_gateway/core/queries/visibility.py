@@ -19,6 +19,7 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.services import as_service, revision_of
 from spanloom_schemas.api.jobs import HIDDEN_ID
 from spanloom_schemas.log import decisions, observations
+from spanloom_schemas.log.decisions import subject_of
 from spanloom_schemas.log.reasons import (
     EVICTION_CODES,
     Displacement,
@@ -91,12 +92,6 @@ def is_within(path: str, subtree: str) -> bool:
 def job_ref(state: RegionState, job_id: str) -> JobRef:
     job = state.jobs.get(job_id)
     return JobRef(job_id, job.spec.name, job.tenant, job.submission.actor) if job else JobRef(job_id)
-
-
-def subject_of(event: _Event) -> str | None:
-    """Returns the id of the job that an event is about, if any."""
-    attempt = getattr(event, "attempt", None)
-    return attempt.job if attempt else getattr(event, "job", None)
 
 
 def reason_in_event(state: RegionState, event: _Event) -> StoredReason | None:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from heapq import heapify, heapreplace
 from math import inf
+from operator import attrgetter
 
 import msgspec
 
@@ -20,6 +21,8 @@ _MAX_RUNS = 1000
 _BYTES_PER_VALUE = 64  # what a Python object takes beyond its text
 _BYTES_PER_FINISHED_JOB = 16_384  # a larger one counts as several
 _HOUR_S = 3600
+_STRETCH = 512  # jobs
+_NUMBER = attrgetter("number")
 
 
 def memory_bytes(spec: JobSpec) -> int:
@@ -99,8 +102,16 @@ class JobTable(dict[str, Job]):
             actor, key = job.submission.actor, job.submission.request_key
             if key is not None and self.request_keys.get((actor, key)) == job.id:
                 del self.request_keys[actor, key]
-        self.by_age = list(self.values())
+        self._drop_from_by_age(oldest)
         self._newest, self._named = {}, 0
+
+    def _drop_from_by_age(self, gone: dict[Job, None]) -> None:
+        """Visits only the stretches that hold one. After a fork, each job that is visited costs a page."""
+        jobs = self.by_age
+        stretches = {bisect_left(jobs, job.number, key=_NUMBER) // _STRETCH for job in gone}
+        for stretch in sorted(stretches, reverse=True):
+            span = slice(stretch * _STRETCH, (stretch + 1) * _STRETCH)
+            jobs[span] = [job for job in jobs[span] if job not in gone]
 
     def _oldest_of_largest_tenants(self, weight: int) -> dict[Job, None]:
         """Always takes from the tenant with the most, so that none can push out another's jobs and keys."""

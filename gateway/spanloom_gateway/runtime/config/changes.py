@@ -44,6 +44,7 @@ class RegionChanges:
             except RefusedError as error:
                 return error.reason
 
+        await self._log.wait_until_whole()
         answer = await run_in_fork(report_or_refusal)
         if isinstance(answer, Reason):
             raise RefusedError(answer.code, answer.message)

@@ -14,6 +14,8 @@ from spanloom_gateway.runtime.process.tasks import TimeBudget, wait_for_event
 from spanloom_schemas.wire.assignments import Assignments, Heartbeat
 from spanloom_schemas.wire.pages import SHARING_FORMAT, encode_pages
 
+_PROJECTED_AT_ONCE = 256  # attempts
+
 _logger = logging.getLogger(__name__)
 
 
@@ -53,10 +55,11 @@ class AssignmentPublisher:
         while True:
             await self._log.connection.wait_until_up()
             await self._writer.confirm()  # to an edge, a deposed leader's message looks like a rewound log
-            budget = TimeBudget()
-            for cluster, assignments in self._take_due().items():
-                await budget.yield_if_spent()
-                await self._publish(cluster, assignments, budget)
+            if not self._log.is_midway:  # or else the record's end wakes this again
+                budget = TimeBudget()
+                for cluster, assignments in (await self._take_due(budget)).items():
+                    await budget.yield_if_spent()
+                    await self._publish(cluster, assignments, budget)
             await wait_for_event(self._wake, None)
 
     def _on_applied(self) -> None:
@@ -69,8 +72,12 @@ class AssignmentPublisher:
         self._needs_whole.update(self._log.fold.state.config.clusters)
         self._wake.set()
 
-    def _take_due(self) -> dict[str, Assignments]:
+    async def _take_due(self, budget: TimeBudget) -> dict[str, Assignments]:
         fold, now_s = self._log.fold, time.time()
+        if len(fold.state.attempts.changed) > _PROJECTED_AT_ONCE:
+            with self._log.paused():
+                while self._projection.gather(fold.state, now_s, _PROJECTED_AT_ONCE):
+                    await budget.yield_if_spent()
         due = self._projection.changes(fold.state, fold.sequence, now_s)
         for cluster in sorted(self._needs_whole):
             due[cluster] = self._projection.whole(fold.state, cluster, now_s)

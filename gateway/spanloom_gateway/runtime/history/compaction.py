@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Awaitable, Callable
 
@@ -14,13 +13,12 @@ from spanloom_gateway.runtime.log.connection import TRANSIENT_ERRORS
 from spanloom_gateway.runtime.log.live import Log
 from spanloom_gateway.runtime.log.snapshot_store import store_snapshot
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
-from spanloom_gateway.runtime.process.forks import run_in_fork
+from spanloom_gateway.runtime.process.forks import run_in_fork, yield_the_cores
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 
 _EVERY_S = 1.0
 _RETRY_AFTER_FAILURE_S = 15.0
 _JOBS_PER_EVENT = 8  # at most this many jobs are saved for each event between snapshots
-_NICENESS = 5  # of the fork, which would otherwise take a core from the gateway, NATS or an edge
 _REST_PER_SNAPSHOT = 9  # times a snapshot's duration, so that they use a tenth of a core at most
 
 _logger = logging.getLogger(__name__)
@@ -51,6 +49,7 @@ class Compactor:
     async def _take_snapshot(self) -> None:
         log, fold = self._log, self._log.fold
         if self._is_snapshot_due():
+            await log.wait_until_whole()
             log.connection.require()
             position, began_s = log.position(), time.monotonic()
             data = await run_in_fork(lambda: _encode_in_background(fold))
@@ -82,7 +81,7 @@ class Compactor:
 
 
 def _encode_in_background(fold: Fold) -> bytes:
-    os.nice(_NICENESS)
+    yield_the_cores()
     return encode_snapshot(fold.save())
 
 

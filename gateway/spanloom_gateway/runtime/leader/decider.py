@@ -59,6 +59,7 @@ class Decider:
         self._expiry: asyncio.TimerHandle | None = None  # one for all the requests
         self._failed_rounds = 0
         self._rounds = LongRounds()
+        self._is_forked = False
         log.on_applied.append(self._wake.set)
         log.reserve.on_restored.append(self._wake.set)
 
@@ -92,7 +93,7 @@ class Decider:
         """Fails the requests that are overdue, and sets the timer for the oldest of the others."""
         loop, self._expiry = asyncio.get_running_loop(), None
         now_s, trouble = loop.time(), self._writer.trouble()
-        delay = "a long scheduling round did not end" if self._log.is_paused else "the log did not answer"
+        delay = "a long scheduling round did not end" if self._is_forked else "the log did not answer"
         cause = trouble.message if trouble else f"{delay} in {ANSWER_WITHIN_S:g} s"
         for request in chain(self._taken, self._waiting):
             if request.due_s > now_s:
@@ -109,6 +110,7 @@ class Decider:
                 await self._log.connection.wait_until_up()
                 for hook in self.before_deciding:
                     await hook()
+                await self._log.wait_until_whole()
                 self._writer.check_fence()
                 if memory.is_winding_down != self._log.reserve.is_released:
                     memory = LeaderMemory(is_winding_down=self._log.reserve.is_released)
@@ -166,8 +168,12 @@ class Decider:
             decided.postpone(max(time.time() - began_s, 0))
             return decided
 
-        with self._log.paused():
-            proposal = await run_until_first_done(finish(), self._writer.wait_for_rival()) or Proposal()
+        self._is_forked = True
+        try:
+            with self._log.paused():
+                proposal = await run_until_first_done(finish(), self._writer.wait_for_rival()) or Proposal()
+        finally:
+            self._is_forked = False
         if not proposal.events:
             # With no write to wait for, the next round would run before the entries that have gathered.
             await self._log.catch_up()

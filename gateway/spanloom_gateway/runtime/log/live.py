@@ -55,7 +55,8 @@ class Log:
         self.on_applied: list[Callable[[], None]] = []
         self.on_entry: list[Callable[[Entry], None]] = []  # called as each one is applied
         self._applied = asyncio.Event()
-        self._pause: asyncio.Event | None = None
+        self.is_midway = False  # through a long record, so that the state is between two sequences
+        self._pauses: list[asyncio.Event] = []
 
     async def open(self, replicas: int) -> int:
         """Opens the stream, loads any snapshot, and returns the last sequence. Call it before `run`."""
@@ -79,17 +80,18 @@ class Log:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Applies no entry until the block ends, so that the state stays as it is."""
-        pause = self._pause = asyncio.Event()
+        """Begins no entry until the block ends, so that the state stays as it is."""
+        self._pauses.append(pause := asyncio.Event())
         try:
             yield
         finally:
-            self._pause = None
+            self._pauses.remove(pause)
             pause.set()
 
-    @property
-    def is_paused(self) -> bool:
-        return self._pause is not None
+    async def wait_until_whole(self) -> None:
+        """Waits out a record that is half applied. Call it just before deciding, or copying the state."""
+        if self.is_midway:
+            await self.wait_until(lambda: not self.is_midway)
 
     async def catch_up(self) -> None:
         """Waits until all that the stream holds now is applied, however long NATS is away."""
@@ -176,10 +178,13 @@ class Log:
         budget = TimeBudget()
         for entry in entries:
             await budget.yield_if_spent()
-            while self._pause:
-                await self._pause.wait()
+            while self._pauses:
+                await self._pauses[0].wait()
             try:
-                self.fold.apply(entry)
+                for _ in self.fold.apply_in_steps(entry):
+                    self.is_midway = True
+                    await budget.yield_if_spent()
+                self.is_midway = False
             except BrokenLogError as error:
                 raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
             for watcher in self.on_entry:

@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar, cast
 from spanloom_gateway.runtime.process.errors import GatewayError
 
 _TIMEOUT_S = 600
+_NICENESS = 5
 
 T = TypeVar("T")
 
@@ -30,6 +31,11 @@ async def run_in_fork(work: Callable[[], T]) -> T:
     if fork.is_child:
         fork.answer(work)
     return cast(T, await fork.result())
+
+
+def yield_the_cores() -> None:
+    """Keeps a fork that nobody waits for from taking a core from the gateway, NATS or an edge."""
+    os.nice(_NICENESS)
 
 
 class Fork:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spanloom_gateway.runtime.process.errors import GatewayError
-from spanloom_gateway.runtime.process.forks import run_in_fork
+from spanloom_gateway.runtime.process.forks import run_in_fork, yield_the_cores
 from spanloom_gateway.runtime.process.tasks import run_until_first_done
 
 # Every second collection takes both young generations: 20,000 objects, which is a few milliseconds.
@@ -64,5 +64,6 @@ async def _wait_for_time_or_growth() -> None:
 
 
 def _garbage_share() -> float:
+    yield_the_cores()
     objects = len(gc.get_objects())
     return gc.collect() / objects

@@ -14,7 +14,14 @@ from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.fold.fold import Event, Fold
 from spanloom_gateway.runtime.log.writer import Writer
 from spanloom_gateway.runtime.telemetry.metrics import Metrics
-from spanloom_schemas.log.decisions import GangAborted, GangCommitted, GangReleased, JobChanged, JobFailed
+from spanloom_schemas.log.decisions import (
+    GangAborted,
+    GangCommitted,
+    GangReleased,
+    JobChanged,
+    JobFailed,
+    subject_of,
+)
 from spanloom_schemas.wire.tracing import NO_TRACER, extract_context
 
 _NS_PER_S = 10**9
@@ -99,8 +106,7 @@ class _JobSpans:
 
 
 def _job_of(state: RegionState, event: Event) -> Job | None:
-    attempt = getattr(event, "attempt", None)
-    return state.jobs.get(attempt.job if attempt else getattr(event, "job", ""))
+    return state.jobs.get(subject_of(event) or "")
 
 
 def _kind_of(event: Event) -> str:

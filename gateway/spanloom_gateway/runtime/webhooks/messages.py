@@ -10,7 +10,6 @@ from spanloom_gateway.core.queries.visibility import (
     Reader,
     StoredReason,
     reason_in_event,
-    subject_of,
     visible_reason,
 )
 from spanloom_gateway.core.state.job import Job
@@ -23,6 +22,7 @@ from spanloom_schemas.log.decisions import (
     JobFailed,
     JobSucceeded,
     RunStalled,
+    subject_of,
 )
 from spanloom_schemas.log.reasons import Reason
 from spanloom_schemas.spec.webhooks import WebhookEvent

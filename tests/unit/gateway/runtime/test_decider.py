@@ -17,13 +17,15 @@ from tests.support.regions import ACTOR, RecordedWorld, job, region
 WITHIN_S = 0.15
 
 
-@pytest.mark.parametrize(("is_paused", "cause"), [(False, "the log"), (True, "a long scheduling round")])
-async def test_each_command_that_is_never_answered_fails_after_its_own_wait(is_paused, cause, monkeypatch):
+@pytest.mark.parametrize(("is_forked", "cause"), [(False, "the log"), (True, "a long scheduling round")])
+async def test_each_command_that_is_never_answered_fails_after_its_own_wait(is_forked, cause, monkeypatch):
     monkeypatch.setattr(decider, "ANSWER_WITHIN_S", WITHIN_S)
     stuck, now_s = (
-        decider.Decider(Mock(is_paused=is_paused), Mock(trouble=lambda: None), Mock()),
+        decider.Decider(Mock(), Mock(trouble=lambda: None), Mock()),
         asyncio.get_running_loop().time,
     )
+
+    stuck._is_forked = is_forked
 
     async def waited_s(after_s):
         await asyncio.sleep(after_s)
@@ -56,7 +58,7 @@ async def test_commands_share_a_record_though_every_round_goes_to_a_fork(monkeyp
     monkeypatch.setattr(dispatch, "run_round", long_round)
     log = MagicMock(fold=Mock(state=state), reserve=Mock(is_released=False))
     log.connection.wait_until_up = AsyncMock()
-    log.catch_up = AsyncMock()
+    log.catch_up = log.wait_until_whole = AsyncMock()
     writer = Mock(fits=None, append=append, wait_for_rival=asyncio.Event().wait)
     leader = decider.Decider(log, writer, MagicMock(timed_search=find_placement))
     monkeypatch.setattr(decider, "TimeBudget", lambda: Mock(is_spent=False))

@@ -1,13 +1,14 @@
 """The order in which to try victims: by tier, then by the price of each GPU that a worker could use."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from heapq import heappop, heappush, merge, nsmallest
 from itertools import count
 from operator import attrgetter
 
 from msgspec import Struct
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.preemption.price import LOWEST_TIER, Pricing, Tier, Victim
 from spanloom_gateway.core.decide.spreading import Spread
 from spanloom_gateway.core.demand import Demand
@@ -18,6 +19,7 @@ from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import CLOSED, Leaf, Node
 
 _MAX_PARTLY_FREE = 64  # nodes, looked at for each order
+_GANGS_SORTED_PER_STEP = 64
 _LEAST_AT_RISK = attrgetter("unsaved_since_s", "job.number")
 
 Bound = tuple[Tier, int]  # a tier, and the price of one GPU
@@ -60,7 +62,8 @@ def scopes_of(federation: Federation, demand: Demand) -> list[Scope]:
 def cheapest_gangs(pricing: Pricing, scope: Scope, wanted: int) -> Iterator[tuple[Bound, Victim]]:
     """Yields the scope's candidates, the cheapest first. It prices only as far as it is read."""
 
-    def in_order(gangs: Iterable[Attempt]) -> Iterator[tuple[Bound, Victim]]:
+    def in_order(gangs: Collection[Attempt]) -> Iterator[tuple[Bound, Victim]]:
+        effort.spend(len(gangs) // _GANGS_SORTED_PER_STEP)
         for gang in sorted(gangs, key=_LEAST_AT_RISK, reverse=True):
             for victim in pricing.victims(gang)[:1]:
                 yield (victim.tier, round(victim.rate(wanted))), victim
@@ -169,6 +172,7 @@ class VictimOrder:
         for node in nodes:
             if node not in self._opened:
                 self._opened.add(node)
+                effort.spend(1)
                 for bundle, gain in self._bundles(node) if self._could_host(node) else ():
                     heappush(
                         self._heap, (self._key(bundle, node, gain), next(self._numbers), bundle, node, gain)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
+from spanloom_gateway.core import effort
 from spanloom_gateway.core.decide.lifecycle import Lifecycle, back_off_s
 from spanloom_gateway.core.decide.memory import LeaderMemory
 from spanloom_gateway.core.decide.services.scale_down import first_to_retire
@@ -38,6 +39,7 @@ from spanloom_schemas.spec.job import Rollout
 
 _MAX_RUNS = 256  # in one replica's record, which a crash loop would otherwise fill without end
 _MAX_CHANGED = 1024  # of a tenant's replicas in one record, whose applying would otherwise hold the gateway
+_REPLICAS_PER_STEP = 32
 _MAX_REFUSALS = 5  # by edges, before one is no longer taken for bad luck
 _SCALED_DOWN = Reason("scaled_down", "its service needs fewer replicas")
 _REPLACED = Reason("replaced", "a replica of another revision takes its place")
@@ -117,6 +119,7 @@ class _Controller:
         if scheduled != service.scheduled:
             return [ServiceScheduled(self._now_s, job.id, scheduled)]
         self._has_passed(changes_s)
+        effort.spend(len(job.kind.members) // _REPLICAS_PER_STEP)
         replicas = sorted(job.kind.members, key=age)
         if worn := [
             replica for replica in replicas if len(replica.runs) >= _MAX_RUNS and not replica.attempt

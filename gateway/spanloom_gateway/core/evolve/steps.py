@@ -1,0 +1,13 @@
+"""An event that concerns many jobs is applied one job at a time, so that a live gateway can give way.
+
+Its function returns `Steps`, and the event is applied only once they have all been taken.
+"""
+
+from collections.abc import Iterator
+
+Steps = Iterator[None]
+
+
+def take_all(steps: Steps) -> None:
+    for _ in steps:
+        pass

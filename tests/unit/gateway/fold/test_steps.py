@@ -1,0 +1,116 @@
+"""A long record is applied in steps, between which a gateway answers reads."""
+
+from itertools import pairwise
+
+import msgspec
+import pytest
+
+from spanloom_gateway.core import faults
+from spanloom_gateway.core.commands import Cancel, Change
+from spanloom_gateway.core.decide.record import next_record
+from spanloom_gateway.core.queries.console import cluster_map, holdings_of, summary_of
+from spanloom_gateway.core.queries.jobs import job_page, slice_list, state_of
+from spanloom_gateway.core.queries.queue import queue_view
+from spanloom_gateway.core.queries.reasons import Reasons
+from spanloom_gateway.core.queries.region import region_view
+from spanloom_gateway.core.queries.services import endpoints
+from spanloom_gateway.core.queries.tenants import tenant_tree
+from spanloom_gateway.core.queries.visibility import AUDITOR
+from spanloom_gateway.fold import fold as folding
+from spanloom_gateway.fold.fold import Fold
+from spanloom_schemas.spec.job import JobChange
+from spanloom_schemas.spec.region import Tenant
+from spanloom_sim import world as simulator
+from tests.support.invariants import fingerprint
+from tests.support.played_log import PlayedLog
+from tests.support.regions import ACTOR, RecordedWorld, region
+from tests.support.stories import advance
+
+
+def play():
+    """Arrays, services and slices are made, changed, evicted and ended, with members that run and wait."""
+    made = RecordedWorld(region(a=[2, 2], tenants=(Tenant("owner", floor={"gpus": 16}), Tenant("guest"))))
+    made.submit("lab", 8, tenant="guest", kind="slice")
+    made.submit("brief", 4, tenant="guest", kind="slice", lifetime_s=100)
+    made.submit("inside", 2, tenant="guest", slice="lab", array=6)
+    made.submit("visitor", 2, tenant="guest", slice="brief", array=3)
+    made.submit("short", 1, tenant="guest", array=3, runs_s=10)
+    made.submit("sweep", 4, tenant="guest", array=6, checkpoint_s=5)
+    made.submit("next", 1, tenant="guest", array=2, after=("sweep",))
+    advance(made, 50)
+    made.submit("chat", 4, tenant="owner", kind="service", replicas=3)
+    for command in (
+        Change(ACTOR, "sweep", JobChange(priority=3)),
+        Change(ACTOR, "chat", JobChange(replicas=12)),
+        *(Cancel(ACTOR, name) for name in ("chat", "sweep", "lab")),
+    ):
+        advance(made, 50)
+        made.command(command)
+    advance(made, 200)
+    return made
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The world of `play`, and its log with the records that a gateway would have written."""
+    firsts = set()
+
+    def noting_first_events(*arguments, **options):
+        proposal = next_record(*arguments, **options)
+        firsts.update(map(id, proposal.events[:1]))
+        return proposal
+
+    monkeypatch.setattr(simulator, "next_record", noting_first_events)
+    world, log = play(), PlayedLog([])
+    cuts = [at for at, event in enumerate(world.events) if id(event) in firsts]
+    for start, end in pairwise([0, *cuts, None]):
+        log.add(*world.events[start:end])
+    return world, log
+
+
+def read_everything(state):
+    reasons = Reasons(state)
+    views = [job_page(state, limit=1000), region_view(state), tenant_tree(state), slice_list(state, AUDITOR)]
+    views += [queue_view(state, AUDITOR, 100), *(cluster_map(state, name) for name in state.clusters)]
+    for job in state.jobs.by_age:
+        views += [summary_of(state, job, AUDITOR, reasons), holdings_of(job, AUDITOR)]
+        if job.spec.kind == "service":
+            views.append(endpoints(state, job.id))
+    assert min(region_view(state).jobs.values(), default=0) >= 0
+    return msgspec.json.encode(views)
+
+
+def plain_states(state):
+    return {job.id: state_of(job) for job in state.jobs.by_age if job.kind.name == "job"}
+
+
+def test_between_steps_every_read_works_and_each_job_is_in_its_old_state_or_its_new(played, monkeypatch):
+    world, log = played
+    monkeypatch.setattr(folding, "_STEP", 0)
+    fold, pauses, found = Fold(), 0, []
+    with faults.reported_to(lambda *fault: found.append(fault)):
+        for entry in log.entries:
+            before, seen = plain_states(fold.state), set()
+            for _ in fold.apply_in_steps(entry):
+                assert fold.sequence == entry.sequence - 1
+                read_everything(fold.state)
+                seen |= plain_states(fold.state).items()
+                pauses += 1
+            assert seen <= {*before.items(), *plain_states(fold.state).items()}
+    assert pauses > 100
+    assert not found
+    assert plain_states(fold.state) == plain_states(world.state)
+    assert fingerprint(fold.state) == fingerprint(log.folded().state)
+
+
+def test_one_event_with_many_jobs_takes_many_steps(monkeypatch):
+    monkeypatch.setattr(folding, "_STEP", 10)
+    world = RecordedWorld(region(a=[8]))
+    world.submit("sweep", 1, array=64)
+    world.command(Cancel(ACTOR, "sweep"))
+    fold, sizes = Fold(), [(0, 0)]
+    for entry in PlayedLog(world.events).entries:
+        for _ in fold.apply_in_steps(entry):
+            sizes.append((len(fold.state.jobs), len(fold.state.jobs.finished)))
+    assert len({made for made, _ in sizes}) > 5
+    assert len({ended for _, ended in sizes}) > 5
