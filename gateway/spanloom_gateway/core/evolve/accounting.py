@@ -20,7 +20,9 @@ def book(state: RegionState, attempt: Attempt) -> None:
         state.reservations.count_backfill(attempt, 1)
 
 
-def settle(state: RegionState, attempt: Attempt, *, concerns_edges: bool = True) -> None:
+def settle(
+    state: RegionState, attempt: Attempt, *, concerns_edges: bool = True, may_displace: bool = True
+) -> None:
     """Frees what the attempt no longer holds, and reindexes it and its job. Call it after any change."""
     job, attempts = attempt.job, state.attempts
     # A part that finishes early stays booked while its run lasts; a stopping gang is freed part by part.
@@ -28,7 +30,7 @@ def settle(state: RegionState, attempt: Attempt, *, concerns_edges: bool = True)
     is_ending = is_leaving or (attempt.gone and attempt.run is not None and attempt.all_gone)
     if is_ending and attempt.is_active:
         _deactivate(state, attempt)
-    if job.involves_slice:
+    if job.involves_slice and may_displace:
         slices.mark_displaced(state, job)
     if is_ending:
         _free_what_has_gone(state, attempt)
@@ -46,7 +48,7 @@ def settle(state: RegionState, attempt: Attempt, *, concerns_edges: bool = True)
         attempts.changed[attempt.id] = None
     state.reindex(job)
     if job.involves_slice and is_ending and (backing := slices.job_is_leaving(attempt)):
-        settle(state, backing)
+        settle(state, backing, may_displace=False)  # or each job that leaves would visit all the others
 
 
 def _deactivate(state: RegionState, attempt: Attempt) -> None:

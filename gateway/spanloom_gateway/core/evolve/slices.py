@@ -61,7 +61,7 @@ def mark_displaced(state: RegionState, job: Job) -> None:
     final = _final_attempt(slice_)
     masks = gpu_masks(final.placement) if final and slice_.attempts else {}
     for attempt in slice_.attempts:
-        is_displaced = not lies_within(attempt.placement, masks)
+        is_displaced = final is None or not lies_within(attempt.placement, masks)
         if attempt.is_displaced != is_displaced:
             attempt.is_displaced = is_displaced
             state.reindex(attempt.job)
@@ -70,7 +70,7 @@ def mark_displaced(state: RegionState, job: Job) -> None:
 def hand_over(attempt: Attempt) -> Collection[str]:
     """Passes a slice's jobs from an ending attempt to its next, once the displaced ones have gone.
 
-    Returns the clusters in which the attempt must stay booked, because jobs still run on it there.
+    Returns the clusters that the attempt has left but stays booked in, since jobs still run on it there.
     """
     slice_ = as_slice(attempt.job)
     if slice_ is None or slice_.backing is not attempt:
@@ -84,7 +84,11 @@ def hand_over(attempt: Attempt) -> Collection[str]:
         attempt.footprint = slice_.hosted_footprint(attempt.footprint)
         attempt.footprint.take()
     hosted_attempts = slice_.attempts if slice_.backing is attempt else ()
-    return {cluster for hosted in hosted_attempts for cluster in hosted.footprint.nodes}
+    return [
+        cluster
+        for cluster in attempt.footprint.nodes
+        if cluster in attempt.gone and any(cluster in hosted.footprint.nodes for hosted in hosted_attempts)
+    ]
 
 
 def freed(attempt: Attempt) -> None:

@@ -1,10 +1,13 @@
 """A slice that ends with more jobs than one event may cancel."""
 
+from unittest.mock import patch
+
 import pytest
 from msgspec.structs import replace
 
 from spanloom_gateway.core.commands import Cancel, Schedule, Submit
 from spanloom_gateway.core.decide.memory import LeaderMemory
+from spanloom_gateway.core.evolve import slices
 from spanloom_gateway.core.queries.explain import why
 from spanloom_gateway.core.snapshot import restore, save
 from spanloom_schemas.log.decisions import GangPlaced, SliceJobsCancelled
@@ -60,3 +63,17 @@ def test_a_log_of_format_1_cancels_them_all_with_the_slice():
     world.state.log = replace(world.state.log, format=1)
     world.command(Cancel(ACTOR, "team"))
     assert outcomes(world) == {("cancelled", "slice_ended")}
+
+
+def test_the_work_of_ending_a_slice_does_not_grow_with_the_square_of_its_running_jobs():
+    def passes_over_its_jobs(jobs):
+        world = RecordedWorld(region(a=[8]))
+        world.submit("lab", 64, kind="slice")
+        world.submit("sweep", 1, slice="lab", array=jobs)
+        with patch.object(slices, "mark_displaced", wraps=slices.mark_displaced) as marking:
+            world.command(Cancel(ACTOR, "lab"))
+            world.run_until(world.clock.now_s)
+        assert not world.state.attempts
+        return sum(call.args[1].id == "lab" for call in marking.call_args_list)
+
+    assert passes_over_its_jobs(64) == passes_over_its_jobs(2)
