@@ -105,7 +105,7 @@ def booked_runs(records: Sequence[JobRecord]) -> Iterator[tuple[JobRecord, RunRe
 
 
 def gpus_of(run: RunRecord) -> int:
-    return sum(len(worker.gpus) for worker in run.workers)
+    return sum([len(worker.gpus) for worker in run.workers])
 
 
 def gpu_seconds(records: Sequence[JobRecord], until_s: float) -> float:

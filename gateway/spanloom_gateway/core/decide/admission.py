@@ -103,7 +103,7 @@ def _never_fits(state: RegionState, account: Account, demand: Demand) -> Reason 
 
 
 def _all_reported(state: RegionState, clusters: Collection[str]) -> bool:
-    return all(cluster in state.clusters for cluster in clusters)
+    return all(map(state.clusters.__contains__, clusters))
 
 
 def _require_known(key: str, kind: str, name: str, known: Collection[str]) -> None:

@@ -195,6 +195,7 @@ def _schedule_region(tx: Transaction, memory: LeaderMemory, *, queue_rests: bool
         return True
     if tx.state.calendar:
         schedule_entries(tx, memory)
+        tx.count_gangs()
     schedule(tx, policy := RegionPolicy(tx, memory))
     policy.finish()
     return not policy.is_cut_short

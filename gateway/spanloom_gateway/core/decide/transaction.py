@@ -76,7 +76,7 @@ class Transaction:
         self._leaving = _leaving_gangs(state) if state.attempts.leaving else []
         # These are applied only when something reads the state, so a round's last step never pays for them.
         self._placed: list[Footprint] = []
-        self._stopped: list[Attempt] = []
+        self._uncounted: list[tuple[Attempt, int]] = []  # gangs that are placed (1) or stopped (-1)
         self._misses: dict[Demand, Miss] = {}
         self._hidden: Mapping[str, tuple[str, ...]] = {}
         self._spreads: dict[tuple[str, int], Spread] = {}  # by service and revision
@@ -89,8 +89,8 @@ class Transaction:
 
     def containing(self, job: Job) -> "_Turn":
         """Marks one job's turn. If it raises, it is undone, the job fails, and the round goes on."""
-        if self._stopped:
-            self._count_stopped()
+        if self._uncounted:
+            self.count_gangs()
         return _Turn(
             self, job, (len(self.events), len(self._leaving), self._placed.copy(), self._trial.savepoint())
         )
@@ -99,7 +99,7 @@ class Transaction:
         events, leaving, placed, in_trial = savepoint
         self._trial.roll_back(in_trial)
         del self.events[events:], self._leaving[leaving:]
-        self._placed, self._stopped = placed, []
+        self._placed, self._uncounted = placed, []
         at_fault = error.job if isinstance(error, JobError) else job
         self.errors[at_fault] = error
         self.handled |= {job, at_fault}
@@ -125,8 +125,8 @@ class Transaction:
     @property
     def available_gpus(self) -> int:
         """The GPUs that are free or being vacated. No larger job can start without an eviction."""
-        if self._stopped:
-            self._count_stopped()
+        if self._uncounted:
+            self.count_gangs()
         return self.state.federation.built_gpus - self.state.tenancy.root.active.get("gpus", 0) // 1000
 
     @property
@@ -269,7 +269,7 @@ class Transaction:
         self._misses.clear()
         self.handled.add(job)
         if job.is_charged:
-            self._stopped.append(attempt)
+            self._uncounted.append((attempt, -1))
         if attempt.run is not None:
             save_by_s = self.now_s + self.state.grace_s(job)
             self.events.append(
@@ -309,17 +309,19 @@ class Transaction:
             gang = Attempt(
                 attempt_id, job, placement, footprint, booking.charge, Phase.CLAIMED, None, footprint.gpus, 0
             )
-            self._trial.count_gang(gang, 1)
+            self._uncounted.append((gang, 1))
 
     def _take_pending(self) -> None:
-        if self._stopped:
-            self._count_stopped()
+        if self._uncounted:
+            self.count_gangs()
         while self._placed:
             self._trial.take(self._placed.pop())
 
-    def _count_stopped(self) -> None:
-        while self._stopped:
-            self._trial.count_gang(self._stopped.pop(), -1)
+    def count_gangs(self) -> None:
+        """Brings the tenants' shares up to date. A job's turn, a search and `available_gpus` all do so."""
+        uncounted, self._uncounted = self._uncounted, []
+        for gang, times in uncounted:
+            self._trial.count_gang(gang, times)
 
 
 class _Turn:

@@ -136,6 +136,8 @@ class RegionState:
 
     def entries_closed_to(self, job: Job, now_s: float) -> list[Entry]:
         """Returns the calendar's entries in whose places the job may not start now."""
+        if not self.calendar:
+            return []
         grace_s = self.grace_s(job)
         return [entry for entry in self.calendar.values() if not entry.admits(job, grace_s, now_s)]
 

@@ -1,7 +1,9 @@
 """The tenant tree as a whole, with each branch's share of the region's hardware."""
 
 from collections.abc import Collection, Iterable
+from itertools import repeat
 from math import lcm
+from operator import mul
 
 from msgspec import Struct
 
@@ -163,7 +165,8 @@ class Tenancy:
     def share(self, account: Account) -> int:
         """Returns the branch's dominant share over its weight. Only siblings' shares can be compared."""
         if account.cached_share is None:
-            account.cached_share = self.share_with(account, {}, self.units)
+            amounts = map(account.active.get, self.units, repeat(0))
+            account.cached_share = max(map(mul, amounts, self.units.values()), default=0) * account.per_weight
         return account.cached_share
 
     def share_with(self, account: Account, extra: Amounts, among: Collection[str]) -> int:

@@ -45,6 +45,7 @@ class RegionPolicy:
         self._tier = next(self._tiers)
         self._claim: FloorClaim | None = None  # of the job being tried
         self._jobs_left = _MAX_JOBS_PER_ROUND
+        self._unplaced = len(tx.state.queue)
         self._failed_searches = 0
         self._may_defragment = False
         self._only_surge = False
@@ -53,7 +54,7 @@ class RegionPolicy:
         self._searches = VictimSearches(tx, memory)
 
     def next_job(self) -> Job | None:
-        while not self.is_cut_short:
+        while self._unplaced and not self.is_cut_short:
             job = self._tier.next_job(self._reserver.untried_holders)
             if job is None:
                 if (tier := next(self._tiers, None)) is None:
@@ -125,10 +126,11 @@ class RegionPolicy:
 
     def admitted(self, job: Job, nomination: Nomination) -> None:
         tx, victims = self._tx, nomination.victims
+        self._unplaced -= 1
         if victims:
             self._has_evicted = True
             self._tier.shares_changed()
-        elif not tx.available_gpus and job.spec.gpus and not nomination.is_claim:
+        elif self._unplaced and not tx.available_gpus and job.spec.gpus and not nomination.is_claim:
             self.is_cut_short = True  # the rest would need evictions, which the next round looks for anyway
         # A gang that is moved or shrunk can be a victim again only once its new place is in the state.
         # Only a service's surge goes on, so that it takes all that it needs in one record.
