@@ -52,12 +52,15 @@ class Ledger:
         scope = SliceScope(gang.slice, gang.is_slice)
         taken, conflicts = [], {}
         for node, devices in zip(gang.placed.nodes, gang.placed.devices, strict=True):
-            wanted, free = masks[devices], self._free(node, scope)
+            wanted, free, others = masks[devices], self._installed.get(node, 0), self._taken[node]
+            for other, mask in others:
+                if not scope.may_overlap(other):
+                    free &= ~mask
             if node not in self._installed or wanted & ~free:
                 conflicts[node] = self._conflict(node, wanted, free)
-            if free & wanted:
-                self._taken[node].append((scope, free & wanted))
-                taken.append((node, free & wanted))
+            if booked := free & wanted:
+                others.append((scope, booked))
+                taken.append((node, booked))
         return Booking(scope, taken, conflicts)
 
     def missing(self, gang: Gang) -> dict[str, Reason]:
@@ -72,13 +75,6 @@ class Ledger:
     def release(self, booking: Booking) -> None:
         for node, mask in booking.taken:
             self._taken[node].remove((booking.scope, mask))
-
-    def _free(self, node: str, scope: SliceScope) -> int:
-        free = self._installed.get(node, 0)
-        for other, mask in self._taken.get(node, ()):
-            if not scope.may_overlap(other):
-                free &= ~mask
-        return free
 
     def _conflict(self, node: str, wanted: int, free: int) -> Reason:
         installed = self._installed.get(node)

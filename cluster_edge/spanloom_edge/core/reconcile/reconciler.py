@@ -139,7 +139,8 @@ class Reconciler:
         if message is None:
             return []
         effects = self._follow_new_log(message, log) if self._feed.log != log else []
-        effects += self._unlist(self._no_longer_listed(message))
+        if unlisted := self._no_longer_listed(message):
+            effects += self._unlist(unlisted)
         if self._unknown.attempts:
             effects += self._unlist(self._unknown.to_stop())
         if self._feed.log_changes != log_changes:

@@ -10,7 +10,6 @@ from functools import lru_cache
 from msgspec import Struct
 
 from spanloom_gateway.api.auth.authorization import Caller, UnauthorizedError
-from spanloom_gateway.api.auth.oidc import Issuer
 from spanloom_gateway.runtime.gateway import Gateway
 from spanloom_schemas.api.access import DEFAULT_MAX_REQUESTS_PER_S
 from spanloom_schemas.spec.access import Grant, OidcConfig
@@ -45,7 +44,11 @@ class Authenticator:
     def __init__(self, gateway: Gateway, access: AccessConfig) -> None:
         self._gateway = gateway
         self._admin_digest = digest_of(access.admin_token)
-        self._issuer = Issuer(access.oidc) if access.oidc else None
+        self._issuer = None
+        if access.oidc:
+            from spanloom_gateway.api.auth.oidc import Issuer  # its libraries take 9 MB
+
+            self._issuer = Issuer(access.oidc)
         self._next_catch_up: asyncio.Task[None] | None = None
 
     async def identify(self, authorization: str) -> Caller:

@@ -21,6 +21,8 @@ from spanloom_schemas.wire.submissions import workload_key
 
 _MIN_PROGRAMS_KEPT = 64
 _FAILURES = ("worker_failed", STALLED)
+_TIMED = (Phase.HOLDING, Phase.CHECKPOINTING)
+_NO_OVERRIDE = ClusterOverride()
 _STEPS = {
     Phase.HOLDING: Step.HOLD,
     Phase.COMMITTED: Step.RUN,
@@ -75,7 +77,7 @@ class Projection:
         self.gather(state, now_s)
         parts, gone, self._parts, self._gone = self._parts, self._gone, defaultdict(list), defaultdict(list)
         self._first_version = self._first_version or version
-        to_vet = self._new_questions(state)
+        to_vet = self._new_questions(state) if self._asked or state.vetting.questions else {}
         affected = {*parts, *gone, *to_vet}
         if state.contact.unknown_parts or self._spared:
             told = self._spared
@@ -85,7 +87,7 @@ class Projection:
         for cluster in sorted(affected):
             since, self._versions[cluster] = self.version(cluster), version
             changes[cluster] = self._message(
-                state, cluster, since, parts[cluster], gone[cluster], to_vet[cluster]
+                state, cluster, since, parts[cluster], gone[cluster], to_vet.get(cluster, [])
             )
         return changes
 
@@ -104,7 +106,7 @@ class Projection:
         ]
         return self._message(state, cluster, None, parts, [], to_vet)
 
-    def _new_questions(self, state: RegionState) -> defaultdict[str, list[Part]]:
+    def _new_questions(self, state: RegionState) -> dict[str, list[Part]]:
         before, self._asked = self._asked, {}
         to_vet = defaultdict[str, list[Part]](list)
         for question in state.vetting.questions.values():
@@ -226,15 +228,15 @@ def _parts(
     gang_of: Callable[[PlacedPart], Gang],
 ) -> dict[str, Part]:
     """Returns the parts that edges should know of. One that has not changed is the same object as before."""
-    if attempt.phase is Phase.CLAIMED:
+    if attempt.phase.is_claimed:
         return {}
-    parts = {}
+    parts, involves_slice = {}, attempt.job.involves_slice
     step, polls, needs_proof = _STEPS[attempt.phase], attempt.polls, attempt.needs_proof
     rendezvous, seeks_fault = (attempt.rendezvous, _seeks_fault(attempt)) if attempt.run else (None, False)
     for placed in attempt.placement.parts:
         if (cluster := placed.cluster) in attempt.gone:
             continue
-        sent, peers = before.get(cluster), _peer_addresses(attempt, cluster)
+        sent, peers = before.get(cluster), _peer_addresses(attempt, cluster) if involves_slice else ()
         if sent is None:
             gang = gang_of(placed)
         else:
@@ -265,7 +267,7 @@ def _seeks_fault(attempt: Attempt) -> bool:
 
 
 def _seconds_left(attempt: Attempt, now_s: float) -> float | None:
-    deadline_s = attempt.deadline_s if attempt.phase in (Phase.HOLDING, Phase.CHECKPOINTING) else None
+    deadline_s = attempt.deadline_s if attempt.phase in _TIMED else None
     return None if deadline_s is None else max(deadline_s - now_s, 0)
 
 
@@ -328,11 +330,7 @@ def _gang(
         start_timeout_s=job.spec.start_within_s,
         progress_timeout_s=job.spec.progress_timeout_s,
         stalled_after_s=state.config.policy.stalled_after_s,
-        mounts={
-            job.spec.storage[volume.name]: volume.claims[placed.cluster]
-            for volume in state.config.storage
-            if volume.name in job.spec.storage and placed.cluster in volume.claims
-        },
+        mounts=_mounts(state, job.spec, placed.cluster) if job.spec.storage else {},
         slice=job.id if is_slice else host.id if host else None,
         is_slice=is_slice,
         array=(job.membership.array_index, array.spec.array or 0) if array else None,
@@ -340,6 +338,14 @@ def _gang(
         workload=workload_key(job.submission.actor, job.submission.request_key),
         partition_key=state.fabric.key_of(host.id) if host else None,
     )
+
+
+def _mounts(state: RegionState, spec: JobSpec, cluster: str) -> dict[str, str]:
+    return {
+        spec.storage[volume.name]: volume.claims[cluster]
+        for volume in state.config.storage
+        if volume.name in spec.storage and cluster in volume.claims
+    }
 
 
 def _serving(job: Job) -> Serving | None:
@@ -353,6 +359,6 @@ def _serving(job: Job) -> Serving | None:
 def _program(spec: JobSpec, cluster: str) -> Program | None:
     if not has_program(spec, cluster):
         return None
-    override = spec.per_cluster.get(cluster) or ClusterOverride()
+    override = spec.per_cluster.get(cluster) or _NO_OVERRIDE
     image, template = override.image or spec.image, override.template or spec.template
     return Program(image, spec.command, spec.env | override.env, template, spec.roles)

@@ -1,6 +1,7 @@
 """Builds the next record of the log. The runtime, the simulator and the fault simulation all call this."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from math import inf
@@ -130,9 +131,7 @@ def _add_round(
         events = decide(state, _SCHEDULE, now_s, memory, search)
         proposal.job_errors = memory.job_errors
         if events:
-            for group in _atomic_groups(events) if fits else [events]:
-                if not _add_group(proposal, group, now_s, fits):
-                    break
+            _add_what_fits(proposal, events, now_s, fits)
         elif (deadline_s := next_deadline_s(state, memory, now_s)) is None or deadline_s > now_s:
             memory.next_round_s = memory.rests_until_s = deadline_s
             memory.rested_at = state.version - state.reports
@@ -147,7 +146,20 @@ def _only_reports_came(state: RegionState, memory: LeaderMemory, now_s: float) -
     return now_s < memory.awaits_saves_from_s or bool(state.attempts.undated)
 
 
-def _add_group(proposal: Proposal, group: list[Decision], now_s: float, fits: Fits | None) -> bool:
+def _add_what_fits(proposal: Proposal, events: list[Decision], now_s: float, fits: Fits | None) -> None:
+    """Adds a round whole if it is within the budget and can be read back, or else group by group."""
+    if fits is None:
+        proposal.events += events
+        return
+    with suppress(RefusedError, msgspec.ValidationError):
+        if _add(proposal, events, {}, lambda _: False):
+            return
+    for group in _atomic_groups(events):
+        if not _add_group(proposal, group, now_s, fits):
+            break
+
+
+def _add_group(proposal: Proposal, group: list[Decision], now_s: float, fits: Fits) -> bool:
     try:
         return _add(proposal, group, {}, fits)
     except RefusedError:
@@ -206,7 +218,8 @@ def _conflicts(events: list[Decision], earlier: list[Decision]) -> bool:
         placed = (event.attempt.job for event in earlier if isinstance(event, GangPlaced))
         if any(last.job in (job, job.rpartition("-")[0]) for job in placed):
             return True
-    return any(key and key in map(_conflict_key, earlier) for key in map(_conflict_key, events))
+    keys = {*map(_conflict_key, events)} - {None}
+    return bool(keys) and not keys.isdisjoint(map(_conflict_key, earlier))
 
 
 def _conflict_key(event: Decision) -> tuple[str, ...] | None:

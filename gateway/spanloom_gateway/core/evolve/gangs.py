@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -26,7 +27,7 @@ from spanloom_schemas.log.decisions import (
     GraceExpired,
     RunStalled,
 )
-from spanloom_schemas.log.gang import Placement
+from spanloom_schemas.log.gang import Devices, Placement
 from spanloom_schemas.log.observations import (
     AddressesFound,
     CheckpointPolled,
@@ -66,7 +67,7 @@ def apply(state: RegionState, event: Any, step: Step) -> None:
 def placed(state: RegionState, event: GangPlaced) -> None:
     job = state.jobs[event.attempt.job]
     footprint = slices.footprint_for(state, job, event.placement)
-    _share_names(event.placement, footprint)
+    _share_values(event.placement, footprint)
     phase = Phase.CLAIMED if event.hold_by_s is None else Phase.HOLDING
     charge = gang_charge(event.placement, footprint) if job.is_charged else {}
     state.attempts.placements += 1
@@ -90,11 +91,17 @@ def placed(state: RegionState, event: GangPlaced) -> None:
         settle(state, backing)
 
 
-def _share_names(placement: Placement, footprint: Footprint) -> None:
-    """Swaps the decoded names for the nodes' own, or every run would keep a copy of each."""
+def _share_values(placement: Placement, footprint: Footprint) -> None:
+    """Swaps decoded names and devices for equal ones that are held anyway, or each run would keep its own."""
+    placement.devices[:] = map(_interned, placement.devices)
     for part in placement.parts:
         if len(part.nodes) > 1:
             part.nodes[:] = map(_NAME, footprint.nodes[part.cluster].nodes)
+
+
+@lru_cache(maxsize=1024)
+def _interned(devices: Devices) -> Devices:
+    return devices
 
 
 def attach(attempt: Attempt) -> None:
