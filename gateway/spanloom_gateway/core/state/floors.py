@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterator
 
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.exclusive import ExclusiveCharge, ExclusiveNodes
 from spanloom_gateway.core.state.job import Attempt, Job
 from spanloom_gateway.core.state.resources import Amounts, amounts_of
+from spanloom_schemas.spec.region import CLASSES
 
 _ONE_MODEL = "gpus/"
 # What is left of a floor for the models that it does not name, so that they cannot use up a named one's.
@@ -15,6 +15,7 @@ OTHER_MODELS = "gpus/*"
 
 _Key = tuple[bool, int, int, int]  # the order in which gangs fill a floor
 _Entry = tuple[_Key, int, Attempt]  # with the attempt's number
+_FIRST: _Key = (False, -len(CLASSES), 0, 0)
 _AFTER_NON_PREEMPTIBLE: _Key = (False, 1, 0, 0)
 
 
@@ -31,14 +32,17 @@ class Protection:
         self._tested: dict[Attempt, Amounts] = {}  # their charges, as far as the floor has been filled
         self._keys: list[_Key] = []  # of the protected ones
         self._left: list[Amounts] = [account.floor]  # of the floor, before each of those and after the last
-        self._protected_gpus: dict[Attempt, int] | None = None
+        self._protected_gpus: dict[Attempt, int] = {}  # in their order
+        self._stale_from: _Key | None = _FIRST  # the floor must be filled again from here on
         self._nodes = ExclusiveNodes()  # of the protected ones
+        self._has_nodes = False
 
     @property
     def protected_gpus(self) -> dict[Attempt, int]:
         """The GPUs of each gang that lie inside the floor. An elastic gang may be only partly inside."""
-        if self._protected_gpus is None:
-            self._protected_gpus = dict(self._fill_floor()) if self._account.floor else {}
+        if self._stale_from is not None and self._account.floor:
+            self._fill_floor(self._stale_from)
+            self._stale_from = None
         return self._protected_gpus
 
     @property
@@ -69,25 +73,42 @@ class Protection:
         insort(self._ordered, entry := _entry(gang))
         left, amounts = self._left[bisect_right(self._keys, entry[0])], self._test(gang)
         if gang.placement.sole_tenant or _largest_that_fits(gang.job, gang.gpus, amounts, left) is not None:
-            self._protected_gpus = None
+            self._mark_stale(entry[0])
 
     def remove(self, gang: Attempt) -> None:
         if self._ordered is not None:
             del self._ordered[bisect_left(self._ordered, (_key(gang.job), gang.id.number))]
             self._tested.pop(gang, None)
-        if gang in (self._protected_gpus or ()):
-            self._protected_gpus = None
+        if gang in self._protected_gpus:
+            self._mark_stale(_key(gang.job))
+
+    def _mark_stale(self, key: _Key) -> None:
+        # An exclusive gang's charge depends on those before it, whose nodes are not kept step by step.
+        self._stale_from = _FIRST if self._has_nodes else min(key, self._stale_from or key)
 
     def _test(self, gang: Attempt) -> Amounts:
         amounts = self._tested[gang] = tested_by_floor(self._account.floor, gang.charge)
         return amounts
 
-    def _fill_floor(self) -> Iterator[tuple[Attempt, int]]:
-        left = self._account.floor
+    def _empty_floor(self, start: _Key) -> None:
+        kept = bisect_left(self._keys, start)
+        while len(self._protected_gpus) > kept:
+            self._protected_gpus.popitem()
+        del self._keys[kept:], self._left[kept + 1 :]
+        if not kept:
+            self._left = [self._account.floor]
+        self._nodes, self._has_nodes = ExclusiveNodes(), False
+
+    def _fill_floor(self, start: _Key) -> None:
+        """Keeps what was found for the gangs before `start`, so that a new job costs only its own test."""
         if self._ordered is None:
             self._ordered = sorted(map(_entry, self._account.gangs))
-        self._keys, self._left, self._nodes = [], [left], ExclusiveNodes()
-        for key, _, gang in self._ordered:
+        self._empty_floor(start)
+        left = self._left[-1]
+        if self._keys and not any(left.values()):
+            return
+        for at in range(bisect_left(self._ordered, (start,)), len(self._ordered)):
+            key, _, gang = self._ordered[at]
             amounts = self._tested.get(gang) or self._test(gang)
             if isinstance(gang.charge, ExclusiveCharge):
                 amounts = tested_by_floor(self._account.floor, self._nodes.added_by(gang.charge))
@@ -96,12 +117,13 @@ class Protection:
                 continue
             if isinstance(gang.charge, ExclusiveCharge) and gpus == gang.gpus:
                 self._nodes.count(gang.charge, 1)
+                self._has_nodes = True
             left = left.copy()
             for resource, amount in amounts.items():
                 left[resource] -= amount * gpus // gang.gpus if gpus else amount
             self._keys.append(key)
             self._left.append(left)
-            yield gang, gpus
+            self._protected_gpus[gang] = gpus
             if not any(left.values()) and not self._nodes.idle:
                 return
 

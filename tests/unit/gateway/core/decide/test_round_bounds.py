@@ -9,6 +9,7 @@ from spanloom_gateway.core.commands import Cancel, Change, Schedule, Submit
 from spanloom_gateway.core.decide.dispatch import decide
 from spanloom_gateway.core.decide.preemption import eviction
 from spanloom_gateway.core.decide.scheduler import region as region_policy
+from spanloom_gateway.core.state import floors
 from spanloom_gateway.core.state.floors import Protection
 from spanloom_schemas.log.decisions import GangPlaced, GangReleased
 from spanloom_schemas.log.observations import CheckpointSaved, PartEnded
@@ -142,17 +143,31 @@ def test_a_fruitless_search_waits_for_more_than_arrivals():
     assert (endings(world, "one") + endings(world, "two")).count("preempted") == 1
 
 
-def test_a_floor_that_follows_its_gangs_protects_what_a_fresh_count_would():
+@pytest.mark.parametrize(("floor", "exclusive_share"), [(43, 0), (40, 0), (43, 0.15)])
+def test_a_floor_that_follows_its_gangs_protects_what_a_fresh_count_would(floor, exclusive_share):
     rng = random.Random(1)
-    world = RecordedWorld(region(a=[12], tenants=(Tenant("team", floor={"gpus": 43}),)))
+    world = RecordedWorld(region(a=[12], tenants=(Tenant("team", floor={"gpus": floor}),)))
     team = world.state.accounts["team"]
     for at in range(200):
         live = sorted(running(world))
         if len(live) < 12:
             elastic = {"min_gpus": 8, "gpus_per_worker": 8} if at % 5 == 0 else {}
-            world.submit(f"j{at}", 16 if elastic else rng.choice([1, 4, 8]), tenant="team", **elastic)
+            gpus, keys = (
+                16 if elastic else rng.choice([1, 4, 8]),
+                {"exclusive": rng.random() < exclusive_share},
+            )
+            world.submit(f"j{at}", gpus, tenant="team", **elastic, **keys)
         elif at % 2:
             world.command(Cancel(ACTOR, rng.choice(live)))
         else:
             world.command(Change(ACTOR, rng.choice(live), JobChange(priority=rng.randrange(3))))
-        assert world.state.tenancy.protection(team).protected_gpus == Protection(team).protected_gpus
+        if rng.random() < 0.6:  # so that changes also gather
+            assert world.state.tenancy.protection(team).protected_gpus == Protection(team).protected_gpus
+
+
+def test_each_job_that_joins_a_floor_is_tested_against_it_only_a_few_times():
+    world = RecordedWorld(region(a=[64], tenants=(Tenant("team", floor={"gpus": 256}),)))
+    world.submit("too-wide", 264, tenant="team")  # so the floor seems to be used up, and order matters
+    with patch.object(floors, "_largest_that_fits", wraps=floors._largest_that_fits) as tests:
+        assert world.submit("sweep", 1, tenant="team", array=200).state == "running"
+    assert tests.call_count < 200 * 10
