@@ -17,6 +17,7 @@ from tests.benchmarks.live import live_region
 from tests.support.connected import connected
 
 _GPUS = 102_400
+_HALL = _GPUS // len(HALLS)
 _JOBS = 20_000  # of one node each
 _WAITING = _JOBS - _GPUS // 8
 _SLICE_ARRAYS = 190
@@ -46,10 +47,12 @@ def _crowds_that_run():
         yield from during(
             f"a slice that runs {many} jobs ends", lambda: (live.cancel_all(team), live.settle())
         )
-        _start_giants(live, less=_CROWD)
+        # Half a hall uses up the tenant's floor, so that the crowd lies outside.
+        _start_giants(live, [*[_HALL] * (len(HALLS) - 1), _HALL // 2, _HALL // 2 - _CROWD])
         _start_crowd(live, {"tenant": TENANTS[0]})
         claim = {"name": "claim", "gpus": _CROWD, "tenant": TENANTS[2]}
-        yield from during(f"a floor evicts {many}", lambda: (live.submit_all([claim]), live.settle(_CROWD)))
+        waiting = _CROWD + _CROWD // MAX_ARRAY_JOBS  # each array counts as a job too
+        yield from during(f"a floor evicts {many}", lambda: (live.submit_all([claim]), live.settle(waiting)))
 
 
 def _start_crowd(live, keys):
@@ -63,13 +66,14 @@ def _large_jobs_and_queues():
     where = shared_ring(_GPUS)
     with live_region(where, watched.__name__) as live:
         during, array, service, giants = partial(_during, live), [], [], []
+        halls = [_HALL] * len(HALLS)
         plan = partial(live.call, "POST", "/v1/plans")
         yield from during("a 65,536-GPU job with a model is planned", partial(plan, _HUGE))
         yield from during("the largest array starts", lambda: array.extend(_start_array(live)))
         yield from during("it is cancelled", lambda: (live.cancel_all(array), live.settle()))
         yield from during("100 replicas start in free room", lambda: service.extend(_surge(live, 100)))
         live.cancel_all(service)
-        yield from during("four 25,600-GPU jobs start", lambda: giants.extend(_start_giants(live)))
+        yield from during("four 25,600-GPU jobs start", lambda: giants.extend(_start_giants(live, halls)))
         yield from during("20,000 jobs arrive, with snapshots", lambda: _queue_up(live, where.config.name))
         yield from during("12,800 jobs start at once", lambda: _make_way(live, giants))
         yield from during("a floor evicts 128 of them", partial(_claim_floor, live, TENANTS[1], 128))
@@ -109,9 +113,9 @@ def _start_array(live):
     return ids
 
 
-def _start_giants(live, less=0):
-    giant = {"name": "giant", "gpus": _GPUS // len(HALLS), "tenant": TENANTS[0], "priority": 1}
-    ids = live.submit_all([giant] * (len(HALLS) - 1) + [giant | {"gpus": giant["gpus"] - less}])
+def _start_giants(live, sizes):
+    giant = {"name": "giant", "tenant": TENANTS[0], "priority": 1}
+    ids = [live.call("POST", "/v1/jobs", giant | {"gpus": gpus})["id"] for gpus in sizes]
     live.settle()
     return ids
 
