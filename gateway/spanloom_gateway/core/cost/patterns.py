@@ -22,7 +22,7 @@ Shift = tuple[int, int, int]
 _Counts = tuple[tuple[int, int], ...]  # each a count, and a mask of the workers that it applies to
 _Pairs = dict[tuple[int, int], int]  # transfers between two workers of the block
 
-_MAX_DISTANCES = 16  # along one axis of an all-to-all; in a longer one, each stands for those nearest to it
+_MAX_DISTANCES = 32  # along one axis of an all-to-all; in a longer one, each stands for those nearest to it
 
 
 class Partition:

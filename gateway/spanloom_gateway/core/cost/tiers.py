@@ -135,9 +135,15 @@ class Mesh:
                 total_s, longest_s = total_s + count * route.latency_s, max(longest_s, route.latency_s)
         return total_s * len(domains) / len(self._senders.sets), longest_s
 
+    def cuts(self, unit: int) -> bool:
+        """Whether some domain's workers are not a whole number of units."""
+        return any(own.bit_count() % unit for own in self._domains.values())
+
     def sample(self, count: int) -> "Mesh":
-        """Returns the mesh with only the traffic from its largest domains."""
+        """Returns the mesh with only the traffic from a few domains, spread evenly over their sizes."""
         if len(self._domains) <= count:
             return self
         largest_first = sorted(self._domains.values(), key=int.bit_count, reverse=True)
-        return Mesh(self._domains, self._domain_of, self._route, largest_first[:count])
+        return Mesh(
+            self._domains, self._domain_of, self._route, largest_first[:: -(-len(largest_first) // count)]
+        )

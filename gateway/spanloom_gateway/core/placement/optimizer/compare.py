@@ -12,8 +12,8 @@ from spanloom_gateway.core.placement.optimizer import candidates
 from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Ground, Selected, ground_of
 from spanloom_gateway.core.placement.optimizer.chains import in_group_chains
 from spanloom_gateway.core.placement.optimizer.local_search import improve
-from spanloom_gateway.core.placement.optimizer.pricing import Draft, Priced, draft_of
-from spanloom_gateway.core.placement.variants import Bounds, Site, Variant
+from spanloom_gateway.core.placement.optimizer.pricing import PATIENCE_IF_UNKNOWN, Draft, Priced, draft_of
+from spanloom_gateway.core.placement.variants import Bounds, Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link, have_ports
 
@@ -28,8 +28,6 @@ _SOURCES: tuple[_Source, ...] = (
     candidates.on_quiet_leaves_anywhere,
     candidates.in_other_domains,
 )
-_DELAY_PER_FAILURE = 0.08
-_DELAY_AMONG_UNEQUAL_HOSTS = 0.5  # a guess, since other hosts may themselves be faster
 
 
 def cheapest_in_one_cluster(
@@ -47,23 +45,25 @@ def cheapest_in_one_cluster(
     assert winner is not None, "some site holds the gang"
     best, ground = winner
     could_share_hosts = best.draft.embedding.hosts.shared or ground.capacity.max_per_node() > 1
-    if demand.model and (could_share_hosts or not (ground.site.has_equal_nodes and best.is_unlimited)):
-        best = improve(federation, demand, [(ground.site, ground.capacity)], None, best)
+    if demand.model:
+        patience = (
+            best.patience if ground.site.has_equal_nodes and not could_share_hosts else PATIENCE_IF_UNKNOWN
+        )
+        best = improve(federation, demand, [(ground.site, ground.capacity)], None, best, patience)
     return best.draft.variant, best.mapping()
 
 
 class _Comparison:
-    """Compares candidates in sites of one kind, for longer the more delay there is to save.
+    """Compares candidates in sites of one kind, until the best is limited only by its own hosts.
 
-    With none, the comparison ends. Otherwise each source is drawn on until one of its candidates fails to
-    win, and beyond that while the failures since the last win are few for the delay.
+    Each source is drawn on until one of its candidates fails to win, and then while patience lasts.
     """
 
     def __init__(self) -> None:
         self.is_settled = False
         self._best: Priced | None = None
         self._failed: set[_Source] = set()
-        self._patience = 1.0  # failures that are still allowed
+        self._patience = 1  # failures that are still allowed
 
     def best_with(self, ground: Ground) -> Priced:
         """Returns the cheapest in this site and the earlier ones."""
@@ -76,11 +76,11 @@ class _Comparison:
                     self._failed.add(source)
                     self._patience -= 1
                     continue
-                self._best = won
-                if not (delay := _delay_in(won, ground.site)):
+                is_known = ground.site.has_equal_nodes and len(draft.embedding.hosts.alone) < 2
+                self._best, self._patience = won, won.patience if is_known else PATIENCE_IF_UNKNOWN
+                if not self._patience:
                     self.is_settled = True
                     return won
-                self._patience = delay / _DELAY_PER_FAILURE
         assert self._best is not None, "the plain choice meets the bounds in every layout"
         return self._best
 
@@ -94,13 +94,6 @@ class _Comparison:
             is_likely = made_for or draft.sample is draft.embedding or draft.likeliest([layout], limit_s)
             won = draft.under(layout, limit_s) if is_likely else None
         return draft.in_best_layout(won, _layouts_for(draft)) if won and not made_for else won
-
-
-def _delay_in(priced: Priced, site: Site) -> float:
-    """Returns the share of the price that links and neighbours add, and so that other nodes could save."""
-    if not site.has_equal_nodes or len(priced.draft.embedding.hosts.alone) > 1:
-        return _DELAY_AMONG_UNEQUAL_HOSTS
-    return 0 if priced.is_unlimited else 1 - priced.cost.unlimited_s() / priced.price_s
 
 
 def _draft(ground: Ground, candidate: Candidate) -> Draft:
@@ -138,11 +131,13 @@ def cheapest_across(
 
     best = priced_in(layouts[0], variant.kept_units)
     best = best.draft.in_best_layout(best, layouts)
-    if best.layout is not layouts[0]:  # the parts were cut to suit another
+    unit = max(best.layout.units, default=1)
+    if best.layout is not layouts[0] and any(mesh.cuts(unit) for mesh in best.draft.embedding.on_spine):
+        # The parts were cut to suit another layout.
         recut = priced_in(best.layout, best.layout.units)
         best = recut if recut.beats(best) else best
     if demand.model:
-        best = improve(federation, demand, chain, spine, best)
+        best = improve(federation, demand, chain, spine, best, PATIENCE_IF_UNKNOWN)
     if demand.spine_mbps or not demand.model:
         return best.mapping(), variant.spine_mbps
     # The free slots may have forced a worse cut. Then the job reserves more, as far as any is free.

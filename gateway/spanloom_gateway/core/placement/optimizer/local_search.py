@@ -19,18 +19,23 @@ from spanloom_gateway.core.topology.shape import SLOTS, THROTTLED_FIT
 
 _MAX_WORKERS = 7
 _MAX_TRIES = 200
-_MAX_TRIES_WITHOUT_GAIN = 80
+_TRIES_PER_FAILURE = 16  # a single step counts for less than a whole candidate
 _MAX_OTHER_LEAVES = 4
 _MAX_SPARE_NODES = 64
 
 
 def improve(
-    federation: Federation, demand: Demand, parts: Chain, spine: SpineShare | None, start: Priced
+    federation: Federation,
+    demand: Demand,
+    parts: Chain,
+    spine: SpineShare | None,
+    start: Priced,
+    patience: int,
 ) -> Priced:
     """Runs a best-first search over swaps and moves. Returns the start unless it finds a gain."""
     variant = start.draft.variant
     if variant.workers > _MAX_WORKERS or not (
-        parts and all(workers_are_independent(site) for site, _ in parts)
+        patience and parts and all(workers_are_independent(site) for site, _ in parts)
     ):
         return start
     bounds, first = Bounds(federation, demand, variant), start.mapping()[0]
@@ -39,12 +44,13 @@ def improve(
     classes = {node: _equivalence_class(federation, node) for node in usable}
     tried = {_pattern(classes, first)}
     best, least = start, _rank(start)
-    unexplored, last_gain = [(least, 0, first)], 0
-    while unexplored and len(tried) - last_gain < _MAX_TRIES_WITHOUT_GAIN and len(tried) < _MAX_TRIES:
+    unexplored, in_vain = [(least, 0, first)], (patience + 1) * _TRIES_PER_FAILURE
+    max_tries = min(in_vain, _MAX_TRIES)
+    while unexplored and len(tried) < max_tries:
         before, origin = best, heappop(unexplored)[2]
         for steps in (_single_steps, _joint_moves):
             for nodes in steps(origin, usable) if best is before else ():
-                if len(tried) >= _MAX_TRIES:
+                if len(tried) >= max_tries:
                     break
                 if (pattern := _pattern(classes, nodes)) in tried:
                     continue
@@ -53,7 +59,7 @@ def improve(
                     priced = draft_of(federation, variant, shape, nodes, spine).in_layout(as_ranked)
                     heappush(unexplored, (rank := _rank(priced), len(tried), nodes))
                     if rank < least:
-                        best, least, last_gain = priced, rank, len(tried)
+                        best, least, max_tries = priced, rank, min(len(tried) + in_vain, _MAX_TRIES)
     return best if best.beats(start) else start
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from math import inf
+from math import ceil, inf
 from typing import Final
 
 from msgspec import Struct
@@ -22,7 +22,9 @@ from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_schemas.log.gang import Devices
 
 MIN_GAIN: Final = 0.005  # a smaller gain in time is not worth more fragmentation
-_MAX_FRUITLESS_LAYOUTS = 4  # that looked better on a sample than they proved in full
+# A search allows one failure in a row for each such share of the best price that links and neighbours add.
+_DELAY_PER_FAILURE = 0.08
+PATIENCE_IF_UNKNOWN: Final = 4  # where the hosts' own share could change too
 _WORKERS_PER_STEP = 64
 
 
@@ -44,6 +46,13 @@ class Priced(Struct, frozen=True):
     def is_unlimited(self) -> bool:
         """Whether only its hosts limit it, and it slows nobody, so that other links would gain nothing."""
         return not self.cost.uses_links or self.price_s <= self.cost.unlimited_s() * (1 + MIN_GAIN)
+
+    @property
+    def patience(self) -> int:
+        """How many other placements on like hosts may fail to beat it before a search gives up."""
+        if self.is_unlimited:
+            return 0
+        return ceil((1 - self.cost.unlimited_s() / self.price_s) / _DELAY_PER_FAILURE)
 
     def mapping(self) -> WorkerMap:
         nodes, devices = self.draft.nodes, self.draft.devices
@@ -121,21 +130,21 @@ class Draft:
     def in_best_layout(self, best: Priced, layouts: Sequence[Layout]) -> Priced:
         """Looks for a cheaper layout than `best`'s. Of those that cost about the same, the first wins."""
         # Where hosts are shared or the spine adds latency, layouts differ even if no link limits them.
-        can_settle = not (self.embedding.hosts.shared or self.embedding.on_spine)
-        if len(layouts) == 1 or (can_settle and best.is_unlimited):
+        is_known = not (self.embedding.hosts.shared or self.embedding.on_spine)
+        if len(layouts) == 1 or not (patience := best.patience if is_known else PATIENCE_IF_UNKNOWN):
             return best
         for own in best.cost.flows:
             if not (self.embedding.hosts.shared and own.flow.leaves_workers):
                 self._floors_s[own.flow] = own.unlimited_s()
         others = [layout for layout in layouts if layout is not best.layout]
-        is_sampled, fruitless = self.sample is not self.embedding, 0
+        is_sampled = self.sample is not self.embedding
         for layout in self.likeliest(others, best.to_beat_s) if is_sampled else others:
             known = len(self._exact)
             if priced := self.under(layout, best.to_beat_s):
-                best = priced
-            elif is_sampled and len(self._exact) > known:
-                fruitless += 1
-            if fruitless == _MAX_FRUITLESS_LAYOUTS or (priced and can_settle and priced.is_unlimited):
+                best, patience = priced, priced.patience if is_known else patience
+            elif is_sampled and len(self._exact) > known:  # it looked better than it proved
+                patience -= 1
+            if not patience:
                 break
         return best
 

@@ -70,7 +70,13 @@ def test_transfers_between_any_sets_of_workers_are_counted_exactly(seed):
         assert pattern.leaving(Partition([mask_of(chosen)])) == [max(out, back)]
 
 
-@pytest.mark.parametrize("experts", [18, 64, 100, 1024])
+def test_an_all_to_all_among_32_workers_is_counted_exactly_between_any_two():
+    traffic = traffic_of(MODEL, tuple((name, 32 if name == "expert" else 1) for name in DIMENSIONS), 1)
+    pattern = pattern_of(traffic.flows[0], traffic.axes)
+    assert {pattern.between(1 << one, 1 << other) for one, other in permutations(range(32), 2)} == {1}
+
+
+@pytest.mark.parametrize("experts", [18, 34, 64, 100, 1024])
 def test_a_long_all_to_all_is_sampled_with_little_error(experts):
     sizes = tuple((name, experts if name == "expert" else 1) for name in DIMENSIONS)
     traffic = traffic_of(MODEL, sizes, 1)
