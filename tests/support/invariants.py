@@ -30,6 +30,8 @@ def check(state):
     _check_agenda(state)
     _check_slices(state)
     _check_gpu_time(state)
+    for array in filter(None, map(as_array, state.jobs.by_age)):
+        assert array.has_started == any(copy.attempt for copy in array.members)
     assert count_jobs(state) == Counter(map(state_of, state.jobs.by_age))
 
 

@@ -12,11 +12,18 @@ class Array(Kind):
     def __init__(self) -> None:
         self.members: dict[Job, None] = {}
         self.unsuccessful = 0
+        self._placed: set[Job] = set()
 
     @property
     def has_started(self) -> bool:
         """Whether any of its copies holds GPUs now."""
-        return any(job.attempt for job in self.members)
+        return bool(self._placed)
+
+    def reindex(self, copy: Job) -> None:
+        if copy.attempt and copy.outcome is None:
+            self._placed.add(copy)
+        else:
+            self._placed.discard(copy)
 
 
 def as_array(job: Job) -> Array | None:

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from spanloom_gateway.core.commands import RefusedError
 from spanloom_gateway.core.state.accounts import Account
+from spanloom_gateway.core.state.arrays import array_of
 from spanloom_gateway.core.state.calendar import Calendar, Entry, NodeNames
 from spanloom_gateway.core.state.fabric import Fabric
 from spanloom_gateway.core.state.gpu_time import Ledger
@@ -161,6 +162,8 @@ class RegionState:
         if job.involves_slice or job.spec.kind != "job" or job.membership.replica:
             self.services.reindex(job)
             self.slices.reindex(job, self.accounts)
+        if job.membership.array and (array := array_of(job)):
+            array.reindex(job)
         if job.is_charged and (is_waiting or job in self.queue.bucket_of):
             self._requeue(job, is_waiting)
 

@@ -115,7 +115,9 @@ class Decider:
                 if memory.is_winding_down != self._log.reserve.is_released:
                     memory = LeaderMemory(is_winding_down=self._log.reserve.is_released)
                 was_forked = await self._commit(memory, with_round=with_round)
+                budget = TimeBudget()
                 await asyncio.sleep(0)  # the answers go out before the next round holds the thread
+                await budget.yield_if_spent()  # so that their time and the round's make no one long stall
                 # A fork takes only one command, so those that waited for it go before the next round.
                 with_round = not (was_forked and self._waiting)
                 if not self._waiting:

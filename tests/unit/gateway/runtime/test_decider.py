@@ -61,7 +61,7 @@ async def test_commands_share_a_record_though_every_round_goes_to_a_fork(monkeyp
     log.catch_up = log.wait_until_whole = AsyncMock()
     writer = Mock(fits=None, append=append, wait_for_rival=asyncio.Event().wait)
     leader = decider.Decider(log, writer, MagicMock(timed_search=find_placement))
-    monkeypatch.setattr(decider, "TimeBudget", lambda: Mock(is_spent=False))
+    monkeypatch.setattr(decider, "TimeBudget", lambda: AsyncMock(is_spent=False))
     answers = asyncio.gather(*(leader.execute(Submit(ACTOR, name, job(name, 1))) for name in "abcdefgh"))
     running = asyncio.ensure_future(leader.run())
     try:
