@@ -16,7 +16,7 @@ from spanloom.manifests.pod_sets import (
     with_variables,
     with_volume,
 )
-from spanloom_schemas.errors import InputError, key_path
+from spanloom_schemas.errors import InputError, key_path, quote
 
 _PLUGINS = ("env", "svc", "ssh", "mpi", "pytorch")
 _MAX_LISTED = 1024  # every pod gets every host's name
@@ -103,7 +103,8 @@ def _with_pytorch(spec: _Spec, pod_sets: list[PodSet]) -> list[PodSet]:
     master, worker = (spec.argument("pytorch", role, role) for role in ("master", "worker"))
     if master not in (pods.name for pods in pod_sets):
         raise InputError(
-            "no task with pods is called {master!r}; rename the master's task, or give the plugin --master",
+            f"no task with pods is called {quote(master)}; "
+            "rename the master's task, or give the plugin --master",
             place="spec.plugins.pytorch",
         )
     variables = {

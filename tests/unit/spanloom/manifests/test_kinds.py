@@ -131,6 +131,11 @@ def test_volcanos_plugins_give_their_variables():
     )
 
 
+def test_a_missing_master_task_is_named():
+    with pytest.raises(InputError, match="no task with pods is called 'boss'"):
+        read(volcano_job({"pytorch": ["--master=boss"]}, worker=(2, pod())))
+
+
 def test_a_deployment_becomes_a_service():
     written = {"replicas": 8, "template": SERVER, "strategy": {"rollingUpdate": {"maxSurge": 3}}}
     spec = spec_of(manifest("apps/v1", "Deployment", written))
