@@ -53,7 +53,7 @@ def show_why(why: Why) -> None:
             echo(f"Its last run, attempt {run.attempt}, is over ({ending}). This is what it had:")
         _show_gang(run.workers, run.spine)
     _show_explanation(why.explanation, already_said=job.reason.message if job.reason else "")
-    if why.gpu_time and (account := describe_gpu_time(why.gpu_time)):
+    if why.gpu_time and (account := describe_gpu_time(why.gpu_time, job.gpus)):
         echo("", *account)
     if advice := advise_on_job(job):
         echo("", *advice)

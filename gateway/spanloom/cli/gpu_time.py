@@ -7,6 +7,7 @@ from spanloom_schemas.api.gpu_time import GpuTime, GpuTimeReport, StopCost
 from spanloom_schemas.log.gpu_time import Cause
 
 _LEAST_HOURS = 0.1
+_LEAST_IDLE_S = 1  # even a start that comes at once takes a moment, which thousands of GPUs multiply
 COST_HEADINGS = ("GPU-HOURS REDONE", "SAVING AND RESTARTING")
 _HEADINGS = ("GPU-HOURS OF", "GOODPUT", "KEPT", "REDONE", "SAVING AND RESTARTING", "IDLE WHILE JOBS WAIT")
 
@@ -25,15 +26,15 @@ def show_gpu_time(report: GpuTimeReport) -> None:
     echo(*_describe_losses(report.total))
 
 
-def describe_gpu_time(time: GpuTime) -> list[str]:
+def describe_gpu_time(time: GpuTime, gpus: int) -> list[str]:
     """Words one job's account. A job that has only just begun has nothing to tell."""
     spent = time.kept + time.redone + time.overhead + time.idle_while_jobs_wait + time.unused_in_slices
     if spent < _LEAST_HOURS:
         return []
     unsaved = f", of which {number(time.unsaved)} since its last checkpoint or start" if time.unsaved else ""
     lines = [f"GPU-hours kept: {number(time.kept)}{unsaved}.", *_describe_losses(time)]
-    if round(time.idle_while_jobs_wait, 2):
-        lines.append(f"GPU-hours idle while it waited: {number(time.idle_while_jobs_wait)}.")
+    if round(time.idle_while_jobs_wait, 2) and time.idle_while_jobs_wait * 3600 >= gpus * _LEAST_IDLE_S:
+        lines.append(f"GPU-hours idle while it was queued or starting: {number(time.idle_while_jobs_wait)}.")
     return lines
 
 

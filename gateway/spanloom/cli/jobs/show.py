@@ -68,7 +68,7 @@ def describe_timeline(
         if run is last_crash and run.failed_worker:
             yield from (_INDENT + line for line in last_lines(run.attempt, run.failed_worker.index))
         free_s = run.end_s
-    if account := describe_gpu_time(timeline.gpu_time):
+    if account := describe_gpu_time(timeline.gpu_time, timeline.job.gpus):
         yield from ("", *account)
     if advice := advise_on_job(timeline.job):
         yield from ("", *advice)

@@ -112,6 +112,22 @@ def test_free_gpus_count_as_far_as_jobs_wait_and_are_shared_by_what_each_asks():
     assert [time.idle_while_jobs_wait for time in report(world).tenants.values()] == [12, 0]
 
 
+@pytest.mark.parametrize(
+    ("starts_s", "lines"), [(0.1, []), (9, ["GPU-hours idle while it was queued or starting: 1.28."])]
+)
+def test_why_tells_of_idle_gpus_only_if_the_job_did_not_start_at_once(capsys, starts_s, lines):
+    core = ScriptedCore(region(a=[64]))
+    core.submit("wide", 512)
+    core.wait(starts_s)
+    core.hold("wide")
+    core.start("wide")
+    core.wait(HOUR_S)
+    answer = why(core.state, "wide")
+    assert answer.gpu_time.idle_while_jobs_wait == pytest.approx(512 * starts_s / HOUR_S, abs=1e-6)
+    show_why(answer)
+    assert [line for line in capsys.readouterr().out.splitlines() if "idle" in line] == lines
+
+
 def test_a_slices_gpus_count_once_as_its_jobs_work_or_as_unused():
     world = RecordedWorld(region(a=[2]))
     world.place("lab", 16, kind="slice")
