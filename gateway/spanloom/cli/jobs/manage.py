@@ -7,7 +7,7 @@ from typing import get_args
 
 import click
 
-from spanloom.cli.display import headline, show_why
+from spanloom.cli.display import headline, show_submitted, show_why
 from spanloom.cli.jobs.lookup import find_job, newest_jobs
 from spanloom.cli.jobs.wait import await_decision, is_settled
 from spanloom.cli.options import json_option, validate_options
@@ -128,7 +128,7 @@ def resubmit(job: str, priority: int | None, time_limit_s: float | None, as_json
     if as_json:
         print_json(answer.job)
     else:
-        show_why(answer)
+        show_submitted(answer)
 
 
 @click.command()
