@@ -90,12 +90,14 @@ class Client:
         return self._send(routes.plan(spec))
 
     def job(self, job: JobOrId) -> JobRecord:
+        """Returns the job's record as it is now."""
         return self._send(routes.read(job))
 
     def jobs(self, **filters: Unpack[Filters]) -> Iterator[JobRecord]:
         """Yields the matching jobs, oldest first. Each page is fetched when it is reached.
 
-        `array` and `slice` take an id.
+        The filters are `name`, `tenant`, `submitted_by` and `state`, and `array` and `slice`, which take
+        an id.
         """
         cursor = None
         while True:
@@ -117,10 +119,16 @@ class Client:
         return self._send(routes.timeline(job))
 
     def change(self, job: JobOrId, **changes: Unpack[Changes]) -> JobRecord:
-        """Changes a job. Returns once the change is in the log, which is before it takes effect."""
+        """Changes a job. Returns once the change is in the log, which is before it takes effect.
+
+        It takes `priority`, `suspended` and `time_limit_s`, where 0 removes the limit; a slice's `gpus`;
+        and a service's `replicas`, `schedule`, `rollout`, `image`, `command`, `template`, `roles`,
+        `per_cluster` and `env`. That last is merged, and None removes a variable.
+        """
         return self._send(routes.change(job, changes))
 
     def cancel(self, job: JobOrId) -> JobRecord:
+        """Ends a job, a slice or a service."""
         return self._send(routes.cancel(job))
 
     def watch(self, job: JobOrId, *, timeout_s: float | None = None) -> Iterator[JobRecord]:
@@ -154,7 +162,10 @@ class Client:
     def log_lines(
         self, job: JobOrId, *, attempt: int | None = None, tail: int | None = None
     ) -> Iterator[LogLine]:
-        """Yields the lines of all workers, or the last `tail` of each, in the order of their times."""
+        """Yields the lines of all workers, or the last `tail` of each, in the order of their times.
+
+        Each has `worker`, `time_s` and `data`.
+        """
         return self._interleave(Interleaver(self.job(job), attempt, tail))
 
     def _interleave(self, merge: Interleaver) -> Iterator[LogLine]:
@@ -170,11 +181,14 @@ class Client:
     ) -> Session:
         """Starts a command, or else a shell, inside a worker of the caller's own job.
 
-        Use the session in `with`. Once its `output` has ended, it has an `exit_code`.
+        Use the session in `with`. It takes `write(data, is_last=False)` and
+        `resize(Terminal(rows, columns))`. Its `output()` yields pairs of standard output and error, and
+        then it has an `exit_code`.
         """
         return Session(self._send, job, self._send(opening(job, command, worker, terminal)))
 
     def slices(self) -> list[SliceView]:
+        """Returns the slices that have not ended, with their use."""
         return self._send(routes.SLICES).slices
 
     def endpoints(self, service: JobOrId) -> list[ReadyEndpoint]:
@@ -190,12 +204,15 @@ class Client:
         return self._send(routes.add_entry(entry))
 
     def cancel_entry(self, name: str) -> CalendarEntry:
+        """Cancels a booking or maintenance, or ends it early."""
         return self._send(routes.cancel_entry(name))
 
     def region(self) -> RegionView:
+        """Returns the clusters and the spine, with their use and health."""
         return self._send(routes.REGION)
 
     def tenants(self) -> TenantTree:
+        """Returns the tenant tree, with its floors, use and shares."""
         return self._send(routes.TENANTS)
 
     def health(self) -> HealthView:
@@ -207,7 +224,10 @@ class Client:
         return self._send(routes.trust(cluster, node))
 
     def usage(self, *by: UsageKey, from_s: float | None = None, to_s: float | None = None) -> UsageTable:
-        """Returns GPU-hours. The gateway replays its whole log, so a long one needs a longer `timeout_s`."""
+        """Returns GPU-hours, to an auditor, by any of tenant, user, job, cluster, model and day.
+
+        The gateway replays its whole log, so a long one needs a longer `timeout_s`.
+        """
         return self._send(routes.usage(by, from_s, to_s))
 
     def renew_token(self) -> TokenView:
@@ -219,7 +239,10 @@ class Client:
         return self._send(routes.POSITION).sequence
 
     def events(self, *, since: int | None = None) -> Generator[LogEntry, None, None]:
-        """Yields every log entry after `since`, once and in order, and reconnects when it must."""
+        """Yields every log entry after `since`, once and in order, and reconnects when it must.
+
+        A member gets only the events of the hardware and of its own jobs.
+        """
         since = self.sequence() if since is None else since
         retries = Retries(routes.events(since), self._retries)
         while True:

@@ -38,9 +38,9 @@ class MonitorPoller(Collector):
 
     def collect(self) -> Iterator[Metric]:
         labels = ["cluster", "source"]
-        reads = CounterMetricFamily("spanloom_telemetry_reads", "Reads of a source.", labels=labels)
+        reads = CounterMetricFamily("spanloom_telemetry_reads", "Reads of a health source.", labels=labels)
         failures = CounterMetricFamily(
-            "spanloom_telemetry_failures", "Those that failed.", labels=[*labels, "kind"]
+            "spanloom_telemetry_failures", "Reads of a health source that failed.", labels=[*labels, "kind"]
         )
         unmatched = GaugeMetricFamily(
             "spanloom_telemetry_unmatched", "Readings in the last answer that name no node.", labels=labels

@@ -30,7 +30,10 @@ class WebhookMetrics:
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self.messages = Counter(
-            "spanloom_webhook_messages", "Messages, by what became of them.", ["outcome"], registry=registry
+            "spanloom_webhook_messages",
+            "Messages, by what became of them. Any that is not `delivered` is lost.",
+            ["outcome"],
+            registry=registry,
         )
         self.failures = Counter("spanloom_webhook_failures", "Requests that failed.", registry=registry)
         self.queued = Gauge("spanloom_webhook_queued", "Messages yet to be delivered.", registry=registry)
