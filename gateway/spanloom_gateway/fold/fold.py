@@ -169,7 +169,8 @@ class Fold:
 
 
 def _evolve_in_steps(state: RegionState, events: Sequence[Event]) -> Iterator[None]:
-    done, unfinished = 0, list[Iterator[None]]()
+    unfinished: list[Iterator[None]] = []
+    done = 0
     for at, event in enumerate(events):
         # A job takes its step whole: between its release and its end it would seem to wait.
         if done >= _STEP and subject_of(event) != subject_of(events[at - 1]):
