@@ -67,6 +67,7 @@ class Transaction:
         self.errors: dict[Job, Exception] = {}  # of the jobs that must fail
         self.postponed: dict[str, Postponement] = {}  # by the waiting job's id
         self.looks_ahead = False  # whether to find whole sets of victims whose stops will pay only later
+        self.claiming_floor = -1  # a mask of the tenants whose waiting jobs may fit their floors
         self.wake_s = inf  # when time alone may change what a round decides
         self.awaits_saves_from_s = inf  # from when a reported checkpoint may
         self._gpuless_workers: dict[tuple[str, str | None], int] = defaultdict(int)  # by tenant and slice

@@ -186,12 +186,17 @@ class Candidates:
         is_peer = other.tenant in self._richer and is_peer_past_min_run(self._state, gang, job, self._now_s)
         return Right.FAIR_SHARE if is_peer else None
 
+    def floor_covers(self, count: int, charge: Amounts) -> bool:
+        """Whether the preemptor's floor would protect `count` jobs like it, each so charged."""
+        job, protection = self.preemptor.job, self._state.tenancy.protection(self.preemptor.account)
+        total, gpus = {resource: amount * count for resource, amount in charge.items()}, job.spec.gpus * count
+        return protection.would_protect(job, gpus, total) == gpus
+
     def holds_for(self, count: int, gang: Attempt, charge: Amounts) -> bool:
         """Whether a candidate would still be one for `count` jobs like the preemptor, each so charged."""
         tenancy, preemptor, job, other = self._state.tenancy, self.preemptor, self.preemptor.job, gang.job
-        total, gpus = {resource: amount * count for resource, amount in charge.items()}, job.spec.gpus * count
         if preemptor.fits_floor:
-            if tenancy.protection(preemptor.account).would_protect(job, gpus, total) == gpus:
+            if self.floor_covers(count, charge):
                 return True
             if other.tenant == job.tenant or not job.spec.preemptible:
                 return False
@@ -200,6 +205,7 @@ class Candidates:
         if other.class_rank != job.class_rank or other.tenant not in self._richer:
             return other.class_rank < job.class_rank
         ours, theirs = preemptor.account.competing_branches(tenancy.accounts[other.tenant])
+        total = {resource: amount * count for resource, amount in charge.items()}
         left = {resource: -amount for resource, amount in total.items()}
         return tenancy.share_with(ours, total, total) <= tenancy.share_with(theirs, left, total)
 

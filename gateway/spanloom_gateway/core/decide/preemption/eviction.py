@@ -1,7 +1,9 @@
 """Makes room for one job, or a surge of replicas, and finds new places for victims that move or shrink."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.elasticity import resized, sizes_to_try
 from spanloom_gateway.core.state.accounts import Account
 from spanloom_gateway.core.state.job import Attempt, Job
+from spanloom_gateway.core.state.resources import Amounts
 from spanloom_schemas.log.reasons import Eviction, JobRef, Reason
 
 _MAX_TRIES = 8  # sets of gangs to move
@@ -105,7 +108,11 @@ class _Eviction:
 
         An elastic victim is sized anew only afterwards, so that it restarts once.
         """
-        tx, account, jobs = self._tx, self._preemptor.account, [self._preemptor.job, *self._siblings()]
+        tx, account, jobs = (
+            self._tx,
+            self._preemptor.account,
+            [self._preemptor.job, *self._siblings(cheapest)],
+        )
         order = VictimOrder(self.pricing, _whole_region(tx, demand, cheapest.booking), spread=spread)
         bundles, book, bookings = iter(order), partial(tx.book_any, account, demand), list[Booking]()
         for count in range(1, len(jobs) + 1):
@@ -129,22 +136,32 @@ class _Eviction:
             (job, Nomination(booking, True)) for job, booking in zip(jobs[1:], bookings[1:], strict=False)
         ]
 
-    def _siblings(self) -> list[Job]:
+    def _siblings(self, first: VictimSet) -> list[Job]:
         """Returns the other replicas of the job's service that wait for just what it does, oldest first."""
-        tx, job, account = self._tx, self._preemptor.job, self._preemptor.account
+        tx, job = self._tx, self._preemptor.job
         if (bucket := tx.state.queue.bucket_of.get(job)) is None or job.membership.replica is None:
             return []
         replicas = tx.state.services.live[job.membership.replica.service].kind.members
-        rivals = (
-            request.leaves & ~account.leaves
-            for request in tx.state.queue.requests_by_class[job.class_rank].values()
-        )
         alike = [
             other
             for other in bucket.jobs
             if other is not job and other in replicas and other not in tx.handled
         ]
-        return alike[: _MAX_FOLLOWERS_AMONG_RIVALS if any(rivals) else _MAX_FOLLOWERS]
+        return alike[: self._max_followers(first.booking.charge)]
+
+    def _max_followers(self, charge: Amounts) -> int:
+        """Keeps a surge from taking the turn of another tenant that waits in its class."""
+        tx, preemptor, candidates = self._tx, self._preemptor, self.pricing.candidates
+        requests = tx.state.queue.requests_by_class[preemptor.job.class_rank].values()
+        rivals = reduce(or_, (request.leaves for request in requests)) & ~preemptor.account.leaves
+        if not rivals:
+            return _MAX_FOLLOWERS
+        if rivals & tx.claiming_floor or not preemptor.fits_floor:
+            return _MAX_FOLLOWERS_AMONG_RIVALS
+        # Their turn comes only after the floors', and each further search would price every victim again.
+        counts = range(2, _MAX_FOLLOWERS + 2)
+        inside = bisect_left(counts, True, key=lambda count: not candidates.floor_covers(count, charge))
+        return max(inside, _MAX_FOLLOWERS_AMONG_RIVALS)
 
     def _may_follow(self, chosen: VictimSet, first: VictimSet, count: int) -> bool:
         """Whether this many replicas have the first one's right to these victims, of no higher tier."""

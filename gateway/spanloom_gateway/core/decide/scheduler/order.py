@@ -139,6 +139,7 @@ def tiers(tx: Transaction, memory: LeaderMemory, holding: int) -> Iterator[Tier]
     """Yields the tiers in order. `holding` has the tenants with a reservation, which may always preempt."""
     state = tx.state
     _assess_leaves(tx, memory)
+    tx.claiming_floor = memory.claiming_floor
     classes = sorted(state.queue.requests_by_class.items(), reverse=True)
     for class_rank, _ in classes if memory.claiming_floor else ():
         yield Tier(tx, memory, class_rank, (), memory.claiming_floor, inside_floor=True)

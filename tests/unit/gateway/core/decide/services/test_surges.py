@@ -156,3 +156,28 @@ def test_two_tenants_that_surge_at_once_take_turns_at_the_victims():
     world.wait(10)
     holders = Counter(attempt.job.tenant for attempt in world.state.attempts.values())
     assert holders == {"serve": 16, "rival": 16}
+
+
+@pytest.mark.parametrize(("rival_floor", "first_search"), [(0, 40), (64, 16)])
+def test_a_surge_inside_its_floor_takes_turns_only_with_other_floors(rival_floor, first_search):
+    floors = {"train": 0, "serve": 320, "rival": rival_floor}
+    tenants = tuple(Tenant(name, floor={"gpus": gpus} if gpus else {}) for name, gpus in floors.items())
+    world = ServingWorld(region(a=[16] * 4, tenants=tenants))
+    world.submit("sweep", 8, array=64, tenant="train", checkpoint_s=5)
+    for name in ("serve", "rival"):
+        world.submit(name, 8, kind="service", replicas=0, tenant=name)
+    served, surge = [], eviction._Eviction._surge
+
+    def counted(self, *arguments):
+        booking, followers = surge(self, *arguments)
+        served.append((self._preemptor.job.tenant, 1 + len(followers)))
+        return booking, followers
+
+    with patch.object(eviction._Eviction, "_surge", counted):
+        for name in ("serve", "rival"):
+            world.command(Change(ACTOR, name, JobChange(replicas=60)))
+        world.wait(10)
+    assert next(count for tenant, count in served if tenant == "serve") == first_search
+    holders = Counter(attempt.job.tenant for attempt in world.state.attempts.values())
+    assert holders["serve"] >= 40
+    assert holders["rival"] >= rival_floor // 8
