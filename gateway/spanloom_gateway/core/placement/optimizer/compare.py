@@ -85,14 +85,15 @@ class _Comparison:
         return self._best
 
     def _challenge(self, draft: Draft, made_for: Layout | None) -> Priced | None:
-        """Tries a draft in its own layout or else the best one's, and if it wins there, in the others."""
+        """Tries a draft in its own layout, or the best one's and the first. A winner tries the rest."""
+        first = made_for or _layouts_for(draft)[0]
         if self._best is None:
-            layout = made_for or _layouts_for(draft)[0]
-            won = draft.in_layout(layout) if draft.allows(layout) else None
+            won = draft.in_layout(first) if draft.allows(first) else None
         else:
-            layout, limit_s = made_for or self._best.layout, self._best.to_beat_s
-            is_likely = made_for or draft.sample is draft.embedding or draft.likeliest([layout], limit_s)
-            won = draft.under(layout, limit_s) if is_likely else None
+            limit_s, layouts = self._best.to_beat_s, [*dict.fromkeys([made_for or self._best.layout, first])]
+            if not (made_for or draft.sample is draft.embedding):
+                layouts = draft.likeliest(layouts, limit_s)
+            won = next(filter(None, (draft.under(layout, limit_s) for layout in layouts)), None)
         return draft.in_best_layout(won, _layouts_for(draft)) if won and not made_for else won
 
 

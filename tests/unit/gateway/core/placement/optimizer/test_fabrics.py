@@ -302,6 +302,13 @@ def test_expert_groups_stay_whole_after_a_rack_that_is_part_used():
     assert sorted(map(len, groups)) == [1, 1, 2]
 
 
+def test_a_tiling_that_suits_the_first_racks_does_not_hide_racks_that_hold_whole_groups():
+    world = part_used(NETWORKS["tree"], is_busy=False, seed=23)
+    model = {"parameters": 400 * 10**9, "expert_parameters": 300 * 10**9}
+    spec = job("j", 256, parallelism={"tensor": 4, "expert": 32}, model=model)
+    assert price_s(world, spec) == pytest.approx(least_price_s(world, spec), rel=0.005)
+
+
 def test_a_search_leaves_alone_an_excluded_node_that_was_already_hidden():
     state = RecordedWorld(region(a=[2])).state
     hidden = state.clusters["a"].nodes["a0-0"]
