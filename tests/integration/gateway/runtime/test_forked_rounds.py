@@ -174,8 +174,8 @@ async def test_a_leader_that_loses_its_lease_writes_and_answers_nothing_stale(
     long_round.decides = fork != "decides_nothing"
     async with (
         Stall(nats_server.port) as stall,
-        RunningGateway(stall.url) as first,
-        RunningGateway(nats_server.url) as second,
+        RunningGateway(stall.url, hold_timeout_s=600) as first,
+        RunningGateway(nats_server.url, hold_timeout_s=600) as second,
         ScriptedEdge(nats_server.url) as edge,
     ):
         await first.reach(await edge.report())
