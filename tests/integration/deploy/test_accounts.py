@@ -11,7 +11,9 @@ from click.testing import CliRunner
 
 from spanloom.cli import main
 from spanloom_edge.runtime.connection import stay_connected
+from spanloom_schemas.spec.webhooks import Webhook
 from spanloom_schemas.wire.subjects import Subjects, beacons_subject, leader_subject, monitor_subject
+from tests.support import running_gateway, web
 from tests.support.certificates import certificate
 from tests.support.charts import DEPLOY, nats_server_of, render, secret_text
 from tests.support.nats import free_port, nats_binary
@@ -150,6 +152,22 @@ async def test_an_edge_cannot_read_the_log_or_have_a_reply_stored_in_it(urls):
         await gateway.request(SUBJECTS.heartbeats("a"), b"{}", timeout=30)
         await log.publish(SUBJECTS.observations("a"), b"{}")
         assert (await stored())[SUBJECTS.decisions] == 1
+
+
+async def test_the_gateways_account_may_store_a_webhooks_position(urls, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    gateway = running_gateway.RunningGateway(urls["gateway"])
+
+    async def has_delivered():
+        return b'{outcome="delivered"} 1.0' in await gateway.get("/metrics")
+
+    with web.serving(lambda _: (200, b"")) as receiver:
+        gateway.settings["webhooks"] = (Webhook("default", receiver.url, "whsec_" + "a" * 32),)
+        async with gateway, await nats.connect(urls["gateway"]) as client:
+            await gateway.call("DELETE", f"/v1/jobs/{await gateway.submit()}")
+            await running_gateway.eventually(has_delivered)
+            bucket = await client.jetstream(timeout=30).key_value("spanloom_webhooks-west")
+            assert (await bucket.status()).values == 1
 
 
 async def test_an_edge_that_asks_for_tls_does_not_settle_for_plaintext(nats_server, caplog):

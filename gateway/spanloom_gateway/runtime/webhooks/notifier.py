@@ -31,12 +31,11 @@ class Notifier:
         self._fold = log.fold
         self._writer = writer
         metrics = WebhookMetrics(registry)
-        self._senders = [
-            Sender(
-                webhook, f"webhooks[{index}], for {webhook.tenant},", StoredPosition(log, webhook), metrics
-            )
-            for index, webhook in enumerate(webhooks)
-        ]
+        self._senders: dict[Sender, str] = {}  # with the ends of their messages' ids
+        for index, webhook in enumerate(webhooks):
+            position = StoredPosition(log, webhook)
+            sender = Sender(webhook, f"webhooks[{index}], for {webhook.tenant},", position, metrics)
+            self._senders[sender] = position.webhook_id[:8]
         if webhooks:
             log.fold.watchers.append(self._observe)
 
@@ -64,9 +63,9 @@ class Notifier:
         state, sequence = self._fold.state, self._fold.sequence
         entry = f"{state.log.id}-{state.log.incarnation}-{sequence}"
         for number, news in enumerate(news_in(state, events)):
-            for index, sender in enumerate(self._senders):
+            for sender, suffix in self._senders.items():
                 reader = Reader((sender.webhook.tenant,))
                 if news.kind in sender.webhook.events and reader.sees(news.job.tenant):
                     body = encode_message(state, news, reader)
                     position = (state.log.incarnation, sequence, number)
-                    sender.send_later(Message(f"{entry}-{number}-{index}", body, position, state.now_s))
+                    sender.send_later(Message(f"{entry}-{number}-{suffix}", body, position, state.now_s))

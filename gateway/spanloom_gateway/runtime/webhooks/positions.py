@@ -22,12 +22,13 @@ class StoredPosition:
         self._bucket = f"spanloom_webhooks-{log.subjects.region}"
         # The address is a secret, and the order of the file may change.
         identity = msgspec.json.encode((webhook.tenant, webhook.url, sorted(webhook.events)))
-        self._digest = hashlib.sha256(identity).hexdigest()
+        self.webhook_id = hashlib.sha256(identity).hexdigest()
 
     async def load(self) -> Position:
         """Waits until NATS answers. A new webhook begins at the present, and so gets no history."""
         connection, fold = self._log.connection, self._log.fold
         present = (fold.state.log.incarnation, fold.sequence + 1, -1)
+        has_warned = False
         while True:
             await connection.wait_until_up()
             try:
@@ -36,7 +37,10 @@ class StoredPosition:
             except (NotFoundError, msgspec.DecodeError):
                 await self.save(present)
                 return present
-            except TRANSIENT_ERRORS:
+            except TRANSIENT_ERRORS as error:
+                if not has_warned:
+                    _logger.warning("a webhook waits until bucket %s can be read: %r", self._bucket, error)
+                has_warned = True
                 await asyncio.sleep(RETRY_AFTER_S)
             else:
                 return position
@@ -51,8 +55,12 @@ class StoredPosition:
                 store = await jetstream.create_key_value(bucket=self._bucket, replicas=replicas)
             await store.put(self._key, msgspec.json.encode(position))
         except TRANSIENT_ERRORS as error:
-            _logger.warning("a webhook's position is not stored, so messages may be repeated: %r", error)
+            _logger.warning(
+                "cannot write to bucket %s, so a new leader may repeat or miss a webhook's messages: %r",
+                self._bucket,
+                error,
+            )
 
     @property
     def _key(self) -> str:
-        return f"{self._log.fold.state.log.id}.{self._digest}"
+        return f"{self._log.fold.state.log.id}.{self.webhook_id}"

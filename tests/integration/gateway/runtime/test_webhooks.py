@@ -7,6 +7,7 @@ import json
 import logging
 import threading
 
+import nats
 import pytest
 
 from spanloom_gateway.runtime.webhooks import sender
@@ -144,6 +145,8 @@ async def test_the_next_leader_delivers_what_is_left_under_the_same_ids(nats_ser
     is_down = threading.Event()
     with serving(lambda _: (503 if is_down.is_set() else 200, b"")) as receiver:
         first, second = (with_webhooks(nats_server, receiver.url) for _ in range(2))
+        added = Webhook("default", f"{receiver.url}/added", KEY, ("stalled",))
+        second.settings["webhooks"] = (added, *second.settings["webhooks"])
 
         async def has_been_tried():
             return ("two", "cancelled") in heard(receiver)
@@ -166,6 +169,22 @@ async def test_the_next_leader_delivers_what_is_left_under_the_same_ids(nats_ser
     assert list(dict.fromkeys(names)) == ["one", "two", "three"]
     assert (names.count("one"), names.count("three")) == (1, 1)
     assert len({(request.headers["webhook-id"], request.body) for request in receiver.requests}) == 3
+
+
+async def test_a_bucket_that_cannot_be_read_is_named_and_its_messages_wait(nats_server, caplog):
+    async def has_warned():
+        return "waits until bucket spanloom_webhooks-west can be read" in caplog.text
+
+    async with await nats.connect(nats_server.url) as client:
+        streams, name = client.jetstream(timeout=PATIENCE_S), "KV_spanloom_webhooks-west"
+        await streams.add_stream(name=name, subjects=["not-a-bucket"], max_msgs_per_subject=-1)
+        with serving(accept) as receiver:
+            async with with_webhooks(nats_server, receiver.url) as gateway:
+                await submit_and_cancel(gateway, "one")
+                await eventually(has_warned)
+                await streams.delete_stream(name)
+                await until_counted(gateway, "delivered", 1)
+    assert heard(receiver) == [("one", "cancelled")]
 
 
 async def test_a_new_webhook_gets_no_history(nats_server):
