@@ -55,9 +55,7 @@ def random_jobs(rng: Random) -> list[JobSpec]:
     jobs = [_job(rng, f"j{number}") for number in range(2 if extra else 4)]
     specs = extra + ([] if extra else [replace(_job(rng, CANNOT_RUN), priority=2)]) + jobs
     for index, spec in enumerate(specs):
-        own = (each for each in specs[:index] if each.kind == "job" and each.tenant == spec.tenant)
-        # A slice whose jobs awaited others could hold the GPUs that those need, for ever.
-        earlier = [each.name for each in own if spec.slice in (None, each.slice)]
+        earlier = [each.name for each in specs[:index] if each.kind == "job" and each.tenant == spec.tenant]
         if spec.kind == "job" and earlier and rng.random() < 0.25:
             specs[index] = replace(spec, after=tuple(sorted(set(rng.choices(earlier, k=2)))))
     return specs

@@ -21,6 +21,7 @@ class Timers(Struct):
     queue_deferred_since_s: float | None = None
     defrag_paused_until_s: float = 0  # a search for moves takes milliseconds, so a failure starts a pause
     defrag_was_skipped: bool = False
+    deadlocks_paused_until_s: float = 0
 
 
 class FailedSearch(Struct, frozen=True):

@@ -24,6 +24,7 @@ from spanloom_gateway.core.decide.scheduler.relocation import (
 )
 from spanloom_gateway.core.decide.services.controller import ReplicaLifecycle, Scaling, reconcile_services
 from spanloom_gateway.core.decide.services.scale_down import shed_replicas_over_ceilings
+from spanloom_gateway.core.decide.slices.deadlocks import break_deadlock
 from spanloom_gateway.core.decide.slices.jobs import schedule_slices
 from spanloom_gateway.core.decide.slices.lifecycle import (
     HostedLifecycle,
@@ -74,7 +75,9 @@ def run_round(state: RegionState, memory: LeaderMemory, now_s: float, search: Se
         _repair_faults(tx, memory, steps)
         is_changing, all_had_turns = has_backlog or scaling.defers_queue, False
         if not (memory.is_winding_down or _defers_queue(tx, memory, steps, is_changing=is_changing)):
-            # 5. Move gangs off the calendar's nodes and bad hardware, shrink slices, and keep to ceilings.
+            # 5. End deadlocks, clear the calendar's nodes and bad hardware, shrink slices, keep to ceilings.
+            if state.jobs.dependants and state.slices.by_tenant and not (steps or tx.events):
+                break_deadlock(tx, memory)
             _move_gangs(tx, memory)
             # 6. Start the region's waiting jobs, preempting where the rules allow.
             all_had_turns = not tx.events and _schedule_region(tx, memory, queue_rests=queue_rests)

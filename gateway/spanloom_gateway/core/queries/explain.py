@@ -108,7 +108,8 @@ def why(state: RegionState, job_id: str, reader: Reader = AUDITOR, now_s: float 
 
 def _why(state: RegionState, job: Job, reader: Reader, now_s: float) -> Why:
     last = job.attempt or (job.runs[-1] if job.outcome and job.runs else None)
-    is_dependant = job.dependencies and job.dependencies.awaited
+    slice_ = as_slice(job)
+    is_dependant = slice_.stands_aside if slice_ else job.dependencies and job.dependencies.awaited
     if last:
         explanation, analysis = _why_there(state, job, last.placement)
     elif job.outcome or job.suspended or is_dependant or slice_of(job) or as_array(job) or as_service(job):

@@ -34,7 +34,7 @@ from spanloom_gateway.core.state.queue import QUEUE_DEPTH
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_gateway.core.state.saving import cannot_save
 from spanloom_gateway.core.state.services import as_service
-from spanloom_gateway.core.state.slices import as_slice, slice_of
+from spanloom_gateway.core.state.slices import YIELDED, as_slice, slice_of
 from spanloom_schemas.errors import count, first_few
 from spanloom_schemas.log.reasons import JobRef, Reason
 from spanloom_schemas.values import from_milli
@@ -42,6 +42,9 @@ from spanloom_schemas.values import from_milli
 _ABOUT_TO_START = Reason("about_to_start", "there is room, and the next round places it")
 _ABOUT_TO_CLAIM = Reason("about_to_start", "it fits its floor, and the next round makes room for it")
 _MAX_BLOCKERS_NAMED = 10
+_STANDS_ASIDE = Reason(
+    YIELDED, "its jobs await others that needed its GPUs; it queues again when it has a job to run"
+)
 
 
 class Reasons:
@@ -75,6 +78,8 @@ class Reasons:
                 return job.dependencies.failure
             names = first_few([state.jobs[job_id].spec.name for job_id in awaited])
             return Reason("awaiting_dependency", f"it starts after {names}, which must succeed first")
+        if (own := as_slice(job)) and own.stands_aside:
+            return _STANDS_ASIDE
         if job.runs_unknown:
             return Reason("running_unknown", "an edge still runs an attempt that the restored log has lost")
         if unconfirmed := ", ".join(sorted(state.contact.unconfirmed)):

@@ -162,6 +162,8 @@ class RegionState:
         if job.involves_slice or job.spec.kind != "job" or job.membership.replica:
             self.services.reindex(job)
             self.slices.reindex(job, self.accounts)
+            if (slice_ := slice_of(job)) and slice_.backing is None and slice_.has_yielded:
+                self.reindex(slice_.job)
         if job.membership.array and (array := array_of(job)):
             array.reindex(job)
         if job.is_charged and (is_waiting or job in self.queue.bucket_of):

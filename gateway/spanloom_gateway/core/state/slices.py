@@ -16,6 +16,8 @@ from spanloom_gateway.core.topology.footprint import Footprint
 from spanloom_gateway.core.topology.node import NO_HOST_RESOURCES
 from spanloom_schemas.spec.job import JobSpec
 
+YIELDED = "slice_yielded"  # the reason of a run that was stopped to end a deadlock
+
 
 class Slice(Kind):
     """The kind of a job that is a slice. It runs no program, and hosts other jobs on its GPUs."""
@@ -35,7 +37,17 @@ class Slice(Kind):
 
     @property
     def can_queue(self) -> bool:
-        return self.backing is None
+        return self.backing is None and not self.stands_aside
+
+    @property
+    def has_yielded(self) -> bool:
+        reason = self.job.runs[-1].reason if self.job.runs else None
+        return reason is not None and reason.code == YIELDED
+
+    @property
+    def stands_aside(self) -> bool:
+        """Whether it has yielded its GPUs, and still has only jobs that could not use them."""
+        return self.has_yielded and bool(self.members) and not self.queue
 
     @property
     def is_open(self) -> bool:
