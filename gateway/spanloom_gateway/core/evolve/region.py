@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from spanloom_gateway.core.evolve import fabric, jobs
 from spanloom_gateway.core.evolve.accounting import check_hardware
+from spanloom_gateway.core.evolve.steps import Steps
 from spanloom_gateway.core.state.offenders import Offenders
 from spanloom_gateway.core.state.queue import Queue
 from spanloom_gateway.core.state.region import LogIdentity, RegionState
@@ -40,7 +41,7 @@ def format_finalised(state: RegionState, event: FormatFinalised) -> None:
     state.log.format = max(state.log.format, event.format)
 
 
-def configured(state: RegionState, event: RegionConfigured) -> None:
+def configured(state: RegionState, event: RegionConfigured) -> Steps:
     """Builds the tenant tree anew, and files every gang and waiting job under it."""
     before = state.tenancy
     state.config, state.tenancy, state.queue = event.config, Tenancy(event.config), Queue()
@@ -55,9 +56,14 @@ def configured(state: RegionState, event: RegionConfigured) -> None:
             state.tenancy.add_gang(attempt)
     for slice_ in state.slices.all():
         slice_.queue = Queue()  # its buckets belong to the old accounts
+    return _file_jobs(state)
+
+
+def _file_jobs(state: RegionState) -> Steps:
     for job in state.jobs.by_age:
         if job.outcome is None:
             jobs.renew_demand(state, job)
+            yield
     fabric.configured(state)
     _note_suspects(state)
 

@@ -1,6 +1,7 @@
 """An event that concerns many jobs is applied one job at a time, so that a live gateway can give way.
 
 Its function returns `Steps`, and the event is applied only once they have all been taken.
+A step must not change the region's hardware, which `evolve` may count before it is taken.
 """
 
 from collections.abc import Iterator

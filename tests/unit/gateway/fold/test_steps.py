@@ -4,10 +4,12 @@ from itertools import pairwise
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from spanloom_gateway.core import faults
-from spanloom_gateway.core.commands import Cancel, Change
+from spanloom_gateway.core.commands import Cancel, Change, Configure, Drain
 from spanloom_gateway.core.decide.record import next_record
+from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.queries.console import cluster_map, holdings_of, summary_of
 from spanloom_gateway.core.queries.jobs import job_page, slice_list, state_of
 from spanloom_gateway.core.queries.queue import queue_view
@@ -18,6 +20,7 @@ from spanloom_gateway.core.queries.tenants import tenant_tree
 from spanloom_gateway.core.queries.visibility import AUDITOR
 from spanloom_gateway.fold import fold as folding
 from spanloom_gateway.fold.fold import Fold
+from spanloom_gateway.runtime.telemetry.gauges import region_gauges, tenant_gauges
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
 from spanloom_sim import world as simulator
@@ -29,7 +32,9 @@ from tests.support.stories import advance
 
 def play():
     """Arrays, services and slices are made, changed, evicted and ended, with members that run and wait."""
-    made = RecordedWorld(region(a=[2, 2], tenants=(Tenant("owner", floor={"gpus": 16}), Tenant("guest"))))
+    tenants = (Tenant("owner", floor={"gpus": 16}), Tenant("guest"))
+    made = RecordedWorld(region(a=[2, 2], b=[1], tenants=tenants))
+    made.command(Drain(ACTOR, "b", drained=True))
     made.submit("lab", 8, tenant="guest", kind="slice")
     made.submit("brief", 4, tenant="guest", kind="slice", lifetime_s=100)
     made.submit("inside", 2, tenant="guest", slice="lab", array=6)
@@ -42,6 +47,7 @@ def play():
     for command in (
         Change(ACTOR, "sweep", JobChange(priority=3)),
         Change(ACTOR, "chat", JobChange(replicas=12)),
+        Configure(ACTOR, replace(made.state.config, clusters=("a",), tenants=(Tenant("new"), *tenants))),
         *(Cancel(ACTOR, name) for name in ("chat", "sweep", "lab")),
     ):
         advance(made, 50)
@@ -71,11 +77,12 @@ def played(monkeypatch):
 def read_everything(state):
     reasons = Reasons(state)
     views = [job_page(state, limit=1000), region_view(state), tenant_tree(state), slice_list(state, AUDITOR)]
-    views += [queue_view(state, AUDITOR, 100), *(cluster_map(state, name) for name in state.clusters)]
+    views += [queue_view(state, AUDITOR, 100)] + ([cluster_map(state, "a")] if "a" in state.clusters else [])
     for job in state.jobs.by_age:
         views += [summary_of(state, job, AUDITOR, reasons), holdings_of(job, AUDITOR)]
         if job.spec.kind == "service":
             views.append(endpoints(state, job.id))
+    assert [*region_gauges(state), *tenant_gauges(state)]
     assert min(region_view(state).jobs.values(), default=0) >= 0
     return msgspec.json.encode(views)
 
@@ -87,7 +94,7 @@ def plain_states(state):
 def test_between_steps_every_read_works_and_each_job_is_in_its_old_state_or_its_new(played, monkeypatch):
     world, log = played
     monkeypatch.setattr(folding, "_STEP", 0)
-    fold, pauses, found = Fold(), 0, []
+    fold, at_once, pauses, found = Fold(), Fold(), 0, []
     with faults.reported_to(lambda *fault: found.append(fault)):
         for entry in log.entries:
             before, seen = plain_states(fold.state), set()
@@ -96,11 +103,14 @@ def test_between_steps_every_read_works_and_each_job_is_in_its_old_state_or_its_
                 read_everything(fold.state)
                 seen |= plain_states(fold.state).items()
                 pauses += 1
+            for event in at_once.admit(entry):
+                evolve(at_once.state, event)
+            assert fingerprint(fold.state) == fingerprint(at_once.state)
+            assert fold.state.ledger.built_gpus == at_once.state.ledger.built_gpus
             assert seen <= {*before.items(), *plain_states(fold.state).items()}
     assert pauses > 100
     assert not found
     assert plain_states(fold.state) == plain_states(world.state)
-    assert fingerprint(fold.state) == fingerprint(log.folded().state)
 
 
 def test_one_event_with_many_jobs_takes_many_steps(monkeypatch):
