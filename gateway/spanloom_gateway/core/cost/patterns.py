@@ -106,6 +106,11 @@ class Pattern:
         """Returns the transfers that stay in one of these sets."""
         return sum([count * lower.bit_count() for count, lower in self._staying(domains)])
 
+    def crossing(self, domains: Partition) -> int:
+        """Returns the transfers that leave one of these sets."""
+        sent = sum([count * (own & domains.everyone).bit_count() for count, own in self._sent])
+        return sent - self.inside(domains)
+
     def _staying(self, domains: Partition) -> list[tuple[int, int]]:
         together = domains.together
         return [(count, own) for far, count, lower in self._both_ways if (own := lower & together(far))]

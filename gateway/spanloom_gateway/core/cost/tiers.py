@@ -29,6 +29,8 @@ class Tier(Struct, frozen=True):
 
     def transfers(self, pattern: Pattern) -> tuple[float, Sequence[float]]:
         """Returns the transfers that leave domains in all, and those on each of `uplinks`."""
+        if not (self.uplinks or self.bypasses or self.detours):
+            return pattern.crossing(self.domains), ()
         counts = pattern.leaving(self.domains)
         if self.bypasses:
             counts = [
@@ -47,7 +49,7 @@ class Tier(Struct, frozen=True):
 
     def sample(self, count: int) -> "Tier":
         """Returns the tier with only the domains that have the most workers for their bandwidth."""
-        if len(sets := self.domains.sets) <= 2 * count:
+        if len(sets := self.domains.sets) <= 2 * count or not self.uplinks:
             return self
         lanes = self.lanes or [(domain, 1) for domain in range(len(self.uplinks))]
         strains = [
@@ -57,7 +59,7 @@ class Tier(Struct, frozen=True):
         middle = len(lanes) // 2  # the ends of a pipeline send less
         order = [*range(middle, len(lanes)), *range(middle)]
         kept = sorted(order, key=strains.__getitem__, reverse=True)[:count]
-        domains = [sets[lanes[at][0]] for at in kept] or sets[1 : count + 1]
+        domains = [sets[lanes[at][0]] for at in kept]
         return replace(
             self,
             domains=Partition(domains),

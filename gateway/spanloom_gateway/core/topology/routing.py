@@ -101,14 +101,18 @@ class Routing:
             route = self._global_routes[one, other] = Route((link,), 0)
         return route
 
+    def spare_gbps(self, one: str, other: str) -> float:
+        """Returns the bandwidth that a new gang would get from one group to another."""
+        link = self.global_links.get((one, other))
+        return link.gbps / (1 + link.load / FULL) if link else self._global_gbps(one, other)
+
     def best_joined(self, one: str, others: Iterable[str]) -> str:
-        """Returns the first of these groups to which a new gang would get the most bandwidth from one."""
+        """Returns the first of these groups that has the most to spare from one."""
         spare = {}
         for other in others:
-            link = self.global_links.get((one, other))
-            if not (self._link_counts or (link and link.load)):
+            spare[other] = self.spare_gbps(one, other)
+            if not self._link_counts and spare[other] == self._global_gbps(one, other):
                 return other
-            spare[other] = self._global_gbps(one, other) / (1 + (link.load if link else 0) / FULL)
         return max(spare, key=spare.__getitem__)
 
     def uplink(self, path: Path) -> Channel:

@@ -46,6 +46,21 @@ class Ground(Struct):
     def candidate(self, selection: Selection) -> Candidate:
         return Candidate([(self.site, selection)])
 
+    def is_plain_ideal(self) -> bool:
+        """Whether the plain choice is as good as an empty cluster could offer, but for its neighbours.
+
+        Then the links are all alike, and at each level it takes only whole domains of the largest size.
+        """
+        network, tree = self.site.cluster.routing.network, self.capacity.tree
+        if network.torus or (network.dragonfly and network.dragonfly.pairs) or not self.variant.whole_node:
+            return False
+        empty, touched = self.site.cluster.capacity_if_empty(self.capacity.shape), {*dict(self.plain.leaves)}
+        for depth in range(len(tree.levels) - 1, self.plain.depth, -1):
+            if len(touched) * max(empty.domains_by_slots[depth]) != self.variant.workers:
+                return False
+            touched = {tree.levels[depth].parents[domain] for domain in touched}
+        return True
+
 
 def ground_of(federation: Federation, feasible: FeasibleSite, plain: Selection | None) -> Ground:
     variant, site, capacity, depth = feasible

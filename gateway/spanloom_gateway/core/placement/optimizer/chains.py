@@ -5,8 +5,8 @@ can be priced on those links alone before any node is picked.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from itertools import accumulate, compress
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, compress, islice, permutations, starmap
 
 from msgspec.structs import replace
 
@@ -31,14 +31,23 @@ def in_group_chains(ground: Ground) -> Iterator[Candidate]:
     assert best is not None, "the plain choice comes first"
     limit_s, groups, units = best.to_beat_s, 0, variant.layout.units
     layouts: list[Layout] = []
-    for chain in chains_of(ground):
+    seen = set()
+    # Each chain is priced in several layouts, so a small delay is worth none.
+    for chain in islice(chains_of(ground), max(best.patience - 1, 0)):
         layouts = layouts or best.draft.likeliest(variant.layouts, best.price_s * _NEAR_ENOUGH)[:_MAX_LAYOUTS]
         shares = divide({group: ground.capacity.slots[1][group] for group in chain}, variant.workers, units)
+        names = [ground.capacity.tree.levels[1].paths[group][0] for group in chain]
+        spare = starmap(ground.site.cluster.routing.spare_gbps, permutations(names, 2))
+        if (likeness := (*shares.values(), *spare)) in seen:
+            continue
+        seen.add(likeness)
         drafts: dict[tuple[int, ...], Draft] = {}
         for layout in layouts:
             for kept in dict.fromkeys([variant.kept_units, layout.units]):
                 if kept not in drafts:
-                    drafts[kept] = _on_global_links(ground, best.draft, shares, kept)
+                    drafts[kept] = _on_global_links(
+                        ground, best.draft, zip(names, shares.values(), strict=True), kept
+                    )
                 if priced := drafts[kept].under(layout, limit_s):
                     limit_s = priced.to_beat_s
                     found.append((chain, layout, kept))
@@ -49,12 +58,13 @@ def in_group_chains(ground: Ground) -> Iterator[Candidate]:
         yield Candidate(parts, layout, nodes_in_order(variant, parts, kept))
 
 
-def _on_global_links(ground: Ground, like: Draft, shares: dict[int, int], kept: tuple[int, ...]) -> Draft:
+def _on_global_links(
+    ground: Ground, like: Draft, shares: Iterable[tuple[str, int]], kept: tuple[int, ...]
+) -> Draft:
     effort.spend(2)
-    paths = ground.capacity.tree.levels[1].paths
-    groups = domains_in_order([(paths[group][0], share) for group, share in shares.items()], kept)
+    groups = domains_in_order(shares, kept)
     mesh = Mesh(masks_of(groups), groups.__getitem__, ground.site.cluster.routing.global_route)
-    return like.on(replace(like.embedding, tiers=[], meshes=[mesh], leaves=len(shares)))
+    return like.on(replace(like.embedding, tiers=[], meshes=[mesh], leaves=1))
 
 
 def chains_of(ground: Ground) -> Iterator[list[int]]:

@@ -76,11 +76,11 @@ class _Comparison:
                     self._failed.add(source)
                     self._patience -= 1
                     continue
-                is_known = ground.site.has_equal_nodes and len(draft.embedding.hosts.alone) < 2
-                self._best, self._patience = won, won.patience if is_known else PATIENCE_IF_UNKNOWN
+                self._best, self._patience = won, _patience_after(won, ground, source)
                 if not self._patience:
                     self.is_settled = True
                     return won
+        self.is_settled = self._patience <= 0 and candidates.plain_choice in self._failed
         assert self._best is not None, "the plain choice meets the bounds in every layout"
         return self._best
 
@@ -95,6 +95,14 @@ class _Comparison:
                 layouts = draft.likeliest(layouts, limit_s)
             won = next(filter(None, (draft.under(layout, limit_s) for layout in layouts)), None)
         return draft.in_best_layout(won, _layouts_for(draft)) if won and not made_for else won
+
+
+def _patience_after(won: Priced, ground: Ground, source: _Source) -> int:
+    if not ground.site.has_equal_nodes or len(won.draft.embedding.hosts.alone) > 1:
+        return PATIENCE_IF_UNKNOWN
+    if (patience := won.patience) and source is candidates.plain_choice and ground.is_plain_ideal():
+        return won.patience_above(won.cost.idle_s())
+    return patience
 
 
 def _draft(ground: Ground, candidate: Candidate) -> Draft:

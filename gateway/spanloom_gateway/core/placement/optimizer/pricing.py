@@ -43,16 +43,13 @@ class Priced(Struct, frozen=True):
         return self.price_s < other.to_beat_s
 
     @property
-    def is_unlimited(self) -> bool:
-        """Whether only its hosts limit it, and it slows nobody, so that other links would gain nothing."""
-        return not self.cost.uses_links or self.price_s <= self.cost.unlimited_s() * (1 + MIN_GAIN)
-
-    @property
     def patience(self) -> int:
         """How many other placements on like hosts may fail to beat it before a search gives up."""
-        if self.is_unlimited:
-            return 0
-        return ceil((1 - self.cost.unlimited_s() / self.price_s) / _DELAY_PER_FAILURE)
+        return self.patience_above(self.cost.unlimited_s()) if self.cost.uses_links else 0
+
+    def patience_above(self, least_s: float) -> int:
+        """The same, if none can cost less than this."""
+        return ceil((1 - least_s / self.price_s) / _DELAY_PER_FAILURE) if least_s < self.to_beat_s else 0
 
     def mapping(self) -> WorkerMap:
         nodes, devices = self.draft.nodes, self.draft.devices

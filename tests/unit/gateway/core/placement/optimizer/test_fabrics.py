@@ -309,6 +309,13 @@ def test_a_tiling_that_suits_the_first_racks_does_not_hide_racks_that_hold_whole
     assert price_s(world, spec) == pytest.approx(least_price_s(world, spec), rel=0.005)
 
 
+@pytest.mark.parametrize(("taken", "is_ideal"), [((), True), (("a0-0",), True), (("a0-0", "a1-0"), False)])
+def test_only_whole_racks_are_as_good_as_an_empty_cluster(taken, is_ideal):
+    world = RecordedWorld(region(a=with_network(hall("a", 4, 4, 4), oversubscription={"rack": 7})))
+    occupy(world, *taken)
+    assert ground_for(world, job("j", 64, model=HEAVY_GRADIENTS)).is_plain_ideal() == is_ideal
+
+
 def test_a_search_leaves_alone_an_excluded_node_that_was_already_hidden():
     state = RecordedWorld(region(a=[2])).state
     hidden = state.clusters["a"].nodes["a0-0"]
