@@ -59,11 +59,12 @@ class Middleware:
         call = request.pop(_CALL)  # it refers to the request
         if not needs_token(route.path):
             return await route.handler(call)  # probes come every few seconds, and would bury the traces
+        handling = self._gateway.log.between_records(self._handle(route, call))
         if self._gateway.tracer is NO_TRACER and "traceparent" not in request.headers:
-            return await self._handle(route, call)
+            return await handling
         with _request_span(route, call) as span:
             try:
-                response = await self._handle(route, call)
+                response = await handling
             except Exception as error:
                 response = _problem(request, error)
             span.set_attribute("http.response.status_code", response.status)

@@ -15,7 +15,7 @@ from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.core.evolve.dispatch import evolve
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.chain import Chain, Head, Tip
-from spanloom_schemas.log.decisions import Decision, RegionConfigured, subject_of
+from spanloom_schemas.log.decisions import Decision, RegionConfigured
 from spanloom_schemas.log.observations import Observation
 from spanloom_schemas.log.records import Body, Entry, Record, decode_batch
 from spanloom_schemas.log.snapshot import SNAPSHOT_FORMAT, SavedSequences, Snapshot
@@ -76,7 +76,7 @@ class Fold:
     def apply_in_steps(self, entry: Entry) -> Iterator[None]:
         """Does what `apply` does, but pauses now and then in a long record of decisions.
 
-        At a pause the record has reached some of its jobs and not others, and `sequence` has not moved.
+        At a pause the state is unfit to be read, and `sequence` has not moved.
         """
         decided = self.chain.verify(entry)
         events: Sequence[Event]
@@ -171,9 +171,8 @@ class Fold:
 def _evolve_in_steps(state: RegionState, events: Sequence[Event]) -> Iterator[None]:
     unfinished: list[Iterator[None]] = []
     done = 0
-    for at, event in enumerate(events):
-        # A job takes its step whole: between its release and its end it would seem to wait.
-        if done >= _STEP and subject_of(event) != subject_of(events[at - 1]):
+    for event in events:
+        if done >= _STEP:
             done = 0
             yield
         evolve(state, event, unfinished.append)

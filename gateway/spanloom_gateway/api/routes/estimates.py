@@ -50,7 +50,6 @@ class Forecaster:
 
 
 async def _forecast(call: Call) -> tuple[dict[str, float], int | None]:
-    await call.gateway.log.wait_until_whole()
     with contextlib.suppress(effort.TooLong), effort.Limit():
         return estimate_starts(call.gateway.state, time.time()), call.gateway.log.fold.sequence
     return await answer_in_fork(call, lambda state: estimate_starts(state, time.time())), None

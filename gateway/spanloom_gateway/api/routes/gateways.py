@@ -73,6 +73,7 @@ async def _metrics(call: Call) -> web.Response:
     """Prometheus metrics, which name no tenant or job."""
     lag = await _lag(call.gateway.log)
     await call.meter.pace()  # the stream answers many scrapes at once
+    await call.gateway.log.wait_until_whole()
     log_gauges = [GaugeMetricFamily("spanloom_log_reachable", "1 if the stream answers.", lag is not None)]
     if lag is not None:
         log_gauges.append(GaugeMetricFamily("spanloom_log_lag_records", "Stored, but not yet applied.", lag))

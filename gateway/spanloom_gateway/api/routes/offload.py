@@ -39,7 +39,6 @@ async def plan_job(call: Call, spec: JobSpec) -> Plan:
 
 
 async def answer(call: Call, query: Callable[[RegionState], T]) -> T:
-    await call.gateway.log.wait_until_whole()
     with contextlib.suppress(effort.TooLong), effort.Limit():
         return query(call.gateway.state)
     return await answer_in_fork(call, query)
@@ -47,7 +46,6 @@ async def answer(call: Call, query: Callable[[RegionState], T]) -> T:
 
 async def answer_in_fork(call: Call, query: Callable[[RegionState], T]) -> T:
     async with _turn_to_fork(call):
-        await call.gateway.log.wait_until_whole()
         result, found = await run_in_fork(partial(with_faults, _or_refusal, query, call.gateway.state))
     for job_id, error in found.items():
         faults.report(job_id, error)

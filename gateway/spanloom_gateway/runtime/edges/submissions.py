@@ -74,6 +74,7 @@ class Submissions:
             await asyncio.gather(*(self._cancel(cluster, key) for key in request.cancel))
         except (ValueError, RecursionError, UnavailableError) as error:
             return SubmissionReply(error=str(error)[:_MAX_REASON])
+        await self._log.wait_until_whole()
         state = self._log.fold.state
         reasons = Reasons(state)
         jobs = {

@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterator
+import types
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from spanloom_gateway.core.evolve.steps import Steps, take_all
 from spanloom_gateway.fold.archive import ARCHIVE_ERRORS, Archive
 from spanloom_gateway.fold.fold import Fold, decode_snapshot, tip_of
 from spanloom_gateway.runtime.log.connection import RETRY_AFTER_S, TRANSIENT_ERRORS, Connection
@@ -20,6 +23,8 @@ from spanloom_gateway.runtime.process.tasks import TimeBudget
 from spanloom_schemas.log.chain import ORIGIN, BrokenLogError, Head, Tip
 from spanloom_schemas.log.records import Entry
 from spanloom_schemas.wire.subjects import Subjects
+
+T = TypeVar("T")
 
 
 class Retention(Struct, frozen=True):
@@ -56,6 +61,7 @@ class Log:
         self.on_entry: list[Callable[[Entry], None]] = []  # called as each one is applied
         self._applied = asyncio.Event()
         self.is_midway = False  # through a long record, so that the state is between two sequences
+        self._record_ended = asyncio.Event()
         self._pauses: list[asyncio.Event] = []
 
     async def open(self, replicas: int) -> int:
@@ -89,9 +95,33 @@ class Log:
             pause.set()
 
     async def wait_until_whole(self) -> None:
-        """Waits out a record that is half applied. Call it just before deciding, or copying the state."""
-        if self.is_midway:
-            await self.wait_until(lambda: not self.is_midway)
+        """Waits out a record that is half applied. Call it just before reading jobs, gangs or tenants."""
+        while self.is_midway:
+            await self._record_ended.wait()
+
+    @types.coroutine
+    def between_records(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+        """Awaits the work, and lets it begin or resume only while the state is whole.
+
+        That does not hold for the tasks that it starts.
+        """
+        error: BaseException | None = None
+        while True:
+            try:
+                yield from self.wait_until_whole().__await__()
+            except asyncio.CancelledError as cancelled:
+                error = cancelled  # it waits too, since the work may catch it and read on
+                continue
+            try:
+                awaited = work.send(None) if error is None else work.throw(error)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            finally:
+                error = None
+            try:
+                yield awaited
+            except BaseException as thrown:
+                error = thrown
 
     async def catch_up(self) -> None:
         """Waits until all that the stream holds now is applied, however long NATS is away."""
@@ -180,17 +210,34 @@ class Log:
             await budget.yield_if_spent()
             while self._pauses:
                 await self._pauses[0].wait()
-            try:
-                for _ in self.fold.apply_in_steps(entry):
-                    self.is_midway = True
-                    await budget.yield_if_spent()
-                self.is_midway = False
-            except BrokenLogError as error:
-                raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
-            for watcher in self.on_entry:
-                watcher(entry)
+            steps = self._steps_of(entry)
+            for _ in steps:  # most entries have none
+                await self._finish_record(steps, budget)
         await budget.yield_if_spent()  # what the waiters do next may be long too
         self._applied.set()  # wakes only the current waiters
         self._applied.clear()
         for callback in self.on_applied:
             callback()
+
+    def _steps_of(self, entry: Entry) -> Steps:
+        try:
+            yield from self.fold.apply_in_steps(entry)
+        except BrokenLogError as error:
+            raise GatewayError(f"cannot read on in stream {self.subjects.stream}: {error}") from None
+        for watcher in self.on_entry:
+            watcher(entry)
+
+    async def _finish_record(self, steps: Steps, budget: TimeBudget) -> None:
+        self.is_midway = True
+        try:
+            await budget.yield_if_spent()
+            for _ in steps:
+                await budget.yield_if_spent()
+        except asyncio.CancelledError:
+            take_all(steps)  # requests are answered for a moment yet
+            raise
+        finally:
+            self.is_midway = False
+            self._record_ended.set()
+            self._record_ended.clear()
+        await asyncio.sleep(0)  # those that waited go first, or a run of long records would starve them

@@ -74,6 +74,7 @@ class Writer:
 
     async def take_fence(self, epoch: int, first_decisions: FirstDecisions) -> bool:
         """Writes the first record of `epoch`, deposing its predecessor. Returns False if beaten to it."""
+        await self._log.wait_until_whole()
         fold, now_s = self._log.fold, time.time()
         if epoch != fold.epoch + 1:
             return False

@@ -1,26 +1,15 @@
-"""A long record is applied in steps, between which a gateway answers reads."""
+"""A long record is applied in steps, between which a gateway gives way."""
 
 from itertools import pairwise
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
-from spanloom_gateway.core import faults
 from spanloom_gateway.core.commands import Cancel, Change, Configure, Drain
 from spanloom_gateway.core.decide.record import next_record
 from spanloom_gateway.core.evolve.dispatch import evolve
-from spanloom_gateway.core.queries.console import cluster_map, holdings_of, summary_of
-from spanloom_gateway.core.queries.jobs import job_page, slice_list, state_of
-from spanloom_gateway.core.queries.queue import queue_view
-from spanloom_gateway.core.queries.reasons import Reasons
-from spanloom_gateway.core.queries.region import region_view
-from spanloom_gateway.core.queries.services import endpoints
-from spanloom_gateway.core.queries.tenants import tenant_tree
-from spanloom_gateway.core.queries.visibility import AUDITOR
 from spanloom_gateway.fold import fold as folding
 from spanloom_gateway.fold.fold import Fold
-from spanloom_gateway.runtime.telemetry.gauges import region_gauges, tenant_gauges
 from spanloom_schemas.spec.job import JobChange
 from spanloom_schemas.spec.region import Tenant
 from spanloom_sim import world as simulator
@@ -58,7 +47,7 @@ def play():
 
 @pytest.fixture
 def played(monkeypatch):
-    """The world of `play`, and its log with the records that a gateway would have written."""
+    """The log of `play`, with the records that a gateway would have written."""
     firsts = set()
 
     def noting_first_events(*arguments, **options):
@@ -71,46 +60,21 @@ def played(monkeypatch):
     cuts = [at for at, event in enumerate(world.events) if id(event) in firsts]
     for start, end in pairwise([0, *cuts, None]):
         log.add(*world.events[start:end])
-    return world, log
+    return log
 
 
-def read_everything(state):
-    reasons = Reasons(state)
-    views = [job_page(state, limit=1000), region_view(state), tenant_tree(state), slice_list(state, AUDITOR)]
-    views += [queue_view(state, AUDITOR, 100)] + ([cluster_map(state, "a")] if "a" in state.clusters else [])
-    for job in state.jobs.by_age:
-        views += [summary_of(state, job, AUDITOR, reasons), holdings_of(job, AUDITOR)]
-        if job.spec.kind == "service":
-            views.append(endpoints(state, job.id))
-    assert [*region_gauges(state), *tenant_gauges(state)]
-    assert min(region_view(state).jobs.values(), default=0) >= 0
-    return msgspec.json.encode(views)
-
-
-def plain_states(state):
-    return {job.id: state_of(job) for job in state.jobs.by_age if job.kind.name == "job"}
-
-
-def test_between_steps_every_read_works_and_each_job_is_in_its_old_state_or_its_new(played, monkeypatch):
-    world, log = played
+def test_a_record_that_is_applied_in_steps_leaves_the_same_state_as_at_once(played, monkeypatch):
     monkeypatch.setattr(folding, "_STEP", 0)
-    fold, at_once, pauses, found = Fold(), Fold(), 0, []
-    with faults.reported_to(lambda *fault: found.append(fault)):
-        for entry in log.entries:
-            before, seen = plain_states(fold.state), set()
-            for _ in fold.apply_in_steps(entry):
-                assert fold.sequence == entry.sequence - 1
-                read_everything(fold.state)
-                seen |= plain_states(fold.state).items()
-                pauses += 1
-            for event in at_once.admit(entry):
-                evolve(at_once.state, event)
-            assert fingerprint(fold.state) == fingerprint(at_once.state)
-            assert fold.state.ledger.built_gpus == at_once.state.ledger.built_gpus
-            assert seen <= {*before.items(), *plain_states(fold.state).items()}
+    fold, at_once, pauses = Fold(), Fold(), 0
+    for entry in played.entries:
+        for _ in fold.apply_in_steps(entry):
+            assert fold.sequence == entry.sequence - 1
+            pauses += 1
+        for event in at_once.admit(entry):
+            evolve(at_once.state, event)
+        assert fingerprint(fold.state) == fingerprint(at_once.state)
+        assert fold.state.ledger.built_gpus == at_once.state.ledger.built_gpus
     assert pauses > 100
-    assert not found
-    assert plain_states(fold.state) == plain_states(world.state)
 
 
 def test_one_event_with_many_jobs_takes_many_steps(monkeypatch):
