@@ -46,6 +46,7 @@ class Embedding(Struct, frozen=True):
                 hosts=self.hosts.sample(2 * _DOMAINS_SAMPLED),
                 tiers=[],
                 meshes=self.on_spine,
+                tori=[],
                 is_sample=True,
             )
         if self.leaves + len(self.hosts.shared_gbps) <= _FEW_DOMAINS and not self.tori:

@@ -1,7 +1,7 @@
 """What a gang's flows put on the links of a torus. Each node is a domain there, so arrays do the work."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import repeat
 
 import numpy as np
@@ -10,7 +10,7 @@ from msgspec import Struct
 from spanloom_gateway.core.cost.links import Bottleneck, Demands
 from spanloom_gateway.core.cost.patterns import Pattern
 from spanloom_gateway.core.topology.routing import FULL
-from spanloom_gateway.core.topology.torus import Floats, Integers, TorusLinks
+from spanloom_gateway.core.topology.torus import OFF_TORUS, Floats, Integers, TorusLinks
 
 _NEARLY = 0.9  # a link this near to being a flow's slowest counts as limiting it
 _WORKERS_SAMPLED = 97
@@ -24,8 +24,8 @@ class OnTorus:
         """`nodes` has each worker's node, or no name if that is in another cluster."""
         self.links = links
         self._positions = np.fromiter(map(links.positions.get, nodes, repeat(-1)), np.int64, len(nodes))
-        self._workers = max(int(np.count_nonzero(self._positions >= 0)), 1)
-        self._is_whole = bool(self._positions.min() >= 0)
+        here = int(np.count_nonzero(self._positions >= 0))
+        self._workers, self._is_whole = max(here, 1), here == len(nodes)
         self._mean_hops: dict[int, list[float]] = {}
 
     def use(self, pattern: Pattern) -> "TorusUse | None":
@@ -52,14 +52,17 @@ class OnTorus:
         """Returns the mean hops along each axis between workers whose numbers are this far apart."""
         if distance not in self._mean_hops:
             step = (len(self._positions) - distance) // _WORKERS_SAMPLED | 1
-            ends = self._positions[:-distance:step], self._positions[distance::step]
-            sources, targets = (self.links.coordinates.take(end, axis=1) for end in ends)
-            hops = abs(self.links.steps(targets - sources))
-            if not self._is_whole:
-                hops *= np.minimum(*ends) >= 0
-            totals = hops.sum(axis=1).tolist()
-            self._mean_hops[distance] = [total / len(ends[0]) for total in totals]
+            hops = self.links.hops(
+                self._coordinates[:, distance::step] - self._coordinates[:, :-distance:step]
+            )
+            pairs = hops.shape[1]
+            self._mean_hops[distance] = [total / pairs for total in hops.sum(axis=1).tolist()]
         return self._mean_hops[distance]
+
+    @cached_property
+    def _coordinates(self) -> Integers:
+        coordinates = self.links.coordinates.take(self._positions, axis=1)
+        return coordinates if self._is_whole else np.where(self._positions < 0, OFF_TORUS, coordinates)
 
 
 class TorusUse:

@@ -11,6 +11,7 @@ from spanloom_schemas.spec.hardware import Inventory, Torus
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
+OFF_TORUS = 1 << 30  # the coordinates of a node that has no position
 _BATCH = 4096  # routes, whose arrays fit the processor's cache
 _PLACES_PER_HOP = 8  # following one hop takes as long as adding up this many places on the rings
 
@@ -39,8 +40,10 @@ class TorusLinks:
             [np.tile(own.reshape(-1, side), 2).ravel() for own, side in zip(rings, torus.shape, strict=True)]
         )
         ahead = np.arange(1 - (longest := max(torus.shape)), longest)
+        # By axis and difference of coordinates, going the shorter way round.
         self._steps: Integers = ahead - np.sign(ahead) * sides * (2 * abs(ahead) > sides) * torus.wrap
         self._no_step = np.arange(longest - 1, self._steps.size, len(ahead))[:, None]
+        self._hops, self._no_hop = np.pad(abs(self._steps).ravel(), 1), self._no_step + 1
         own_rings, backward = self._ring_by_source + self._ring_by_target, 2 * self.size + sides - 1
         self._leaving = self._links[
             np.concatenate([own_rings + self.coordinates, own_rings + backward - self.coordinates])
@@ -51,9 +54,10 @@ class TorusLinks:
         loads: Integers = self.loads[self._leaving].max(axis=0)
         return loads
 
-    def steps(self, ahead: Integers) -> Integers:
-        """Turns differences of coordinates into steps along each axis, by the shorter way round."""
-        return self._steps.take(ahead + self._no_step)
+    def hops(self, ahead: Integers) -> Integers:
+        """Turns differences of coordinates into hops along each axis, of which `OFF_TORUS` has none."""
+        hops: Integers = self._hops.take(ahead + self._no_hop, mode="clip")
+        return hops
 
     def routes(
         self, sources: Integers, targets: Integers, counts: Integers
@@ -86,7 +90,7 @@ class TorusLinks:
     def _runs(self, sources: Integers, targets: Integers) -> tuple[Integers, Integers]:
         """Returns each route's first place on the rings and its hops, in a row for each axis."""
         start = self.coordinates.take(sources, axis=1)
-        steps = self.steps(self.coordinates.take(targets, axis=1) - start)
+        steps = self._steps.take(self.coordinates.take(targets, axis=1) - start + self._no_step)
         first = np.where(steps < 0, 2 * self.size + self._sides - 1 - start, start)
         first += self._ring_by_source.take(sources, axis=1) + self._ring_by_target.take(targets, axis=1)
         return first, abs(steps)

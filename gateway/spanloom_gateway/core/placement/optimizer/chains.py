@@ -5,19 +5,14 @@ can be priced on those links alone before any node is picked.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, compress, islice, permutations, starmap
 
-from msgspec.structs import replace
-
-from spanloom_gateway.core import effort
-from spanloom_gateway.core.cost.tiers import Mesh
 from spanloom_gateway.core.grid import Layout
-from spanloom_gateway.core.placement.mapping import domains_in_order, nodes_in_order, select_in_groups
+from spanloom_gateway.core.placement.mapping import nodes_in_order, select_in_groups
 from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Ground
 from spanloom_gateway.core.placement.optimizer.pricing import Draft
 from spanloom_gateway.core.placement.selection.domains import divide
-from spanloom_gateway.core.topology.bits import masks_of
 
 _MAX_CHAINS = 8
 _MAX_GROUPS = 12  # no further chain is tried once the chains so far have this many
@@ -27,7 +22,7 @@ _NEAR_ENOUGH = 1.5  # a layout that is this much slower on the best nodes so far
 
 def in_group_chains(ground: Ground) -> Iterator[Candidate]:
     """Yields the chains whose global links cost less than the best placement so far, the cheapest first."""
-    variant, best, found = ground.variant, ground.best, []
+    variant, routing, best, found = ground.variant, ground.site.cluster.routing, ground.best, []
     assert best is not None, "the plain choice comes first"
     limit_s, groups, units = best.to_beat_s, 0, variant.layout.units
     layouts: list[Layout] = []
@@ -37,17 +32,16 @@ def in_group_chains(ground: Ground) -> Iterator[Candidate]:
         layouts = layouts or best.draft.likeliest(variant.layouts, best.price_s * _NEAR_ENOUGH)[:_MAX_LAYOUTS]
         shares = divide({group: ground.capacity.slots[1][group] for group in chain}, variant.workers, units)
         names = [ground.capacity.tree.levels[1].paths[group][0] for group in chain]
-        spare = starmap(ground.site.cluster.routing.spare_gbps, permutations(names, 2))
+        spare = starmap(routing.spare_gbps, permutations(names, 2))
         if (likeness := (*shares.values(), *spare)) in seen:
             continue
         seen.add(likeness)
+        by_name = [*zip(names, shares.values(), strict=True)]
         drafts: dict[tuple[int, ...], Draft] = {}
         for layout in layouts:
             for kept in dict.fromkeys([variant.kept_units, layout.units]):
                 if kept not in drafts:
-                    drafts[kept] = _on_global_links(
-                        ground, best.draft, zip(names, shares.values(), strict=True), kept
-                    )
+                    drafts[kept] = best.draft.on_mesh(by_name, kept, routing.global_route)
                 if priced := drafts[kept].under(layout, limit_s):
                     limit_s = priced.to_beat_s
                     found.append((chain, layout, kept))
@@ -56,15 +50,6 @@ def in_group_chains(ground: Ground) -> Iterator[Candidate]:
     for chain, layout, kept in reversed(found):
         parts = select_in_groups(variant, ground.site, ground.capacity, chain, units)
         yield Candidate(parts, layout, nodes_in_order(variant, parts, kept))
-
-
-def _on_global_links(
-    ground: Ground, like: Draft, shares: Iterable[tuple[str, int]], kept: tuple[int, ...]
-) -> Draft:
-    effort.spend(2)
-    groups = domains_in_order(shares, kept)
-    mesh = Mesh(masks_of(groups), groups.__getitem__, ground.site.cluster.routing.global_route)
-    return like.on(replace(like.embedding, tiers=[], meshes=[mesh], leaves=1))
 
 
 def chains_of(ground: Ground) -> Iterator[list[int]]:

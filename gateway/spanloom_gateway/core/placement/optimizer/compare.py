@@ -13,6 +13,7 @@ from spanloom_gateway.core.placement.optimizer.candidates import Candidate, Grou
 from spanloom_gateway.core.placement.optimizer.chains import in_group_chains
 from spanloom_gateway.core.placement.optimizer.local_search import improve
 from spanloom_gateway.core.placement.optimizer.pricing import PATIENCE_IF_UNKNOWN, Draft, Priced, draft_of
+from spanloom_gateway.core.placement.selection.domains import divide
 from spanloom_gateway.core.placement.variants import Bounds, Variant
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.spine import Link, have_ports
@@ -133,18 +134,15 @@ def cheapest_across(
     federation.load.refresh()
     spine, layouts = SpineShare(federation, held_mbps), variant.spanning_layouts
 
-    def priced_in(layout: Layout, kept: tuple[int, ...]) -> Priced:
+    def cut_for(layout: Layout, kept: tuple[int, ...]) -> Draft:
         parts = select(layout.units)
         nodes = nodes_in_order(variant, parts, kept)
-        return draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine).in_layout(layout)
+        return draft_of(federation, variant, parts[0][1].capacity.shape, nodes, spine)
 
-    best = priced_in(layouts[0], variant.kept_units)
-    best = best.draft.in_best_layout(best, layouts)
-    unit = max(best.layout.units, default=1)
-    if best.layout is not layouts[0] and any(mesh.cuts(unit) for mesh in best.draft.embedding.on_spine):
-        # The parts were cut to suit another layout.
-        recut = priced_in(best.layout, best.layout.units)
-        best = recut if recut.beats(best) else best
+    draft = cut_for(layouts[0], variant.kept_units)
+    best = draft.in_best_layout(draft.in_likeliest_layout(layouts), layouts)
+    if best.layout is not layouts[0] and _may_gain_by_own_cuts(best, chain, spine):
+        best = cut_for(best.layout, best.layout.units).under(best.layout, best.to_beat_s) or best
     if demand.model:
         best = improve(federation, demand, chain, spine, best, PATIENCE_IF_UNKNOWN)
     if demand.spine_mbps or not demand.model:
@@ -155,6 +153,20 @@ def cheapest_across(
     mbps = max(variant.spine_mbps, min(needed_mbps, spare_mbps))
     has_ports = have_ports(scaled(held_mbps, variant, mbps), as_built=False)
     return best.mapping(), mbps if has_ports else variant.spine_mbps
+
+
+def _may_gain_by_own_cuts(best: Priced, chain: Chain, spine: SpineShare) -> bool:
+    """Whether parts that were cut to suit another layout are worth cutting again.
+
+    The clusters' shares alone give what would cross the spine, which most often rules that out.
+    """
+    draft, units = best.draft, best.layout.units
+    if not any(mesh.cuts(max(units, default=1)) for mesh in draft.embedding.on_spine):
+        return False
+    if not chain or draft.embedding.hosts.shared or len(draft.embedding.hosts.alone) > 1:
+        return True
+    shares = divide({site.cluster.name: own.total for site, own in chain}, draft.variant.workers, units)
+    return draft.on_mesh(shares.items(), units, spine.route).under(best.layout, best.to_beat_s) is not None
 
 
 def scaled(held_mbps: dict[Link, int], variant: Variant, mbps: int) -> dict[Link, int]:

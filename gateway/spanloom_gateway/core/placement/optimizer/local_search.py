@@ -6,6 +6,8 @@ from heapq import heappop, heappush
 from itertools import combinations, islice
 
 from spanloom_gateway.core.cost.embedding import SpineShare
+from spanloom_gateway.core.cost.patterns import pattern_of
+from spanloom_gateway.core.cost.traffic import Traffic
 from spanloom_gateway.core.demand import Demand
 from spanloom_gateway.core.grid import layout_of
 from spanloom_gateway.core.placement.mapping import Chain
@@ -22,6 +24,8 @@ _MAX_TRIES = 200
 _TRIES_PER_FAILURE = 16  # a single step counts for less than a whole candidate
 _MAX_OTHER_LEAVES = 4
 _MAX_SPARE_NODES = 64
+
+_Transfer = tuple[int, int, int, int]  # the number of a flow, a count, and the workers at the two ends
 
 
 def improve(
@@ -44,6 +48,8 @@ def improve(
     classes = {node: _equivalence_class(federation, node) for node in usable}
     tried = {_pattern(classes, first)}
     best, least = start, _rank(start)
+    transfers = _transfers(start.cost.traffic)
+    ranks = {_routes(transfers, first): least}
     unexplored, in_vain = [(least, 0, first)], (patience + 1) * _TRIES_PER_FAILURE
     max_tries = min(in_vain, _MAX_TRIES)
     while unexplored and len(tried) < max_tries:
@@ -55,11 +61,14 @@ def improve(
                 if (pattern := _pattern(classes, nodes)) in tried:
                     continue
                 tried.add(pattern)
-                if bounds.are_met_by(nodes):
+                if not bounds.are_met_by(nodes):
+                    continue
+                if (rank := ranks.get(routes := _routes(transfers, nodes))) is None:
                     priced = draft_of(federation, variant, shape, nodes, spine).in_layout(as_ranked)
-                    heappush(unexplored, (rank := _rank(priced), len(tried), nodes))
+                    rank = ranks[routes] = _rank(priced)
                     if rank < least:
                         best, least, max_tries = priced, rank, min(len(tried) + in_vain, _MAX_TRIES)
+                heappush(unexplored, (rank, len(tried), nodes))
     return best if best.beats(start) else start
 
 
@@ -94,6 +103,21 @@ def _equivalence_class(federation: Federation, node: Node) -> object:
 
 def _pattern(classes: dict[Node, object], nodes: Sequence[Node]) -> tuple[object, ...]:
     return tuple([(classes[node], nodes.index(node)) for node in nodes])
+
+
+def _transfers(traffic: Traffic) -> list[_Transfer]:
+    return [
+        (number, count, source, source + distance)
+        for number, flow in enumerate(traffic.flows)
+        for distance, count, sources in pattern_of(flow, traffic.axes).shifts
+        for source in members(sources)
+    ]
+
+
+def _routes(transfers: list[_Transfer], nodes: Sequence[Node]) -> frozenset[object]:
+    """Returns a key that is equal for orders with the same transfers, such as a ring's rotations."""
+    slots = [(node, nodes[:worker].count(node)) for worker, node in enumerate(nodes)]
+    return frozenset([(flow, count, slots[one], slots[other]) for flow, count, one, other in transfers])
 
 
 def _single_steps(nodes: Sequence[Node], usable: dict[Node, int]) -> Iterator[list[Node]]:

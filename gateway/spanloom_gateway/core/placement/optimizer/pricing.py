@@ -1,23 +1,27 @@
 """Prices a set of nodes for a gang, in the layout that suits them best."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from math import ceil, inf
 from typing import Final
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spanloom_gateway.core import effort
 from spanloom_gateway.core.cost.embedding import Embedding, SpineShare, embed
 from spanloom_gateway.core.cost.flows import FlowCost
 from spanloom_gateway.core.cost.model import Cost
 from spanloom_gateway.core.cost.patterns import Pattern, pattern_of
+from spanloom_gateway.core.cost.tiers import Mesh
 from spanloom_gateway.core.cost.traffic import Flow
 from spanloom_gateway.core.grid import Layout
-from spanloom_gateway.core.placement.mapping import WorkerMap, devices_for
+from spanloom_gateway.core.placement.mapping import WorkerMap, devices_for, domains_in_order
 from spanloom_gateway.core.placement.variants import Bounds, Variant
+from spanloom_gateway.core.topology.bits import masks_of
 from spanloom_gateway.core.topology.federation import Federation
 from spanloom_gateway.core.topology.node import Node
+from spanloom_gateway.core.topology.routing import Route
 from spanloom_gateway.core.topology.shape import WorkerShape
 from spanloom_schemas.log.gang import Devices
 
@@ -84,9 +88,16 @@ class Draft:
             layout.reorder(self.nodes) if layout.reorder else self.nodes
         )
 
-    def on(self, embedding: Embedding) -> "Draft":
-        """Returns a draft for pricing the same hosts on other links."""
-        other = Draft(self.variant, (), (), embedding)
+    def on_mesh(
+        self, shares: Iterable[tuple[str, int]], kept: tuple[int, ...], route: Callable[[str, str], Route]
+    ) -> "Draft":
+        """Returns a draft of like hosts in domains with these shares, with only the links between those."""
+        effort.spend(2)
+        domains = domains_in_order(shares, kept)
+        mesh = Mesh(masks_of(domains), domains.__getitem__, route)
+        other = Draft(
+            self.variant, (), (), replace(self.embedding, tiers=[], meshes=[mesh], tori=[], leaves=1)
+        )
         other._floors_s = self._floors_s
         return other
 
@@ -109,20 +120,19 @@ class Draft:
 
     def likeliest(self, layouts: Sequence[Layout], limit_s: float) -> list[Layout]:
         """Orders layouts by their time on a sample of the domains, less those that reach the limit."""
-        likely, floor_s = [], sum(self._floors_s.values())
-        for layout in layouts:
-            total_s = floor_s
-            for flow, own_floor_s in self._floors_s.items():
-                if (pattern := pattern_of(flow, layout.axes)).key not in self._least_s:
-                    effort.spend(1)
-                    self._least_s[pattern.key] = FlowCost(flow, pattern, self.sample).seconds
-                total_s += self._least_s[pattern.key] - own_floor_s
-                if total_s >= limit_s:
-                    break
-            else:
-                likely.append((total_s, layout))
+        likely = [
+            (own_s, layout) for layout in layouts if (own_s := self._sampled_s(layout, limit_s)) < limit_s
+        ]
         least_s = min([total_s for total_s, _ in likely], default=inf) * (1 + MIN_GAIN)
         return [layout for _, layout in sorted(likely, key=lambda each: max(each[0], least_s))]
+
+    def in_likeliest_layout(self, layouts: Sequence[Layout]) -> Priced:
+        """Prices in full only the layout that does best on the sample."""
+        best, limit_s = layouts[0], inf
+        for layout in layouts if len(layouts) > 1 else ():
+            if (own_s := self._sampled_s(layout, limit_s)) < limit_s:
+                best, limit_s = layout, own_s / (1 + MIN_GAIN)
+        return self.in_layout(best)
 
     def in_best_layout(self, best: Priced, layouts: Sequence[Layout]) -> Priced:
         """Looks for a cheaper layout than `best`'s. Of those that cost about the same, the first wins."""
@@ -148,6 +158,17 @@ class Draft:
     @cached_property
     def sample(self) -> Embedding:
         return self.embedding.sample()
+
+    def _sampled_s(self, layout: Layout, limit_s: float) -> float:
+        """Adds up a layout's flows on the sample, but stops once they reach the limit."""
+        total_s = sum(self._floors_s.values())
+        for flow, floor_s in self._floors_s.items():
+            if (pattern := pattern_of(flow, layout.axes)).key not in self._least_s:
+                effort.spend(1)
+                self._least_s[pattern.key] = FlowCost(flow, pattern, self.sample).seconds
+            if (total_s := total_s + self._least_s[pattern.key] - floor_s) >= limit_s:
+                break
+        return total_s
 
     def _cost_of(self, flow: Flow, pattern: Pattern) -> FlowCost:
         if (cost := self._exact.get(pattern.key)) is None:
