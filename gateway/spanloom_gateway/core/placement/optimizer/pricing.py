@@ -29,6 +29,7 @@ MIN_GAIN: Final = 0.005  # a smaller gain in time is not worth more fragmentatio
 # A search allows one failure in a row for each such share of the best price that links and neighbours add.
 _DELAY_PER_FAILURE = 0.08
 PATIENCE_IF_UNKNOWN: Final = 4  # where the hosts' own share could change too
+_PATIENCE_IF_SPANNING = 8  # with layouts, many of which a sample of the spine cannot tell apart
 _WORKERS_PER_STEP = 64
 
 
@@ -138,7 +139,8 @@ class Draft:
         """Looks for a cheaper layout than `best`'s. Of those that cost about the same, the first wins."""
         # Where hosts are shared or the spine adds latency, layouts differ even if no link limits them.
         is_known = not (self.embedding.hosts.shared or self.embedding.on_spine)
-        if len(layouts) == 1 or not (patience := best.patience if is_known else PATIENCE_IF_UNKNOWN):
+        if_unknown = _PATIENCE_IF_SPANNING if self.embedding.on_spine else PATIENCE_IF_UNKNOWN
+        if len(layouts) == 1 or not (patience := best.patience if is_known else if_unknown):
             return best
         for own in best.cost.flows:
             if not (self.embedding.hosts.shared and own.flow.leaves_workers):
