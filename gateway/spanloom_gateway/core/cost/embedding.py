@@ -78,14 +78,15 @@ class SpineShare:
         self._routes: dict[tuple[str, str], Route] = {}
 
     def route(self, source: str, target: str) -> Route:
-        if (source, target) not in self._routes:
+        if (route := self._routes.get((source, target))) is None:
             links = self._spine.route(source, target, self.held_mbps.__contains__) or []
             channels, end = [], source
             for link in links:
                 channels.append(self.channels[link, end])
                 end = link.between[link.between[0] == end]
-            self._routes[source, target] = Route(channels, sum([link.latency_us for link in links]) / 1e6)
-        return self._routes[source, target]
+            latency_s = sum([link.latency_us for link in links]) / 1e6
+            route = self._routes[source, target] = Route(channels, latency_s)
+        return route
 
     def between_groups(self, cluster: str, source: str, target: str) -> Route:
         return self.route(group_end(cluster, source), group_end(cluster, target))

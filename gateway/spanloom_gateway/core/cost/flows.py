@@ -80,8 +80,9 @@ class FlowCost:
         ring_s, hop_s = _LEVEL_LATENCY_S * climbs / groups, _LEVEL_LATENCY_S * top
         for mesh in embedding.meshes:
             total_s, longest_s = mesh.add_transfers(pattern, self.on_meshes)
-            ring_s += max(total_s / groups, 2 * longest_s)  # a ring that goes out must come back
-            hop_s += longest_s
+            if longest_s:
+                ring_s += max(total_s / groups, 2 * longest_s)  # a ring that goes out must come back
+                hop_s += longest_s
         if self.on_meshes:
             channels, counts = [*self.on_meshes], [*self.on_meshes.values()]
             self.channels.append(

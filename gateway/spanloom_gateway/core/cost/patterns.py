@@ -104,11 +104,16 @@ class Pattern:
 
     def inside(self, domains: Partition) -> int:
         """Returns the transfers that stay in one of these sets."""
-        return sum([count * lower.bit_count() for count, lower in self._staying(domains)])
+        total, together = 0, domains.together
+        for far, count, lower in self._both_ways:
+            total += count * (lower & together(far)).bit_count()
+        return total
 
     def crossing(self, domains: Partition) -> int:
         """Returns the transfers that leave one of these sets."""
-        sent = sum([count * (own & domains.everyone).bit_count() for count, own in self._sent])
+        sent = 0
+        for count, own in self._sent:
+            sent += count * (own & domains.everyone).bit_count()
         return sent - self.inside(domains)
 
     def _staying(self, domains: Partition) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spanloom_gateway.core.cost.links import slowness_of
-from spanloom_gateway.core.cost.patterns import Partition, Pattern, moved
+from spanloom_gateway.core.cost.patterns import Partition, Pattern
 from spanloom_gateway.core.topology.bits import members
 from spanloom_gateway.core.topology.routing import Channel, Route
 
@@ -113,28 +113,32 @@ class Mesh:
         """`domain_of` takes a worker. Given some domains' workers as `senders`, it follows only theirs."""
         self._domains, self._domain_of, self._route = domains, domain_of, route
         self._senders = Partition(senders or domains.values())
-        self._everyone = sum(domains.values())
+        self._everyone = sum(domains.values()) if senders else self._senders.everyone
 
     def add_transfers(self, pattern: Pattern, counts: dict[Channel, int]) -> tuple[float, float]:
         """Adds to each channel's count. Returns the transfers' total latency, and the greatest."""
         domains, domain_of, senders = self._domains, self._domain_of, self._senders
         pairs: dict[tuple[str, str], int] = {}
         for distance, count, sources in pattern.shifts:
-            crossing = sources & (senders.everyone ^ senders.together(distance))
-            targets = crossing and moved(crossing, distance) & self._everyone
+            if not (crossing := sources & (senders.everyone ^ senders.together(distance))):
+                continue
+            up, down = (distance, 0) if distance > 0 else (0, -distance)  # as `moved`, less its call
+            targets = crossing << up >> down & self._everyone
             while targets:
                 last = targets.bit_length() - 1
                 sender, receiver = pair = domain_of(last - distance), domain_of(last)
-                reached = targets & domains[receiver] & moved(domains[sender], distance)
+                reached = targets & domains[receiver] & domains[sender] << up >> down
                 pairs[pair] = pairs.get(pair, 0) + count * reached.bit_count()
                 targets ^= reached
         total_s = longest_s = 0.0
-        for pair, count in pairs.items():
-            route = self._route(*pair)
+        for (sender, receiver), count in pairs.items():
+            route = self._route(sender, receiver)
             for channel in route.channels:
                 counts[channel] = counts.get(channel, 0) + count
-            if route.latency_s:
-                total_s, longest_s = total_s + count * route.latency_s, max(longest_s, route.latency_s)
+            if latency_s := route.latency_s:
+                total_s += count * latency_s
+                if latency_s > longest_s:
+                    longest_s = latency_s
         return total_s * len(domains) / len(self._senders.sets), longest_s
 
     def cuts(self, unit: int) -> bool:

@@ -7,6 +7,7 @@ can be priced on those links alone before any node is picked.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, compress, islice, permutations, starmap
+from math import gcd
 
 from spanloom_gateway.core.grid import Layout
 from spanloom_gateway.core.placement.mapping import nodes_in_order, select_in_groups
@@ -36,13 +37,15 @@ def in_group_chains(ground: Ground) -> Iterator[Candidate]:
         if (likeness := (*shares.values(), *spare)) in seen:
             continue
         seen.add(likeness)
-        by_name = [*zip(names, shares.values(), strict=True)]
+        by_name, whole = [*zip(names, shares.values(), strict=True)], gcd(*shares.values())
         drafts: dict[tuple[int, ...], Draft] = {}
         for layout in layouts:
             for kept in dict.fromkeys([variant.kept_units, layout.units]):
-                if kept not in drafts:
-                    drafts[kept] = best.draft.on_mesh(by_name, kept, routing.global_route)
-                if priced := drafts[kept].under(layout, limit_s):
+                # A unit that no share cuts leaves the order as it is, so many layouts share a draft.
+                cut = tuple([unit for unit in kept if whole % unit])
+                if cut not in drafts:
+                    drafts[cut] = best.draft.on_mesh(by_name, cut, routing.global_route)
+                if priced := drafts[cut].under(layout, limit_s):
                     limit_s = priced.to_beat_s
                     found.append((chain, layout, kept))
         if (groups := groups + len(chain)) >= _MAX_GROUPS:

@@ -130,6 +130,9 @@ class Draft:
     def in_likeliest_layout(self, layouts: Sequence[Layout]) -> Priced:
         """Prices in full only the layout that does best on the sample."""
         best, limit_s = layouts[0], inf
+        for flow in self._floors_s:
+            if not flow.leaves_workers:  # so it takes as long in every layout
+                self._floors_s[flow] = self._cost_of(flow, pattern_of(flow, best.axes)).seconds
         for layout in layouts if len(layouts) > 1 else ():
             if (own_s := self._sampled_s(layout, limit_s)) < limit_s:
                 best, limit_s = layout, own_s / (1 + MIN_GAIN)
