@@ -6,13 +6,14 @@ The live gateway and offline replay share this code, so they cannot disagree.
 import logging
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from spanloom_gateway.core import snapshot
 from spanloom_gateway.core.commands import OPERATOR
 from spanloom_gateway.core.evolve.dispatch import evolve
+from spanloom_gateway.core.evolve.steps import Steps, take_all
 from spanloom_gateway.core.state.region import RegionState
 from spanloom_schemas.log.chain import Chain, Head, Tip
 from spanloom_schemas.log.decisions import Decision, RegionConfigured
@@ -70,10 +71,9 @@ class Fold:
 
     def apply(self, entry: Entry) -> None:
         """Applies the next entry. Raises BrokenLogError, and changes nothing, if it breaks the chain."""
-        for _ in self.apply_in_steps(entry):
-            pass
+        take_all(self.apply_in_steps(entry))
 
-    def apply_in_steps(self, entry: Entry) -> Iterator[None]:
+    def apply_in_steps(self, entry: Entry) -> Steps:
         """Does what `apply` does, but pauses now and then in a long record of decisions.
 
         At a pause the state is unfit to be read, and `sequence` has not moved.
@@ -168,8 +168,8 @@ class Fold:
         return batch.events
 
 
-def _evolve_in_steps(state: RegionState, events: Sequence[Event]) -> Iterator[None]:
-    unfinished: list[Iterator[None]] = []
+def _evolve_in_steps(state: RegionState, events: Sequence[Event]) -> Steps:
+    unfinished: list[Steps] = []
     done = 0
     for event in events:
         if done >= _STEP:

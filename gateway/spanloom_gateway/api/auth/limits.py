@@ -8,14 +8,14 @@ import asyncio
 import contextlib
 import math
 import time
-import types
-from collections.abc import Coroutine, Generator, Iterator, Sequence
+from collections.abc import Awaitable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from spanloom_gateway.api.auth.authorization import Caller
 from spanloom_gateway.core.commands import RefusedError
+from spanloom_gateway.runtime.process.tasks import run_in_turns
 
 T = TypeVar("T")
 
@@ -139,24 +139,16 @@ class Meter:
         self.allowances = allowances
         self._resumed_s = time.perf_counter()
 
-    @types.coroutine
-    def run(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    def run(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Awaits the work, and charges the time for which it holds the thread between its awaits."""
-        error: BaseException | None = None
-        while True:
-            self._resumed_s = time.perf_counter()
-            try:
-                awaited = work.send(None) if error is None else work.throw(error)
-            except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
-            finally:
-                error = None
-                if self.allowances:
-                    self.charge_thread(time.perf_counter() - self._resumed_s)
-            try:
-                yield awaited
-            except BaseException as thrown:
-                error = thrown
+        return run_in_turns(work, self._begin_turn, self._end_turn)
+
+    def _begin_turn(self) -> None:
+        self._resumed_s = time.perf_counter()
+
+    def _end_turn(self) -> None:
+        if self.allowances:
+            self.charge_thread(time.perf_counter() - self._resumed_s)
 
     def charge_thread(self, seconds: float) -> None:
         for allowance in self.allowances:

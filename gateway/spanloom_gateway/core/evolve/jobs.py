@@ -126,9 +126,8 @@ def renew_demand(state: RegionState, job: Job) -> None:
 
 
 def _demand(state: RegionState, submission: JobSubmitted, spec: JobSpec) -> Demand:
-    account = state.tenancy.accounts.get(
-        submission.tenant
-    )  # a job that has ended may have outlived its tenant
+    # A job that has ended may have outlived its tenant.
+    account = state.tenancy.accounts.get(submission.tenant)
     clusters = account.clusters if account else ()
     return demand_of(as_gang(spec), submission.vendor, clusters, state.config, submission.tenant)
 

@@ -73,10 +73,8 @@ class Account:
 
         self._used = Tally()
         self.active: Amounts = {}  # by the gangs that are not leaving, which is what shares are made of
-        self.used_nodes, self.active_nodes = (
-            ExclusiveNodes(),
-            ExclusiveNodes(),
-        )  # a leaf's, for `used` and that
+        # A leaf's, for `used` and `active`.
+        self.used_nodes, self.active_nodes = ExclusiveNodes(), ExclusiveNodes()
         self.gangs: dict[Attempt, None] = {}  # those gangs, for a leaf
         self.gangs_by_rank: dict[tuple[int, int], int] = {}  # counts, by class and priority
         self.elastic_gangs = 0  # how many run above their least size

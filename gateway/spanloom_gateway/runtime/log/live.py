@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import types
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from spanloom_gateway.runtime.log.reserve import Reserve
 from spanloom_gateway.runtime.log.snapshot_store import load_snapshot
 from spanloom_gateway.runtime.log.stream import ensure_stream, missing_records_message
 from spanloom_gateway.runtime.process.errors import GatewayError, UnavailableError
-from spanloom_gateway.runtime.process.tasks import TimeBudget
+from spanloom_gateway.runtime.process.tasks import TimeBudget, run_in_turns
 from spanloom_schemas.log.chain import ORIGIN, BrokenLogError, Head, Tip
 from spanloom_schemas.log.records import Entry
 from spanloom_schemas.wire.subjects import Subjects
@@ -99,29 +98,12 @@ class Log:
         while self.is_midway:
             await self._record_ended.wait()
 
-    @types.coroutine
-    def between_records(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    def between_records(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Awaits the work, and lets it begin or resume only while the state is whole.
 
         That does not hold for the tasks that it starts.
         """
-        error: BaseException | None = None
-        while True:
-            try:
-                yield from self.wait_until_whole().__await__()
-            except asyncio.CancelledError as cancelled:
-                error = cancelled  # it waits too, since the work may catch it and read on
-                continue
-            try:
-                awaited = work.send(None) if error is None else work.throw(error)
-            except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
-            finally:
-                error = None
-            try:
-                yield awaited
-            except BaseException as thrown:
-                error = thrown
+        return run_in_turns(work, lambda: self.wait_until_whole() if self.is_midway else None)
 
     async def catch_up(self) -> None:
         """Waits until all that the stream holds now is applied, however long NATS is away."""

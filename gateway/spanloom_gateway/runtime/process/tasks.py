@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 _CANCEL_AGAIN_AFTER_S = 0.5
@@ -32,6 +33,37 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> None:
         async with asyncio.timeout(timeout_s):
             await event.wait()
     event.clear()
+
+
+@types.coroutine
+def run_in_turns(
+    work: Coroutine[Any, Any, T],
+    before: Callable[[], Awaitable[None] | None],
+    after: Callable[[], None] = lambda: None,
+) -> Generator[Any, Any, T]:
+    """Awaits the work, with a call before and after each time that it holds the thread.
+
+    If `before` returns something to await, the work waits for that first.
+    """
+    error: BaseException | None = None
+    while True:
+        try:
+            if delay := before():
+                yield from delay.__await__()
+        except asyncio.CancelledError as cancelled:
+            error = cancelled  # it waits too, since the work may catch it and run on
+            continue
+        try:
+            awaited = work.send(None) if error is None else work.throw(error)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+        finally:
+            error = None
+            after()
+        try:
+            yield awaited
+        except BaseException as thrown:
+            error = thrown
 
 
 class TimeBudget:

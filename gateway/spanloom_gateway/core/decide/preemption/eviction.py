@@ -108,11 +108,8 @@ class _Eviction:
 
         An elastic victim is sized anew only afterwards, so that it restarts once.
         """
-        tx, account, jobs = (
-            self._tx,
-            self._preemptor.account,
-            [self._preemptor.job, *self._siblings(cheapest)],
-        )
+        tx, account = self._tx, self._preemptor.account
+        jobs = [self._preemptor.job, *self._siblings(cheapest)]
         order = VictimOrder(self.pricing, _whole_region(tx, demand, cheapest.booking), spread=spread)
         bundles, book, bookings = iter(order), partial(tx.book_any, account, demand), list[Booking]()
         for count in range(1, len(jobs) + 1):
