@@ -126,9 +126,8 @@ def _models_of(keys: list[ReservationKey]) -> tuple[str, ...]:
 
 
 def _held_back_until_s(state: RegionState, job: Job, holder: Job) -> float:
-    if job.waiting_since_s < (
-        since_s := holder.waiting_since_s
-    ):  # or one holder after another would starve it
+    since_s = holder.waiting_since_s
+    if job.waiting_since_s < since_s:  # or one holder after another would starve it
         return overdue_at_s(state, job)
     return since_s + _PATIENCE * state.config.policy.unsaved_protection_s
 
